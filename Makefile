@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+NATIVE = $(wildcard src/octavo/backends/cpu/native/*)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why do leaves change colour in autumn?
+
+.PHONY: run test lint format sanitize
+
+run: $(VENV)/.octavo
+	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
+
+test: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.octavo $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.group-lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+# The kernels' tests under ASan and UBSan (GCC), on a copy of the package that is built with them.
+sanitize: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/pip install --no-deps --upgrade --target build/sanitized . \
+		-C build-dir=build/sanitize -C cmake.define.OCTAVO_SANITIZE=ON
+	PYTHONPATH=build/sanitized:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -S -m pytest -q --capture=sys tests/cpu
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+$(VENV)/.octavo: $(VENV)/.pip pyproject.toml CMakeLists.txt $(NATIVE)
+	$(BIN)/pip install --editable .
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.pip pyproject.toml
+	$(BIN)/pip install --quiet --group $*
+	touch $@

@@ -1,0 +1,1 @@
+"""Implementations of the operations. Each has a `backend` module and a `layout` module."""

@@ -1,0 +1,1 @@
+"""The CPU back end: NumPy buffers, and C++ kernels for each instruction set."""

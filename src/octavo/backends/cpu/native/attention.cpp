@@ -1,0 +1,239 @@
+// A query's softmax is taken over each span alone, and the spans' results are merged in order of
+// position. What a query does not see adds exact zeros. Its result is therefore the same whichever
+// queries it runs with, and however its spans are spread over threads.
+#include "attention.h"
+
+#include "partition.h"
+
+namespace OCTAVO_ISA {
+namespace {
+
+constexpr int kScoreStride = kSpan + kWidestTile * kSide;
+
+// A softmax over part of the context: the sum of 2^(score - most) * value for each channel, then
+// a line with `most` and the sum of the weights. `most` is -inf while it has seen nothing.
+struct Partial {
+  float* sums;
+  int channels;
+
+  float& most() const { return sums[channels]; }
+  float& total() const { return sums[channels + 1]; }
+
+  void merge(Partial next) const {
+    if (next.most() == -kInfinity) return;
+    if (most() == -kInfinity) return (void)std::copy_n(next.sums, channels + 2, sums);
+    const float both = std::max(most(), next.most());
+    const Vec a = exp2(splat(most() - both)), b = exp2(splat(next.most() - both));
+    for (int i = 0; i < channels; i += kLanes)
+      store(sums + i, fma(load(next.sums + i), b, load(sums + i) * a));
+    total() = total() * a[0] + next.total() * b[0];
+    most() = both;
+  }
+};
+
+struct Job {
+  const Heads& heads;
+  const Cache& cache;
+  AttentionShape shape;
+  float scale;
+  Operand out;
+  float* split_results;
+
+  Partial partial(float* all, int64_t index) const {
+    return {all + index * shape.partial_size, shape.partial_size - kSide};
+  }
+  int queries(const AttentionTask& task) const { return (task.stop - task.start) * shape.group; }
+  int position(const AttentionTask& task, int query) const {
+    return task.start + query / shape.group;
+  }
+  int head(const AttentionTask& task, int query) const {
+    return task.head * shape.group + query % shape.group;
+  }
+  int row(const AttentionTask& task, int query) const {
+    return task.segment->row + position(task, query) - task.segment->start;
+  }
+
+  void finish(const AttentionTask& task, int query, Partial result) const {
+    const float inverse = 1 / result.total();
+    for (int i = 0; i < heads.size; i += kLanes)
+      store(result.sums + i, load(result.sums + i) * inverse);
+    out.write(row(task, query), head(task, query) * heads.size, result.sums, heads.size);
+  }
+};
+
+// The leaves of one span that a task's queries see.
+struct Span {
+  int start = 0, count = 0;  // the first leaf's position, and how many there are
+  Leaves keys, values;
+
+  void find(const Job& job, const AttentionTask& task, int index) {
+    const Cache& cache = job.cache;
+    start = std::max(index * kSpan, job.shape.first_seen(task.start) / kSide * kSide);
+    count = ceil_div(std::min((index + 1) * kSpan, task.stop) - start, kSide);
+    for (int i = 0; i < int(keys.size()); ++i) {
+      keys[i] = i < count ? cache.leaf(*task.segment, task.head, start + i * kSide) : keys[i - 1];
+      values[i] = keys[i] + cache.bytes(cache.k);
+    }
+  }
+};
+
+// The keys or the values of a span, as the products read them.
+struct Side {
+  Format format;
+  Leaves leaves;
+
+  // Swaps the cache's leaves for decoded copies.
+  void decode_into(char* to, int count, int squares, const Leaves& ahead) {
+    const Format plain = format.plain();
+    if (format.encoding == plain.encoding) return;
+    for (int i = 0; i < count; ++i, to += squares * square_bytes(plain.encoding)) {
+      prefetch(ahead[i], squares * square_bytes(format.encoding));
+      decode(format, leaves[i], squares, to);
+      leaves[i] = to;
+    }
+    std::fill(leaves.begin() + count, leaves.end(), leaves[count - 1]);
+    format = plain;
+  }
+};
+
+// Turns one query's scores into weights, and notes their highest score and their sum.
+template <bool Paired, bool Scaled>
+INLINE void softmax(const float* scores, int leaves, const char* const* values, int scales_offset,
+                    char* weights, Partial result) {
+  const Operand operand{nullptr, 0, 0, Paired};
+  Vec most[kParts];
+  for (Vec& each : most) each = splat(-kInfinity);
+  for (int leaf = 0; leaf < leaves; ++leaf)
+    for (int p = 0; p < kParts; ++p)
+      most[p] = max(most[p], load(scores + leaf * kSide + p * kLanes));
+  for (int p = 1; p < kParts; ++p) most[0] = max(most[0], most[p]);
+  const float highest = result.most() = max_of(most[0]);
+  Vec total{};
+  for (int leaf = 0; leaf < leaves; ++leaf, weights += operand.square_bytes()) {
+    for (int i = 0; i < kSide; i += kLanes) {
+      Vec weight = exp2<Paired>(load(scores + leaf * kSide + i) - highest);
+      total += weight;
+      if constexpr (Scaled) weight *= load(values[leaf] + scales_offset + i * 4);
+      operand.put(weights + i * (Paired ? 2 : 4), weight);
+    }
+  }
+  result.total() = sum_of(total);
+}
+
+// One tile of queries, from `first` on, against one span. Writes a partial for each.
+void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int first, int rows,
+                 const Span& span, const Side& keys, const Side& values, const Span* next,
+                 float* results) {
+  const Cache& cache = job.cache;
+  const int low = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0) / kSide;
+  const int reach = job.position(task, first + rows - 1) + 1 - span.start;
+  const int count = std::min(ceil_div(std::max(reach, 0), kSide), span.count) - low;
+  for (int r = 0; r < rows; ++r) job.partial(results, r).most() = -kInfinity;
+  if (count <= 0) return;
+
+  alignas(kLine) float scores[kRows * kScoreStride];
+  alignas(kLine) char weight_bytes[kRows * kSpan * sizeof(float)];
+  const Operand weights{weight_bytes, kRows, kSpan, queries.paired};
+  score(keys.format, rows,
+        {queries.at(first, 0), &keys.leaves[low], next ? &span.values[low] : nullptr, count,
+         cache.squares(), scores, kScoreStride});
+
+  const int origin = span.start + low * kSide, size = count * kSide;
+  for (int r = 0; r < rows; ++r) {
+    float* row = scores + r * kScoreStride;
+    for (int i = 0; is_scaled(cache.k.encoding) && i < size; i += kLanes) {
+      const char* scales = span.keys[low + i / kSide] + cache.scales_offset(cache.k);
+      store(row + i, load(row + i) * load(scales + i % kSide * 4));
+    }
+    const int position = job.position(task, first + r);
+    std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
+    std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
+  }
+  auto all_rows = [&]<bool Paired, bool Scaled>() {
+    for (int r = 0; r < rows; ++r)
+      softmax<Paired, Scaled>(scores + r * kScoreStride, count, &span.values[low],
+                              cache.scales_offset(cache.v), weights.at(r, 0),
+                              job.partial(results, r));
+  };
+  cache.v.visit([&]<class S>(S) {
+    all_rows.template operator()<S::kSteps != kSide, is_scaled(S::kEncoding)>();
+  });
+  weigh(values.format, rows,
+        {weights.data, &values.leaves[low], next ? next->keys.data() : nullptr, count,
+         cache.squares(), results, job.shape.partial_size});
+}
+
+void run_task(const Job& job, const AttentionTask& task) {
+  const Cache& cache = job.cache;
+  const int count = job.queries(task), width = cache.squares() * kSide;
+  const bool paired = cache.k.paired, fused = count <= kFusedRows, split = task.partials >= 0;
+  Span spans[2];
+  spans[0].find(job, task, task.first_span);
+  for (int i = 0; i < spans[0].count; ++i) prefetch(spans[0].keys[i], cache.bytes(cache.k));
+
+  thread_local Scratch query_memory, result_memory, decoded_memory;
+  const Operand queries{query_memory.get<char>(Operand::bytes(count, width, paired)), count, width,
+                        paired};
+  float* merged = result_memory.get<float>(size_t(count + kRows) * job.shape.partial_size);
+  float* latest = job.partial(merged, count).sums;
+  const size_t side_bytes = size_t(kSpan) * width * (paired ? 2 : 4);
+  char* decoded = decoded_memory.get<char>(2 * side_bytes);
+  for (int query = 0; query < count; ++query) {
+    alignas(kLine) float x[kMaxHeadSize];
+    job.heads.query(job.row(task, query), job.head(task, query), x);
+    for (int i = 0; i < width; i += kLanes)
+      queries.put(queries.at(query, i), load(x + i) * (job.scale * kLog2E));
+    job.partial(merged, query).most() = -kInfinity;
+  }
+
+  for (int done = 0; task.first_span + done <= task.last_span; ++done) {
+    Span &span = spans[done % 2], &next = spans[1 - done % 2];
+    next.find(job, task, std::min(task.first_span + done + 1, task.last_span));
+    Side keys{cache.k, span.keys}, values{cache.v, span.values};
+    if (!fused) {
+      keys.decode_into(decoded, span.count, cache.squares(), span.values);
+      values.decode_into(decoded + side_bytes, span.count, cache.squares(), next.keys);
+    }
+    for (int first = 0; first < count; first += kRows) {
+      const int rows = std::min(kRows, count - first);
+      float* results = latest;
+      if (split)
+        results =
+            job.partial(job.split_results + task.partials, int64_t(done) * count + first).sums;
+      const bool fetch = first == 0 && keys.format.encoding == cache.k.encoding;
+      attend_tile(job, task, queries, first, rows, span, keys, values, fetch ? &next : nullptr,
+                  results);
+      for (int r = 0; !split && r < rows; ++r)
+        job.partial(merged, first + r).merge(job.partial(latest, r));
+    }
+  }
+  for (int query = 0; !split && query < count; ++query)
+    job.finish(task, query, job.partial(merged, query));
+}
+
+void merge_task(const Job& job, const AttentionTask& task) {
+  float* results = job.split_results + task.partials;
+  const int count = job.queries(task);
+  for (int query = 0; query < count; ++query) {
+    const Partial merged = job.partial(results, query);
+    for (int64_t span = 1; span <= task.last_span - task.first_span; ++span)
+      merged.merge(job.partial(results, span * count + query));
+    job.finish(task, query, merged);
+  }
+}
+
+}  // namespace
+
+void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache, float scale,
+            int window, bool picked_only, Operand out) {
+  const int partial_size = (round_up(cache.squares(), kWidestTile) + 1) * kSide;
+  const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window, partial_size,
+                             picked_only};
+  const Partition parts = partition(step, shape, pool.threads());
+  thread_local Scratch split_memory;
+  const Job job{heads, cache, shape, scale, out, split_memory.get<float>(parts.partial_floats)};
+  pool.run(int(parts.tasks.size()), [&](int i) { run_task(job, parts.tasks[i]); });
+  pool.run(int(parts.merges.size()), 4, [&](int i) { merge_task(job, parts.merges[i]); });
+}
+
+}  // namespace OCTAVO_ISA

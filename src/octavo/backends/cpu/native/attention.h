@@ -1,0 +1,12 @@
+// Ragged paged attention: one path for prefill, decode, chunks and prefix hits.
+#pragma once
+
+#include "cache.h"
+
+namespace OCTAVO_ISA {
+
+// Reads every key and value from the cache, so `write_cache` comes first.
+void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache, float scale,
+            int window, bool picked_only, Operand out);
+
+}  // namespace OCTAVO_ISA

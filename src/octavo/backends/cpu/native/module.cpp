@@ -1,0 +1,211 @@
+// The Python module. Buffers are NumPy's: a view keeps its array alive, and a program its views.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace OCTAVO_ISA {
+namespace {
+
+using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+char* claim(const Memory& memory, std::initializer_list<int> sizes,
+            const std::function<size_t()>& bytes) {
+  require(std::min(sizes) > 0 && std::max(sizes) <= 1 << 30, "a size is out of range");
+  require(memory.size() >= bytes(), "a buffer is too small");
+  require(reinterpret_cast<uintptr_t>(memory.data()) % 4 == 0, "a buffer is not aligned");
+  return reinterpret_cast<char*>(memory.data());
+}
+
+bool pairs(Encoding dtype) { return kHasPairs && dtype == Encoding::kBfloat16; }
+
+Vector view(const std::optional<Floats>& x) { return x ? Vector(x->data(), x->size()) : Vector(); }
+
+Draw to_draw(nb::handle object) {
+  using PenaltyFields = std::tuple<float, float, float, std::vector<int>, int>;
+  auto [allowed, bias, penalties, temperature, min_p, top_k, top_p, uniform] =
+      nb::cast<std::tuple<std::optional<nb::bytes>, std::vector<std::pair<int, float>>,
+                          std::optional<PenaltyFields>, float, float, int, float, double>>(object);
+  Draw draw{{}, std::move(bias), {}, temperature, min_p, top_k, top_p, uniform};
+  if (allowed) draw.allowed.emplace(allowed->c_str(), allowed->size());
+  if (penalties) draw.penalties = std::make_from_tuple<Penalties>(std::move(*penalties));
+  return draw;
+}
+
+std::vector<Picked> run(
+    Program& program, std::vector<int> tokens,
+    std::vector<std::tuple<int, int, std::vector<int>>> segments,
+    const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted) {
+  Step step{std::move(tokens), {}, {}, {}};
+  for (auto& [start, length, blocks] : segments)
+    step.segments.push_back({0, start, length, std::move(blocks)});
+  std::vector<Pick> picks;
+  for (const auto& [row, target, logprobs] : wanted) {
+    if (nb::isinstance<nb::int_>(target)) {
+      picks.push_back({row, nb::cast<int>(target), logprobs});
+    } else {
+      picks.push_back({row, to_draw(target), logprobs});
+    }
+  }
+  nb::gil_scoped_release unlocked;
+  return program.run(std::move(step), picks);
+}
+
+// The instruction sets that this processor and its operating system run, the fastest first.
+std::vector<std::string> supported() {
+  std::vector<std::string> sets;
+#ifdef __x86_64__
+#define HAS(feature) __builtin_cpu_supports(feature)
+  const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
+  const bool avx512 =
+      avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  if (avx512 && HAS("avx512bf16") && HAS("avx512vbmi")) sets.push_back("avx512bf16");
+  if (avx512) sets.push_back("avx512");
+  if (avx2) sets.push_back("avx2");
+#endif
+  sets.push_back("portable");
+  return sets;
+}
+
+void bind_buffers(nb::module_& m) {
+  const auto memory = "memory"_a.noconvert();
+  const nb::keep_alive<1, 2> keep;
+  nb::class_<Rows>(m, "Rows")
+      .def(
+          "__init__",
+          [](Rows* self, Memory memory, int rows, int width) {
+            char* data = claim(memory, {rows, width},
+                               [&] { return size_t(rows) * round_up(width, kPanel) * 4; });
+            new (self) Rows{reinterpret_cast<float*>(data), rows, width, round_up(width, kPanel)};
+          },
+          memory, "rows"_a, "width"_a, keep)
+      .def_ro("width", &Rows::width);
+  nb::class_<Operand>(m, "Operand")
+      .def(
+          "__init__",
+          [](Operand* self, Memory memory, int rows, int width, Encoding dtype) {
+            char* data = claim(memory, {rows, width},
+                               [&] { return Operand::bytes(rows, width, pairs(dtype)); });
+            new (self) Operand{data, rows, width, pairs(dtype)};
+          },
+          memory, "rows"_a, "width"_a, "dtype"_a, keep)
+      .def_ro("width", &Operand::width);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, Memory memory, Encoding dtype, int outputs, int inputs, bool gated) {
+            require(value_bytes(dtype) > 1 && (!gated || outputs % 2 == 0),
+                    "no matrix has this type and shape");
+            Matrix matrix{nullptr, {dtype, pairs(dtype)}, outputs, inputs, gated};
+            matrix.data = claim(memory, {outputs, inputs}, [&] { return matrix.bytes(); });
+            new (self) Matrix(matrix);
+          },
+          memory, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a, keep)
+      .def_prop_ro("results", &Matrix::results);
+  nb::class_<Cache>(m, "Cache")
+      .def(
+          "__init__",
+          [](Cache* self, Memory memory, Encoding dtype, Encoding k, Encoding v, int block_size,
+             int heads, int head_size) {
+            require(block_size % kSide == 0 && head_size <= kMaxHeadSize,
+                    "no cache has this shape");
+            const bool paired = pairs(dtype) && fits_bfloat16(k) && fits_bfloat16(v);
+            Cache cache{nullptr, {k, paired}, {v, paired}, 0, block_size, heads, head_size};
+            cache.data =
+                claim(memory, {block_size, heads, head_size}, [&] { return cache.block_bytes(); });
+            cache.blocks = int(std::min<size_t>(memory.size() / cache.block_bytes(), INT32_MAX));
+            new (self) Cache(cache);
+          },
+          memory, "dtype"_a, "k"_a, "v"_a, "block_size"_a, "heads"_a, "head_size"_a, keep)
+      .def_ro("blocks", &Cache::blocks)
+      .def_prop_ro("block_bytes", &Cache::block_bytes)
+      .def_prop_ro("encodings",
+                   [](const Cache& c) { return std::pair(c.k.encoding, c.v.encoding); });
+}
+
+// Keeps the arguments at these places alive for as long as the program.
+template <size_t... Places, class F, class... Names>
+void operation(nb::class_<Program>& program, const char* name, F f, Names... names) {
+  program.def(name, f, names..., nb::keep_alive<1, Places + 2>()...);
+}
+
+void bind_program(nb::module_& m) {
+  using Maybe = std::optional<Floats>;
+  auto vector = [](const char* name) { return nb::arg(name).noconvert().none(); };
+  nb::class_<Program> p(m, "Program");
+  p.def(nb::init<int>(), "threads"_a);
+  p.def("run", run, "tokens"_a, "segments"_a, "picks"_a);
+  p.def(
+      "fill",
+      [](Program& self, const Matrix& matrix, int first, Bytes rows) {
+        self.fill(matrix, first, int(rows.shape(0)),
+                  {reinterpret_cast<const char*>(rows.data()), rows.size()});
+      },
+      "matrix"_a, "first"_a, "rows"_a.noconvert());
+  operation<0, 1, 2>(p, "embed", &Program::embed, "tokens"_a, "positions"_a.none(), "out"_a);
+  operation<2>(p, "angles", &Program::angles);
+  operation<0, 1, 2, 4>(
+      p, "norm",
+      [](Program& self, Rows x, Maybe gain, Maybe bias, float epsilon, Operand out) {
+        self.norm(x, view(gain), view(bias), epsilon, out);
+      },
+      "x"_a, vector("gain"), vector("bias"), "epsilon"_a, "out"_a);
+  operation<0, 1, 2, 3>(
+      p, "linear",
+      [](Program& self, Operand x, Matrix w, Maybe bias, Rows out, bool add) {
+        self.linear(x, w, view(bias), out, add);
+      },
+      "x"_a, "weight"_a, vector("bias"), "out"_a, "add"_a = false);
+  operation<0, 1, 2, 4>(
+      p, "expand",
+      [](Program& self, Operand x, Matrix w, Maybe bias, Activation f, Operand out) {
+        self.expand(x, w, view(bias), f, out);
+      },
+      "x"_a, "weight"_a, vector("bias"), "activation"_a, "out"_a);
+  operation<0, 1, 4, 5, 7, 9>(
+      p, "attend",
+      [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_gain,
+         Maybe k_gain, float epsilon, std::optional<Rows> angles, bool picked_only, Operand out) {
+        self.attend(qkv, cache, scale, window, view(q_gain), view(k_gain), epsilon, angles,
+                    picked_only, out);
+      },
+      "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_gain"), vector("k_gain"),
+      "epsilon"_a, "angles"_a.none(), "picked_only"_a, "out"_a);
+  operation<0, 1>(p, "select", nb::overload_cast<Rows, Rows>(&Program::select));
+  operation<0, 1>(p, "select", nb::overload_cast<Operand, Operand>(&Program::select));
+  operation<0>(p, "sample", &Program::sample);
+}
+
+}  // namespace
+}  // namespace OCTAVO_ISA
+
+#define NAMED_MODULE(name, m) NB_MODULE(name, m)
+NAMED_MODULE(OCTAVO_ISA, m) {
+  using namespace OCTAVO_ISA;
+  nb::set_leak_warnings(false);  // a model that lives until exit is no leak
+  m.def("supported", supported);
+  nb::enum_<Encoding>(m, "Encoding")
+      .value("FLOAT32", Encoding::kFloat32)
+      .value("BFLOAT16", Encoding::kBfloat16)
+      .value("FLOAT16", Encoding::kFloat16)
+      .value("E4M3", Encoding::kE4M3)
+      .value("E5M2", Encoding::kE5M2)
+      .value("INT8", Encoding::kInt8);
+  nb::enum_<Activation>(m, "Activation")
+      .value("SILU", Activation::kSilu)
+      .value("GELU", Activation::kGelu)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("RELU", Activation::kRelu);
+  bind_buffers(m);
+  bind_program(m);
+}

@@ -1,0 +1,187 @@
+#include "program.h"
+
+#include <stdexcept>
+
+namespace OCTAVO_ISA {
+namespace {
+
+const float* checked(Vector vector, int size, bool optional = true) {
+  require(vector.empty() ? optional : vector.size() >= size_t(size), "a vector is too short");
+  return vector.empty() ? nullptr : vector.data();
+}
+
+void check_product(const Operand& x, const Matrix& w, int out_width) {
+  require(x.width == w.inputs && out_width == w.results(), "a product's shapes do not match");
+  require(x.paired == w.format.paired, "an operand was made for weights of another type");
+}
+
+bool within(int value, int size) { return 0 <= value && value < size; }
+
+int checked_threads(int threads) {
+  require(threads > 0, "at least one thread is needed");
+  return threads;
+}
+
+}  // namespace
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+Program::Program(int threads) : pool_(checked_threads(threads)) {}
+
+void Program::fill(const Matrix& matrix, int first, int count, std::span<const char> rows) {
+  require(first >= 0 && count >= 0 && count <= matrix.outputs - first,
+          "rows lie outside the matrix");
+  require(rows.size() == size_t(count) * matrix.inputs * value_bytes(matrix.format.encoding),
+          "rows do not have the matrix's width and type");
+  std::lock_guard lock(running_);
+  matrix.fill(pool_, first, count, rows.data());
+}
+
+void Program::record(std::initializer_list<int> capacities, std::function<void()> kernel) {
+  std::lock_guard lock(running_);
+  Stage& stage = head_.kernels.empty() ? body_ : head_;
+  stage.capacity = std::min(stage.capacity, std::min(capacities));
+  stage.kernels.push_back(std::move(kernel));
+}
+
+void Program::embed(Matrix tokens, std::optional<Matrix> positions, Rows out) {
+  require(head_.kernels.empty(), "embed needs every row");
+  for (const Matrix& table : {tokens, positions.value_or(tokens)})
+    require(table.inputs == out.width && !table.gated, "an embedding's shapes do not match");
+  vocab_ = std::min(vocab_, tokens.outputs);
+  if (positions) positions_ = std::min(positions_, positions->outputs);
+  record({out.capacity}, [=, this] {
+    OCTAVO_ISA::embed(pool_, step_, tokens, positions ? &*positions : nullptr, out);
+  });
+}
+
+void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
+  require(head_.kernels.empty(), "angles need every row");
+  require(size_t(out.width) == 2 * frequencies.size(), "angles need two columns a frequency");
+  record({out.capacity}, [=, this] { OCTAVO_ISA::angles(pool_, step_, frequencies, scale, out); });
+}
+
+void Program::norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out) {
+  require(x.width == out.width, "a norm's shapes do not match");
+  const float *g = checked(gain, x.stride, false), *b = checked(bias, x.stride);
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, g, b, epsilon, out); });
+}
+
+void Program::linear(Operand x, Matrix w, Vector bias, Rows out, bool add) {
+  check_product(x, w, out.width);
+  require(!w.gated, "only expand takes a gated matrix");
+  const float* b = checked(bias, w.panels() * kPanel);
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::linear(pool_, rows_, x, w, b, out, add); });
+}
+
+void Program::expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out) {
+  check_product(x, w, out.width);
+  const float* b = checked(bias, w.panels() * kPanel);
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::expand(pool_, rows_, x, w, b, activation, out); });
+}
+
+void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
+                     Vector k_gain, float epsilon, std::optional<Rows> angles, bool picked_only,
+                     Operand out) {
+  const int size = cache.head_size, kv_width = cache.heads * size, padded = cache.squares() * kSide;
+  require(head_.kernels.empty(), "attention needs every row");
+  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
+          "attention's shapes do not match");
+  require(!angles || (angles->width == size && size % 2 == 0), "angles do not match the head size");
+  require(window.value_or(1) > 0, "a window must hold a token");
+  require(block_size_ == 0 || block_size_ == cache.block_size, "caches differ in block size");
+  block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
+  const Heads heads{
+      qkv,     out.width / size,       size, checked(q_gain, padded), checked(k_gain, padded),
+      epsilon, angles.value_or(Rows{})};
+  const int seen = window.value_or(std::numeric_limits<int>::max());
+  record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
+    write_cache(pool_, step_, heads, cache);
+    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, seen, picked_only, out);
+  });
+}
+
+template <class Buffer>
+void Program::record_select(Buffer x, Buffer out) {
+  require(x.width == out.width && x.data != out.data,
+          "select needs another buffer of the same width");
+  std::lock_guard lock(running_);
+  body_.capacity = std::min(body_.capacity, x.capacity);
+  head_.capacity = std::min(head_.capacity, out.capacity);
+  head_.kernels.push_back([=, this] { OCTAVO_ISA::select(selected_, x, out); });
+}
+
+void Program::select(Rows x, Rows out) { record_select(x, out); }
+
+void Program::select(Operand x, Operand out) {
+  require(x.paired == out.paired, "operands differ in type");
+  record_select(x, out);
+}
+
+void Program::sample(Rows logits) {
+  require(!head_.kernels.empty(), "rows must be selected before they are sampled");
+  head_.capacity = std::min(head_.capacity, logits.capacity);
+  logits_ = logits;
+}
+
+// Also numbers the rows and their positions.
+void Program::check(Step& step) const {
+  require(step.tokens.size() <= size_t(body_.capacity), "the batch has too many tokens");
+  for (int token : step.tokens) require(within(token, vocab_), "a token is not in the vocabulary");
+  for (Segment& s : step.segments) {
+    s.row = int(step.positions.size());
+    require(s.length > 0 && size_t(s.length) <= step.tokens.size() - s.row,
+            "segments do not match the tokens");
+    require(s.start >= 0 && s.start <= positions_ - s.length, "a position is out of range");
+    require(!block_size_ || s.blocks.size() * block_size_ >= size_t(s.start + s.length),
+            "a block table is too short");
+    for (int block : s.blocks) require(within(block, blocks_), "a block is not in the cache");
+    for (int i = 0; i < s.length; ++i) step.positions.push_back(s.start + i);
+  }
+  require(step.positions.size() == step.tokens.size(), "segments do not match the tokens");
+}
+
+void Program::check(const Pick& pick, int rows) const {
+  require(logits_ && within(pick.row, rows), "a picked row has no logits");
+  require(pick.logprobs.value_or(0) >= 0, "a count of logprobs is negative");
+  auto check_token = [&](int t) {
+    require(within(t, logits_->width), "a token is not in the vocabulary");
+  };
+  const Draw* draw = std::get_if<Draw>(&pick.target);
+  if (!draw) return check_token(std::get<int>(pick.target));
+  require(!draw->allowed || draw->allowed->size() * 8 >= size_t(logits_->width),
+          "a mask is too short");
+  require(draw->temperature >= 0 && draw->min_p <= 1 && draw->top_k >= 0, "a draw is out of range");
+  for (auto [token, _] : draw->bias) check_token(token);
+  if (draw->penalties) std::ranges::for_each(draw->penalties->tokens, check_token);
+}
+
+std::vector<Picked> Program::run(Step step, const std::vector<Pick>& picks) {
+  std::lock_guard lock(running_);
+  check(step);
+  rows_ = int(step.tokens.size());
+  step.picked.assign(rows_, false);
+  for (const Pick& each : picks) check(each, rows_), step.picked[each.row] = true;
+  step_ = std::move(step);
+
+  [[maybe_unused]] FlushSubnormals flush;
+  for (const auto& kernel : body_.kernels) kernel();
+  std::vector<Picked> results(picks.size());
+  for (size_t first = 0; first < picks.size(); first += rows_) {
+    rows_ = int(std::min<size_t>(head_.capacity, picks.size() - first));
+    selected_.clear();
+    for (int i = 0; i < rows_; ++i) selected_.push_back(picks[first + i].row);
+    for (const auto& kernel : head_.kernels) kernel();
+    pool_.run(rows_, [&](int i) {
+      results[first + i] = pick(logits_->row(i), logits_->width, picks[first + i]);
+    });
+  }
+  return results;
+}
+
+}  // namespace OCTAVO_ISA

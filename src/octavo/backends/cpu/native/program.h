@@ -1,0 +1,66 @@
+// A model's step, recorded once as a list of kernels on fixed buffers and replayed for each batch.
+//
+// This is the door: shapes are checked when an operation is recorded, and token, block and row
+// numbers when a batch comes. Kernels check nothing. Failures throw std::invalid_argument.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <span>
+
+#include "attention.h"
+#include "rows.h"
+#include "sampling.h"
+
+namespace OCTAVO_ISA {
+
+using Vector = std::span<const float>;  // empty if absent
+
+void require(bool condition, const char* problem);
+
+class Program {
+ public:
+  explicit Program(int threads);
+
+  void fill(const Matrix& matrix, int first, int count, std::span<const char> rows);
+
+  void embed(Matrix tokens, std::optional<Matrix> positions, Rows out);
+  void angles(std::vector<float> frequencies, float scale, Rows out);
+  void norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out);
+  void linear(Operand x, Matrix w, Vector bias, Rows out, bool add);
+  void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
+  void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
+              Vector k_gain, float epsilon, std::optional<Rows> angles, bool picked_only,
+              Operand out);
+  // What is recorded from the first of these on runs for the picked rows only, a buffer at a time.
+  void select(Rows x, Rows out);
+  void select(Operand x, Operand out);
+  void sample(Rows logits);
+
+  std::vector<Picked> run(Step step, const std::vector<Pick>& picks);
+
+ private:
+  void record(std::initializer_list<int> capacities, std::function<void()> kernel);
+  template <class Buffer>
+  void record_select(Buffer x, Buffer out);
+  void check(Step& step) const;
+  void check(const Pick& pick, int rows) const;
+
+  struct Stage {
+    std::vector<std::function<void()>> kernels;
+    int capacity = std::numeric_limits<int>::max();
+  };
+
+  Pool pool_;
+  std::mutex running_;
+  Stage body_, head_;
+  std::optional<Rows> logits_;
+  int vocab_ = std::numeric_limits<int>::max(), positions_ = 1 << 30;
+  int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0;
+  // What the kernels that are running work on.
+  Step step_;
+  std::vector<int> selected_;
+  int rows_ = 0;
+};
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,24 @@
+// Operations that work on each row alone.
+#pragma once
+
+#include <span>
+
+#include "matmul.h"
+#include "step.h"
+
+namespace OCTAVO_ISA {
+
+void embed(Pool& pool, const Step& step, const Matrix& tokens, const Matrix* positions, Rows out);
+
+// Layer norm with a bias, RMS norm without. Gain and bias are padded with zeros, like the rows.
+void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, float epsilon,
+          Operand out);
+
+// Fills each row with the cosines of its position's angles, then the sines.
+void angles(Pool& pool, const Step& step, std::span<const float> frequencies, float scale,
+            Rows out);
+
+void select(std::span<const int> rows, Rows x, Rows out);
+void select(std::span<const int> rows, Operand x, Operand out);
+
+}  // namespace OCTAVO_ISA

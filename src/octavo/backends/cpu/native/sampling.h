@@ -1,0 +1,42 @@
+// Scores and draws tokens. The types mirror those of `octavo.spec.batch`.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+namespace OCTAVO_ISA {
+
+constexpr int kNoToken = -1;
+
+struct Penalties {
+  float repetition, presence, frequency;
+  std::vector<int> tokens;
+  int prompt_length;
+};
+
+struct Draw {
+  std::optional<std::string> allowed;
+  std::vector<std::pair<int, float>> bias;
+  std::optional<Penalties> penalties;
+  float temperature, min_p;
+  int top_k;
+  float top_p;
+  double uniform;
+};
+
+struct Pick {
+  int row;
+  std::variant<int, Draw> target;
+  std::optional<int> logprobs;
+};
+
+// The token, its logprob, its rank, and the likeliest tokens.
+using Picked = std::tuple<int, float, int, std::vector<std::pair<int, float>>>;
+
+// `logits` must have room up to a multiple of 32.
+Picked pick(float* logits, int vocab, const Pick& wanted);
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,69 @@
+#include "span.h"
+
+namespace OCTAVO_ISA {
+namespace {
+
+template <class S, int R>
+NOINLINE void score_tile(const SpanProduct& p) {
+  constexpr int C = tile_width(R);
+  for (int leaf = 0; leaf < p.count; leaf += C) {
+    Tile<S, R, C> tile;
+    tile.clear();
+    for (int square = 0; square < p.squares; ++square) {
+      for (int c = 0; p.ahead && c < C; ++c)
+        prefetch(p.ahead[leaf + c] + square * S::kBytes, S::kBytes);
+      tile.add(p.operand + square * tile.kOperandBytes, p.leaves + leaf, square * S::kBytes);
+    }
+    tile.save(p.out + leaf * kSide, p.stride);
+  }
+}
+
+template <class S, int R>
+NOINLINE void weigh_tile(const SpanProduct& p) {
+  constexpr int C = tile_width(R);
+  for (int square = 0; square < p.squares; square += C) {
+    int offsets[C];
+    for (int c = 0; c < C; ++c) offsets[c] = std::min(square + c, p.squares - 1) * S::kBytes;
+    Tile<S, R, C> tile;
+    tile.clear();
+    for (int leaf = 0; leaf < p.count; ++leaf) {
+      const char* squares[C];
+      for (int c = 0; c < C; ++c) squares[c] = p.leaves[leaf] + offsets[c];
+      for (int c = 0; p.ahead && c < C; ++c) prefetch(p.ahead[leaf] + offsets[c], S::kBytes);
+      tile.add(p.operand + leaf * tile.kOperandBytes, squares, 0);
+    }
+    tile.save(p.out + square * kSide, p.stride);
+  }
+}
+
+template <class S>
+constexpr int kMostRows = std::is_same_v<S, typename S::Plain> ? kRows : kFusedRows;
+
+}  // namespace
+
+void score(Format format, int rows, const SpanProduct& product) {
+  format.visit([&]<class S>(S) {
+    with_rows<kMostRows<S>>(rows, [&](auto r) { score_tile<S, r()>(product); });
+  });
+}
+
+void weigh(Format format, int rows, const SpanProduct& product) {
+  format.visit([&]<class S>(S) {
+    with_rows<kMostRows<S>>(rows, [&](auto r) { weigh_tile<S, r()>(product); });
+  });
+}
+
+void decode(Format format, const char* from, int squares, char* to) {
+  format.visit([=]<class S>(S) {
+    for (int step = 0; step < squares * S::kSteps; step += S::kBurst) {
+      for (int part = 0; part < kParts; ++part) {
+        Vec x[S::kBurst];
+        S::read(from, step, part, x);
+        for (int i = 0; i < S::kBurst; ++i)
+          store(to + ((step + i) * kParts + part) * sizeof(Vec), x[i]);
+      }
+    }
+  });
+}
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,19 @@
+// One step's batch, in the form that kernels read.
+#pragma once
+
+#include <vector>
+
+namespace OCTAVO_ISA {
+
+struct Segment {
+  int row, start, length;  // its first row, that row's position, and how many rows it has
+  std::vector<int> blocks;
+};
+
+struct Step {
+  std::vector<int> tokens, positions;  // for each row
+  std::vector<Segment> segments;
+  std::vector<bool> picked;  // for each row, whether its logits are wanted
+};
+
+}  // namespace OCTAVO_ISA

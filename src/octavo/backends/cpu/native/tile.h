@@ -1,0 +1,107 @@
+// The one inner loop, of dense products and of both products in attention.
+//
+// Each result is one lane of one accumulator, summed in order of depth. Its bits therefore do not
+// depend on the tile's shape, on its neighbours, or on the thread that ran it.
+#pragma once
+
+#include "squares.h"
+
+namespace OCTAVO_ISA {
+
+// Activations in float32, a row for each token. Rows are padded with zeros to `stride`.
+struct Rows {
+  float* data;
+  int capacity, width, stride;
+
+  float* row(int index) const { return data + size_t(index) * stride; }
+};
+
+// The left side of a product, as [row / kRows][depth / 16][row % kRows][depth % 16], so that a
+// tile finds its rows at fixed offsets. bfloat16 if `paired`, else float32.
+struct Operand {
+  char* data;
+  int capacity, width;
+  bool paired;
+
+  static size_t bytes(int rows, int width, bool paired) {
+    return size_t(round_up(rows, kRows)) * round_up(width, kSide) * (paired ? 2 : 4);
+  }
+  int square_bytes() const { return kRows * kSide * (paired ? 2 : 4); }
+
+  INLINE char* at(unsigned row, unsigned depth) const {
+    size_t square = size_t(row / kRows) * ceil_div(width, kSide) + depth / kSide;
+    return data + (((square * kRows + row % kRows) * kSide + depth % kSide) << (paired ? 1 : 2));
+  }
+
+  INLINE void put(char* to, Vec x) const {
+#ifdef __AVX512BF16__
+    if (paired) return store(to, _mm512_cvtneps_pbh(x));
+#endif
+    store(to, x);
+  }
+
+  // Writes `count` values from any depth. `from` must be readable to the end of its last vector.
+  void write(int row, int depth, const float* from, int count) const {
+    for (int i = 0; i < count; i += kLanes) {
+      if (depth % kLanes == 0 && i + kLanes <= count) {
+        put(at(row, depth + i), load(from + i));
+        continue;
+      }
+      char values[sizeof(Vec)];
+      put(values, load(from + i));
+      for (int j = 0, size = paired ? 2 : 4; j < std::min(kLanes, count - i); ++j)
+        std::memcpy(at(row, depth + i + j), values + j * size, size);
+    }
+  }
+};
+
+// How many squares side by side a tile of so many rows takes.
+constexpr int tile_width(int rows) {
+  int fit = kAccumulators / (rows * kParts);
+  return fit >= 4 && rows <= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+template <class S, int R, int C>
+struct Tile {
+  static constexpr int kVectors = C * kParts;
+  static constexpr int kOperandBytes = kRows * S::kSteps * 4;
+  Vec sums[R][kVectors];
+
+  INLINE void clear() {
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{};
+  }
+
+  INLINE void resume(const float* from, int stride) {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load(from + r * stride + v * kLanes);
+  }
+
+  INLINE void save(float* to, int stride) const {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
+  }
+
+  // Adds 16 steps of depth: the operand's at `a` times the squares at b[c] + offset.
+  INLINE void add(const char* a, const char* const* b, size_t offset) {
+    _Pragma("GCC unroll 2") for (int step = 0; step < S::kSteps; step += S::kBurst) {
+      Vec right[kVectors][S::kBurst];
+      UNROLL for (int v = 0; v < kVectors; ++v)
+        S::read(b[v / kParts] + offset, step, v % kParts, right[v]);
+      UNROLL for (int i = 0; i < S::kBurst; ++i) UNROLL for (int r = 0; r < R; ++r) {
+        Vec left = Vec(Bits{} + load<uint32_t>(a + (r * S::kSteps + step + i) * 4));
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = S::dot(left, right[v][i], sums[r][v]);
+      }
+    }
+  }
+};
+
+// Calls f with a row count from 1 to Most as a constant.
+template <int Most, class F>
+INLINE void with_rows(int rows, F&& f) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, f);
+  }
+  f(std::integral_constant<int, Most>{});
+}
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,1 @@
+"""Plain NumPy: slow, and the oracle for the other back ends."""

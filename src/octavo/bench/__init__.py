@@ -1,0 +1,1 @@
+"""Benchmarks, with the flags and result keys of vLLM's."""

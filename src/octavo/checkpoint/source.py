@@ -1,0 +1,85 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from octavo.spec.errors import OctavoError, first_line
+from octavo.spec.files import read_json
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Source:
+    def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
+        self.name = name
+        self._revision = revision
+        self._cache = str(Path(cache).expanduser()) if cache else None
+        self._repository = name.rstrip("/")
+        self._folder: Path | None = None
+        try:
+            folder = Path(name).expanduser()
+            if folder.is_dir():
+                self._folder = folder
+            elif folder.is_file():
+                raise OctavoError(f"{name} is a file. Pass the folder that holds config.json.")
+        except (OSError, RuntimeError) as error:
+            raise OctavoError(f"cannot open {name}: {first_line(error)}.") from None
+        if self._folder is None and not _HUB_NAME.fullmatch(self._repository):
+            raise OctavoError(f"there is no folder {name}. Pass a folder or a name on the hub.")
+
+    def find(self, file: str) -> Path | None:
+        """The path of a file, downloaded if need be, or None if the model has no such file."""
+        if self._folder is None:
+            return self._download(file)
+        path = self._folder / file
+        return path if path.is_file() else None
+
+    def find_all(self, files: Iterable[str]) -> list[Path]:
+        return [path for file in files if (path := self.find(file))]
+
+    def config(self) -> dict[str, Any]:
+        path = self.find("config.json")
+        if path is None:
+            raise OctavoError(
+                f"{self.name} has no config.json. Pass a model in Transformers' format."
+            )
+        return dict(read_json(path))
+
+    def _download(self, file: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
+        try:
+            if self._revision and re.fullmatch("[0-9a-f]{40}", self._revision):
+                known = hub.try_to_load_from_cache(self._repository, file, **where)
+                if known is not None:  # a path, or the mark of a file that does not exist
+                    return Path(known) if isinstance(known, str) else None
+            path = Path(hub.hf_hub_download(self._repository, file, **where))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            problem = "it is gated. Accept its terms on the hub, then set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            problem = f"it has no revision {self._revision}. Check --revision"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = (
+                "no folder and no model on the hub has that name. "
+                "Check the spelling; for a private model, set HF_TOKEN"
+            )
+        except Exception as error:  # the hub client passes on those of its HTTP library
+            unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            if unreachable and file != "config.json" and not file.endswith(".safetensors"):
+                return None  # offline, a cache that lacks an optional file still works
+            problem = (
+                f"{file} is not in the local cache, and the hub did not provide it "
+                f"({first_line(error.__cause__ or error)}). "
+                "Check the name and the network, or pass a folder"
+            )
+        else:
+            # All other files come from the same commit, and cached ones need no request.
+            self._revision = path.parents[file.count("/")].name
+            return path
+        raise OctavoError(f"cannot load {self.name}: {problem}.")

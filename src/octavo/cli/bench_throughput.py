@@ -1,0 +1,43 @@
+"""`octavo bench throughput`"""
+
+from dataclasses import dataclass
+
+from octavo.bench import offline
+from octavo.bench.datasets import DatasetOptions
+from octavo.cli.parser import Parser
+from octavo.spec.files import write_json
+from octavo.spec.flags import Flags, flag
+from octavo.spec.options import EngineOptions
+from octavo.spec.sampling import MAX_CHOICES
+from octavo.spec.values import choice, integer, output_file
+
+
+@dataclass(frozen=True)
+class ThroughputOptions(Flags):
+    n: int = flag(1, integer(1, MAX_CHOICES), "answers to each prompt")
+    output_json: str | None = flag(None, output_file, "where to save the results")
+    backend: str | None = flag(None, choice(["vllm", "octavo"]), "", inert=True)
+
+
+def run(prog: str, argv: list[str]) -> None:
+    sets = (ThroughputOptions, DatasetOptions, EngineOptions)
+    own, dataset, options = Parser(prog, "Times many requests, sent at once.", *sets).read(argv)
+    runner, samples = offline.load(options, dataset)
+    seconds = offline.time_samples(runner, samples, own.n)
+    prompt_tokens = sum(len(sample.prompt) for sample in samples)
+    output_tokens = own.n * sum(sample.output_len for sample in samples)
+    total = prompt_tokens + output_tokens
+    print(f"Total num prompt tokens:  {prompt_tokens}\nTotal num output tokens:  {output_tokens}")
+    print(
+        f"Throughput: {len(samples) / seconds:.2f} requests/s, "
+        f"{total / seconds:.2f} total tokens/s, {output_tokens / seconds:.2f} output tokens/s"
+    )
+    if own.output_json:
+        results = {
+            "elapsed_time": seconds,
+            "num_requests": len(samples),
+            "total_num_tokens": total,
+            "requests_per_second": len(samples) / seconds,
+            "tokens_per_second": total / seconds,
+        }
+        write_json(own.output_json, results)

@@ -1,0 +1,72 @@
+"""Turns a request's sampling parameters into what the back end needs for each token."""
+
+import hashlib
+import math
+import struct
+
+from octavo.scheduling.sequence import Sequence
+from octavo.spec.batch import Draw, Penalties
+from octavo.spec.request import Request
+
+_GREEDY_BELOW = 1e-5
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so that load cannot change an answer."""
+    key = struct.pack("<Qqq", seed % 2**64, choice, position)
+    return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+
+
+class Drawer:
+    """Shared by the choices of one request."""
+
+    def __init__(self, request: Request, vocab_size: int) -> None:
+        params = request.params
+        self._request = request
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        self.eos = frozenset() if params.ignore_eos else request.eos
+        self._penalties = (
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+        self._fixed = Draw(
+            allowed=_bitmask(params.allowed_token_ids, vocab_size),
+            bias=list((params.logit_bias or {}).items()),
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            min_p=params.min_p,
+            top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
+            top_p=params.top_p,
+        )
+
+    def draw(self, sequence: Sequence) -> Draw:
+        request, draw = self._request, self._fixed
+        if banned := self._banned(sequence):
+            draw = draw._replace(bias=[*draw.bias, *((token, -math.inf) for token in banned)])
+        if self._penalties != (1, 0, 0):
+            penalties = Penalties(*self._penalties, sequence.tokens, len(request.prompt))
+            draw = draw._replace(penalties=penalties)
+        if draw.temperature:
+            point = uniform(request.seed, sequence.choice, len(sequence.tokens))
+            draw = draw._replace(uniform=point)
+        return draw
+
+    def _banned(self, sequence: Sequence) -> list[int]:
+        tokens, generated = sequence.tokens, sequence.generated
+        banned = [
+            word[-1]
+            for word in self._request.bad_words
+            if len(word) - 1 <= generated and tokens[len(tokens) - len(word) + 1 :] == word[:-1]
+        ]
+        if generated < self._request.params.min_tokens:
+            banned += self.stop_tokens | self.eos
+        return banned
+
+
+def _bitmask(tokens: list[int] | None, vocab_size: int) -> bytes | None:
+    if tokens is None:
+        return None
+    mask = bytearray(-(-vocab_size // 8))
+    for token in tokens:
+        mask[token // 8] |= 1 << token % 8
+    return bytes(mask)

@@ -1,0 +1,60 @@
+"""Model families. Each is a reader of `config.json`, a weight table and three functions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from octavo.models import gpt2, llama
+from octavo.models.fields import Fields
+from octavo.spec.config import ModelConfig
+from octavo.spec.errors import OctavoError, shown
+from octavo.spec.model import Family, Ops, Tensor, Weights
+
+
+class _Architecture(NamedTuple):
+    model_type: str
+    family: Family
+    read: Callable[[str, Fields], ModelConfig]
+
+
+_ARCHITECTURES = {
+    "LlamaForCausalLM": _Architecture("llama", llama, llama.read_config),
+    "MistralForCausalLM": _Architecture("mistral", llama, llama.read_config),
+    "Qwen2ForCausalLM": _Architecture("qwen2", llama, llama.read_config),
+    "Qwen3ForCausalLM": _Architecture("qwen3", llama, llama.read_config),
+    "GPT2LMHeadModel": _Architecture("gpt2", gpt2, gpt2.read_config),
+}
+
+
+def read_config(raw: Mapping[str, Any], model: str) -> ModelConfig:
+    """Interprets the `config.json` of `model`."""
+    fields = Fields(raw, f"config.json of {model}")
+    named = fields.get("architectures", list, [])
+    for name, architecture in _ARCHITECTURES.items():
+        if name in named or (not named and raw.get("model_type") == architecture.model_type):
+            break
+    else:
+        raise OctavoError(
+            f"{model} is of the architecture {shown(named[0] if named else raw.get('model_type'))}"
+            f", which Octavo cannot run. Choose one of {', '.join(_ARCHITECTURES)}."
+        )
+    if quantization := fields.get("quantization_config", dict, None):
+        raise OctavoError(
+            f"{model} has weights quantized with {shown(quantization.get('quant_method'))}, "
+            "which Octavo cannot load. Use the model's 16-bit checkpoint."
+        )
+    return architecture.read(name, fields)
+
+
+def family_of(config: ModelConfig) -> Family:
+    return _ARCHITECTURES[config.architecture].family
+
+
+def forward(
+    ops: Ops, config: ModelConfig, weights: Mapping[int | None, Weights], caches: list[Tensor]
+) -> Tensor:
+    """Runs the whole model and returns the picked rows' logits. Replaces the items of `caches`."""
+    family = family_of(config)
+    x = family.embed(ops, weights[None])
+    for index in range(config.layers):
+        x, caches[index] = family.layer(ops, config, index, weights[index], x, caches[index])
+    return family.head(ops, weights[None], x)

@@ -1,0 +1,64 @@
+"""Typed access to `config.json`, so that a bad value is named before it is used."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from octavo.spec.config import Activation
+from octavo.spec.errors import OctavoError, shown
+from octavo.spec.formats import Encoding
+
+_REQUIRED: Any = object()
+_KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_fast": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu": Activation.RELU,
+}
+
+
+class Fields:
+    """A key that is null counts as missing."""
+
+    def __init__(self, raw: Mapping[str, Any], origin: str) -> None:
+        self.raw = raw
+        self.origin = origin
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise OctavoError(f"{self.origin}: {problem}. Mend the file or pass --hf-overrides.")
+
+    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        return self._checked(key, default, _KINDS[kind], lambda value: isinstance(value, kind))
+
+    def size(self, key: str, default: Any = _REQUIRED, low: int = 1, high: int = 2**30) -> Any:
+        wanted = f"a whole number from {low} to {high}"
+        return self._checked(key, default, wanted, lambda n: type(n) is int and low <= n <= high)
+
+    def number(self, key: str, default: Any = _REQUIRED) -> Any:
+        def valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < math.inf
+
+        return self._checked(key, default, "a number above 0", valid)
+
+    def activation(self, key: str, default: str) -> Activation:
+        name = self.get(key, str, default).lower()
+        if name not in _ACTIVATIONS:
+            self.refuse(f"{key} is {shown(name)}, not one of {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]
+
+    def dtype(self) -> Encoding:
+        name = self.get("dtype", str, None) or self.get("torch_dtype", str, "float32")
+        halves = {"bfloat16": Encoding.BFLOAT16, "float16": Encoding.FLOAT16}
+        return halves.get(name.lower(), Encoding.FLOAT32)
+
+    def _checked(self, key: str, default: Any, wanted: str, valid: Any) -> Any:
+        value = self.raw.get(key)
+        if value is None:
+            return self.refuse(f"{key} is missing") if default is _REQUIRED else default
+        if not valid(value):
+            self.refuse(f"{key} must be {wanted}, not {shown(value)}")
+        return value

@@ -1,0 +1,115 @@
+"""Llama, and the families that differ from it only in settings: Mistral, Qwen2 and Qwen3."""
+
+from octavo.models.fields import Fields
+from octavo.models.rotary import read_rotary
+from octavo.spec.config import ModelConfig
+from octavo.spec.model import Ops, Part, Tensor, Weight, Weights
+
+PREFIX = "model."
+
+
+def read_config(architecture: str, fields: Fields) -> ModelConfig:
+    kind = architecture.removesuffix("ForCausalLM")
+    hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+    layers = fields.size("num_hidden_layers", high=4096)
+    kv_heads = fields.size("num_key_value_heads", heads)
+    head_size = fields.size("head_dim", 128 if kind == "Qwen3" else hidden // heads, high=4096)
+    if heads % kv_heads or not head_size:
+        fields.refuse(f"{heads} heads do not fit {kv_heads} KV heads and hidden_size {hidden}")
+    rotary, length = read_rotary(fields, head_size, fields.size("max_position_embeddings", 2048))
+    bias = kind in ("Llama", "Qwen3") and fields.get("attention_bias", bool, False)
+    return ModelConfig(
+        architecture=architecture,
+        stored_dtype=fields.dtype(),
+        vocab_size=fields.size("vocab_size"),
+        hidden_size=hidden,
+        mlp_size=fields.size("intermediate_size"),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        max_length=length,
+        norm_epsilon=fields.number("rms_norm_eps", 1e-6),
+        activation=fields.activation("hidden_act", "silu"),
+        tied=fields.get("tie_word_embeddings", bool, False),
+        windows=_windows(kind, fields, layers),
+        score_scales=(head_size**-0.5,) * layers,
+        rotary=rotary,
+        qk_norm=kind == "Qwen3",
+        qkv_bias=bias or kind == "Qwen2",
+        out_bias=bias,
+        mlp_bias=kind == "Llama" and fields.get("mlp_bias", bool, False),
+    )
+
+
+def _windows(kind: str, fields: Fields, layers: int) -> tuple[int | None, ...]:
+    if kind != "Mistral" and (kind == "Llama" or not fields.get("use_sliding_window", bool, False)):
+        return (None,) * layers
+    window = fields.size("sliding_window", None if "sliding_window" in fields.raw else 4096)
+    if types := fields.get("layer_types", list, None):
+        if len(types) < layers:
+            fields.refuse(f"layer_types has {len(types)} items for {layers} layers")
+        return tuple(window if each == "sliding_attention" else None for each in types[:layers])
+    first = 0 if kind == "Mistral" else fields.size("max_window_layers", 28, low=0)
+    return tuple(window if index >= first else None for index in range(layers))
+
+
+def weights(config: ModelConfig) -> list[Weight]:
+    hidden, vocab = config.hidden_size, config.vocab_size
+    table = [Weight("tokens", (Part("embed_tokens.weight", vocab),), hidden)]
+    for index in range(config.layers):
+        table += _layer_weights(config, index)
+    table.append(Weight("norm", (Part("norm.weight", hidden),)))
+    if not config.tied:
+        table.append(Weight("head", (Part("lm_head.weight", vocab),), hidden))
+    return table
+
+
+def _layer_weights(config: ModelConfig, index: int) -> list[Weight]:
+    hidden, mlp = config.hidden_size, config.mlp_size
+    q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
+    table = []
+
+    def parts(sources: dict[str, int], suffix: str) -> tuple[Part, ...]:
+        return tuple(Part(f"layers.{index}.{name}.{suffix}", n) for name, n in sources.items())
+
+    def gain(name: str, source: str, size: int) -> None:
+        table.append(Weight(name, parts({source: size}, "weight"), layer=index))
+
+    def product(name: str, sources: dict[str, int], inputs: int, bias: bool) -> None:
+        gated = name == "expand"
+        table.append(Weight(name, parts(sources, "weight"), inputs, index, gated=gated))
+        if bias:
+            table.append(Weight(f"{name}_bias", parts(sources, "bias"), layer=index, gated=gated))
+
+    qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+    gain("attention_norm", "input_layernorm", hidden)
+    product("qkv", qkv, hidden, config.qkv_bias)
+    if config.qk_norm:
+        gain("q_norm", "self_attn.q_norm", config.head_size)
+        gain("k_norm", "self_attn.k_norm", config.head_size)
+    product("out", {"self_attn.o_proj": hidden}, q, config.out_bias)
+    gain("mlp_norm", "post_attention_layernorm", hidden)
+    product("expand", {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, hidden, config.mlp_bias)
+    product("down", {"mlp.down_proj": hidden}, mlp, config.mlp_bias)
+    return table
+
+
+def embed(ops: Ops, w: Weights) -> Tensor:
+    return ops.embed(w["tokens"])
+
+
+def layer(
+    ops: Ops, config: ModelConfig, index: int, w: Weights, x: Tensor, cache: Tensor
+) -> tuple[Tensor, Tensor]:
+    qkv = ops.linear(ops.norm(x, w["attention_norm"]), w["qkv"], w.get("qkv_bias"))
+    scale, window = config.score_scales[index], config.windows[index]
+    heads, cache = ops.attend(qkv, cache, scale, window, w.get("q_norm"), w.get("k_norm"))
+    x = ops.project(heads, w["out"], w.get("out_bias"), residual=x)
+    normed = ops.norm(x, w["mlp_norm"])
+    wide = ops.expand(normed, w["expand"], w.get("expand_bias"), config.activation, gated=True)
+    return ops.project(wide, w["down"], w.get("down_bias"), residual=x), cache
+
+
+def head(ops: Ops, w: Weights, x: Tensor) -> Tensor:
+    return ops.logits(ops.norm(ops.select(x), w["norm"]), w["head" if "head" in w else "tokens"])

@@ -1,0 +1,1 @@
+"""Decides which tokens run in each step and which blocks hold them. Plain Python."""

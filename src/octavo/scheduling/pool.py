@@ -1,0 +1,91 @@
+"""The cache's blocks: who uses them, and which prefixes they still hold."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from octavo.spec.batch import NULL_BLOCK
+
+
+def chain(parent: bytes, tokens: list[int]) -> bytes:
+    """Names a block by its tokens and all before them. Nobody can find a collision in SHA-256."""
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """A block is in use, cached (unused, but with a name that can be hit), or empty."""
+
+    def __init__(self, blocks: int) -> None:
+        self.blocks = blocks
+        self._users: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
+        self._empty: list[int] = []
+        self._untouched = NULL_BLOCK + 1  # this one and those after it have never been used
+        self._by_name: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    @property
+    def free(self) -> int:
+        return self.blocks - self.used
+
+    def allocate(self) -> int:
+        """Takes a free block. Touched memory is reused first, and cached prefixes go last."""
+        if self._empty:
+            block = self._empty.pop()
+        elif self._untouched <= self.blocks:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._by_name[self._names.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def lookup(self, names: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest known prefix."""
+        blocks = []
+        for name in names:
+            if name not in self._by_name:
+                break
+            blocks.append(self._by_name[name])
+        return blocks
+
+    def count_unused(self, blocks: list[int]) -> int:
+        return sum(block not in self._users for block in blocks)
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def publish(self, block: int, name: bytes) -> None:
+        """Lets others hit a full block, unless an equal one is known already."""
+        if name not in self._by_name:
+            self._by_name[name] = block
+            self._names[block] = name
+
+    def release(self, blocks: list[int], keep: bool) -> None:
+        """Gives a block table back. With `keep`, its published blocks stay cached."""
+        for block in reversed(blocks):  # so that a prefix is evicted from its end
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            del self._users[block]
+            if keep and block in self._names:
+                self._cached[block] = None
+                continue
+            if block in self._names:
+                del self._by_name[self._names.pop(block)]
+            self._empty.append(block)
+
+    def forget(self) -> None:
+        """Drops every name, so that nothing computed so far is hit again."""
+        self._empty += self._cached
+        self._cached.clear()
+        self._by_name.clear()
+        self._names.clear()

@@ -1,0 +1,133 @@
+"""Continuous batching under one token budget. There is no prefill phase and no decode phase:
+each step gives every sequence, in order, as many of its uncomputed tokens as the budget allows."""
+
+import bisect
+import heapq
+import itertools
+from typing import NamedTuple
+
+from octavo.scheduling.pool import BlockPool
+from octavo.scheduling.sequence import Sequence
+from octavo.spec.plan import Plan
+from octavo.spec.request import Request
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    start: int
+    stop: int
+
+
+class Scheduler:
+    """Every sequence must fit the pool alone. Then the first in order always makes progress."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.pool = BlockPool(plan.blocks)
+        self.running: list[Sequence] = []  # in order
+        self.preemptions = 0
+        self._plan = plan
+        self._waiting: list[Sequence] = []  # a heap; finished ones leave when they surface
+        self._unfinished = 0
+        self._arrivals = itertools.count()
+
+    @property
+    def waiting(self) -> int:
+        return self._unfinished - len(self.running)
+
+    def add(self, request: Request) -> list[Sequence]:
+        # Choices share their prompt by hitting each other's blocks, prefix caching or not.
+        if self._plan.prefix_caching:
+            namespace = f"salt {request.cache_salt}"
+        else:
+            namespace = f"request {next(self._arrivals)}" if request.params.n > 1 else None
+        priority = request.priority if self._plan.by_priority else 0
+        sequences = [
+            Sequence(request, choice, (priority, next(self._arrivals)), namespace)
+            for choice in range(request.params.n)
+        ]
+        for sequence in sequences:
+            heapq.heappush(self._waiting, sequence)
+        self._unfinished += len(sequences)
+        return sequences
+
+    def finish(self, sequence: Sequence) -> None:
+        """Removes a sequence, running or waiting, and frees its blocks."""
+        sequence.finished = True
+        self._unfinished -= 1
+        if sequence.blocks:
+            del self.running[bisect.bisect_left(self.running, sequence)]
+            self._release(sequence)
+        elif len(self._waiting) > 2 * self.waiting:
+            self._waiting = [each for each in self._waiting if not each.finished]
+            heapq.heapify(self._waiting)
+
+    def schedule(self) -> list[Work]:
+        """Plans a step, and counts it as computed: the caller must submit it."""
+        budget = self._plan.max_num_batched_tokens
+        preemptions = self.preemptions
+        step = []
+        for sequence in self.running:  # preemption pops only those that are not reached yet
+            count = self._share(len(sequence.tokens) - sequence.computed, budget)
+            if count and self._make_room(sequence, count):
+                step.append(self._advance(sequence, count))
+                budget -= count
+        while budget and self.preemptions == preemptions and (work := self._admit(budget)):
+            step.append(work)
+            budget -= work.stop - work.start
+        return step
+
+    def _share(self, pending: int, budget: int) -> int:
+        if pending <= budget:
+            return pending
+        return budget if self._plan.chunked_prefill else 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._plan.block_size)
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Preempts from the back until the tokens fit. False if the sequence itself had to go."""
+        needed = self._blocks_for(sequence.computed + count) - len(sequence.blocks)
+        while needed > self.pool.free:
+            victim = self.running.pop()
+            self._release(victim)
+            heapq.heappush(self._waiting, victim)
+            self.preemptions += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _admit(self, budget: int) -> Work | None:
+        while self._waiting and self._waiting[0].finished:
+            heapq.heappop(self._waiting)
+        if not self._waiting or len(self.running) >= self._plan.max_num_seqs:
+            return None
+        sequence, size = self._waiting[0], self._plan.block_size
+        reusable = sequence.skippable // size if sequence.shares else 0
+        hits = self.pool.lookup(sequence.block_name(i, size) for i in range(reusable))
+        count = self._share(len(sequence.tokens) - len(hits) * size, budget)
+        # All of its tokens must fit, not just this chunk, or it would soon be preempted.
+        needed = self._blocks_for(len(sequence.tokens)) - len(hits) + self.pool.count_unused(hits)
+        if not count or needed > self.pool.free:
+            return None
+        bisect.insort(self.running, heapq.heappop(self._waiting))
+        self.pool.share(hits)
+        sequence.blocks = hits
+        sequence.computed = len(hits) * size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return self._advance(sequence, count)
+
+    def _advance(self, sequence: Sequence, count: int) -> Work:
+        size, start = self._plan.block_size, sequence.computed
+        sequence.computed = stop = start + count
+        while len(sequence.blocks) * size < stop:
+            sequence.blocks.append(self.pool.allocate())
+        if sequence.shares:
+            for index in range(start // size, stop // size):
+                self.pool.publish(sequence.blocks[index], sequence.block_name(index, size))
+        return Work(sequence, start, stop)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks, keep=self._plan.prefix_caching)
+        sequence.blocks = []
+        sequence.computed = 0

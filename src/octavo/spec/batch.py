@@ -1,0 +1,86 @@
+"""What a back end is given for one step, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from octavo.spec.formats import KVFormat
+
+NULL_BLOCK = 0  # never handed out: it takes the writes of padding
+NO_TOKEN = -1  # drawn from logits that are not finite or that allow nothing
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    start: int  # the position of the first
+    length: int
+    blocks: list[int]  # the sequence's block table, from position 0
+
+
+class Penalties(NamedTuple):
+    repetition: float  # on the tokens of the prompt and the answer
+    presence: float  # on those of the answer
+    frequency: float
+    tokens: list[int]  # the prompt, then the answer so far
+    prompt_length: int
+
+
+class Draw(NamedTuple):
+    """How to choose a token. The steps apply in the order of the fields."""
+
+    allowed: bytes | None = None  # bit t % 8 of byte t // 8 allows token t
+    bias: Sequence[tuple[int, float]] = ()  # added to logits; -inf bans a token
+    penalties: Penalties | None = None
+    temperature: float = 0.0  # 0 takes the first of the highest logits
+    min_p: float = 0.0
+    top_k: int = 0  # 0 is off; tokens tied with the last one kept stay too, as for top_p
+    top_p: float = 1.0
+    uniform: float = 0.0  # in [0, 1): the point on the distribution, in vocabulary order
+
+
+class Pick(NamedTuple):
+    """A row whose logits are wanted, to score a known token or to draw one."""
+
+    row: int
+    target: int | Draw
+    logprobs: int | None = None  # how many of the likeliest tokens to report; None for no scores
+
+
+class Picked(NamedTuple):
+    """The scores come from the raw logits, and are zero and empty unless asked for."""
+
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # the likeliest first
+
+
+@dataclass
+class Batch:
+    """Every write to a layer's cache precedes every read of it, so one segment may read the blocks
+    that another fills in the same step."""
+
+    tokens: list[int] = field(default_factory=list)  # a row each, segment after segment
+    segments: list[Segment] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+
+
+class CacheReport(NamedTuple):
+    """Read off the allocated cache, not the plan."""
+
+    format: KVFormat
+    blocks: int  # with the null block
+    bytes: int
+
+
+class Backend(Protocol):
+    description: str  # what runs the model, for the log
+
+    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+        """Starts a step. The handle waits for it, and returns an item for each pick.
+
+        The batch's lists may change once this returns. Steps run in the order of submission.
+        """
+
+    def cache_report(self) -> CacheReport: ...

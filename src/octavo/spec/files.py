@@ -1,0 +1,42 @@
+"""Users' text files. They are read the same however an editor saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from octavo.spec.errors import OctavoError
+
+
+def read_text(path: str | Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, with no byte-order mark and with Unix line ends."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise OctavoError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise OctavoError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: str | Path, kind: type = dict) -> Any:
+    """The JSON value in a file, which must be of the given kind."""
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise OctavoError(
+            f"{path} is not valid JSON ({error.msg}, line {error.lineno}). "
+            "Mend it or download it again."
+        ) from None
+    if not isinstance(value, kind):
+        raise OctavoError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")
+    return value
+
+
+def write_json(path: str | Path, value: Any) -> None:
+    try:
+        Path(path).write_text(json.dumps(value, indent=2) + "\n")
+    except OSError as error:
+        raise OctavoError(f"cannot write {path}: {error.strerror}. Choose another path.") from None

@@ -1,0 +1,97 @@
+"""The contract between models and back ends: a table of weights and a few fused operations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from octavo.spec.config import Activation, ModelConfig
+
+Tensor = Any  # the back end's own; models only pass it on
+Weights = Mapping[str, Tensor]
+
+
+class Part(NamedTuple):
+    """A tensor in the checkpoint."""
+
+    source: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix [outputs, inputs] in the model's dtype, or a float32 vector."""
+
+    name: str
+    parts: tuple[Part, ...]  # stacked along the rows
+    columns: int | None = None  # None for a vector
+    layer: int | None = None  # None outside the layers
+    transposed: bool = False  # the checkpoint holds [inputs, outputs]
+    gated: bool = False  # the first half of the rows gates the second
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+class ReadWeight(Protocol):
+    def __call__(self, weight: Weight, start: int, stop: int) -> Any:
+        """Some rows of a weight, as a NumPy array of any floating type."""
+
+
+class Ops(Protocol):
+    """One step's operations, on a row for each token.
+
+    A back end may reuse buffers: a result holds until the same operation is called again, and
+    `project` consumes its residual.
+    """
+
+    def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Looks the step's tokens up in one table and adds their positions from another."""
+
+    def norm(self, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
+        """RMS norm or, with a bias, layer norm. Only a product may take the result."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        scale: float,
+        window: int | None = None,
+        q_gain: Tensor | None = None,
+        k_gain: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Norms and turns Q and K, writes K and V to the layer's cache, and attends to the cache.
+
+        Returns the heads' outputs, which only a product may take, and the cache.
+        """
+
+    def expand(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool
+    ) -> Tensor:
+        """A product and its activation. Only a product may take the result."""
+
+    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+        """A product, added to the residual stream."""
+
+    def select(self, x: Tensor) -> Tensor:
+        """Keeps the rows that the batch picks."""
+
+    def logits(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
+
+class Family(Protocol):
+    """What each module in `octavo.models` provides."""
+
+    PREFIX: str  # that a checkpoint's tensor names may start with
+
+    def weights(self, config: ModelConfig) -> list[Weight]: ...
+
+    def embed(self, ops: Ops, w: Weights) -> Tensor: ...
+
+    def layer(
+        self, ops: Ops, config: ModelConfig, index: int, w: Weights, x: Tensor, cache: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def head(self, ops: Ops, w: Weights, x: Tensor) -> Tensor: ...

@@ -1,0 +1,126 @@
+"""The engine's options: its flags, its YAML keys and the keyword arguments of `LLM`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.spec.errors import OctavoError
+from octavo.spec.flags import Flags, flag
+from octavo.spec.formats import parse_cache_dtype, parse_dtype
+from octavo.spec.values import (
+    Parser,
+    anything,
+    boolean,
+    choice,
+    integer,
+    json_object,
+    positive,
+    text,
+)
+
+LONGEST_THAT_FITS = -1
+INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "portable")  # the fastest first
+
+
+def _length(value: Any) -> int:
+    if str(value).strip().lower() in ("auto", "-1"):
+        return LONGEST_THAT_FITS
+    return int(integer(2)(value))
+
+
+def _inert(parse: Parser = anything, *aliases: str) -> Any:
+    return flag(None, parse, "", *aliases, inert=True)
+
+
+def _missing(feature: str, *aliases: str, harmless: Any = None, many: bool = False) -> Any:
+    """A flag of vLLM's that is refused unless its value leaves the feature off."""
+
+    def refuse(value: Any) -> Any:
+        if str(value).lower() not in (str(harmless).lower(), "[]"):
+            raise ValueError(f"asks for {feature}, which Octavo does not have. Leave it out.")
+        return harmless
+
+    return flag(harmless, refuse, "", *aliases, many=many)
+
+
+@dataclass(frozen=True)
+class EngineOptions(Flags):
+    model: str = flag(None, text, "a name on the Hugging Face hub, or a folder")
+    tokenizer: str | None = flag(None, text, "where the tokenizer is, if not with the model")
+    revision: str | None = flag(None, text, "the model's branch, tag or commit on the hub")
+    download_dir: str | None = flag(None, text, "where downloads are kept")
+    skip_tokenizer_init: bool = flag(False, boolean, "take and give token ids only")
+    load_format: str = flag(
+        "auto",
+        choice(["auto", "dummy"], safetensors="auto"),
+        "auto, or dummy for random weights from config.json alone",
+    )
+    hf_overrides: dict[str, Any] | None = flag(None, json_object, "JSON laid over config.json")
+    dtype: str = flag("auto", parse_dtype, "of the weights: auto, bfloat16, float16 or float32")
+    device: str = flag("auto", choice(["auto", "cpu", "reference"]), "auto, cpu or reference")
+    cpu_threads: int | None = flag(None, integer(1, 1024), "default: every core that may be used")
+    cpu_isa: str = flag(
+        "auto",
+        choice(["auto", *INSTRUCTION_SETS]),
+        f"forces an instruction set: {', '.join(INSTRUCTION_SETS)}",
+    )
+
+    kv_cache_dtype: str = flag(
+        "auto",
+        parse_cache_dtype,
+        "auto, float32, bfloat16, float16, fp8, fp8_e4m3, fp8_e5m2 or int8",
+    )
+    max_model_len: int | None = flag(
+        None, _length, "most tokens in a prompt and its answer; auto is the longest that fits"
+    )
+    gpu_memory_utilization: float | None = flag(
+        None, positive(1), "share of the device's memory that the engine may take"
+    )
+    kv_cache_memory_bytes: int | None = flag(
+        None, integer(1, 2**60), "the cache's size, such as 2G; overrides the share"
+    )
+    block_size: int | None = flag(None, integer(1, 4096), "tokens in a block of the cache")
+    num_gpu_blocks_override: int | None = flag(None, integer(1), "the cache's size in blocks")
+    enable_prefix_caching: bool = flag(True, boolean, "reuse the cache of repeated prefixes")
+
+    enable_chunked_prefill: bool = flag(True, boolean, "split long prompts across steps")
+    max_num_batched_tokens: int | None = flag(None, integer(1, 2**24), "most tokens in a step")
+    max_num_seqs: int | None = flag(None, integer(1, 2**16), "most sequences in a step")
+    scheduling_policy: str = flag(
+        "fcfs", choice(["fcfs", "priority"]), "fcfs, or priority (lower goes first)"
+    )
+
+    seed: int = flag(0, integer(-(2**63), 2**64 - 1), "seeds requests that bring no seed")
+    max_logprobs: int = flag(20, integer(-1), "most logprobs for a position; -1 for no limit")
+    generation_config: str = flag(
+        "auto", text, "sampling defaults: auto for the model's, vllm for none, or a folder"
+    )
+    override_generation_config: dict[str, Any] | None = flag(
+        None, json_object, "JSON laid over the sampling defaults"
+    )
+
+    enforce_eager: bool | None = _inert(boolean)
+    trust_remote_code: bool | None = _inert(boolean)
+    disable_log_requests: bool | None = _inert(boolean)
+    disable_log_stats: bool | None = _inert(boolean)
+    disable_custom_all_reduce: bool | None = _inert(boolean)
+    async_scheduling: bool | None = _inert(boolean)
+    swap_space: Any = _inert()
+    attention_backend: Any = _inert()
+    compilation_config: Any = _inert()
+    tokenizer_mode: Any = _inert(choice(["auto", "hf", "slow"]))
+    distributed_executor_backend: Any = _inert(choice(["mp", "uni"]))
+
+    tensor_parallel_size: int = _missing("tensor parallelism", "-tp", harmless=1)
+    pipeline_parallel_size: int = _missing("pipeline parallelism", "-pp", harmless=1)
+    data_parallel_size: int = _missing("data parallelism", "-dp", harmless=1)
+    quantization: None = _missing("quantized weights", "-q")
+    kv_cache_dtype_skip_layers: None = _missing("a cache format for each layer", many=True)
+    calculate_kv_scales: bool = _missing("scales fitted to traffic", harmless=False)
+    enable_lora: bool = _missing("LoRA adapters", harmless=False)
+    speculative_config: None = _missing("speculative decoding")
+    cpu_offload_gb: int = _missing("offloading", harmless=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model is None:
+            raise OctavoError("no model was given. Pass a name on the hub or a folder.")

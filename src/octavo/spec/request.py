@@ -1,0 +1,34 @@
+"""What the engine is asked and what it answers, in tokens. Text stays outside it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from octavo.spec.batch import Picked
+from octavo.spec.sampling import SamplingParams
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request that has been checked against the plan: the engine can always finish it."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int  # within the context
+    seed: int
+    eos: frozenset[int] = frozenset()
+    bad_words: tuple[list[int], ...] = ()
+    priority: int = 0
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+
+
+class Event(NamedTuple):
+    """One more token of one choice."""
+
+    request_id: str
+    choice: int
+    picked: Picked
+    finish_reason: str | None = None  # stop, length, or error, which comes with no token
+    stop_token: int | None = None  # which of `stop_token_ids` ended the choice
+    cached_tokens: int = 0
+    prompt_scores: list[Picked] | None = None  # with choice 0's first token

@@ -1,0 +1,1 @@
+"""Text to requests, and the engine's tokens back to text."""

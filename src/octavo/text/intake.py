@@ -1,0 +1,115 @@
+"""Checks a prompt and its parameters against the model, so that the engine meets no bad request."""
+
+import itertools
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from octavo.spec.errors import RequestError, shown
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import Plan
+from octavo.spec.request import Request
+from octavo.spec.sampling import SamplingParams, token_ids, valid_text, whole
+from octavo.text.tokenizer import Tokenizer
+
+
+class Intake:
+    def __init__(
+        self, options: EngineOptions, plan: Plan, tokenizer: Tokenizer | None, eos: Iterable[int]
+    ) -> None:
+        self._plan = plan
+        self._tokenizer = tokenizer
+        self._vocab_size = plan.config.vocab_size
+        self._max_logprobs = options.max_logprobs
+        self._eos = frozenset(token for token in eos if 0 <= token < self._vocab_size)
+        self._ids = itertools.count()
+        self._seeds = random.Random(options.seed)
+
+    def tokenizer(self, param: str) -> Tokenizer:
+        """The tokenizer, for a field that cannot do without it."""
+        if self._tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer. Drop --skip-tokenizer-init.", param)
+        return self._tokenizer
+
+    def tokenize(
+        self, prompt: Any, add_special_tokens: bool = True
+    ) -> tuple[str | None, list[int]]:
+        """Takes text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`."""
+        if isinstance(prompt, Mapping):
+            if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+                raise RequestError(f"a prompt cannot have {shown(unknown.pop())}.", "prompt")
+            if "prompt_token_ids" in prompt:
+                return prompt.get("prompt"), token_ids("prompt", prompt["prompt_token_ids"])
+            prompt = prompt.get("prompt")
+        if isinstance(prompt, list):
+            return None, token_ids("prompt", prompt)
+        if not valid_text("prompt", prompt):
+            return prompt, []  # even if the tokenizer would add a start token
+        return prompt, self.tokenizer("a text prompt").encode(prompt, add_special_tokens)
+
+    def request(
+        self, prompt: list[int], params: SamplingParams, priority: int = 0, cache_salt: str = ""
+    ) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"expected SamplingParams, not {shown(params)}.", "sampling_params")
+        params = params.clone()
+        self._check_prompt(prompt)
+        self._check_params(params)
+        if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
+            raise RequestError("priority needs --scheduling-policy priority.", "priority")
+        room = self._plan.max_model_len - len(prompt)
+        return Request(
+            id=str(next(self._ids)),
+            prompt=prompt,
+            params=params,
+            max_tokens=min(params.max_tokens or room, room),
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            eos=self._eos,
+            bad_words=self._bad_words(params),
+            priority=priority,
+            cache_salt=valid_text("cache_salt", cache_salt),
+        )
+
+    def _check_prompt(self, prompt: list[int]) -> None:
+        plan = self._plan
+        if not prompt:
+            raise RequestError("the prompt is empty. Send at least one token.", "prompt")
+        if len(prompt) >= plan.max_model_len:
+            limit = f"the maximum context length is {plan.max_model_len} tokens"
+            if plan.max_model_len == plan.cache_tokens:
+                limit += ", the capacity of the KV cache"
+            raise RequestError(
+                f"the prompt has {len(prompt)} tokens, but {limit}, and the answer needs at least "
+                "one. Shorten the prompt.",
+                "prompt",
+            )
+        self._check_ids("prompt", prompt)
+
+    def _check_params(self, params: SamplingParams) -> None:
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_ids(name, getattr(params, name) or ())
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name) or 0
+            if 0 <= self._max_logprobs < (self._vocab_size if count == -1 else count):
+                raise RequestError(
+                    f"{name} is {count}, but --max-logprobs allows {self._max_logprobs}.", name
+                )
+        if params.stop:
+            self.tokenizer("stop")
+
+    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
+        if (highest := max(tokens, default=0)) >= self._vocab_size:
+            raise RequestError(
+                f"{name} holds the token id {highest}, but the model's ids end at "
+                f"{self._vocab_size - 1}.",
+                name,
+            )
+
+    def _bad_words(self, params: SamplingParams) -> tuple[list[int], ...]:
+        """Each word's tokens, at the start of a text and after a space."""
+        spellings = [
+            self.tokenizer("bad_words").encode(space + word.lstrip(), add_special_tokens=False)
+            for word in params.bad_words or ()
+            for space in ("", " ")
+        ]
+        return tuple(tokens for tokens in spellings if tokens and max(tokens) < self._vocab_size)

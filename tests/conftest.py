@@ -1,0 +1,33 @@
+import functools
+import json
+
+import hypothesis
+import pytest
+from support import GPT2, SMOL, load, save_random_model
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    """A function like `save_random_model` that makes each model once. Do not change the files."""
+
+    @functools.cache
+    def make(model_type, settings):
+        folder = tmp_path_factory.mktemp(model_type)
+        return save_random_model(folder, model_type, **json.loads(settings))
+
+    return lambda model_type="llama", **settings: make(model_type, json.dumps(settings))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with load(SMOL, kv_cache_dtype="fp8") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    with load(GPT2) as llm:
+        yield llm

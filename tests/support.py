@@ -1,0 +1,101 @@
+"""Models for the tests, and Transformers as their oracle."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from octavo import LLM, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+DTYPES = ["float32", "bfloat16", "float16"]
+FORMATS = ["float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2", "int8"]
+VOCAB = 211
+
+_AWKWARD = {
+    "vocab_size": VOCAB,
+    "hidden_size": 90,
+    "intermediate_size": 150,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "max_position_embeddings": 1024,
+}
+_AWKWARD_GPT2 = {"vocab_size": VOCAB, "n_embd": 75, "n_head": 3, "n_layer": 2, "n_inner": 101}
+
+
+def save_random_model(folder, model_type="llama", shard_size="1GB", **settings):
+    """Has Transformers make a small model of awkward sizes, with the words token_0, token_1, …"""
+    import tokenizers
+    import torch
+    import transformers
+
+    settings = (_AWKWARD_GPT2 if model_type == "gpt2" else _AWKWARD) | settings
+    ends = {"bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **ends | settings)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        gain = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(1.0 if gain else 0.0, 0.12)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    words = {f"token_{i}": i for i in range(config.vocab_size)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="token_0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return Path(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def load(model, **flags):
+    """An LLM with a small cache."""
+    return LLM(model, **{"kv_cache_memory_bytes": "256M"} | flags)
+
+
+def random_tokens(count, seed=0, vocab=VOCAB):
+    return random.Random(seed).choices(range(vocab), k=count)
+
+
+def greedy(max_tokens=8, **params):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **params)
+
+
+def prompt_scores(output):
+    pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    return [scores[token].logprob for token, scores in pairs]
+
+
+def answer_scores(choice):
+    pairs = zip(choice.token_ids, choice.logprobs, strict=True)
+    return [scores[token].logprob for token, scores in pairs]
+
+
+def score(llm, tokens):
+    """The logprob of each token but the first."""
+    return np.array(prompt_scores(llm.generate(tokens, greedy(1, prompt_logprobs=0))[0]))
+
+
+def transformers_score(model, tokens):
+    import torch
+    import transformers
+
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        logprobs = oracle(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+    return logprobs[np.arange(len(tokens) - 1), tokens[1:]]
+
+
+def run_octavo(*arguments, **settings):
+    """Runs the command in a process of its own."""
+    command = [sys.executable, "-m", "octavo", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **settings)
