@@ -40,7 +40,9 @@ def run(prog: str, argv: list[str]) -> None:
     SamplingParams(**given)  # refuses a bad value before the model loads
 
     runner = Runner(options)
-    params = SamplingParams(**{"max_tokens": _MAX_TOKENS} | runner.frontend.defaults | given)
+    settings = runner.frontend.defaults | given
+    settings.setdefault("max_tokens", _MAX_TOKENS)
+    params = SamplingParams(**settings)
     prompts = parser.words
     if own.chat:
         tokenizer = runner.frontend.intake.tokenizer("--chat")

@@ -36,10 +36,11 @@ class Scheduler:
 
     def add(self, request: Request) -> list[Sequence]:
         # Choices share their prompt by hitting each other's blocks, prefix caching or not.
+        namespace = None
         if self._plan.prefix_caching:
             namespace = f"salt {request.cache_salt}"
-        else:
-            namespace = f"request {next(self._arrivals)}" if request.params.n > 1 else None
+        elif request.params.n > 1:
+            namespace = f"request {next(self._arrivals)}"
         priority = request.priority if self._plan.by_priority else 0
         sequences = [
             Sequence(request, choice, (priority, next(self._arrivals)), namespace)

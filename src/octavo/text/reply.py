@@ -78,4 +78,6 @@ class Reply:
         return {token: Logprob(logprob, rank, self._text(token)) for token, logprob, rank in ranked}
 
     def _text(self, token: int) -> str | None:
-        return self._tokenizer and self._tokenizer.token_bytes(token).decode(errors="replace")
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.token_bytes(token).decode(errors="replace")

@@ -16,7 +16,7 @@ def pick(logits: np.ndarray, wanted: Pick) -> Picked:
         return Picked(token, 0.0, 0, [])
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
-    order = np.argsort(-logits, kind="stable")[: wanted.logprobs] if wanted.logprobs else []
+    order = np.argsort(-logits, kind="stable")[: wanted.logprobs]
     rank = 1 + int((logits > logits[token]).sum() + (logits[:token] == logits[token]).sum())
     return Picked(
         token, float(logprobs[token]), rank, [(int(t), float(logprobs[t])) for t in order]
