@@ -39,13 +39,25 @@ class Source:
     def find_all(self, files: Iterable[str]) -> list[Path]:
         return [path for file in files if (path := self.find(file))]
 
-    def config(self) -> dict[str, Any]:
-        path = self.find("config.json")
+    def config(self, fresh: bool = True) -> dict[str, Any]:
+        """Unless it must be `fresh`, a cached copy is taken without asking the hub for a newer."""
+        path = (None if fresh else self._cached("config.json")) or self.find("config.json")
         if path is None:
             raise OctavoError(
                 f"{self.name} has no config.json. Pass a model in Transformers' format."
             )
         return dict(read_json(path))
+
+    def _cached(self, file: str) -> Path | None:
+        if self._folder is not None:
+            return None
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            known = try_to_load_from_cache(self._repository, file, self._cache, self._revision)
+        except (OSError, ValueError):  # a bad name, which `_download` explains
+            return None
+        return Path(known) if isinstance(known, str) else None
 
     def _download(self, file: str) -> Path | None:
         import huggingface_hub as hub

@@ -2,12 +2,14 @@
 
 import time
 
-from octavo import models
 from octavo.checkpoint.source import Source
 from octavo.console import log
 from octavo.engine.engine import Engine
-from octavo.planning import host
+from octavo.engine.warmup import warm_up
+from octavo.planning import report
+from octavo.planning.inputs import gather
 from octavo.planning.planner import make_plan
+from octavo.spec.errors import OctavoError
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 from octavo.workers import local
@@ -15,13 +17,11 @@ from octavo.workers import local
 
 def prepare(options: EngineOptions) -> tuple[Source, Plan]:
     """Reads `config.json` alone. Options that cannot work are refused here."""
-    source = Source(options.model, options.revision, options.download_dir)
-    config = models.read_config(source.config() | (options.hf_overrides or {}), source.name)
-    plan = make_plan(host.with_environment(options), config, host.probe(options))
-    if ignored := options.without_effect():
-        log.info("Without effect here: %s", ", ".join(ignored))
-    for warning in plan.warnings:
-        log.warning("%s", warning)
+    source, inputs = gather(options)
+    plan = make_plan(*inputs)
+    if plan.cannot_run:
+        raise OctavoError(plan.cannot_run)
+    report.log_notices(options, plan)
     return source, plan
 
 
@@ -46,4 +46,7 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
         tokens / plan.max_model_len,
         f"{plan.max_model_len:,}",
     )
+    warm_up(plan, backend)
+    memory = report.describe_memory(plan.device)
+    log.info("Warmed up. Memory: at most %s of %s", format_bytes(plan.peak_bytes), memory)
     return Engine(plan, backend)

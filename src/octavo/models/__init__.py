@@ -1,10 +1,12 @@
 """Model families. Each is a reader of `config.json`, a weight table and three functions."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from octavo.models import gpt2, llama
 from octavo.models.fields import Fields
+from octavo.models.quantization import read_quantization
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.model import Family, Ops, Tensor, Weights
@@ -37,12 +39,7 @@ def read_config(raw: Mapping[str, Any], model: str) -> ModelConfig:
             f"{model} is of the architecture {shown(named[0] if named else raw.get('model_type'))}"
             f", which Octavo cannot run. Choose one of {', '.join(_ARCHITECTURES)}."
         )
-    if quantization := fields.get("quantization_config", dict, None):
-        raise OctavoError(
-            f"{model} has weights quantized with {shown(quantization.get('quant_method'))}, "
-            "which Octavo cannot load. Use the model's 16-bit checkpoint."
-        )
-    return architecture.read(name, fields)
+    return replace(architecture.read(name, fields), quantization=read_quantization(fields, model))
 
 
 def family_of(config: ModelConfig) -> Family:

@@ -1,6 +1,5 @@
 """Typed access to `config.json`, so that a bad value is named before it is used."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -40,9 +39,9 @@ class Fields:
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         def valid(value: Any) -> bool:
-            return type(value) in (int, float) and 0 < value < math.inf
+            return type(value) in (int, float) and 1e-38 < value < 1e38
 
-        return self._checked(key, default, "a number above 0", valid)
+        return self._checked(key, default, "a number above 0 that float32 holds", valid)
 
     def activation(self, key: str, default: str) -> Activation:
         name = self.get(key, str, default).lower()

@@ -1,19 +1,77 @@
 """What this machine offers: the impure inputs of planning."""
 
+import importlib.util
 import os
 from dataclasses import replace
+from pathlib import Path
 
+from octavo.planning import accelerators, cgroups, sysfs
 from octavo.spec import values
+from octavo.spec.devices import CHIPS, KIB, MIB, Device
 from octavo.spec.errors import OctavoError
+from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
-from octavo.spec.plan import Device
+
+ROOT = Path("/")
+_NOT_FOUND = {
+    "cuda": "nvidia-smi shows no NVIDIA GPU that this process may use",
+    "rocm": "/sys/class/kfd shows no AMD GPU that this process may use",
+    "tpu": "the PCI bus has no TPU that Octavo knows",
+}
 
 
 def probe(options: EngineOptions) -> Device:
-    backend = "reference" if options.device == "reference" else "cpu"
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The device that the options name: from the table, or as it is now if it is present."""
+    name = options.device
+    if name in CHIPS:
+        return CHIPS[name].device
+    if name not in accelerators.FINDERS:
+        device = cpu(options.cpu_isa)
+        backend = "reference" if name == "reference" else "cpu"
+        threads = options.cpu_threads or device.threads
+        return replace(device, name=backend, backend=backend, threads=threads)
+    found = accelerators.FINDERS[name](ROOT)
+    if not found:
+        raise OctavoError(
+            f"--device {name}: {_NOT_FOUND[name]}. Pass --device cpu or, to plan for an absent "
+            "device, a name from `octavo devices`."
+        )
+    used = found[: options.tensor_parallel_size * options.pipeline_parallel_size]
+    return min(used, key=lambda each: each.free_bytes or 0)
+
+
+def cpu(isa: str = "auto") -> Device:
+    system = sysfs.table(ROOT / "proc/meminfo")
+    memory = system.get("MemTotal", 0) * KIB
+    memory = memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free, limit = system.get("MemAvailable", memory // KIB) * KIB, ""
+    if group := cgroups.memory(ROOT):
+        free = min(free, group.free)
+        if group.limit < memory:
+            memory, limit = group.limit, "the cgroup limit"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Device(backend, backend, memory, options.cpu_threads or cores or 1, options.cpu_isa)
+    # Rounded down: threads beyond the quota get the whole pool throttled.
+    threads = max(int(min(cores or 1, cgroups.cores(ROOT) or float("inf"))), 1)
+    bf16 = isa in ("auto", "avx512bf16") and "avx512_bf16" in cpu_fact("flags").split()
+    l2 = sysfs.text(ROOT / "sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
+    return Device(
+        name="cpu",
+        backend="cpu",
+        memory_bytes=memory,
+        threads=threads,
+        isa=isa,
+        on_chip_bytes=int(l2) * KIB if l2.isdecimal() else 0,
+        native=(Encoding.FLOAT32, Encoding.BFLOAT16) if bf16 else (Encoding.FLOAT32,),
+        free_bytes=_steady(free),
+        limit=limit,
+        torch_bytes=_torch_bytes(),
+    )
+
+
+def cpu_fact(name: str) -> str:
+    """A line of /proc/cpuinfo, for the first core."""
+    lines = (line.partition(":") for line in sysfs.text(ROOT / "proc/cpuinfo").splitlines())
+    return next((value.strip() for key, _, value in lines if key.strip() == name), "")
 
 
 def with_environment(options: EngineOptions) -> EngineOptions:
@@ -26,3 +84,18 @@ def with_environment(options: EngineOptions) -> EngineOptions:
     except ValueError as error:
         raise OctavoError(f"VLLM_CPU_KVCACHE_SPACE {error}") from None
     return replace(options, kv_cache_memory_bytes=max(int(size), 1))
+
+
+def _steady(free: int) -> int:
+    """Rounds down by up to 3%, so that one run after another mostly gets the same plan."""
+    noise = max(free.bit_length() - 6, 0)
+    return free >> noise << noise
+
+
+def _torch_bytes() -> int:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return 0
+    libraries = Path(spec.origin).with_name("lib")
+    for_gpus = any((libraries / f"libtorch_{each}.so").exists() for each in ("cuda", "hip"))
+    return (640 if for_gpus else 216) * MIB  # the first is an allowance, the second measured

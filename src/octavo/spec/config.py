@@ -22,6 +22,21 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """How the matrices of a checkpoint's layers are stored."""
+
+    method: str
+    bits: int
+    group: int | None = None  # inputs that share a scale; None for all of them
+    group_rows: int | None = 1  # outputs that share it; None for all of them
+    scale_bits: int = 16
+    zero_points: bool = False  # one beside each scale, of `bits` bits
+    reordered: bool = False  # an int32 for each input names its group
+    head: bool = False  # the output head is quantized too
+    skipped: tuple[str, ...] = ()  # patterns that match the names of unquantized modules
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     architecture: str
     stored_dtype: Encoding
@@ -43,6 +58,7 @@ class ModelConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    quantization: Quantization | None = None
 
     @property
     def qkv_size(self) -> int:

@@ -14,6 +14,7 @@ class Encoding(Enum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     E4M3 = "fp8_e4m3"
+    E4M3FNUZ = "fp8_e4m3fnuz"  # AMD MI300's: `fp8` stands for it there, and no flag names it
     E5M2 = "fp8_e5m2"
     INT8 = "int8"
 
@@ -54,13 +55,13 @@ parse_dtype = values.choice(
     ["auto", "bfloat16", "float16", "float32"], half="float16", float="float32"
 )
 
-_cache_dtype = values.choice(
-    ["auto", "fp8", *(each.value for each in Encoding)], int8_per_token_head="int8"
-)
+CACHE_DTYPES = tuple(each.value for each in Encoding if each is not Encoding.E4M3FNUZ)
+_cache_dtype = values.choice(["auto", "fp8", *CACHE_DTYPES], int8_per_token_head="int8")
 
 # A part of the name of a format that other engines have, what it is, and the nearest one here.
 _FOREIGN = (
     ("fp8_inc", "is for Intel Gaudi", "fp8"),
+    ("fnuz", "is for AMD MI300, where fp8 stands for it", "fp8"),
     ("_ds_mla", "is a layout for DeepSeek's latent attention", "fp8"),
     ("nvfp4", "is a 4-bit format for NVIDIA Blackwell", "int8"),
     ("turboquant", "is a codebook format of vLLM's", "int8"),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
 from octavo.spec.formats import parse_cache_dtype, parse_dtype
@@ -18,6 +19,7 @@ from octavo.spec.values import (
 )
 
 LONGEST_THAT_FITS = -1
+MOST_RANKS = 1024
 INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "portable")  # the fastest first
 
 
@@ -25,6 +27,16 @@ def _length(value: Any) -> int:
     if str(value).strip().lower() in ("auto", "-1"):
         return LONGEST_THAT_FITS
     return int(integer(2)(value))
+
+
+_device = choice(["auto", "cpu", "reference", "cuda", "rocm", "tpu", *CHIPS])
+_quantization = choice(
+    ["gptq", "awq", "fp8", "compressed-tensors"], gptq_marlin="gptq", awq_marlin="awq"
+)
+
+
+def _method(value: Any) -> str | None:
+    return None if str(value).lower() == "none" else str(_quantization(value))
 
 
 def _inert(parse: Parser = anything, *aliases: str) -> Any:
@@ -56,7 +68,9 @@ class EngineOptions(Flags):
     )
     hf_overrides: dict[str, Any] | None = flag(None, json_object, "JSON laid over config.json")
     dtype: str = flag("auto", parse_dtype, "of the weights: auto, bfloat16, float16 or float32")
-    device: str = flag("auto", choice(["auto", "cpu", "reference"]), "auto, cpu or reference")
+    device: str = flag(
+        "auto", _device, "auto, cpu or reference; to plan, also a name from `octavo devices`"
+    )
     cpu_threads: int | None = flag(None, integer(1, 1024), "default: every core that may be used")
     cpu_isa: str = flag(
         "auto",
@@ -89,6 +103,16 @@ class EngineOptions(Flags):
         "fcfs", choice(["fcfs", "priority"]), "fcfs, or priority (lower goes first)"
     )
 
+    tensor_parallel_size: int = flag(
+        1, integer(1, MOST_RANKS), "devices that share each layer; above 1 only to plan", "-tp"
+    )
+    pipeline_parallel_size: int = flag(
+        1, integer(1, MOST_RANKS), "stages that share the layers; above 1 only to plan", "-pp"
+    )
+    quantization: str | None = flag(
+        None, _method, "gptq, awq, fp8 or compressed-tensors; only to plan", "-q"
+    )
+
     seed: int = flag(0, integer(-(2**63), 2**64 - 1), "seeds requests that bring no seed")
     max_logprobs: int = flag(20, integer(-1), "most logprobs for a position; -1 for no limit")
     generation_config: str = flag(
@@ -110,10 +134,7 @@ class EngineOptions(Flags):
     tokenizer_mode: Any = _inert(choice(["auto", "hf", "slow"]))
     distributed_executor_backend: Any = _inert(choice(["mp", "uni"]))
 
-    tensor_parallel_size: int = _missing("tensor parallelism", "-tp", harmless=1)
-    pipeline_parallel_size: int = _missing("pipeline parallelism", "-pp", harmless=1)
     data_parallel_size: int = _missing("data parallelism", "-dp", harmless=1)
-    quantization: None = _missing("quantized weights", "-q")
     kv_cache_dtype_skip_layers: None = _missing("a cache format for each layer", many=True)
     calculate_kv_scales: bool = _missing("scales fitted to traffic", harmless=False)
     enable_lora: bool = _missing("LoRA adapters", harmless=False)

@@ -3,20 +3,14 @@
 from dataclasses import dataclass
 
 from octavo.spec.config import ModelConfig
+from octavo.spec.devices import Device as Device
 from octavo.spec.formats import Encoding, KVFormat
 
 
 @dataclass(frozen=True)
-class Device:
-    name: str
-    backend: str
-    memory_bytes: int
-    threads: int = 1
-    isa: str = "auto"
-
-
-@dataclass(frozen=True)
 class Plan:
+    """With several ranks, the byte counts are those of the fullest."""
+
     config: ModelConfig
     device: Device
     dtype: Encoding
@@ -33,6 +27,19 @@ class Plan:
     weights_bytes: int
     working_bytes: int
     warnings: tuple[str, ...] = ()
+    runtime_bytes: int = 0  # the interpreter and its libraries, or a device's driver
+    kv_reason: str = ""  # why the cache has its format
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    cannot_run: str | None = None  # why the engine refuses a plan that can only be sized
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weights_bytes + self.cache_bytes + self.working_bytes + self.runtime_bytes
 
     @property
     def cache_tokens(self) -> int:

@@ -1,6 +1,9 @@
 """True sizes on the CPU, with padding. The kernels' headers describe the layouts."""
 
+from octavo.backends import sizes
+from octavo.backends.sizes import round_up as round_up
 from octavo.spec.config import ModelConfig
+from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.model import Weight
@@ -9,18 +12,12 @@ SIDE = 16  # of the squares that weights, keys and values are stored in
 _PANEL = 2 * SIDE
 _TILE_ROWS = 12  # a multiple of every instruction set's
 _MAX_HEAD_SIZE = 512
-
-
-def round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+_HUGE_PAGE = 2 * 2**20
+_SPLIT_ATTENTION_BYTES = 16 * 2**20  # the most that the partial results of long contexts take
 
 
 def block_size(wanted: int | None) -> int:
-    if wanted and wanted % SIDE:
-        raise OctavoError(
-            f"--block-size must be a multiple of {SIDE} on a CPU. Pass {round_up(wanted, SIDE)}."
-        )
-    return wanted or SIDE
+    return sizes.block_size(wanted or SIDE, SIDE, "a CPU")
 
 
 def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
@@ -54,10 +51,29 @@ def picked_rows(tokens: int, seqs: int) -> int:
     return min(max(seqs, 64), 256, tokens)
 
 
-def working_bytes(config: ModelConfig, tokens: int, seqs: int) -> int:
-    shared = (*(config.hidden_size,) * 2, config.heads * config.head_size, config.mlp_size)
-    body = (*shared, config.qkv_size, config.head_size)
-    head = (*shared, config.vocab_size)
-    return sum(buffer_bytes(tokens, width) for width in body) + sum(
-        buffer_bytes(picked_rows(tokens, seqs), width) for width in head
-    )
+def working_bytes(
+    config: ModelConfig,
+    tokens: int,
+    seqs: int,
+    dtype: Encoding = Encoding.FLOAT32,
+    device: Device | None = None,
+) -> int:
+    """What the fullest step touches: the recorder's buffers and the kernels' scratch."""
+    # With bfloat16 instructions, what only a product reads fills half of its buffer.
+    shrink = 2 if device and dtype is Encoding.BFLOAT16 and dtype in device.native else 1
+    operands = (config.hidden_size, config.heads * config.head_size, config.mlp_size)
+
+    def buffers(rows: int, *widths: int) -> int:
+        touched = [buffer_bytes(rows, width) for width in widths]
+        touched += (buffer_bytes(rows, width) // shrink for width in operands)
+        return sum(map(resident_bytes, touched))
+
+    body = buffers(tokens, config.hidden_size, config.qkv_size, config.head_size)
+    head = buffers(picked_rows(tokens, seqs), config.hidden_size, config.vocab_size)
+    scratch = (device.threads if device else 1) * (2**20 + 8 * config.vocab_size)
+    return body + head + scratch + _SPLIT_ATTENTION_BYTES
+
+
+def resident_bytes(size: int) -> int:
+    """The memory behind an allocation once all of it is touched."""
+    return round_up(size, _HUGE_PAGE) if size >= _HUGE_PAGE else size

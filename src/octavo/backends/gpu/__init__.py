@@ -1,0 +1,1 @@
+"""NVIDIA and AMD GPUs. They can be planned for, but there are no kernels to run."""

@@ -1,0 +1,1 @@
+"""TPUs. They can be planned for, but there are no kernels to run."""

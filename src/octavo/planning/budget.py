@@ -1,0 +1,158 @@
+"""The memory budget: what a setup takes, and the largest cache that stays within its limits."""
+
+import importlib
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from octavo.backends.sizes import Layout
+from octavo.planning import overheads, shards
+from octavo.spec.config import ModelConfig
+from octavo.spec.devices import GIB, MIB, Device
+from octavo.spec.formats import Encoding, LayerFormat
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import format_bytes
+
+DEFAULT_SHARE = 0.92
+_HOST_CACHE = 4 * GIB
+_HOST_RESERVE = 128 * MIB  # for a server's second process, and the requests that wait
+_MOST_BLOCKS = 2**31 - 2  # block tables hold int32
+
+
+class Usage(NamedTuple):
+    """The bytes of one rank."""
+
+    weights: int
+    cache: int
+    working: int
+    runtime: int
+
+
+class Limit(NamedTuple):
+    """A bound on the sum of some fields of `Usage`."""
+
+    size: int
+    name: str
+    fields: tuple[str, ...] = Usage._fields
+
+    def excess(self, usage: Usage) -> int:
+        return int(sum(getattr(usage, field) for field in self.fields)) - self.size
+
+
+def last_true(test: Callable[[int], bool], low: int, high: int) -> int:
+    """Where a test that holds up to some number stops holding; `low - 1` if it never does."""
+    return low - 1 + bisect_left(range(low, high + 1), True, key=lambda each: not test(each))
+
+
+class Budget:
+    def __init__(
+        self,
+        options: EngineOptions,
+        config: ModelConfig,
+        device: Device,
+        dtype: Encoding,
+        encoding: Encoding,
+    ) -> None:
+        self._options, self._device, self._dtype = options, device, dtype
+        module = importlib.import_module(f"octavo.backends.{device.backend}.layout")
+        self._layout = layout = cast(Layout, module)
+        shard = shards.shard(config, options.tensor_parallel_size)
+        self._stages = set(shards.stages(shard, options.pipeline_parallel_size, layout, dtype))
+        self._step_config = replace(shard, vocab_size=config.vocab_size)  # logits are gathered
+        self._runtime = overheads.runtime_bytes(options, config, device)
+        ranks = options.tensor_parallel_size * options.pipeline_parallel_size
+        self._sharers = ranks if device.is_host else 1
+        self.block_size = layout.block_size(options.block_size)
+        format = LayerFormat(encoding, encoding)
+        self._layer_bytes = layout.block_bytes(shard, format, self.block_size)
+        self._block_bytes = self._layer_bytes * max(stage.layers for stage in self._stages)
+        self.limits = self._limits()
+
+    def step_size(self, length: int) -> tuple[int, int]:
+        """The most tokens and the most sequences in a step."""
+        options = self._options
+        whole = 0 if options.enable_chunked_prefill else length
+        tokens = options.max_num_batched_tokens or max(whole, 2048)
+        return tokens, min(options.max_num_seqs or (128 if self._device.is_host else 256), tokens)
+
+    def blocks_for(self, length: int) -> int:
+        return -(-length // self.block_size)
+
+    def cache_bytes(self, blocks: int) -> int:
+        """On the rank with the most layers, and with the null block."""
+        return (blocks + 1) * self._block_bytes
+
+    def asked_blocks(self) -> int | None:
+        """The size of the cache, if the options fix it."""
+        size = self._options.kv_cache_memory_bytes
+        by_bytes = (
+            None if size is None else min(max(size // self._block_bytes - 1, 0), _MOST_BLOCKS)
+        )
+        return self._options.num_gpu_blocks_override or by_bytes
+
+    def blocks(self, length: int) -> int:
+        """The size of the cache, or 0 if none fits."""
+        if (asked := self.asked_blocks()) is not None:
+            return asked if asked <= self.most_blocks(length) else 0
+        most = self.most_blocks(length)
+        if self._device.is_host and self._options.gpu_memory_utilization is None:
+            usual = _HOST_CACHE // self._sharers // self._block_bytes - 1
+            return min(most, max(usual, self.blocks_for(length)))
+        return most
+
+    def most_blocks(self, length: int) -> int:
+        step = self._step_bytes(length)
+
+        def fits(blocks: int) -> bool:
+            usages = self._usages(blocks, step)
+            return all(limit.excess(each) <= 0 for limit in self.limits for each in usages)
+
+        ceiling = min(self._device.memory_bytes // self._block_bytes, _MOST_BLOCKS)
+        return last_true(fits, 1, ceiling)
+
+    def usages(self, blocks: int, length: int) -> list[Usage]:
+        """An item for each kind of stage."""
+        return self._usages(blocks, self._step_bytes(length))
+
+    def _step_bytes(self, length: int) -> int:
+        tokens, seqs = self.step_size(length)
+        device = self._device
+        size = self._layout.working_bytes(self._step_config, tokens, seqs, self._dtype, device)
+        return size + device.is_host * overheads.scores_bytes(self._options, tokens)
+
+    def _usages(self, blocks: int, step: int) -> list[Usage]:
+        layer = (blocks + 1) * self._layer_bytes
+        rounding = self._layout.resident_bytes(layer) - layer
+        step += self._device.is_host * overheads.bookkeeping_bytes(blocks, self.block_size)
+        return [
+            Usage(weights, layers * layer, step + layers * rounding, self._runtime)
+            for layers, weights in sorted(self._stages)
+        ]
+
+    def _limits(self) -> list[Limit]:
+        device, share = self._device, self._options.gpu_memory_utilization
+        memory = device.memory_bytes
+        whole = f"the {'machine' if device.is_host else device.name}'s {format_bytes(memory)}"
+        if device.limit:
+            whole = f"{device.limit} of {format_bytes(memory)}"
+        free = memory if device.free_bytes is None else min(device.free_bytes, memory)
+        name = whole if free == memory else f"the {format_bytes(free)} free of {whole}"
+        if device.is_host:
+            free = max(free - _HOST_RESERVE, 0)
+            name += f", less {format_bytes(_HOST_RESERVE)} in reserve"
+        limits = [Limit(free, name)]
+        if self.asked_blocks() is None:  # a size that is asked for overrides the share
+            if device.is_host and share is None:
+                limits.append(Limit(memory // 2, f"half of {whole}", ("cache",)))
+            else:
+                share = share or DEFAULT_SHARE
+                fields = ("weights", "cache") if device.backend == "tpu" else Usage._fields
+                name = f"--gpu-memory-utilization {share:g} of {whole}"
+                limits.append(Limit(int(share * memory), name, fields))
+        if self._sharers == 1:
+            return limits
+        return [
+            Limit(size // self._sharers, f"{name}, shared by {self._sharers} ranks", fields)
+            for size, name, fields in limits
+        ]

@@ -1,0 +1,34 @@
+"""Estimates of the memory that a process needs beside the back end's arrays."""
+
+from octavo.spec.config import ModelConfig
+from octavo.spec.devices import GIB, KIB, MIB, Device
+from octavo.spec.options import EngineOptions
+
+_PYTHON = 60 * MIB  # with NumPy, the kernels, and what the allocator keeps from loading
+_TRANSFORMERS = 32 * MIB
+_VOCABULARY_ENTRY = KIB
+_DRIVER = {"gpu": GIB, "tpu": 256 * MIB}  # a context, compiled programs, and graphs or collectives
+
+_SCORE = 400  # a logprob, as the engine's tuple and as the answer's object
+_MOST_SCORES = 20  # for each position; a request for more pays for its own answer
+_BLOCK = 400  # the pool's entries and the block's name
+_TOKEN = 64  # an id in the lists of its request and its sequence
+
+
+def runtime_bytes(options: EngineOptions, config: ModelConfig, device: Device) -> int:
+    if not device.is_host:
+        return _DRIVER[device.backend]
+    if options.skip_tokenizer_init:
+        return _PYTHON
+    return _PYTHON + _TRANSFORMERS + _VOCABULARY_ENTRY * config.vocab_size + device.torch_bytes
+
+
+def scores_bytes(options: EngineOptions, tokens: int) -> int:
+    """The results of a step that scores a prompt."""
+    top = options.max_logprobs if 0 <= options.max_logprobs < _MOST_SCORES else _MOST_SCORES
+    return _SCORE * tokens * (top + 1)
+
+
+def bookkeeping_bytes(blocks: int, block_size: int) -> int:
+    """The scheduler's, with the cache full."""
+    return blocks * (_BLOCK + _TOKEN * block_size)

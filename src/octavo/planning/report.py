@@ -1,0 +1,131 @@
+"""A plan as data for scripts, and as text for people."""
+
+from typing import Any
+
+from octavo.console import log
+from octavo.planning.inputs import Inputs
+from octavo.planning.mends import attempt
+from octavo.spec.devices import Device
+from octavo.spec.formats import CACHE_DTYPES, Encoding
+from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
+from octavo.spec.plan import Plan, format_bytes
+
+_BAR = 60
+_PARTS = (  # the key, its label and its mark in the bar
+    ("weights_bytes", "weights", "#"),
+    ("kv_cache_bytes", "cache", "="),
+    ("working_bytes", "working space", "+"),
+    ("runtime_bytes", "runtime", "~"),
+    ("reserve_bytes", "reserve", "."),
+)
+
+
+def log_notices(options: EngineOptions, plan: Plan) -> None:
+    if ignored := options.without_effect():
+        log.info("Without effect here: %s", ", ".join(ignored))
+    for warning in plan.warnings:
+        log.warning("%s", warning)
+
+
+def describe_memory(device: Device) -> str:
+    words = format_bytes(device.memory_bytes) + (f" by {device.limit}" if device.limit else "")
+    return (
+        words if device.free_bytes is None else f"{words}, {format_bytes(device.free_bytes)} free"
+    )
+
+
+def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
+    device, scheme = plan.device, plan.config.quantization
+    memory = device.memory_bytes // (plan.ranks if device.is_host else 1)
+    return {
+        "model": inputs.options.model,
+        "device": device.name,
+        "tensor_parallel_size": plan.tensor_parallel,
+        "pipeline_parallel_size": plan.pipeline_parallel,
+        "threads": device.threads if device.is_host else None,
+        "dtype": plan.dtype.value,
+        "quantization": scheme.method if scheme else None,
+        **_capacity(plan, plan.max_model_len),
+        "kv_cache_dtype_reason": plan.kv_reason,
+        "block_size": plan.block_size,
+        "max_num_seqs": plan.max_num_seqs,
+        "max_num_batched_tokens": plan.max_num_batched_tokens,
+        "memory_bytes": memory,
+        "memory_limit": device.limit or None,
+        "weights_bytes": plan.weights_bytes,
+        "kv_cache_bytes": plan.cache_bytes,
+        "working_bytes": plan.working_bytes,
+        "runtime_bytes": plan.runtime_bytes,
+        "peak_bytes": plan.peak_bytes,
+        "reserve_bytes": memory - plan.peak_bytes,
+        "estimates": ["weights_bytes"] * bool(scheme) + ["working_bytes", "runtime_bytes"],
+        "formats": _formats(inputs, plan),
+        "warnings": list(plan.warnings),
+        "cannot_run": plan.cannot_run,
+    }
+
+
+def render(plan: Plan, summary: dict[str, Any]) -> str:
+    device, scheme = plan.device, plan.config.quantization
+    where = f"{device.name} ({describe_memory(device)})"
+    if device.is_host:
+        where += f", {device.threads} thread{'s' * (device.threads > 1)}"
+    if plan.ranks > 1:
+        where += f", {plan.ranks} ranks (-tp {plan.tensor_parallel} -pp {plan.pipeline_parallel})"
+    stored = f"{scheme.method}, {scheme.bits} bits; the rest in " if scheme else ""
+    lines = [
+        f"{summary['model']} fits {where}",
+        "",
+        f"Weights   {stored}{plan.dtype.value}",
+        f"KV cache  {plan.kv_format} ({plan.kv_reason})",
+        f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
+        f"{plan.max_model_len:,}",
+        f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.max_num_seqs:,} sequences",
+        f"Peak      {format_bytes(plan.peak_bytes)}{' on the fullest rank' * (plan.ranks > 1)}",
+        "",
+        *_bar(summary),
+        "",
+        f"  {'format':14}{'tokens':>13}  sequences of {plan.max_model_len:,}",
+    ]
+    for each in summary["formats"]:
+        name, tokens = each["kv_cache_dtype"], each["kv_cache_tokens"]
+        mark = "*" if name == summary["kv_cache_dtype"] else " "
+        room = f"{each['max_concurrency']:,.1f}"
+        if each["max_model_len"] < plan.max_model_len:
+            room = "does not fit"
+        lines.append(f"{mark} {name:14}{tokens:13,}  {room}")
+    return "\n".join([*lines, "", plan.cannot_run] if plan.cannot_run else lines)
+
+
+def _capacity(plan: Plan, length: int) -> dict[str, Any]:
+    return {
+        "kv_cache_dtype": str(plan.kv_format),
+        "kv_cache_tokens": plan.cache_tokens,
+        "max_model_len": plan.max_model_len,
+        "max_concurrency": plan.cache_tokens / length,
+    }
+
+
+def _formats(inputs: Inputs, plan: Plan) -> list[dict[str, Any]]:
+    """What each format would hold, with concurrency at the plan's own length."""
+    rows = []
+    for name in (*CACHE_DTYPES, *["fp8"] * (plan.device.fp8 is Encoding.E4M3FNUZ)):
+        other = attempt(*inputs, kv_cache_dtype=name) or attempt(
+            *inputs, kv_cache_dtype=name, max_model_len=LONGEST_THAT_FITS
+        )
+        if other:
+            rows.append(_capacity(other, plan.max_model_len))
+        else:
+            resolved = plan.device.fp8.value if name == "fp8" else name
+            rows.append(dict.fromkeys(_capacity(plan, 1), 0) | {"kv_cache_dtype": resolved})
+    return rows
+
+
+def _bar(summary: dict[str, Any]) -> list[str]:
+    bar, legend, reached = "", [], 0
+    for key, label, mark in _PARTS:
+        reached += summary[key]
+        bar = bar.ljust(round(_BAR * reached / summary["memory_bytes"]), mark)
+        estimate = "  (estimate)" * (key in summary["estimates"])
+        legend.append(f"{mark} {label:14}{format_bytes(summary[key]):>13}{estimate}")
+    return [f"[{bar}]", *legend]
