@@ -83,11 +83,10 @@ struct Side {
   Leaves leaves;
 
   // Swaps the cache's leaves for decoded copies.
-  void decode_into(char* to, int count, int squares, const Leaves& ahead) {
+  void decode_into(char* to, int count, int squares) {
     const Format plain = format.plain();
     if (format.encoding == plain.encoding) return;
     for (int i = 0; i < count; ++i, to += squares * square_bytes(plain.encoding)) {
-      prefetch(ahead[i], squares * square_bytes(format.encoding));
       decode(format, leaves[i], squares, to);
       leaves[i] = to;
     }
@@ -122,7 +121,7 @@ INLINE void softmax(const float* scores, int leaves, const char* const* values, 
 
 // One tile of queries, from `first` on, against one span. Writes a partial for each.
 void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int first, int rows,
-                 const Span& span, const Side& keys, const Side& values, const Span* next,
+                 const Span& span, const Side& keys, const Side& values, Fetcher& fetcher,
                  float* results) {
   const Cache& cache = job.cache;
   const int low = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0) / kSide;
@@ -135,8 +134,8 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
   alignas(kLine) char weight_bytes[kRows * kSpan * sizeof(float)];
   const Operand weights{weight_bytes, kRows, kSpan, queries.paired};
   score(keys.format, rows,
-        {queries.at(first, 0), &keys.leaves[low], next ? &span.values[low] : nullptr, count,
-         cache.squares(), scores, kScoreStride});
+        {queries.at(first, 0), &keys.leaves[low], count, cache.squares(), scores, kScoreStride,
+         fetcher});
 
   const int origin = span.start + low * kSide, size = count * kSide;
   for (int r = 0; r < rows; ++r) {
@@ -159,17 +158,19 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
     all_rows.template operator()<S::kSteps != kSide, is_scaled(S::kEncoding)>();
   });
   weigh(values.format, rows,
-        {weights.data, &values.leaves[low], next ? next->keys.data() : nullptr, count,
-         cache.squares(), results, job.shape.partial_size});
+        {weights.data, &values.leaves[low], count, cache.squares(), results, job.shape.partial_size,
+         fetcher});
 }
 
-void run_task(const Job& job, const AttentionTask& task) {
+// Unless the task is `cold`, the one before it has fetched its first span.
+void run_task(const Job& job, const AttentionTask& task, bool cold,
+              const AttentionTask* following) {
   const Cache& cache = job.cache;
   const int count = job.queries(task), width = cache.squares() * kSide;
   const bool paired = cache.k.paired, fused = count <= kFusedRows, split = task.partials >= 0;
   Span spans[2];
   spans[0].find(job, task, task.first_span);
-  for (int i = 0; i < spans[0].count; ++i) prefetch(spans[0].keys[i], cache.bytes(cache.k));
+  if (cold) Fetcher(spans[0].keys.data(), spans[0].count, cache.leaf_bytes()).finish();
 
   thread_local Scratch query_memory, result_memory, decoded_memory;
   const Operand queries{query_memory.get<char>(Operand::bytes(count, width, paired)), count, width,
@@ -188,11 +189,17 @@ void run_task(const Job& job, const AttentionTask& task) {
 
   for (int done = 0; task.first_span + done <= task.last_span; ++done) {
     Span &span = spans[done % 2], &next = spans[1 - done % 2];
-    next.find(job, task, std::min(task.first_span + done + 1, task.last_span));
+    next.count = 0;
+    if (task.first_span + done < task.last_span) {
+      next.find(job, task, task.first_span + done + 1);
+    } else if (following) {
+      next.find(job, *following, following->first_span);
+    }
+    Fetcher fetcher(next.keys.data(), next.count, cache.leaf_bytes());
     Side keys{cache.k, span.keys}, values{cache.v, span.values};
     if (!fused) {
-      keys.decode_into(decoded, span.count, cache.squares(), span.values);
-      values.decode_into(decoded + side_bytes, span.count, cache.squares(), next.keys);
+      keys.decode_into(decoded, span.count, cache.squares());
+      values.decode_into(decoded + side_bytes, span.count, cache.squares());
     }
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
@@ -200,12 +207,12 @@ void run_task(const Job& job, const AttentionTask& task) {
       if (split)
         results =
             job.partial(job.split_results + task.partials, int64_t(done) * count + first).sums;
-      const bool fetch = first == 0 && keys.format.encoding == cache.k.encoding;
-      attend_tile(job, task, queries, first, rows, span, keys, values, fetch ? &next : nullptr,
-                  results);
+
+      attend_tile(job, task, queries, first, rows, span, keys, values, fetcher, results);
       for (int r = 0; !split && r < rows; ++r)
         job.partial(merged, first + r).merge(job.partial(latest, r));
     }
+    fetcher.finish();
   }
   for (int query = 0; !split && query < count; ++query)
     job.finish(task, query, job.partial(merged, query));
@@ -232,7 +239,12 @@ void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache
   const Partition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
   const Job job{heads, cache, shape, scale, out, split_memory.get<float>(parts.partial_floats)};
-  pool.run(int(parts.tasks.size()), [&](int i) { run_task(job, parts.tasks[i]); });
+  // Where there are plenty, a thread takes a few tasks at once, and so knows what to fetch next.
+  const int count = int(parts.tasks.size()), grain = std::clamp(count / (8 * pool.threads()), 1, 4);
+  pool.run(count, grain, [&](int i) {
+    const bool more = (i + 1) % grain && i + 1 < count;
+    run_task(job, parts.tasks[i], i % grain == 0, more ? &parts.tasks[i + 1] : nullptr);
+  });
   pool.run(int(parts.merges.size()), 4, [&](int i) { merge_task(job, parts.merges[i]); });
 }
 

@@ -66,11 +66,11 @@ void write_cache(Pool& pool, const Step& step, const Heads& heads, const Cache& 
 
   pool.run(int(runs.size()), 4, [&](int index) {
     const auto [segment, start, stop] = runs[index];
-    const int leaf_bytes = cache.bytes(cache.k) + cache.bytes(cache.v);
+    
     alignas(kLine) float x[kMaxHeadSize];
     for (int head = 0; head < cache.heads; ++head) {
       char *keys = cache.leaf(*segment, head, start), *values = keys + cache.bytes(cache.k);
-      if (start % kSide == 0) std::memset(keys, 0, leaf_bytes);
+      if (start % kSide == 0) std::memset(keys, 0, cache.leaf_bytes());
       for (int position = start; position < stop; ++position) {
         const int row = segment->row + position - segment->start, slot = position % kSide;
         heads.key(row, head, x);

@@ -9,9 +9,13 @@ namespace OCTAVO_ISA {
 
 constexpr int kMaxHeadSize = 512;
 
-// Laid out as [block][head][leaf]. A leaf is 16 tokens of one head: their keys, then their values.
-// Keys are squares whose columns are tokens; values, squares whose columns are channels. A scaled
-// encoding's squares are followed by a float for each token.
+// So many consecutive blocks keep each head's leaves together. A sequence's blocks are mostly
+// consecutive, so attention reads long runs, and memory is still touched only as it fills.
+constexpr int kShelf = 64;
+
+// Laid out as [shelf][head][block][leaf]. A leaf is 16 tokens of one head: their keys, then their
+// values. Keys are squares whose columns are tokens; values, squares whose columns are channels. A
+// scaled encoding's squares are followed by a float for each token.
 //
 // Kernels read whole leaves, so writing a leaf's first token clears it: nothing stale is ever read.
 struct Cache {
@@ -22,11 +26,14 @@ struct Cache {
   int squares() const { return ceil_div(head_size, kSide); }
   int scales_offset(Format f) const { return squares() * square_bytes(f.encoding); }
   int bytes(Format f) const { return scales_offset(f) + (is_scaled(f.encoding) ? kSide * 4 : 0); }
-  size_t block_bytes() const { return size_t(block_size / kSide) * heads * (bytes(k) + bytes(v)); }
+  int leaf_bytes() const { return bytes(k) + bytes(v); }
+  size_t block_bytes() const { return size_t(block_size / kSide) * heads * leaf_bytes(); }
 
   char* leaf(const Segment& segment, int head, int position) const {
-    const size_t run = size_t(segment.blocks[position / block_size]) * heads + head;
-    return data + (run * block_size + position % block_size) / kSide * (bytes(k) + bytes(v));
+    const int block = segment.blocks[position / block_size], first = block / kShelf * kShelf;
+    const size_t run =
+        size_t(first) * heads + head * std::min(kShelf, blocks - first) + block % kShelf;
+    return data + (run * block_size + position % block_size) / kSide * leaf_bytes();
   }
 };
 

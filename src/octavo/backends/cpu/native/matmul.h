@@ -8,8 +8,9 @@ namespace OCTAVO_ISA {
 
 constexpr int kPanel = 2 * kSide;  // outputs that are computed together
 
-// Weights [outputs, inputs] as squares: [output / 16][input / 16]. A strip is the squares of 16
-// outputs. In a gated matrix each panel is a strip of gates, then the strip that they gate.
+// Weights [outputs, inputs], panel after panel. A panel is two columns of squares whose steps
+// alternate, so that a product reads memory strictly in order, which hardware fetches fastest.
+// In a gated matrix a panel is 16 gates, then the 16 outputs that they gate.
 struct Matrix {
   char* data;
   Format format;
@@ -19,8 +20,8 @@ struct Matrix {
   int results() const { return gated ? outputs / 2 : outputs; }
   int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
   int depth() const { return ceil_div(inputs, kSide); }
-  size_t strip_bytes() const { return size_t(depth()) * square_bytes(format.encoding); }
-  size_t bytes() const { return panels() * 2 * strip_bytes(); }
+  size_t panel_bytes() const { return size_t(depth()) * 2 * square_bytes(format.encoding); }
+  size_t bytes() const { return panels() * panel_bytes(); }
 
   // Stores `count` rows from row `first` on. `rows` is dense, and already in the encoding.
   void fill(Pool& pool, int first, int count, const char* rows) const;
@@ -29,7 +30,7 @@ struct Matrix {
 
 enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
-// A bias is padded to whole strips; a gated one has the gates' strips first. It may be null.
+// A bias may be null. It is padded to whole panels; a gated one is two halves, each padded to 16.
 void linear(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Rows out, bool add);
 void expand(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Activation activation,
             Operand out);

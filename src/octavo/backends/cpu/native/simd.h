@@ -58,8 +58,8 @@ INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-INLINE void prefetch(const char* from, int bytes) {
-  UNROLL for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at);
+INLINE void prefetch(const void* from, int bytes) {
+  UNROLL for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(from) + at);
 }
 
 INLINE Vec splat(float x) { return x - Vec{}; }

@@ -3,24 +3,35 @@
 namespace OCTAVO_ISA {
 namespace {
 
+// A full tile is one of many on its span, so it fetches only a line for each square.
+template <int R>
+INLINE auto pace(Fetcher& fetcher) {
+  return [&](int bytes) {
+    if constexpr (R < kRows) fetcher(bytes);
+  };
+}
+
 template <class S, int R>
 NOINLINE void score_tile(const SpanProduct& p) {
   constexpr int C = tile_width(R);
+  Fetcher fetcher = p.fetcher;
   for (int leaf = 0; leaf < p.count; leaf += C) {
     Tile<S, R, C> tile;
     tile.clear();
     for (int square = 0; square < p.squares; ++square) {
-      for (int c = 0; p.ahead && c < C; ++c)
-        prefetch(p.ahead[leaf + c] + square * S::kBytes, S::kBytes);
-      tile.add(p.operand + square * tile.kOperandBytes, p.leaves + leaf, square * S::kBytes);
+      if constexpr (R == kRows) fetcher(kLine);
+      tile.add(p.operand + square * tile.kOperandBytes, p.leaves + leaf, square * S::kBytes,
+               pace<R>(fetcher));
     }
     tile.save(p.out + leaf * kSide, p.stride);
   }
+  p.fetcher = fetcher;
 }
 
 template <class S, int R>
 NOINLINE void weigh_tile(const SpanProduct& p) {
   constexpr int C = tile_width(R);
+  Fetcher fetcher = p.fetcher;
   for (int square = 0; square < p.squares; square += C) {
     int offsets[C];
     for (int c = 0; c < C; ++c) offsets[c] = std::min(square + c, p.squares - 1) * S::kBytes;
@@ -29,11 +40,12 @@ NOINLINE void weigh_tile(const SpanProduct& p) {
     for (int leaf = 0; leaf < p.count; ++leaf) {
       const char* squares[C];
       for (int c = 0; c < C; ++c) squares[c] = p.leaves[leaf] + offsets[c];
-      for (int c = 0; p.ahead && c < C; ++c) prefetch(p.ahead[leaf] + offsets[c], S::kBytes);
-      tile.add(p.operand + leaf * tile.kOperandBytes, squares, 0);
+      if constexpr (R == kRows) fetcher(kLine);
+      tile.add(p.operand + leaf * tile.kOperandBytes, squares, 0, pace<R>(fetcher));
     }
     tile.save(p.out + square * kSide, p.stride);
   }
+  p.fetcher = fetcher;
 }
 
 template <class S>

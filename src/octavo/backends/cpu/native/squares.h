@@ -62,6 +62,7 @@ struct Square {
   static constexpr int kValueBytes = value_bytes(E), kBytes = square_bytes(E);
   static constexpr int kSteps = Paired ? kSide / 2 : kSide;          // vectors down the square
   static constexpr int kBurst = Paired && kValueBytes == 1 ? 2 : 1;  // steps that `read` gives
+  static constexpr int kStepBytes = kBytes / kSteps;
   using Code = std::conditional_t<kValueBytes == 4, uint32_t,
                                   std::conditional_t<kValueBytes == 2, uint16_t, uint8_t>>;
   using Plain = Square<Paired ? Encoding::kBfloat16 : Encoding::kFloat32, Paired>;
@@ -86,7 +87,7 @@ struct Square {
   }
 
   static INLINE void read(const char* square, int step, int part, Vec (&out)[kBurst]) {
-    const char* at = square + step * (kBytes / kSteps) + part * kLanes * kValueBytes;
+    const char* at = square + step * kStepBytes + part * kLanes * kValueBytes;
     if constexpr (E == Encoding::kFloat32 || (Paired && E == Encoding::kBfloat16)) {
       out[0] = load(at);
     } else if constexpr (Paired) {

@@ -81,12 +81,15 @@ struct Tile {
       UNROLL for (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
   }
 
-  // Adds 16 steps of depth: the operand's at `a` times the squares at b[c] + offset.
-  INLINE void add(const char* a, const char* const* b, size_t offset) {
+  // Adds 16 of depth: the operand's at `a` times the squares at b[c] + offset, whose steps lie
+  // `Pitch` apart. Calls fetch(bytes) as it reads so many, since prefetches in bursts stall.
+  template <int Pitch = 1, class Fetch>
+  INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
     _Pragma("GCC unroll 2") for (int step = 0; step < S::kSteps; step += S::kBurst) {
+      fetch(C * S::kBurst * S::kStepBytes);
       Vec right[kVectors][S::kBurst];
       UNROLL for (int v = 0; v < kVectors; ++v)
-        S::read(b[v / kParts] + offset, step, v % kParts, right[v]);
+        S::read(b[v / kParts] + offset, step * Pitch, v % kParts, right[v]);
       UNROLL for (int i = 0; i < S::kBurst; ++i) UNROLL for (int r = 0; r < R; ++r) {
         Vec left = Vec(Bits{} + load<uint32_t>(a + (r * S::kSteps + step + i) * 4));
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = S::dot(left, right[v][i], sums[r][v]);

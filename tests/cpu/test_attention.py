@@ -1,0 +1,116 @@
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import FORMATS
+
+from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.reference.cache import Store
+from octavo.backends.reference.ops import ReferenceOps
+from octavo.spec.batch import Batch, Segment
+from octavo.spec.formats import Encoding
+
+
+def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16):
+    """Feeds each sequence's rows through a poisoned cache, `chunk` of them a step."""
+    heads, kv_heads, size = shape
+    total, width = sum(map(len, qkv)), heads * size
+    cache = r.cache(format, 1 + max(map(max, tables)), block_size, kv_heads, size)
+    rows, staged = r.rows(np.concatenate(qkv))
+    out = r.operand(total, width)
+    r.program.attend(rows, cache, size**-0.5, window, None, None, 0.0, None, False, out)
+    seen, results = r.watch(out, total), [[] for _ in qkv]
+    for start in range(0, max(map(len, qkv)), chunk):
+        live = [(i, x[start : start + chunk]) for i, x in enumerate(qkv) if len(x) > start]
+        inputs = np.concatenate([x for _, x in live])
+        staged[: len(inputs)] = inputs
+        r.program.run([0] * len(inputs), [Segment(start, len(x), tables[i]) for i, x in live], [])
+        parts = np.split(seen.copy(), np.cumsum([len(x) for _, x in live]))
+        for (i, _), part in zip(live, parts, strict=False):
+            results[i].append(part)
+    return np.concatenate([part for parts in results for part in parts])
+
+
+def reference(format, shape, qkv, tables, window, block_size):
+    heads, kv_heads, size = shape
+    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_size=size, rotary=None)
+    batch = Batch([], [Segment(0, len(x), table) for x, table in zip(qkv, tables, strict=True)])
+    slots = (1 + max(map(max, tables))) * block_size
+    cache = [Store(Encoding(format), slots, kv_heads, size) for _ in "kv"]
+    ops = ReferenceOps(config, block_size, batch)
+    return ops.attend(np.concatenate(qkv), cache, size**-0.5, window)[0]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@settings(max_examples=12)
+@given(
+    dtype=st.sampled_from(["float32", "bfloat16"]),
+    group=st.sampled_from([3, 1, 4, 7, 13]),
+    kv_heads=st.sampled_from([2, 1]),
+    size=st.sampled_from([22, 5, 64, 80]),
+    lengths=st.lists(
+        st.sampled_from([530, 1, 5, 16, 33, 257]), min_size=1, max_size=3, unique=True
+    ),
+    window=st.sampled_from([None, 1, 20, 300]),
+    block_size=st.sampled_from([16, 48]),
+    chunk=st.sampled_from([1, 2, 23]),
+)
+def test_ragged_batches_match_the_reference_however_they_are_cut(
+    rig, format, dtype, group, kv_heads, size, lengths, window, block_size, chunk
+):
+    rng, shape = np.random.default_rng(0), (group * kv_heads, kv_heads, size)
+    qkv = [rng.normal(size=(n, (group + 2) * kv_heads * size)).astype("f") for n in lengths]
+    free = iter(rng.permutation(90).tolist())
+    tables = [[next(free) for _ in range(-(-n // block_size))] for n in lengths]
+    whole = attend(rig(dtype), format, shape, qkv, tables, 1000, window, block_size)
+    expected = reference(format, shape, qkv, tables, window, block_size)
+    # bfloat16 rounds the queries, the weights and the result to 8 bits each.
+    np.testing.assert_allclose(whole, expected, atol=3e-2 if dtype == "bfloat16" else 1e-5)
+    pieces = attend(rig(dtype, threads=3), format, shape, qkv, tables, chunk, window, block_size)
+    np.testing.assert_array_equal(pieces, whole)
+
+
+def round_trip(r, format, values):
+    """A sequence's first token attends only to itself, so the result is its stored value."""
+    size = values.shape[1]
+    qkv = [np.concatenate([np.ones(size), row, row])[None] for row in values]
+    return attend(r, format, (1, 1, size), qkv, [[i] for i in range(len(qkv))], 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "format"),
+    [("float32", each) for each in FORMATS[1:5]]
+    + [("bfloat16", each) for each in ("bfloat16", "fp8_e4m3", "fp8_e5m2")],
+)
+def test_conversion_equals_ml_dtypes_at_every_code_and_boundary(rig, dtype, format):
+    kind = NUMPY_TYPES[Encoding(format)]
+    largest = float(ml_dtypes.finfo(kind).max)
+    with np.errstate(invalid="ignore"):
+        codes = np.arange(2 ** (8 * kind.itemsize - 1)).astype(f"u{kind.itemsize}").view(kind)
+        exact = codes.astype(np.float32)
+        # Leaves out the ends of bfloat16, where the scores overflow or sums are flushed to zero.
+        exact = exact[(exact == 0) | ((exact > 1e-37) & (exact < 1e35))]
+    ties = (exact[1:] + exact[:-1]) / 2
+    near = [np.nextafter(ties, np.float32(side)) for side in (0, np.inf)]
+    values = np.concatenate([exact, ties, *near, np.float32([449, 464, 6e4, 7e4, 1e30, 1e-30])])
+    values = np.concatenate([values, -values])
+    values = np.pad(values, (0, -len(values) % 64)).reshape(-1, 64)
+    expected = values.clip(-largest, largest).astype(kind).astype(np.float32)
+    np.testing.assert_array_equal(round_trip(rig(dtype), format, values), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_extreme_vectors_stay_finite_and_zeros_stay_zeros(rig, dtype, format):
+    values = np.zeros((9, 20), np.float32)
+    values[:4] = np.float32([-1e5, 449, 6e4, 1e-30])[:, None]
+    values[4:8, 3] = values[:4, 0]
+    result = round_trip(rig(dtype), format, values)
+    assert np.isfinite(result).all()
+    assert not result[values == 0].any()
+    store = Store(Encoding(format), 9, 1, 20)
+    store.write(np.arange(9), values[:, None])
+    np.testing.assert_allclose(result, store.read(np.arange(9))[:, 0], rtol=2**-7)

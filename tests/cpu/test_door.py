@@ -1,0 +1,83 @@
+"""The extension refuses what would make a kernel read or write out of bounds."""
+
+import os
+
+import numpy as np
+import pytest
+
+from octavo.spec.batch import Draw, Penalties, Pick, Segment
+
+
+@pytest.fixture
+def program(rig):
+    """8 tokens a step, 10 in the vocabulary, 40 positions and 4 blocks."""
+    r = rig(threads=2)
+    x, out, picked = r.rows(np.zeros((8, 48)))[0], r.operand(8, 16), r.rows(np.zeros((2, 48)))[0]
+    r.program.embed(r.matrix(np.ones((10, 48))), r.matrix(np.ones((40, 48))), x)
+    r.program.attend(x, r.cache("int8", 4, 16, 1, 16), 1.0, None, None, None, 0.0, None, False, out)
+    r.program.select(x, picked)
+    r.program.sample(picked)
+    return r.program
+
+
+GOOD = [Segment(0, 1, [3])]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "segments", "picks", "problem"),
+    [
+        ([10], GOOD, [], "vocabulary"),
+        ([-1], GOOD, [], "vocabulary"),
+        ([0] * 9, [Segment(0, 9, [1])], [], "too many"),
+        ([0], [Segment(0, 1, [4])], [], "block is not"),
+        ([0], [Segment(0, 1, [-1])], [], "block is not"),
+        ([0], [Segment(16, 1, [1])], [], "too short"),
+        ([0], [Segment(40, 1, [1, 2, 3])], [], "position"),
+        ([0], [Segment(-1, 1, [1])], [], "position"),
+        ([0], [Segment(2**31 - 1, 1, [1])], [], "position"),
+        ([0], [Segment(0, 2, [1])], [], "do not match"),
+        ([0, 0], GOOD, [], "do not match"),
+        ([0], GOOD, [Pick(1, 0)], "no logits"),
+        ([0], GOOD, [Pick(0, 48)], "vocabulary"),
+        ([0], GOOD, [Pick(0, 0, -1)], "negative"),
+        ([0], GOOD, [Pick(0, Draw(allowed=b"\xff"))], "mask"),
+        ([0], GOOD, [Pick(0, Draw(bias=[(48, 1.0)]))], "vocabulary"),
+        ([0], GOOD, [Pick(0, Draw(penalties=Penalties(1, 0, 0, [-1], 0)))], "vocabulary"),
+    ],
+)
+def test_a_bad_batch_is_refused_and_the_next_runs(program, tokens, segments, picks, problem):
+    with pytest.raises(ValueError, match=problem):
+        program.run(tokens, segments, picks)
+    assert program.run([0], GOOD, [Pick(0, Draw(bias=[(5, 1.0)]))])[0][0] == 5
+
+
+def test_buffers_and_shapes_are_checked(rig):
+    r = rig()
+    native, little = r.native, np.zeros(64, np.uint8)
+    x, matrix, rows = r.operand(4, 20), r.matrix(np.ones((8, 20))), r.rows(np.zeros((4, 8)))[0]
+    cache = r.cache("fp8_e4m3", 1, 16, 1, 4)
+    for problem, call in [
+        ("too small", lambda: native.Rows(little, 1, 17)),
+        ("too small", lambda: native.Operand(little, 1, 1, r.dtype)),
+        ("too small", lambda: native.Matrix(little, r.dtype, 1, 1, False)),
+        ("too small", lambda: native.Cache(little, r.dtype, r.dtype, r.dtype, 16, 1, 1)),
+        ("out of range", lambda: native.Rows(little, -1, 1)),
+        ("no cache", lambda: r.cache("int8", 1, 8, 1, 16)),
+        ("outside", lambda: r.program.fill(matrix, 8, np.zeros((1, 80), np.uint8))),
+        ("width", lambda: r.program.fill(matrix, 0, np.zeros((1, 40), np.uint8))),
+        ("do not match", lambda: r.program.linear(r.operand(4, 21), matrix, None, rows)),
+        ("too short", lambda: r.program.linear(x, matrix, np.ones(8, "f"), rows)),
+        (
+            "do not match",
+            lambda: r.program.attend(rows, cache, 1, 9, None, None, 0, None, False, x),
+        ),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_works_without_the_threads(program):
+    if (child := os.fork()) == 0:
+        os._exit(len(program.run([0], GOOD, [Pick(0, Draw())] * 6)))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 6
