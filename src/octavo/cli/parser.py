@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from octavo.spec import values
-from octavo.spec.errors import OctavoError, first_line, shown, suggest
-from octavo.spec.files import read_text
+from octavo.spec.errors import OctavoError, shown, suggest
+from octavo.spec.files import read_yaml
 from octavo.spec.flags import Flag, Flags, dashed
 
 
@@ -83,24 +83,15 @@ class Parser(argparse.ArgumentParser):
         return name + equals + value
 
     def _read_file(self, path: str) -> dict[str, Any]:
-        import yaml
-
-        try:
-            content = yaml.safe_load(read_text(path))
-        except yaml.YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            problem = getattr(error, "problem", None) or first_line(error)
-            where = f" line {mark.line + 1}" if mark else ""
-            raise OctavoError(f"{path}{where} is not valid YAML: {problem}.") from None
-        if not isinstance(content, dict | None):
-            raise OctavoError(f"{path} must hold lines of the form `flag: value`.")
-        stored = {}
-        for key, value in (content or {}).items():
+        stored: dict[str, Any] = {}
+        for key, value in read_yaml(path):
             spelling = dashed(str(key).strip().lstrip("-").lower())
             name = self._spellings.get(spelling, "")
             if name not in self._flags:
                 hint = suggest(spelling[2:], (dashed(each)[2:] for each in self._flags))
                 raise OctavoError(f"{path} has the unknown key {shown(key)}; {hint}")
+            if name in stored:
+                raise OctavoError(f"{path} sets {dashed(name)[2:]} twice. Remove one.")
             negated = spelling.startswith("--no-") and isinstance(value, bool)
             stored[name] = not value if negated else value
         return stored

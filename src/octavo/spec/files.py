@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from octavo.spec.errors import OctavoError
+from octavo.spec.errors import OctavoError, first_line
 
 
 def read_text(path: str | Path) -> str:
@@ -33,6 +33,23 @@ def read_json(path: str | Path, kind: type = dict) -> Any:
     if not isinstance(value, kind):
         raise OctavoError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")
     return value
+
+
+def read_yaml(path: str | Path) -> list[tuple[Any, Any]]:
+    """The keys and values of a YAML mapping, with any repeats."""
+    import yaml
+
+    try:
+        loader = yaml.SafeLoader(read_text(path))
+        root = loader.get_single_node()
+        if isinstance(root, yaml.MappingNode | None):
+            return loader.construct_pairs(root, deep=True) if root else []
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise OctavoError(f"{path}{where} is not valid YAML: {problem}.") from None
+    raise OctavoError(f"{path} must hold lines of the form `flag: value`.")
 
 
 def write_json(path: str | Path, value: Any) -> None:
