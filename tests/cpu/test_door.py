@@ -1,6 +1,7 @@
 """The extension refuses what would make a kernel read or write out of bounds."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -81,3 +82,19 @@ def test_a_forked_child_works_without_the_threads(program):
     if (child := os.fork()) == 0:
         os._exit(len(program.run([0], GOOD, [Pick(0, Draw())] * 6)))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 6
+
+
+def test_a_signal_cuts_a_long_step_short(rig):
+    r = rig(threads=2)
+    x, weight = r.operand(2000, 1024), r.matrix(np.ones((1024, 1024)))
+    out, total = r.rows(np.zeros((2000, 1024)))
+    for _ in range(5000):
+        r.program.linear(x, weight, np.ones(1024, "f"), out, add=True)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            r.run(2000)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert total.max() < 5000

@@ -58,7 +58,10 @@ std::vector<Picked> run(
     }
   }
   nb::gil_scoped_release unlocked;
-  return program.run(std::move(step), picks);
+  return program.run(std::move(step), picks, [] {
+    nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals()) throw nb::python_error();  // Ctrl-C
+  });
 }
 
 // The instruction sets that this processor and its operating system run, the fastest first.

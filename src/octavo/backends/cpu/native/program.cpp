@@ -1,9 +1,13 @@
 #include "program.h"
 
+#include <chrono>
 #include <stdexcept>
 
 namespace OCTAVO_ISA {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kPollPeriod = std::chrono::milliseconds(200);
 
 const float* checked(Vector vector, int size, bool optional = true) {
   require(vector.empty() ? optional : vector.size() >= size_t(size), "a vector is too short");
@@ -161,7 +165,7 @@ void Program::check(const Pick& pick, int rows) const {
   if (draw->penalties) std::ranges::for_each(draw->penalties->tokens, check_token);
 }
 
-std::vector<Picked> Program::run(Step step, const std::vector<Pick>& picks) {
+std::vector<Picked> Program::run(Step step, const std::vector<Pick>& picks, void (*poll)()) {
   std::lock_guard lock(running_);
   check(step);
   rows_ = int(step.tokens.size());
@@ -169,14 +173,21 @@ std::vector<Picked> Program::run(Step step, const std::vector<Pick>& picks) {
   for (const Pick& each : picks) check(each, rows_), step.picked[each.row] = true;
   step_ = std::move(step);
 
+  auto polled = Clock::now();
+  auto play = [&](const Stage& stage) {
+    for (const auto& kernel : stage.kernels) {
+      if (Clock::now() - polled > kPollPeriod) poll(), polled = Clock::now();
+      kernel();
+    }
+  };
   [[maybe_unused]] FlushSubnormals flush;
-  for (const auto& kernel : body_.kernels) kernel();
+  play(body_);
   std::vector<Picked> results(picks.size());
   for (size_t first = 0; first < picks.size(); first += rows_) {
     rows_ = int(std::min<size_t>(head_.capacity, picks.size() - first));
     selected_.clear();
     for (int i = 0; i < rows_; ++i) selected_.push_back(picks[first + i].row);
-    for (const auto& kernel : head_.kernels) kernel();
+    play(head_);
     pool_.run(rows_, [&](int i) {
       results[first + i] = pick(logits_->row(i), logits_->width, picks[first + i]);
     });

@@ -37,7 +37,8 @@ class Program {
   void select(Operand x, Operand out);
   void sample(Rows logits);
 
-  std::vector<Picked> run(Step step, const std::vector<Pick>& picks);
+  // Calls `poll` between kernels, a few times a second. It may throw, to abandon a long step.
+  std::vector<Picked> run(Step step, const std::vector<Pick>& picks, void (*poll)());
 
  private:
   void record(std::initializer_list<int> capacities, std::function<void()> kernel);
