@@ -1,5 +1,5 @@
 """The place from which vLLM scripts import sampling parameters."""
 
-from octavo.spec.sampling import SamplingParams
+from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
 
-__all__ = ["SamplingParams"]
+__all__ = ["SamplingParams", "StructuredOutputsParams"]

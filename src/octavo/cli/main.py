@@ -11,8 +11,15 @@ from octavo.spec.errors import OctavoError, shown, suggest
 # A command's module has its name, with underscores.
 _COMMANDS = {
     "generate": "complete prompts, streaming the text",
+    "serve": "run an OpenAI-compatible server",
+    "chat": "talk to a running server",
+    "run-batch": "answer a file in OpenAI's batch format",
+    "plan": "show whether a model fits a device, and how",
+    "devices": "list the devices that can be planned for",
+    "collect-env": "print what a bug report needs",
     "bench throughput": "measure tokens a second on many requests",
     "bench latency": "measure the time that one batch takes",
+    "bench serve": "measure a running server",
 }
 
 

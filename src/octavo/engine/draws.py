@@ -4,6 +4,7 @@ import hashlib
 import math
 import struct
 
+from octavo.engine.guide import Guide
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import Draw, Penalties
 from octavo.spec.request import Request
@@ -24,7 +25,9 @@ class Drawer:
         params = request.params
         self._request = request
         self.stop_tokens = frozenset(params.stop_token_ids or ())
-        self.eos = frozenset() if params.ignore_eos else request.eos
+        # Nothing can follow the end of a grammar, so there the end token always counts.
+        self.eos = frozenset() if params.ignore_eos and not request.grammar else request.eos
+        self._guides: dict[int, Guide] = {}
         self._penalties = (
             params.repetition_penalty,
             params.presence_penalty,
@@ -41,6 +44,13 @@ class Drawer:
 
     def draw(self, sequence: Sequence) -> Draw:
         request, draw = self._request, self._fixed
+        if request.grammar:
+            if sequence.choice not in self._guides:
+                self._guides[sequence.choice] = Guide(request.grammar)
+            guide = self._guides[sequence.choice]
+            if guide.complete:
+                return Draw(allowed=guide.mask())
+            draw = draw._replace(allowed=_both(draw.allowed, guide.mask()))
         if banned := self._banned(sequence):
             draw = draw._replace(bias=[*draw.bias, *((token, -math.inf) for token in banned)])
         if self._penalties != (1, 0, 0):
@@ -50,6 +60,11 @@ class Drawer:
             point = uniform(request.seed, sequence.choice, len(sequence.tokens))
             draw = draw._replace(uniform=point)
         return draw
+
+    def advance(self, choice: int, token: int) -> None:
+        """Notes a token that was drawn and did not end the choice."""
+        if self._guides:
+            self._guides[choice].advance(token)
 
     def _banned(self, sequence: Sequence) -> list[int]:
         tokens, generated = sequence.tokens, sequence.generated
@@ -61,6 +76,13 @@ class Drawer:
         if generated < self._request.params.min_tokens:
             banned += self.stop_tokens | self.eos
         return banned
+
+
+def _both(first: bytes | None, second: bytes | None) -> bytes | None:
+    if first is None or second is None:
+        return first or second
+    bits = int.from_bytes(first, "little") & int.from_bytes(second, "little")
+    return bits.to_bytes(len(first), "little")
 
 
 def _bitmask(tokens: list[int] | None, vocab_size: int) -> bytes | None:

@@ -91,6 +91,8 @@ class Engine:
             sequence.scores_prompt = False
         if reason:
             self._finish(sequence)
+        else:
+            drawer.advance(sequence.choice, token)
         cached = sequence.cached_tokens or 0
         return Event(request.id, sequence.choice, picked, reason, stop_token, cached, scores)
 

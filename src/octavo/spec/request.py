@@ -1,10 +1,24 @@
 """What the engine is asked and what it answers, in tokens. Text stays outside it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from octavo.spec.batch import Picked
 from octavo.spec.sampling import SamplingParams
+
+
+class Thinking(NamedTuple):
+    """The tokens between which a model may think freely, before a grammar takes hold."""
+
+    start: int
+    end: int
+    begun: bool  # by the prompt
+
+
+class Grammar(NamedTuple):
+    source: str
+    matcher: Any  # llguidance's, at the start of the grammar
+    thinking: Thinking | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,7 @@ class Request:
     bad_words: tuple[list[int], ...] = ()
     priority: int = 0
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    grammar: Grammar | None = None
 
 
 class Event(NamedTuple):

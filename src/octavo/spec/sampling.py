@@ -6,10 +6,34 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from octavo.spec.errors import RequestError, shown
+from octavo.spec.errors import RequestError, shown, suggest
 
 MAX_CHOICES = 1024
 _INT32 = 2**31 - 1
+
+
+@dataclass
+class StructuredOutputsParams:
+    """The form that an answer must have. Give exactly one field."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+
+    def __post_init__(self) -> None:
+        name, fields = "structured_outputs", vars(self)
+        given = [key for key, value in fields.items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise RequestError(f"{name} needs exactly one of {', '.join(fields)}.", name)
+        kind, value = given[0], fields[given[0]]
+        if kind == "choice":
+            self.choice = value = [valid_text(name, each) for each in _items(name, value)]
+        elif kind != "json_object" and not (kind == "json" and isinstance(value, dict)):
+            valid_text(name, value)
+        if value in ("", []):
+            raise RequestError(f"{name} has an empty {kind}. Fill it or leave it out.", name)
 
 
 @dataclass
@@ -38,7 +62,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self.n = whole("n", self.n, 1, MAX_CHOICES)
@@ -69,7 +93,7 @@ class SamplingParams:
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True.", "stop")
         if self.structured_outputs is not None:
-            raise RequestError("Octavo has no structured outputs.", "structured_outputs")
+            self.structured_outputs = _structured(self.structured_outputs)
 
     def clone(self) -> Self:
         """A copy, checked again, since fields may have been assigned to."""
@@ -128,6 +152,18 @@ def _strings(name: str, value: Any) -> list[str]:
     if "" in strings:
         raise RequestError(f"{name} holds an empty string. Remove it.", name)
     return strings
+
+
+def _structured(value: Any) -> StructuredOutputsParams:
+    """A checked copy. A mapping of the fields will do as well."""
+    name, known = "structured_outputs", StructuredOutputsParams.__annotations__
+    fields = vars(value) if isinstance(value, StructuredOutputsParams) else value
+    if not isinstance(fields, Mapping):
+        raise RequestError(f"{name} must be a StructuredOutputsParams, not {shown(value)}.", name)
+    for key in fields:
+        if key not in known:
+            raise RequestError(f"{name} cannot have {shown(key)}; {suggest(str(key), known)}", name)
+    return StructuredOutputsParams(**fields)
 
 
 def _biases(value: Any) -> dict[int, float]:

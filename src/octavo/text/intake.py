@@ -1,14 +1,16 @@
 """Checks a prompt and its parameters against the model, so that the engine meets no bad request."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from octavo import grammars
 from octavo.spec.errors import RequestError, shown
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
-from octavo.spec.request import Request
+from octavo.spec.request import Grammar, Request, Thinking
 from octavo.spec.sampling import SamplingParams, token_ids, valid_text, whole
 from octavo.text.tokenizer import Tokenizer
 
@@ -31,6 +33,14 @@ class Intake:
             raise RequestError(f"{param} needs a tokenizer. Drop --skip-tokenizer-init.", param)
         return self._tokenizer
 
+    def vocabulary(self) -> grammars.Vocabulary:
+        definition = self.tokenizer("structured_outputs").definition()
+        return grammars.Vocabulary(definition, self._vocab_size, sorted(self._eos))
+
+    @functools.cached_property
+    def compiler(self) -> grammars.Compiler:
+        return grammars.Compiler(self.vocabulary())
+
     def tokenize(
         self, prompt: Any, add_special_tokens: bool = True
     ) -> tuple[str | None, list[int]]:
@@ -48,7 +58,12 @@ class Intake:
         return prompt, self.tokenizer("a text prompt").encode(prompt, add_special_tokens)
 
     def request(
-        self, prompt: list[int], params: SamplingParams, priority: int = 0, cache_salt: str = ""
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        priority: int = 0,
+        cache_salt: str = "",
+        thinking: Thinking | None = None,
     ) -> Request:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {shown(params)}.", "sampling_params")
@@ -58,6 +73,12 @@ class Intake:
         if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
             raise RequestError("priority needs --scheduling-policy priority.", "priority")
         room = self._plan.max_model_len - len(prompt)
+        bad_words = self._bad_words(params)
+        self._check_bans(params, bad_words)
+        grammar = None
+        if params.structured_outputs:
+            source = grammars.source_of(params.structured_outputs)
+            grammar = Grammar(source, self.compiler.compile(source), thinking)
         return Request(
             id=str(next(self._ids)),
             prompt=prompt,
@@ -65,9 +86,10 @@ class Intake:
             max_tokens=min(params.max_tokens or room, room),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             eos=self._eos,
-            bad_words=self._bad_words(params),
+            bad_words=bad_words,
             priority=priority,
             cache_salt=valid_text("cache_salt", cache_salt),
+            grammar=grammar,
         )
 
     def _check_prompt(self, prompt: list[int]) -> None:
@@ -96,6 +118,16 @@ class Intake:
                 )
         if params.stop:
             self.tokenizer("stop")
+
+    def _check_bans(self, params: SamplingParams, bad_words: tuple[list[int], ...]) -> None:
+        banned = {word[0] for word in bad_words if len(word) == 1}
+        if params.min_tokens:
+            banned.update(params.stop_token_ids or (), () if params.ignore_eos else self._eos)
+        if banned.issuperset(params.allowed_token_ids or range(self._vocab_size)):
+            raise RequestError(
+                "no token is left to choose: bad_words or min_tokens bans every allowed one.",
+                "allowed_token_ids" if params.allowed_token_ids else "min_tokens",
+            )
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         if (highest := max(tokens, default=0)) >= self._vocab_size:

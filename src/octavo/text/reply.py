@@ -1,6 +1,7 @@
 """Builds a request's output from the engine's events."""
 
 import codecs
+from collections.abc import Collection
 
 from octavo.spec.batch import NO_TOKEN, Picked
 from octavo.spec.outputs import CompletionOutput, Logprob, RequestOutput
@@ -14,7 +15,14 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Reply:
     """A choice's text only ever grows, so the pieces of a stream join to the whole."""
 
-    def __init__(self, request: Request, prompt: str | None, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        prompt: str | None,
+        tokenizer: Tokenizer | None,
+        markers: Collection[int] = (),
+    ) -> None:
+        """`markers` are special tokens that stay in the text, for a parser to find."""
         params = request.params
         self.request = request
         choices = [CompletionOutput(index) for index in range(params.n)]
@@ -28,6 +36,9 @@ class Reply:
             StopFilter(params.stop or (), params.include_stop_str_in_output) for _ in choices
         ]
         self._unfinished = params.n
+        self._skipped: Collection[int] = ()
+        if tokenizer and params.skip_special_tokens:
+            self._skipped = tokenizer.special.difference(markers) if markers else tokenizer.special
 
     def update(self, event: Event) -> str:
         """Takes an event of an unfinished choice, and returns the text that it adds.
@@ -64,7 +75,7 @@ class Reply:
             self._tokenizer is None
             or token == NO_TOKEN
             or (event.finish_reason == "stop" and not params.include_stop_str_in_output)
-            or (params.skip_special_tokens and token in self._tokenizer.special)
+            or token in self._skipped
         ):
             return b""
         return self._tokenizer.token_bytes(token)

@@ -27,7 +27,7 @@ class StopFilter:
             end, start, self.matched = min(matches)
             self._held = ""
             return text[: end if self._include_stop else start]
-        cut = min(_possible_start(text, stop) for stop in self._stops)
+        cut = min(possible_start(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -36,7 +36,8 @@ class StopFilter:
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
+    """Where an end of the text begins that more text could turn into `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

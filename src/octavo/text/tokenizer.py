@@ -1,5 +1,6 @@
 """Transformers' tokenizer and chat templates, and the bytes behind each token."""
 
+import json
 import os
 import re
 import tempfile
@@ -7,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from octavo.spec.errors import OctavoError, RequestError, first_line
+from octavo.spec.errors import OctavoError, RequestError, first_line, shown
 from octavo.spec.files import read_text
 
 FILES = (
@@ -55,10 +56,24 @@ class Tokenizer:
         self.hf.name_or_path = name
         added = self.hf.added_tokens_decoder
         self.special = {*self.hf.all_special_ids, *(i for i in added if added[i].special)}
+        self._added: dict[str, int] = {added[i].content: i for i in added}
+        self.encode("")  # the first call settles the padding, which threads could not share
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.hf.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def added_token(self, text: str) -> int | None:
+        """The id of a tag such as `<think>`, if the tokenizer has one token for it."""
+        return self._added.get(text)
+
+    def definition(self) -> str:
+        """The text of a `tokenizer.json`, or nothing for a tokenizer that is written in Python."""
+        backend = getattr(self.hf, "backend_tokenizer", None)
+        return backend.to_str() if backend else ""
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it. It may be part of a character."""
@@ -81,6 +96,20 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in piece)
         return str(twice[len(once) :]).encode()
 
+    def use_template(self, template: str) -> None:
+        """Replaces the model's chat template."""
+        from jinja2 import TemplateSyntaxError
+
+        self.hf.chat_template = template
+        try:
+            self.hf.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except TemplateSyntaxError as error:
+            raise OctavoError(
+                f"line {error.lineno} of the chat template is not valid Jinja: {first_line(error)}."
+            ) from None
+        except Exception:  # it may rightly refuse this conversation
+            return
+
     def render_chat(
         self, messages: Any, template_kwargs: Mapping[str, Any] | None = None, **settings: Any
     ) -> str:
@@ -93,6 +122,8 @@ class Tokenizer:
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise RequestError("messages must be a list of at least one message.", "messages")
         plain = [_plain_message(index, message) for index, message in enumerate(messages)]
+        if "developer" not in str(settings.get("chat_template") or self.hf.chat_template):
+            plain = [m | {"role": "system"} if m["role"] == "developer" else m for m in plain]
         try:
             arguments = settings | dict(template_kwargs or {}) | {"tokenize": False}
             return str(self.hf.apply_chat_template(plain, **arguments))
@@ -103,7 +134,7 @@ class Tokenizer:
 
 
 def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    """The message with its content as one string."""
+    """The message as templates expect it: content as one string, arguments as objects."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"messages[{index}] must have a role and a content.", "messages")
     content = message.get("content")
@@ -113,4 +144,22 @@ def _plain_message(index: int, message: Any) -> dict[str, Any]:
             content = "\n".join(map(str, parts))
     if not isinstance(content, str | None):
         raise RequestError(f"messages[{index}] may hold only text.", "messages")
-    return {**message, "content": content or ""}
+    plain = {**message, "content": content or ""}
+    if isinstance(calls := plain.pop("tool_calls", None), list) and calls:
+        plain["tool_calls"] = [_plain_call(index, call) for call in calls]
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    return plain
+
+
+def _plain_call(index: int, call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
+            except (ValueError, RecursionError):
+                raise RequestError(
+                    f"messages[{index}] has tool arguments that are not JSON: {shown(text)}.",
+                    "messages",
+                ) from None
+    return call

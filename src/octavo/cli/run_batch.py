@@ -1,0 +1,51 @@
+"""`octavo run-batch`"""
+
+import asyncio
+import os
+from dataclasses import dataclass
+
+from octavo.cli.parser import Parser
+from octavo.console import log
+from octavo.server.batch import Line, Results, read_lines, run_batch
+from octavo.server.options import ApiOptions, ServedEngineOptions
+from octavo.server.service import open_service
+from octavo.spec.errors import OctavoError
+from octavo.spec.flags import Flags, flag
+from octavo.spec.values import output_file, text
+
+
+@dataclass(frozen=True)
+class BatchOptions(Flags):
+    input_file: str | None = flag(None, text, "requests, one JSON object on each line", "-i")
+    output_file: str | None = flag(None, output_file, "where the results go", "-o")
+
+
+def run(prog: str, argv: list[str]) -> None:
+    sets = (BatchOptions, ApiOptions, ServedEngineOptions)
+    parser = Parser(prog, "Answers a file in OpenAI's batch format.", *sets)
+    own, api, options = parser.read(argv)
+    if not own.input_file or not own.output_file:
+        parser.error("both -i and -o are needed")
+    lines = read_lines(own.input_file, options.model)
+    source = os.path.expanduser(own.input_file)
+    if os.path.isfile(own.output_file) and os.path.samefile(source, own.output_file):
+        parser.error("-i and -o are the same file")
+    try:
+        results = Results(own.output_file, lines)
+        if results.done:
+            log.info("Resuming: %s has %d of the results", own.output_file, len(results.done))
+        failure = asyncio.run(_answer(api, options, lines, results))
+    except OSError as error:
+        raise OctavoError(f"cannot write {own.output_file}: {error.strerror}.") from None
+    if failure:
+        log.error("Stopping: %s Run the command again to resume.", failure)
+        raise SystemExit(1)
+    log.info("Wrote %d results to %s; %d failed", len(lines), own.output_file, results.failed)
+
+
+async def _answer(
+    api: ApiOptions, options: ServedEngineOptions, lines: list[Line], results: Results
+) -> str | None:
+    async with open_service(api, options) as service:
+        await run_batch(service, lines, results)
+        return service.dispatcher.failure

@@ -1,0 +1,148 @@
+"""The engine's process in a server. It lives exactly as long as its socket stays open."""
+
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+from octavo import grammars
+from octavo.engine import wire
+from octavo.engine.engine import Engine
+from octavo.engine.start import start_engine
+from octavo.spec.batch import NO_TOKEN, Picked
+from octavo.spec.errors import OctavoError
+from octavo.spec.request import Event, Grammar, Request
+
+
+class _Compiled(NamedTuple):
+    request: Request
+    grammar: Grammar | None  # None if it did not compile
+
+
+class _Link:
+    """Reads in a thread of its own, so that it notices the server's end even within a step."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.step_began: float | None = None
+        self._connection = connection
+        self._sending = threading.Lock()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        try:
+            with self._sending:
+                self._connection.sendall(wire.pack(message))
+        except OSError:
+            os._exit(0)
+
+    def _listen(self) -> None:
+        try:
+            stream = self._connection.makefile("rb")
+            while (message := wire.receive(stream)) is not None:
+                if isinstance(message, wire.Ping):
+                    began = self.step_began
+                    self.send(wire.Ping(time.monotonic() - began if began else 0.0))
+                else:
+                    self.inbox.put(message)
+        except BaseException:
+            _crash()
+        os._exit(0)
+
+
+class _Loop:
+    def __init__(self, link: _Link, engine: Engine, compiler: grammars.Compiler | None) -> None:
+        self._link = link
+        self._engine = engine
+        self._compiler = compiler
+        self._threads = ThreadPoolExecutor(4)
+        self._unstarted: set[str] = set()  # compiling or waiting
+        self._failures: list[Event] = []
+
+    def run(self) -> NoReturn:
+        link, engine = self._link, self._engine
+        while True:
+            if not engine.busy:
+                self._handle(link.inbox.get())
+            while not link.inbox.empty():
+                self._handle(link.inbox.get())
+            link.step_began = began = time.monotonic()
+            events, self._failures = self._failures + engine.step(), []
+            link.step_began = None
+            scheduler = engine.scheduler
+            load = wire.Load(
+                len(scheduler.running),
+                scheduler.waiting,
+                scheduler.pool.used,
+                scheduler.preemptions,
+            )
+            link.send(wire.Step(began, self._started(events), events, load))
+
+    def _handle(self, message: Any) -> None:
+        match message:
+            case Request(grammar=None):
+                self._unstarted.add(message.id)
+                self._engine.add(message)
+            case Request(grammar=Grammar() as grammar):
+                self._unstarted.add(message.id)
+                self._threads.submit(self._compile, message, grammar)
+            case _Compiled(request, grammar) if request.id in self._unstarted:
+                if grammar:
+                    self._engine.add(replace(request, grammar=grammar))
+                else:
+                    self._failures.append(Event(request.id, 0, Picked(NO_TOKEN, 0, 0, []), "error"))
+            case wire.Abort(request_id, choice):
+                self._unstarted.discard(request_id)
+                self._engine.abort(request_id, choice)
+
+    def _compile(self, request: Request, grammar: Grammar) -> None:
+        compiled = None
+        try:
+            if self._compiler:
+                compiled = grammar._replace(matcher=self._compiler.compile(grammar.source))
+        finally:
+            self._link.inbox.put(_Compiled(request, compiled))
+
+    def _started(self, events: list[Event]) -> list[str]:
+        if not self._unstarted:
+            return []
+        ran = {sequence.request.id for sequence in self._engine.scheduler.running}
+        started = self._unstarted & ran.union(event.request_id for event in events)
+        self._unstarted -= started
+        return list(started)
+
+
+def _crash() -> NoReturn:
+    traceback.print_exc()
+    os._exit(1)  # without waiting for a thread that compiles
+
+
+def main() -> None:
+    # These reach the whole process group, and the server needs its engine while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.stack_size(grammars.STACK_BYTES)
+    link = _Link(socket.socket(fileno=int(sys.argv[1])))
+    options, source, plan, vocabulary = link.inbox.get()
+    try:
+        engine = start_engine(options, source, plan)
+        loop = _Loop(link, engine, grammars.Compiler(vocabulary) if vocabulary else None)
+    except OctavoError as error:
+        link.send(OctavoError(str(error)))
+        return
+    link.send(engine.plan)
+    try:
+        loop.run()
+    except BaseException:
+        _crash()
+
+
+if __name__ == "__main__":
+    main()

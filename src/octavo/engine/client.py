@@ -1,0 +1,102 @@
+"""Starts an engine in a child process, and talks to it from an event loop."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+
+from octavo.checkpoint.source import Source
+from octavo.engine import wire
+from octavo.grammars import Vocabulary
+from octavo.spec.errors import OctavoError
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import Plan
+from octavo.spec.request import Request
+
+_PING_SECONDS = 3
+_STUCK_SECONDS = 600
+
+
+class EngineClient:
+    """The model starts to load when this is made. Close it to end the process."""
+
+    def __init__(
+        self, options: EngineOptions, source: Source, plan: Plan, vocabulary: Vocabulary | None
+    ) -> None:
+        self._socket, theirs = socket.socketpair()
+        flags = ["-P", *["-O"] * sys.flags.optimize]
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, *flags, "-m", "octavo.engine.child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        with suppress(OSError):  # `connect` reports a child that has died
+            self._socket.sendall(wire.pack((options, source, plan, vocabulary)))
+        self._pong: asyncio.Future[wire.Ping] | None = None
+
+    async def connect(self) -> Plan:
+        """Waits until the engine is ready, and returns the plan that it runs."""
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        message = await self._receive()
+        if isinstance(message, Plan):
+            return message
+        if isinstance(message, OctavoError):
+            raise message
+        raise OctavoError(f"the engine's process {self.fate()} while it loaded the model.")
+
+    async def steps(self) -> AsyncIterator[wire.Step]:
+        """Ends when the process does."""
+        while (message := await self._receive()) is not None:
+            if isinstance(message, wire.Step):
+                yield message
+                await asyncio.sleep(0)  # a buffered step would else be read before this is sent
+            elif isinstance(message, wire.Ping) and self._pong:
+                self._pong.set_result(message)
+                self._pong = None
+
+    def add(self, request: Request) -> None:
+        if request.grammar:  # a matcher cannot leave its process
+            request = replace(request, grammar=request.grammar._replace(matcher=None))
+        self._send(request)
+
+    def abort(self, request_id: str, choice: int | None = None) -> None:
+        self._send(wire.Abort(request_id, choice))
+
+    async def responds(self) -> bool:
+        """Whether the process answers, and is not stuck in a step."""
+        if self._pong is None:
+            self._pong = asyncio.get_running_loop().create_future()
+            self._send(wire.Ping())
+        done, _ = await asyncio.wait([self._pong], timeout=_PING_SECONDS)
+        return bool(done) and done.pop().result().step_seconds < _STUCK_SECONDS
+
+    def fate(self) -> str:
+        """How the process ended, once its socket has closed."""
+        status = self.process.wait()
+        if status == -signal.SIGKILL:
+            return "was killed (SIGKILL, often for lack of memory)"
+        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(wire.pack(message))
+
+    async def _receive(self) -> object:
+        try:
+            (size,) = wire.HEADER.unpack(await self._reader.readexactly(wire.HEADER.size))
+            return pickle.loads(await self._reader.readexactly(size))
+        except (OSError, EOFError):
+            self._writer.close()
+            return None

@@ -1,0 +1,37 @@
+"""Keeps one choice within its request's grammar."""
+
+from octavo.spec.request import Grammar
+
+
+class Guide:
+    def __init__(self, grammar: Grammar) -> None:
+        self._matcher = grammar.matcher.deep_copy()
+        self._thinking = grammar.thinking
+        self._free = bool(grammar.thinking and grammar.thinking.begun)
+        self._first = True
+
+    @property
+    def complete(self) -> bool:
+        """Whether only an end token can follow."""
+        return not self._free and self._matcher.is_stopped()
+
+    def mask(self) -> bytes | None:
+        """The tokens that may come next: None for all, and none if the matcher gave up."""
+        if self._free:
+            return None
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            return bytes(len(mask))
+        if self._first and self._thinking:
+            bits = int.from_bytes(mask, "little") | 1 << self._thinking.start
+            return bits.to_bytes(len(mask), "little")
+        return mask
+
+    def advance(self, token: int) -> None:
+        if self._thinking and self._free:
+            self._free = token != self._thinking.end
+        elif self._thinking and self._first and token == self._thinking.start:
+            self._free = True
+        else:
+            self._matcher.consume_token(token)
+        self._first = False

@@ -1,0 +1,48 @@
+"""What a server and its engine's process say to each other, over a socket that only they hold."""
+
+import pickle
+import struct
+from typing import Any, NamedTuple
+
+from octavo.spec.request import Event
+
+HEADER = struct.Struct("<Q")  # the length of the pickle that follows
+
+
+class Abort(NamedTuple):
+    request_id: str
+    choice: int | None
+
+
+class Ping(NamedTuple):
+    """Sent to the engine, and sent back with how long its present step has taken."""
+
+    step_seconds: float = 0.0
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    preemptions: int = 0
+
+
+class Step(NamedTuple):
+    began: float  # on the monotonic clock, which processes share
+    started: list[str]  # the requests that ran for the first time
+    events: list[Event]
+    load: Load
+
+
+def pack(message: Any) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data
+
+
+def receive(stream: Any) -> Any:
+    """The next message of a blocking stream, or None once the other side is gone."""
+    try:
+        (size,) = HEADER.unpack(stream.read(HEADER.size))
+        return pickle.loads(stream.read(size))
+    except (OSError, EOFError, struct.error, pickle.UnpicklingError):
+        return None

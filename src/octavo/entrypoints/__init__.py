@@ -1,0 +1,1 @@
+"""vLLM's older names for commands."""

@@ -1,0 +1,73 @@
+"""A client of an OpenAI-compatible server, for `chat` and `bench serve`."""
+
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from octavo.spec.errors import OctavoError, RequestError, first_line
+
+
+class Remote:
+    """Make it within an event loop, and close it. A refusal is a `RequestError`."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        url = url if "://" in url else f"http://{url}"
+        self._url = url.rstrip("/").removesuffix("/v1")
+        key = api_key or os.environ.get("OPENAI_API_KEY")
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=30),
+            read_bufsize=2**20,  # which also bounds a line
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def models(self) -> list[dict[str, Any]]:
+        async with self._ask("GET", "/v1/models") as response:
+            match await response.json():
+                case {"data": [{"id": str()}, *_] as cards}:
+                    return cards
+        raise OctavoError(f"{self._url} lists no model. Check the address.")
+
+    async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        async with self._ask("POST", path, body | {"stream": True}) as response:
+            done = False
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip() if line.startswith(b"data:") else b""
+                if data == b"[DONE]":
+                    done = True
+                elif data:
+                    if "error" in (chunk := json.loads(data)):
+                        raise RequestError(_message(data))
+                    yield chunk
+            if not done:
+                raise OctavoError(f"the stream from {self._url} broke off.")
+
+    @asynccontextmanager
+    async def _ask(
+        self, method: str, path: str, body: Any = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self._url + path, json=body) as response:
+                if response.status != 200:
+                    problem = _message(await response.read())
+                    raise RequestError(f"the server answered {response.status}: {problem}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
+            raise OctavoError(
+                f"no answer from {self._url} ({first_line(error)}). "
+                "Start `octavo serve`, or check the address."
+            ) from None
+
+
+def _message(data: bytes) -> str:
+    try:
+        return str(json.loads(data)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return repr(data[:200].decode(errors="replace"))

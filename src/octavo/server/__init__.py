@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API, over HTTP or on a batch file."""

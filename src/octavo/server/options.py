@@ -1,0 +1,97 @@
+"""The flags of `serve`, some of which `run-batch` takes too."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.spec.errors import OctavoError, shown
+from octavo.spec.files import read_json, read_text
+from octavo.spec.flags import Flags, flag
+from octavo.spec.options import EngineOptions
+from octavo.spec.values import boolean, choice, integer, json_object, text
+from octavo.text.reasoning import TAGS
+from octavo.text.tools import FORMATS
+
+
+def _texts(value: Any) -> list[str]:
+    """One word or several. YAML reads a word of digits as a number."""
+    words = value if isinstance(value, list) and value else [value]
+    return [text(str(word) if type(word) in (int, float) else word) for word in words]
+
+
+def _origins(value: Any) -> list[str]:
+    words = [] if value == [] else _texts(value)
+    if len(words) != 1 or not words[0].lstrip().startswith("["):
+        return words
+    try:
+        return _origins(json.loads(words[0]))
+    except ValueError:
+        raise ValueError(f'must be a list like ["https://a.example"], not {shown(value)}') from None
+
+
+@dataclass(frozen=True)
+class ServedEngineOptions(EngineOptions):
+    disable_log_stats: bool = flag(False, boolean, "log no throughput under load")
+
+
+@dataclass(frozen=True)
+class ApiOptions(Flags):
+    served_model_name: list[str] | None = flag(
+        None, _texts, "names that requests may give as their model", many=True
+    )
+    chat_template: str | None = flag(None, text, "a Jinja file, or the template itself")
+    default_chat_template_kwargs: dict[str, Any] | None = flag(
+        None, json_object, "JSON of template variables; a request's own win"
+    )
+    enable_auto_tool_choice: bool = flag(False, boolean, "let the model decide to call tools")
+    tool_call_parser: str | None = flag(
+        None, choice(FORMATS), f"how the model writes calls: {', '.join(FORMATS)}"
+    )
+    reasoning_parser: str | None = flag(
+        None, choice(TAGS), f"splits thinking from the answer: {', '.join(TAGS)}"
+    )
+    enable_prompt_tokens_details: bool = flag(False, boolean, "report cached tokens in usage")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise OctavoError(
+                f"--enable-auto-tool-choice needs --tool-call-parser ({', '.join(FORMATS)})."
+            )
+
+    def read_template(self) -> str | None:
+        given = self.chat_template
+        if given is None or "{{" in given or "{%" in given:
+            return given
+        json_file = given.lower().endswith(".json")
+        template = read_json(given).get("chat_template") if json_file else read_text(given)
+        if not isinstance(template, str) or "{" not in template:
+            raise OctavoError(f"{given} holds no chat template. Pass a Jinja file.")
+        return template
+
+
+@dataclass(frozen=True)
+class HttpOptions(Flags):
+    host: str = flag("127.0.0.1", text, "the address to listen on; 0.0.0.0 for every one")
+    port: int = flag(8000, integer(0, 65535), "0 takes any that is free")
+    uds: str | None = flag(None, text, "a Unix socket to listen on instead")
+    api_key: list[str] | None = flag(
+        None, _texts, "keys of which a request must bear one (default: $VLLM_API_KEY)", many=True
+    )
+    allowed_origins: list[str] | None = flag(
+        None, _origins, "web origins that may call the server (default: all)", many=True
+    )
+    ssl_keyfile: str | None = flag(None, text, "the private key, for HTTPS")
+    ssl_certfile: str | None = flag(None, text, "the certificate, for HTTPS")
+    root_path: str | None = flag(None, text, "the path under which a proxy offers the server")
+    uvicorn_log_level: str = flag(
+        "info",
+        choice(["critical", "error", "warning", "info", "debug", "trace"]),
+        "warning or above hides the line for each request",
+    )
+    disable_uvicorn_access_log: bool = flag(False, boolean, "log no line for each request")
+
+    @property
+    def keys(self) -> list[str]:
+        return self.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
