@@ -34,7 +34,7 @@ def run(prog: str, argv: list[str]) -> None:
 
 def _system() -> dict[str, str]:
     cpu, quota = host.cpu(), cgroups.cores(host.ROOT)
-    found = [device for devices in accelerators.present().values() for device in devices]
+    found = [device for devices in accelerators.present(host.ROOT).values() for device in devices]
     return {
         "platform": platform.platform(),
         "python": f"{platform.python_implementation()} {platform.python_version()}",

@@ -48,5 +48,5 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     )
     warm_up(plan, backend)
     memory = report.describe_memory(plan.device)
-    log.info("Warmed up. Memory: at most %s of %s", format_bytes(plan.peak_bytes), memory)
+    log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
     return Engine(plan, backend)

@@ -13,7 +13,7 @@ _GOOGLE = "0x1ae0"
 _TPU_IDS = {"0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "v7x"}
 
 
-def present(root: Path = Path("/")) -> dict[str, list[Device]]:
+def present(root: Path) -> dict[str, list[Device]]:
     """The devices that each value of `--device` finds."""
     return {kind: find(root) for kind, find in FINDERS.items()}
 

@@ -9,14 +9,13 @@ from typing import NamedTuple, cast
 from octavo.backends.sizes import Layout
 from octavo.planning import overheads, shards
 from octavo.spec.config import ModelConfig
-from octavo.spec.devices import GIB, MIB, Device
+from octavo.spec.devices import GIB, Device
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import format_bytes
 
 DEFAULT_SHARE = 0.92
 _HOST_CACHE = 4 * GIB
-_HOST_RESERVE = 128 * MIB  # for a server's second process, and the requests that wait
 _MOST_BLOCKS = 2**31 - 2  # block tables hold int32
 
 
@@ -139,8 +138,8 @@ class Budget:
         free = memory if device.free_bytes is None else min(device.free_bytes, memory)
         name = whole if free == memory else f"the {format_bytes(free)} free of {whole}"
         if device.is_host:
-            free = max(free - _HOST_RESERVE, 0)
-            name += f", less {format_bytes(_HOST_RESERVE)} in reserve"
+            free = max(free - overheads.SERVER_BYTES, 0)
+            name += f", less {format_bytes(overheads.SERVER_BYTES)} for a server"
         limits = [Limit(free, name)]
         if self.asked_blocks() is None:  # a size that is asked for overrides the share
             if device.is_host and share is None:

@@ -4,6 +4,9 @@ from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, KIB, MIB, Device
 from octavo.spec.options import EngineOptions
 
+# Kept free beside the peak, for a server's second process and the requests that it holds.
+SERVER_BYTES = 256 * MIB
+
 _PYTHON = 60 * MIB  # with NumPy, the kernels, and what the allocator keeps from loading
 _TRANSFORMERS = 32 * MIB
 _VOCABULARY_ENTRY = KIB

@@ -5,6 +5,7 @@ from typing import Any
 from octavo.console import log
 from octavo.planning.inputs import Inputs
 from octavo.planning.mends import attempt
+from octavo.planning.overheads import SERVER_BYTES
 from octavo.spec.devices import Device
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
@@ -34,6 +35,11 @@ def describe_memory(device: Device) -> str:
     )
 
 
+def describe_peak(plan: Plan) -> str:
+    words = format_bytes(plan.peak_bytes) + " on the fullest rank" * (plan.ranks > 1)
+    return words + f" (a server adds up to {format_bytes(SERVER_BYTES)})" * plan.device.is_host
+
+
 def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
     device, scheme = plan.device, plan.config.quantization
     memory = device.memory_bytes // (plan.ranks if device.is_host else 1)
@@ -58,6 +64,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "runtime_bytes": plan.runtime_bytes,
         "peak_bytes": plan.peak_bytes,
         "reserve_bytes": memory - plan.peak_bytes,
+        "server_bytes": SERVER_BYTES if device.is_host else 0,
         "estimates": ["weights_bytes"] * bool(scheme) + ["working_bytes", "runtime_bytes"],
         "formats": _formats(inputs, plan),
         "warnings": list(plan.warnings),
@@ -81,7 +88,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
         f"{plan.max_model_len:,}",
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.max_num_seqs:,} sequences",
-        f"Peak      {format_bytes(plan.peak_bytes)}{' on the fullest rank' * (plan.ranks > 1)}",
+        f"Peak      {describe_peak(plan)}",
         "",
         *_bar(summary),
         "",
