@@ -1,0 +1,108 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import hypothesis
+import pytest
+import schemathesis
+from schemathesis.checks import not_a_server_error
+from server.harness import HELLO
+
+from octavo.server.service import ENDPOINTS
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [
+        ("n", 5000, "1024"),
+        ("n", "two", "integer"),
+        ("max_completion_tokens", 0, "whole number"),
+        ("temprature", 1, "Did you mean temperature"),
+        ("best_of", 2, "does not support"),
+        ("guided_json", {}, "structured_outputs"),
+        ("chat_template", "{{ 1 }}", "does not support"),
+        ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}, "--chat-template"),
+        ("messages", IMAGE, "messages[0].content[0].type"),
+        ("messages", [{"content": "a"}], "messages[0] needs the field role"),
+        ("messages", [{"role": "user", "content": "\udc00"}], "surrogate"),
+        ("stop", ["a"] * 257, "256"),
+        ("stop", "a" * 1025, "1024"),
+        ("logit_bias", {"99999": 1}, "49151"),
+        ("top_logprobs", 2, "logprobs"),
+        ("metadata", json.loads('{"a":' * 70 + "1" + "}" * 70), "64 levels"),
+        ("response_format", {"type": "json_schema"}, "json_schema"),
+        (
+            "response_format",
+            {"type": "json_schema", "json_schema": {"schema": {"const": "a" * 300_000}}},
+            "262144",
+        ),
+    ],
+    ids=lambda value: str(value)[:20].encode(errors="replace").decode(),
+)
+def test_a_bad_field_is_named_before_the_stream_starts(tiny_server, field, value, words):
+    body = {"messages": HELLO, "stream": True, field: value}
+    status, answer = tiny_server.ask("/v1/chat/completions", body)
+    assert (status, answer["error"]["param"]) == (400, field)
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+    assert words in answer["error"]["message"]
+
+
+def test_nulls_and_harmless_values_are_taken(tiny_server):
+    fields = {"best_of": 1, "suffix": None, "stop": None, "n": None, "user": "ann", "store": False}
+    assert tiny_server.ask("/v1/completions", {"prompt": "a", **fields})[0] == 200
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"[]", b"{", b"\xff{}", b"[" * 10**5, b'{"n": %s}' % (b"9" * 5000)], ids=len
+)
+def test_a_body_that_is_no_json_object_is_a_400(tiny_server, data):
+    status, answer = tiny_server.ask("/v1/completions", data)
+    assert (status, answer["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_unknown_routes_and_models_get_errors_in_the_same_form(tiny_server):
+    assert tiny_server.ask("/v1/embeddings", {})[1]["error"]["code"] == 404
+    assert tiny_server.ask("/v1/completions")[1]["error"]["code"] == 405
+    status, answer = tiny_server.ask("/v1/completions", {"prompt": "a", "model": "gpt-4"})
+    assert (status, answer["error"]["param"]) == (404, "model")
+
+
+def test_a_large_body_is_a_413_whether_announced_or_not(tiny_server):
+    assert tiny_server.ask("/tokenize", b"", {"Content-Length": str(2**40)})[0] == 413
+    assert tiny_server.ask("/tokenize", iter([b" " * 2**20] * 16 + [b"{}"]))[0] == 413
+
+
+def test_too_many_choices_are_refused(tiny_server):
+    status, answer = tiny_server.ask("/v1/completions", {"prompt": ["a"] * 3, "n": 1024})
+    assert (status, answer["error"]["param"]) == (400, "prompt")
+
+
+def test_others_are_answered_while_a_huge_prompt_is_tokenized(tiny_server):
+    body = {"prompt": "many small words " * 200_000, "truncate_prompt_tokens": 8, "max_tokens": 1}
+    with (
+        closing(tiny_server.open("POST", "/v1/completions", body)) as huge,
+        ThreadPoolExecutor() as threads,
+    ):
+        response, answered = threads.submit(huge.getresponse), 0
+        while not response.done():
+            answered += len(tiny_server.complete("a", 1).choices)
+        assert response.result().status == 200
+    assert answered > 5
+
+
+@pytest.mark.parametrize("path", ENDPOINTS)
+def test_schemathesis_finds_no_server_error(tiny_server, path):
+    schema = schemathesis.openapi.from_url(f"{tiny_server.url}/openapi.json")
+    statuses = set()
+    modes = [schema[path]["POST"].as_strategy(mode) for mode in schemathesis.GenerationMode]
+
+    @hypothesis.settings(max_examples=100, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(hypothesis.strategies.one_of(modes))
+    def check(case):
+        statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
+
+    with tiny_server.unharmed():
+        check()
+    assert {200, 400} <= statuses
