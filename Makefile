@@ -5,10 +5,13 @@ NATIVE = $(wildcard src/octavo/backends/cpu/native/*)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why do leaves change colour in autumn?
 
-.PHONY: run test lint format sanitize
+.PHONY: run test lint format sanitize serve soak served harness
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
+
+serve: $(VENV)/.octavo
+	$(BIN)/octavo serve $(MODEL) --kv-cache-dtype fp8
 
 test: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pytest -q
@@ -32,6 +35,19 @@ sanitize: $(VENV)/.octavo $(VENV)/.group-test
 	PYTHONPATH=build/sanitized:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -S -m pytest -q --capture=sys tests/cpu
+
+soak served: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/python benchmarks/$@.py
+
+harness: $(VENV)/.octavo build/harness/.installed
+	$(BIN)/python benchmarks/harness.py build/harness/bin/lm_eval
+
+# lm-evaluation-harness pins much, so it has an environment of its own.
+build/harness/.installed: pyproject.toml
+	$(PYTHON) -m venv build/harness
+	build/harness/bin/pip install --quiet "pip>=25.1"
+	build/harness/bin/pip install --quiet --group harness
+	touch $@
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)

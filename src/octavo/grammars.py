@@ -10,6 +10,7 @@ from octavo.spec.sampling import StructuredOutputsParams
 
 MAX_BYTES = 256 * 1024
 STACK_BYTES = 256 * 2**20  # for a thread that compiles: llguidance recurses along chains of rules
+_MAX_GBNF_RULES = 1024  # turning them into Lark takes quadratic time, in Python
 _PARAM = "structured_outputs"
 # Room to indent, but a model that likes whitespace cannot write it for ever.
 _JSON_STYLE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
@@ -60,11 +61,12 @@ def source_of(wanted: StructuredOutputsParams) -> str:
     try:
         if wanted.regex is not None:
             return grammar_from("regex", _bounded(wanted.regex))
-        if wanted.choice is not None:
-            return grammar_from(
-                "lark", _bounded(f"start: {' | '.join(map(_quote, wanted.choice))}")
-            )
+        if wanted.choice is not None:  # one terminal, as a rule takes only 2,000 branches
+            choices = " | ".join(map(_quote, wanted.choice))
+            return grammar_from("lark", _bounded(f"start: CHOICE\nCHOICE: {choices}"))
         if wanted.grammar is not None:
+            if wanted.grammar.count("::=") > _MAX_GBNF_RULES:
+                raise RequestError(f"GBNF may have {_MAX_GBNF_RULES} rules. Use Lark.", _PARAM)
             return grammar_from("grammar", _bounded(wanted.grammar))
         schema = {"type": "object"} if wanted.json_object else wanted.json
         text = schema if isinstance(schema, str) else json.dumps(schema)

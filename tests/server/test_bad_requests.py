@@ -77,6 +77,8 @@ def test_a_large_body_is_a_413_whether_announced_or_not(tiny_server):
 def test_too_many_choices_are_refused(tiny_server):
     status, answer = tiny_server.ask("/v1/completions", {"prompt": ["a"] * 3, "n": 1024})
     assert (status, answer["error"]["param"]) == (400, "prompt")
+    body = {"prompt": ["a"] * 2000, "allowed_token_ids": list(range(9000))}
+    assert "Split the request" in tiny_server.ask("/v1/completions", body)[1]["error"]["message"]
 
 
 def test_others_are_answered_while_a_huge_prompt_is_tokenized(tiny_server):

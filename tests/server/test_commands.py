@@ -80,6 +80,13 @@ def test_a_bad_line_of_a_batch_fails_alone(tiny_server, tmp_path):
     assert found[0]["response"]["body"]["choices"] == served["choices"]
 
 
+@pytest.mark.parametrize(("text", "words"), [("\n", "no requests"), ("[\n{}\n]", "JSON array")])
+def test_a_file_that_is_no_batch_is_refused_whole(tmp_path, text, words):
+    (tmp_path / "in").write_text(text)
+    result = run("run-batch", *TINY, "-i", tmp_path / "in", "-o", tmp_path / "out")
+    assert (result.returncode, words in result.stderr) == (2, True)
+
+
 def test_an_interrupted_batch_keeps_its_results_and_resumes(tmp_path):
     lines = [line("slow", prompt="a", max_tokens=1500, ignore_eos=True), line("quick", prompt="b")]
     (tmp_path / "in").write_bytes(b"\n".join(lines))

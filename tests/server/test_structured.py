@@ -80,19 +80,18 @@ def test_bans_that_leave_no_token_fail_that_request_alone(tiny_server):
             tiny_server.complete("x", stream=True, allowed_token_ids=[2], min_tokens=1)
 
 
+def chain(start, rule, count):
+    """A grammar in which each rule leads to the next."""
+    last = re.sub(r"\w+{}$", '"b"', rule).format(count)
+    return "\n".join([start, *(rule.format(i, i + 1) for i in range(count)), last])
+
+
 DEEP = {
     "brackets": {"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000},
     "groups": {"regex": "(" * 50_000 + "a" + ")" * 50_000},
-    "terminals": {
-        "grammar": "start: T0\n"
-        + "".join(f'T{i}: "a"? T{i + 1}\n' for i in range(12_000))
-        + 'T12000: "b"'
-    },
-    "rules": {
-        "grammar": "start: r0\n"
-        + "".join(f"r{i}: r{i + 1}\n" for i in range(16_000))
-        + 'r16000: "b"'
-    },
+    "terminals": {"grammar": chain("start: T0", 'T{}: "a"? T{}', 5000)},
+    "gbnf": {"grammar": chain("root ::= r0", 'r{} ::= "a" r{}', 5000)},
+    "rules": {"grammar": chain("start: r0", "r{}: r{}", 16_000)},
     "references": {
         "json": {
             "$ref": "#/$defs/0",
@@ -103,7 +102,7 @@ DEEP = {
 }
 
 
-def test_deep_grammars_crash_and_stall_nothing(tiny_server):
+def test_deep_grammars_crash_nothing(tiny_server):
     def status(wanted):
         body = {"prompt": "x", "max_tokens": 2, "structured_outputs": wanted}
         return tiny_server.ask("/v1/completions", body)[0]
@@ -112,10 +111,22 @@ def test_deep_grammars_crash_and_stall_nothing(tiny_server):
         assert set(threads.map(status, DEEP.values())) <= {200, 400}
 
 
+def test_others_are_answered_while_a_grammar_compiles(tiny_server):
+    slow = {"prompt": "x", "max_tokens": 1, "structured_outputs": DEEP["terminals"]}
+    with ThreadPoolExecutor() as threads:
+        response, answered = threads.submit(tiny_server.ask, "/v1/completions", slow), 0
+        while not response.done():
+            tiny_server.complete("x", 1, structured_outputs={"choice": [str(answered)]})
+            answered += 1
+    assert answered > 5
+
+
 @pytest.mark.parametrize(
     ("wanted", "pattern"),
     [
         ({"choice": ['a "b"', "c\\d\n"]}, r'a "b"|c\\d\n'),
+        ({"choice": [f"{i * 7:05}" for i in range(5000)]}, "[0-3][0-9]{4}"),
+        ({"choice": ["", "no"]}, "|no"),
         ({"regex": r"[0-9]{3}/[A-Z]"}, r"[0-9]{3}/[A-Z]"),
         ({"grammar": 'start: "x=" /[1-5]/'}, "x=[1-5]"),
         ({"grammar": 'root ::= "y=" [6-9]'}, "y=[6-9]"),

@@ -36,6 +36,10 @@ def read_lines(path: str, model: str) -> list[Line]:
         raise OctavoError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = read_text(path).encode()
+    if _is_array(data):
+        raise OctavoError(
+            f"{path} is a JSON array. Write one request on each line, with no commas."
+        )
     lines = []
     for number, line in enumerate(data.splitlines(), 1):
         if line := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\x1a"):
@@ -44,6 +48,13 @@ def read_lines(path: str, model: str) -> list[Line]:
     if not lines:
         raise OctavoError(f"{path} holds no requests. Write one JSON object on each line.")
     return lines
+
+
+def _is_array(data: bytes) -> bool:
+    try:
+        return isinstance(json.loads(data), list)
+    except (ValueError, RecursionError):
+        return False
 
 
 class Results:

@@ -34,6 +34,8 @@ def read_object(data: bytes) -> dict[str, Any]:
 
 
 def validate(fields: dict[str, Any], kind: type[B]) -> B:
+    if len(fields) > limits.FIELDS:
+        raise RequestError(f"the request has more than {limits.FIELDS} fields.")
     for name, value in fields.items():
         _check_values(valid_text("a field's name", name)[:80], value)
     try:

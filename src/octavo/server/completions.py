@@ -42,15 +42,7 @@ class Completion(Answer):
         if body.echo and body.prompt_logprobs is None:
             settled["prompt_logprobs"] = body.logprobs
         params = model.params(body, **settled)
-        several = isinstance(body.prompt, list) and body.prompt and type(body.prompt[0]) is not int
-        prompts: Sequence[Any] = body.prompt if several else [body.prompt]
-        if len(prompts) * params.n > limits.CHOICES:
-            raise RequestError(
-                f"{len(prompts)} prompts with n={params.n} exceed {limits.CHOICES} choices. "
-                "Split the request.",
-                "prompt",
-            )
-        self.replies = [model.accept(prompt, body, params) for prompt in prompts]
+        self.replies = [model.accept(prompt, body, params) for prompt in _prompts(body)]
         self._echoes = {
             reply.request.id: reply.output.prompt
             or model.intake.tokenizer("echo").decode(reply.request.prompt)
@@ -93,3 +85,25 @@ class Completion(Answer):
             ],
             "text_offset": [self._offsets[index].next(self._bytes(token)) for token in tokens],
         }
+
+
+def _prompts(body: CompletionBody) -> Sequence[Any]:
+    if isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int):
+        return [body.prompt]
+    count, n = len(body.prompt), body.n or 1
+    if count * n > limits.CHOICES:
+        raise RequestError(
+            f"{count} prompts with n={n} exceed {limits.CHOICES} choices. Split the request.",
+            "prompt",
+        )
+    # Each prompt takes a copy of the other fields to the engine.
+    if (
+        count * len(repr(body.model_dump(exclude={"prompt"}, exclude_none=True)))
+        > limits.BODY_BYTES
+    ):
+        raise RequestError(
+            f"the parameters, once for each of {count} prompts, exceed {limits.BODY_BYTES} bytes. "
+            "Split the request.",
+            "prompt",
+        )
+    return body.prompt

@@ -100,14 +100,14 @@ class Sampling(Object):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.STOPS)] | None = None
-    stop_token_ids: _Ids | None = None
+    stop_token_ids: _Ids | None = Field(None, max_length=limits.TOKEN_IDS)
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     prompt_logprobs: int | None = None
     detokenize: bool | None = None
     skip_special_tokens: bool | None = None
-    logit_bias: dict[str, Any] | None = None
-    allowed_token_ids: _Ids | None = None
+    logit_bias: dict[str, Any] | None = Field(None, max_length=limits.TOKEN_IDS)
+    allowed_token_ids: _Ids | None = Field(None, max_length=limits.TOKEN_IDS)
     bad_words: list[_Stop] | None = Field(None, max_length=limits.BAD_WORDS)
 
 

@@ -47,7 +47,7 @@ class Service:
         self.dispatcher = Dispatcher(engine, metrics)
         self.dispatching = asyncio.create_task(self.dispatcher.run())
         # Slow kinds of work have threads of their own, and hold up neither the loop nor the rest.
-        self._plain = ThreadPoolExecutor(2)
+        self._plain = ThreadPoolExecutor(4)
         self._compiling = ThreadPoolExecutor(4)
         self._large = ThreadPoolExecutor(1)
         self._preparing = 0

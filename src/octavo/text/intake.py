@@ -26,6 +26,7 @@ class Intake:
         self._eos = frozenset(token for token in eos if 0 <= token < self._vocab_size)
         self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
+        self._bad_words = functools.lru_cache(maxsize=4)(self._spell)  # prompts share their params
 
     def tokenizer(self, param: str) -> Tokenizer:
         """The tokenizer, for a field that cannot do without it."""
@@ -73,7 +74,7 @@ class Intake:
         if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
             raise RequestError("priority needs --scheduling-policy priority.", "priority")
         room = self._plan.max_model_len - len(prompt)
-        bad_words = self._bad_words(params)
+        bad_words = self._bad_words(tuple(params.bad_words or ()))
         self._check_bans(params, bad_words)
         grammar = None
         if params.structured_outputs:
@@ -137,11 +138,11 @@ class Intake:
                 name,
             )
 
-    def _bad_words(self, params: SamplingParams) -> tuple[list[int], ...]:
+    def _spell(self, words: tuple[str, ...]) -> tuple[list[int], ...]:
         """Each word's tokens, at the start of a text and after a space."""
         spellings = [
             self.tokenizer("bad_words").encode(space + word.lstrip(), add_special_tokens=False)
-            for word in params.bad_words or ()
+            for word in words
             for space in ("", " ")
         ]
         return tuple(tokens for tokens in spellings if tokens and max(tokens) < self._vocab_size)
