@@ -27,6 +27,7 @@ class Job:
         self.prompt_tokens = sum(r.request.params.n * len(r.request.prompt) for r in replies)
         self.grown: dict[int, None] = {}  # the choices that have news, in order
         self.unread: int | None = None  # counts tokens while the reader is held up
+        self.logprobs = 0  # that are held until its end
         self.error: RequestError | None = None
         self.changed = asyncio.Event()
 
@@ -134,11 +135,23 @@ class Dispatcher:
         if job.stream or not job.unfinished:
             job.grown[entry.offset + event.choice] = None
             job.changed.set()
+        self._bound(job, event)
+        return True
+
+    def _bound(self, job: Job, event: Event) -> None:
+        """Fails a job whose answer takes too much memory."""
         if job.unread is not None:
             job.unread += 1 + len(event.picked.top)
             if job.unread > limits.UNREAD_TOKENS:
                 self.fail(job, ApiError(408, "the client stopped reading the stream."))
-        return True
+        job.logprobs += sum(1 + len(each.top) for each in event.prompt_scores or ())
+        if event.picked.rank and not job.stream:
+            job.logprobs += 1 + len(event.picked.top)
+        if job.logprobs > limits.HELD_LOGPROBS:
+            problem = (
+                f"the answer holds more than {limits.HELD_LOGPROBS} logprobs. Split the request."
+            )
+            self.fail(job, RequestError(problem, "logprobs"))
 
     def _measure(self, entry: _Open, event: Event, now: float) -> None:
         metrics, prompt, index = self._metrics, entry.reply.request.prompt, event.choice

@@ -12,4 +12,5 @@ CHOICES = 2048  # of one request: its prompts times n
 OPEN_CHOICES = 8192  # running or waiting
 OPEN_PROMPT_TOKENS = 2**25  # over those choices
 UNREAD_TOKENS = 100_000  # with their logprobs, while a stream's client reads nothing
+HELD_LOGPROBS = 2**22  # of one request; a stream holds only those of its prompts
 DRAIN_SECONDS = 300
