@@ -2,9 +2,11 @@
 
 from octavo.models.fields import Fields
 from octavo.spec.config import ModelConfig
-from octavo.spec.model import Ops, Part, Tensor, Weight, Weights
+from octavo.spec.model import Ops, Part, Split, Tensor, Weight, Weights
 
 PREFIX = "transformer."
+
+_SPLITS = {"qkv": Split.HEADS, "out": Split.COLUMNS, "expand": Split.ROWS, "down": Split.COLUMNS}
 
 
 def read_config(architecture: str, fields: Fields) -> ModelConfig:
@@ -36,14 +38,14 @@ def read_config(architecture: str, fields: Fields) -> ModelConfig:
 def weights(config: ModelConfig) -> list[Weight]:
     hidden, mlp = config.hidden_size, config.mlp_size
     table = [
-        Weight("tokens", (Part("wte.weight", config.vocab_size),), hidden),
+        Weight("tokens", (Part("wte.weight", config.vocab_size),), hidden, split=Split.ROWS),
         Weight("positions", (Part("wpe.weight", config.max_length),), hidden),
     ]
 
     def with_bias(name: str, source: str, rows: int, inputs: int | None, at: int | None) -> None:
-        parts = (Part(f"{source}.weight", rows),)
-        table.append(Weight(name, parts, inputs, at, transposed=inputs is not None))
-        table.append(Weight(f"{name}_bias", (Part(f"{source}.bias", rows),), layer=at))
+        parts, split = (Part(f"{source}.weight", rows),), _SPLITS.get(name)
+        weight = Weight(name, parts, inputs, at, transposed=inputs is not None, split=split)
+        table.extend((weight, weight.bias((Part(f"{source}.bias", rows),))))
 
     for i in range(config.layers):
         with_bias("attention_norm", f"h.{i}.ln_1", hidden, None, i)
@@ -54,7 +56,8 @@ def weights(config: ModelConfig) -> list[Weight]:
         with_bias("down", f"h.{i}.mlp.c_proj", hidden, mlp, i)
     with_bias("norm", "ln_f", hidden, None, None)
     if not config.tied:
-        table.append(Weight("head", (Part("lm_head.weight", config.vocab_size),), hidden))
+        head = (Part("lm_head.weight", config.vocab_size),)
+        table.append(Weight("head", head, hidden, split=Split.ROWS))
     return table
 
 

@@ -3,7 +3,7 @@
 from octavo.models.fields import Fields
 from octavo.models.rotary import read_rotary
 from octavo.spec.config import ModelConfig
-from octavo.spec.model import Ops, Part, Tensor, Weight, Weights
+from octavo.spec.model import Ops, Part, Split, Tensor, Weight, Weights
 
 PREFIX = "model."
 
@@ -56,12 +56,12 @@ def _windows(kind: str, fields: Fields, layers: int) -> tuple[int | None, ...]:
 
 def weights(config: ModelConfig) -> list[Weight]:
     hidden, vocab = config.hidden_size, config.vocab_size
-    table = [Weight("tokens", (Part("embed_tokens.weight", vocab),), hidden)]
+    table = [Weight("tokens", (Part("embed_tokens.weight", vocab),), hidden, split=Split.ROWS)]
     for index in range(config.layers):
         table += _layer_weights(config, index)
     table.append(Weight("norm", (Part("norm.weight", hidden),)))
     if not config.tied:
-        table.append(Weight("head", (Part("lm_head.weight", vocab),), hidden))
+        table.append(Weight("head", (Part("lm_head.weight", vocab),), hidden, split=Split.ROWS))
     return table
 
 
@@ -76,22 +76,24 @@ def _layer_weights(config: ModelConfig, index: int) -> list[Weight]:
     def gain(name: str, source: str, size: int) -> None:
         table.append(Weight(name, parts({source: size}, "weight"), layer=index))
 
-    def product(name: str, sources: dict[str, int], inputs: int, bias: bool) -> None:
+    def product(name: str, sources: dict[str, int], inputs: int, bias: bool, split: Split) -> None:
         gated = name == "expand"
-        table.append(Weight(name, parts(sources, "weight"), inputs, index, gated=gated))
+        matrix = Weight(name, parts(sources, "weight"), inputs, index, gated=gated, split=split)
+        table.append(matrix)
         if bias:
-            table.append(Weight(f"{name}_bias", parts(sources, "bias"), layer=index, gated=gated))
+            table.append(matrix.bias(parts(sources, "bias")))
 
     qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
     gain("attention_norm", "input_layernorm", hidden)
-    product("qkv", qkv, hidden, config.qkv_bias)
+    product("qkv", qkv, hidden, config.qkv_bias, Split.HEADS)
     if config.qk_norm:
         gain("q_norm", "self_attn.q_norm", config.head_size)
         gain("k_norm", "self_attn.k_norm", config.head_size)
-    product("out", {"self_attn.o_proj": hidden}, q, config.out_bias)
+    product("out", {"self_attn.o_proj": hidden}, q, config.out_bias, Split.COLUMNS)
     gain("mlp_norm", "post_attention_layernorm", hidden)
-    product("expand", {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, hidden, config.mlp_bias)
-    product("down", {"mlp.down_proj": hidden}, mlp, config.mlp_bias)
+    halves = {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}
+    product("expand", halves, hidden, config.mlp_bias, Split.ROWS)
+    product("down", {"mlp.down_proj": hidden}, mlp, config.mlp_bias, Split.COLUMNS)
     return table
 
 

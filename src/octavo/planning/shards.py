@@ -31,19 +31,12 @@ def tensor_sizes(config: ModelConfig) -> list[int]:
 
 
 def shard(config: ModelConfig, ranks: int) -> ModelConfig:
-    """The model as the fullest of some tensor-parallel ranks sees it."""
     if ranks not in (sizes := tensor_sizes(config)):
         raise OctavoError(
             f"--tensor-parallel-size {ranks} does not divide this model's {config.heads} query "
             f"heads and {config.kv_heads} KV heads. Pass one of {', '.join(map(str, sizes))}."
         )
-    return replace(
-        config,
-        heads=config.heads // ranks,
-        kv_heads=max(config.kv_heads // ranks, 1),
-        mlp_size=-(-config.mlp_size // ranks),
-        vocab_size=-(-config.vocab_size // ranks),
-    )
+    return config.shard(ranks)
 
 
 def stages(config: ModelConfig, count: int, layout: Layout, dtype: Encoding) -> list[Stage]:

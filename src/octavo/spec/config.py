@@ -1,6 +1,6 @@
 """What the engine knows about a model, whichever family it is of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from octavo.spec.formats import Encoding
@@ -63,3 +63,13 @@ class ModelConfig:
     @property
     def qkv_size(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    def shard(self, ranks: int) -> "ModelConfig":
+        """The model as the fullest of some tensor-parallel ranks sees it."""
+        return replace(
+            self,
+            heads=self.heads // ranks,
+            kv_heads=max(self.kv_heads // ranks, 1),
+            mlp_size=-(-self.mlp_size // ranks),
+            vocab_size=-(-self.vocab_size // ranks),
+        )

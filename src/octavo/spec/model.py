@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from octavo.spec.config import Activation, ModelConfig
@@ -17,6 +18,14 @@ class Part(NamedTuple):
     rows: int
 
 
+class Split(Enum):
+    """How tensor-parallel ranks share a weight."""
+
+    ROWS = auto()  # of each half, if it is gated
+    COLUMNS = auto()
+    HEADS = auto()  # the rows of Q, of K and of V, by whole heads
+
+
 @dataclass(frozen=True)
 class Weight:
     """A matrix [outputs, inputs] in the model's dtype, or a float32 vector."""
@@ -27,10 +36,16 @@ class Weight:
     layer: int | None = None  # None outside the layers
     transposed: bool = False  # the checkpoint holds [inputs, outputs]
     gated: bool = False  # the first half of the rows gates the second
+    split: Split | None = None  # None if each rank holds all of it
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+    def bias(self, parts: tuple[Part, ...]) -> "Weight":
+        """The vector that goes with it. One that is added to the ranks' sum stays whole."""
+        split = None if self.split is Split.COLUMNS else self.split
+        return Weight(f"{self.name}_bias", parts, layer=self.layer, gated=self.gated, split=split)
 
 
 class ReadWeight(Protocol):
