@@ -93,7 +93,6 @@ def test_every_way_to_start_refuses_in_the_plans_words(octavo, model, shape, fla
     ("flags", "name"),
     [
         (["--device", "h100"], "a GPU (h100)"),
-        (["--device", "tpu-v6e"], "a TPU (tpu-v6e)"),
         (["-tp", "2"], "tensor parallelism"),
         (["-pp", "2"], "pipeline parallelism"),
         (["-q", "fp8"], "quantized weights (fp8)"),

@@ -7,12 +7,19 @@ from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.model import Weight
+from octavo.spec.plan import Tiles
 
 
 class Layout(Protocol):
     """Sizes on one rank, whose share of the model `config` describes."""
 
-    def block_size(self, wanted: int | None) -> int: ...
+    def block_size(self, wanted: int | None, length: int, seqs: int) -> int:
+        """For steps of `seqs` sequences of up to `length` tokens."""
+
+    def tiles(
+        self, config: ModelConfig, encoding: Encoding, block_size: int, device: Device
+    ) -> Tiles | None:
+        """None where the kernels choose for themselves."""
 
     def block_bytes(self, config: ModelConfig, format: LayerFormat, block_size: int) -> int:
         """One block of one layer, with scales and padding."""
@@ -38,6 +45,10 @@ def block_size(wanted: int, unit: int, where: str) -> int:
             f"--block-size must be a multiple of {unit} on {where}. Pass {round_up(wanted, unit)}."
         )
     return wanted
+
+
+def no_tiles(config: ModelConfig, encoding: Encoding, block_size: int, device: Device) -> None:
+    return None
 
 
 def plain_block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:

@@ -9,6 +9,7 @@ from octavo.engine.warmup import warm_up
 from octavo.planning import report
 from octavo.planning.inputs import gather
 from octavo.planning.planner import make_plan
+from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
@@ -21,6 +22,11 @@ def prepare(options: EngineOptions) -> tuple[Source, Plan]:
     plan = make_plan(*inputs)
     if plan.cannot_run:
         raise OctavoError(plan.cannot_run)
+    if options.device in CHIPS and not options.interpret:
+        raise OctavoError(
+            f"--device {options.device} stands for a chip that need not be here. Pass --device "
+            "tpu to run on this machine's, or add --interpret to run its kernels on the CPU."
+        )
     report.log_notices(options, plan)
     return source, plan
 
@@ -46,7 +52,8 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
         tokens / plan.max_model_len,
         f"{plan.max_model_len:,}",
     )
-    warm_up(plan, backend)
-    memory = report.describe_memory(plan.device)
-    log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
+    if not plan.interpret:
+        warm_up(plan, backend)
+        memory = report.describe_memory(plan.device)
+        log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
     return Engine(plan, backend)

@@ -9,13 +9,15 @@ from typing import NamedTuple, cast
 from octavo.backends.sizes import Layout
 from octavo.planning import overheads, shards
 from octavo.spec.config import ModelConfig
-from octavo.spec.devices import GIB, Device
+from octavo.spec.devices import GIB, MIB, Device
+from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import format_bytes
 
 DEFAULT_SHARE = 0.92
 _HOST_CACHE = 4 * GIB
+_INTERPRETED_CACHE = 64 * MIB  # the chip's own would not fit the machine that plays it
 _MOST_BLOCKS = 2**31 - 2  # block tables hold int32
 
 
@@ -44,6 +46,11 @@ def last_true(test: Callable[[int], bool], low: int, high: int) -> int:
     return low - 1 + bisect_left(range(low, high + 1), True, key=lambda each: not test(each))
 
 
+def _longest(options: EngineOptions, config: ModelConfig) -> int:
+    asked = options.max_model_len
+    return config.max_length if asked is None or asked < 0 else min(asked, config.max_length)
+
+
 class Budget:
     def __init__(
         self,
@@ -62,7 +69,15 @@ class Budget:
         self._runtime = overheads.runtime_bytes(options, config, device)
         ranks = options.tensor_parallel_size * options.pipeline_parallel_size
         self._sharers = ranks if device.is_host else 1
-        self.block_size = layout.block_size(options.block_size)
+        longest = _longest(options, config)
+        _, seqs = self.step_size(longest)
+        try:
+            self.block_size = layout.block_size(options.block_size, longest, seqs)
+            self.tiles = layout.tiles(shard, encoding, self.block_size, device)
+        except OctavoError as error:
+            if options.block_size:
+                raise
+            raise OctavoError(f"{options.model} does not fit: {error}") from None
         format = LayerFormat(encoding, encoding)
         self._layer_bytes = layout.block_bytes(shard, format, self.block_size)
         self._block_bytes = self._layer_bytes * max(stage.layers for stage in self._stages)
@@ -95,10 +110,13 @@ class Budget:
         if (asked := self.asked_blocks()) is not None:
             return asked if asked <= self.most_blocks(length) else 0
         most = self.most_blocks(length)
-        if self._device.is_host and self._options.gpu_memory_utilization is None:
-            usual = _HOST_CACHE // self._sharers // self._block_bytes - 1
-            return min(most, max(usual, self.blocks_for(length)))
-        return most
+        if self._options.interpret:
+            usual = _INTERPRETED_CACHE
+        elif self._device.is_host and self._options.gpu_memory_utilization is None:
+            usual = _HOST_CACHE // self._sharers
+        else:
+            return most
+        return min(most, max(usual // self._block_bytes - 1, self.blocks_for(length)))
 
     def most_blocks(self, length: int) -> int:
         step = self._step_bytes(length)

@@ -26,6 +26,11 @@ class NoRoomError(OctavoError):
 
 
 def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
+    if options.interpret and device.backend != "tpu":
+        raise OctavoError(
+            f"--interpret runs a TPU's kernels on the CPU, and the device is {device.name}. "
+            "Pass a TPU, such as --device tpu-v6e, or leave --interpret out."
+        )
     config = replace(config, quantization=formats.quantization(options, config))
     dtype = formats.weights_dtype(options.dtype, config, device)
     cache = formats.cache_encoding(options.kv_cache_dtype, dtype, device)
@@ -73,6 +78,8 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         working_bytes=usage.working,
         runtime_bytes=usage.runtime,
         warnings=warnings,
+        tiles=budget.tiles,
+        interpret=options.interpret,
         cannot_run=cannot_run,
     )
 
@@ -120,10 +127,10 @@ def _shortfall(options: EngineOptions, budget: Budget, length: int) -> str:
 def _cannot_run(options: EngineOptions, config: ModelConfig, device: Device) -> str | None:
     """What can be sized and has no code to run it."""
     lacking = []
-    if not device.is_host:
-        lacking.append((f"a {device.backend.upper()} ({device.name})", "pass --device cpu"))
-    if options.tensor_parallel_size > 1:
-        lacking.append(("tensor parallelism", "leave out --tensor-parallel-size"))
+    if device.backend == "gpu":
+        lacking.append((f"a GPU ({device.name})", "pass --device cpu"))
+    if options.tensor_parallel_size > 1 and device.backend != "tpu":
+        lacking.append(("tensor parallelism off a TPU", "leave out --tensor-parallel-size"))
     if options.pipeline_parallel_size > 1:
         lacking.append(("pipeline parallelism", "leave out --pipeline-parallel-size"))
     if config.quantization:

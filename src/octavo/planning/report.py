@@ -54,6 +54,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         **_capacity(plan, plan.max_model_len),
         "kv_cache_dtype_reason": plan.kv_reason,
         "block_size": plan.block_size,
+        "tiles": plan.tiles._asdict() if plan.tiles else None,
         "max_num_seqs": plan.max_num_seqs,
         "max_num_batched_tokens": plan.max_num_batched_tokens,
         "memory_bytes": memory,
@@ -88,6 +89,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
         f"{plan.max_model_len:,}",
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.max_num_seqs:,} sequences",
+        *_tiles(plan),
         f"Peak      {describe_peak(plan)}",
         "",
         *_bar(summary),
@@ -101,7 +103,26 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         if each["max_model_len"] < plan.max_model_len:
             room = "does not fit"
         lines.append(f"{mark} {name:14}{tokens:13,}  {room}")
+    if "compiled" in summary:
+        lines += ["", *_compiled(plan, summary["compiled"])]
     return "\n".join([*lines, "", plan.cannot_run] if plan.cannot_run else lines)
+
+
+def _tiles(plan: Plan) -> list[str]:
+    if plan.tiles is None:
+        return []
+    queries, pages, heads, limit = plan.tiles
+    shape = f"{queries} tokens x {pages} blocks of {plan.block_size} x {heads} KV heads"
+    return [f"Tiles     {shape}, within {format_bytes(limit)} on the chip"]
+
+
+def _compiled(plan: Plan, programs: list[dict[str, Any]]) -> list[str]:
+    lines = [f"  {'compiled':38}{'on the chip':>20}  on the device, of the planned peak"]
+    for each in programs:
+        chip = " of ".join(format_bytes(each[f"on_chip_{k}"]) for k in ("bytes", "limit_bytes"))
+        device = f"{format_bytes(each['device_bytes'])} of {format_bytes(plan.peak_bytes)}"
+        lines.append(f"  {each['name']:38}{chip:>20}  {device}")
+    return lines
 
 
 def _capacity(plan: Plan, length: int) -> dict[str, Any]:

@@ -69,8 +69,9 @@ class EngineOptions(Flags):
     hf_overrides: dict[str, Any] | None = flag(None, json_object, "JSON laid over config.json")
     dtype: str = flag("auto", parse_dtype, "of the weights: auto, bfloat16, float16 or float32")
     device: str = flag(
-        "auto", _device, "auto, cpu or reference; to plan, also a name from `octavo devices`"
+        "auto", _device, "auto, cpu, tpu or reference; to plan, also a name from `octavo devices`"
     )
+    interpret: bool = flag(False, boolean, "run a TPU's plan and kernels on the CPU, slowly")
     cpu_threads: int | None = flag(None, integer(1, 1024), "default: every core that may be used")
     cpu_isa: str = flag(
         "auto",
@@ -104,7 +105,7 @@ class EngineOptions(Flags):
     )
 
     tensor_parallel_size: int = flag(
-        1, integer(1, MOST_RANKS), "devices that share each layer; above 1 only to plan", "-tp"
+        1, integer(1, MOST_RANKS), "TPUs that share each layer; elsewhere only to plan", "-tp"
     )
     pipeline_parallel_size: int = flag(
         1, integer(1, MOST_RANKS), "stages that share the layers; above 1 only to plan", "-pp"

@@ -1,10 +1,31 @@
 """The decisions that are made once, before any weight is read."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device as Device
 from octavo.spec.formats import Encoding, KVFormat
+
+
+class Tiles(NamedTuple):
+    """What an accelerator's attention kernel holds on the chip at a time."""
+
+    queries: int  # tokens
+    pages: int
+    heads: int  # KV heads
+    limit_bytes: int  # of on-chip memory that it may take
+
+
+class Compiled(NamedTuple):
+    """A compiler's memory figures for one program, on one device."""
+
+    name: str
+    on_chip_bytes: int
+    on_chip_limit_bytes: int
+    device_bytes: int
+    temporary_bytes: int
+    aliased_bytes: int  # of inputs that are changed in place
 
 
 @dataclass(frozen=True)
@@ -31,6 +52,8 @@ class Plan:
     kv_reason: str = ""  # why the cache has its format
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
+    tiles: Tiles | None = None
+    interpret: bool = False  # the device's kernels run on the CPU
     cannot_run: str | None = None  # why the engine refuses a plan that can only be sized
 
     @property

@@ -15,8 +15,10 @@ _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
 _SPLIT_ATTENTION_BYTES = 16 * 2**20  # the most that the partial results of long contexts take
 
+tiles = sizes.no_tiles
 
-def block_size(wanted: int | None) -> int:
+
+def block_size(wanted: int | None, length: int, seqs: int) -> int:
     return sizes.block_size(wanted or SIDE, SIDE, "a CPU")
 
 

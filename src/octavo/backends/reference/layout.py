@@ -7,9 +7,10 @@ from octavo.spec.formats import Encoding
 from octavo.spec.model import Weight
 
 block_bytes = sizes.plain_block_bytes
+tiles = sizes.no_tiles
 
 
-def block_size(wanted: int | None) -> int:
+def block_size(wanted: int | None, length: int, seqs: int) -> int:
     return wanted or 16
 
 

@@ -1,1 +1,1 @@
-"""TPUs. They can be planned for, but there are no kernels to run."""
+"""TPUs: JAX, and one Pallas kernel for attention."""

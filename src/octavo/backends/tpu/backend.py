@@ -1,0 +1,24 @@
+"""The back end's door. It imports JAX only once `runtime` has checked it and set it up."""
+
+from octavo.backends.tpu import runtime
+from octavo.spec.batch import Backend
+from octavo.spec.plan import Compiled, Plan
+
+
+def create(plan: Plan) -> Backend:
+    devices = runtime.virtual_devices(plan) if plan.interpret else runtime.present_devices(plan)
+    runtime.keep_compilations()
+    from octavo.backends.tpu.executor import TpuBackend
+
+    backend = TpuBackend(plan, devices)
+    if not plan.interpret:
+        backend.compile_all()
+    return backend
+
+
+def compile_absent(plan: Plan) -> list[Compiled]:
+    """Compiles the smallest and the largest step for the plan's chip, which need not be here."""
+    devices = runtime.absent_devices(plan)
+    from octavo.backends.tpu.figures import measure_steps
+
+    return measure_steps(plan, devices)

@@ -1,0 +1,127 @@
+"""The operations, as one rank of the mesh sees them. Activations are float32 between products."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from octavo.backends.tpu import attention
+from octavo.backends.tpu.attention import Segments
+from octavo.backends.tpu.cache import Cache, write
+from octavo.spec.config import Activation
+from octavo.spec.plan import Plan
+
+RANKS = "ranks"  # the mesh's axis
+
+_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    Activation.SILU: jax.nn.silu,
+    Activation.GELU: functools.partial(jax.nn.gelu, approximate=False),
+    Activation.GELU_TANH: jax.nn.gelu,
+    Activation.RELU: jax.nn.relu,
+}
+
+
+class Rows(NamedTuple):
+    """An item for each token of a step."""
+
+    tokens: Array
+    positions: Array
+    blocks: Array  # that its key and value go to
+
+
+class LayerCache(NamedTuple):
+    whole: Cache
+    first_page: Array
+
+
+class Products:
+    """The operations that need to know nothing of the step."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def norm(self, x: Array, gain: Array, bias: Array | None = None) -> Array:
+        if bias is not None:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self._plan.config.norm_epsilon)
+        return x * gain if bias is None else x * gain + bias
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        native = weight.dtype == jnp.bfloat16
+        dtype = weight.dtype if native else jnp.float32
+        precision = lax.Precision.DEFAULT if native else lax.Precision.HIGHEST
+        axes = (((1,), (1,)), ((), ()))
+        y = lax.dot_general(x.astype(dtype), weight.astype(dtype), axes, precision, jnp.float32)
+        return y if bias is None else y + bias
+
+
+class Head(Products):
+    def __init__(self, plan: Plan, picked: Array) -> None:
+        super().__init__(plan)
+        self._picked = picked
+
+    def select(self, x: Array) -> Array:
+        return x[self._picked]
+
+    def logits(self, x: Array, weight: Array) -> Array:
+        logits = lax.all_gather(self.linear(x, weight), RANKS, axis=1, tiled=True)
+        return logits[:, : self._plan.config.vocab_size]
+
+
+class Body(Products):
+    def __init__(self, plan: Plan, rows: Rows, segments: Segments) -> None:
+        super().__init__(plan)
+        self._config = config = plan.config.shard(plan.tensor_parallel)
+        self._rows = rows
+        self._segments = segments
+        if rotary := config.rotary:
+            angles = rows.positions[:, None, None] * jnp.array(rotary.frequencies, jnp.float32)
+            self._cos, self._sin = jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
+
+    def embed(self, tokens: Array, positions: Array | None = None) -> Array:
+        ids = self._rows.tokens - lax.axis_index(RANKS) * len(tokens)
+        here = (ids >= 0) & (ids < len(tokens))
+        x = lax.psum(jnp.where(here[:, None], tokens[ids].astype(jnp.float32), 0), RANKS)
+        return x if positions is None else x + positions[self._rows.positions].astype(x.dtype)
+
+    def attend(
+        self,
+        qkv: Array,
+        cache: LayerCache,
+        scale: float,
+        window: int | None = None,
+        q_gain: Array | None = None,
+        k_gain: Array | None = None,
+    ) -> tuple[Array, LayerCache]:
+        plan, config, rows, (whole, first_page) = self._plan, self._config, self._rows, cache
+        # Or XLA folds the reshape into the product, and copies the layer's weights to do so.
+        heads = lax.optimization_barrier(qkv).reshape(len(qkv), -1, config.head_size)
+        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
+        q, k = self._turn(q, q_gain), self._turn(k, k_gain)
+        whole = write(whole, first_page + rows.blocks, rows.positions % plan.block_size, k, v)
+        out = attention.attend(plan, q, whole, self._segments, first_page, scale, window)
+        return out.reshape(len(qkv), -1), LayerCache(whole, first_page)
+
+    def expand(
+        self, x: Array, weight: Array, bias: Array | None, activation: Activation, gated: bool
+    ) -> Array:
+        wide = self.linear(x, weight, bias)
+        if not gated:
+            return _ACTIVATIONS[activation](wide)
+        gate, up = jnp.split(wide, 2, axis=1)
+        return _ACTIVATIONS[activation](gate) * up
+
+    def project(self, x: Array, weight: Array, bias: Array | None, residual: Array) -> Array:
+        y = residual + lax.psum(self.linear(x, weight), RANKS)
+        return y if bias is None else y + bias
+
+    def _turn(self, x: Array, gain: Array | None) -> Array:
+        if gain is not None:
+            x = self.norm(x, gain)
+        if self._config.rotary is None:
+            return x
+        (a, b), cos, sin = jnp.split(x, 2, axis=-1), self._cos, self._sin
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

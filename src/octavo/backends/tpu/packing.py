@@ -1,0 +1,135 @@
+"""Pads a batch into the arrays of a step, and reads the results back."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.sizes import round_up
+from octavo.backends.tpu.attention import Segments
+from octavo.backends.tpu.layout import LANES, Bucket
+from octavo.backends.tpu.ops import Rows
+from octavo.backends.tpu.sampling import DRAW, EDITS_AT_ONCE, TOP, Edits, Picks, Results, Turn
+from octavo.spec.batch import NO_TOKEN, NULL_BLOCK, Batch, Draw, Pick, Picked
+from octavo.spec.plan import Plan
+
+Edited = tuple[Pick, np.ndarray]  # with a row of token, bias, repetition, penalty for each edit
+
+_NO_EDITS = np.empty((0, 4))
+_FLOAT32 = np.finfo(np.float32)
+
+
+def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segments]:
+    size = plan.block_size
+    tokens, positions = np.zeros((2, bucket.tokens), np.int32)
+    starts, lengths = np.zeros((2, bucket.requests), np.int32)
+    table = np.full((bucket.requests, -(-plan.max_model_len // size)), NULL_BLOCK, np.int32)
+    for index, (start, length, blocks) in enumerate(batch.segments):
+        starts[index], lengths[index] = start, length
+        table[index, : len(blocks)] = blocks
+    bounds = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
+    count, owners = len(batch.tokens), np.repeat(np.arange(bucket.requests), lengths)
+    tokens[:count] = batch.tokens
+    positions[:count] = np.arange(count) + (starts - bounds[:-1])[owners]
+    written = np.full(bucket.tokens, NULL_BLOCK, np.int32)
+    written[:count] = table[owners, positions[:count] // size]
+    return Rows(tokens, positions, written), Segments(bounds, starts, table.ravel())
+
+
+def split_turns(
+    picks: Sequence[Pick], first: int, later: int, vocab: int
+) -> Iterator[list[Edited]]:
+    """At least one turn. Each has room for as many edits as a single row can have."""
+    turn: list[Edited] = []
+    rows, room = first, vocab
+    for pick in picks:
+        edits = _edits(pick.target) if isinstance(pick.target, Draw) else _NO_EDITS
+        if len(turn) == rows or len(edits) > room:
+            yield turn
+            turn, rows, room = [], later, vocab
+        turn.append((pick, edits))
+        room -= len(edits)
+    yield turn
+
+
+def _edits(draw: Draw) -> np.ndarray:
+    if not draw.bias and draw.penalties is None:
+        return _NO_EDITS
+    repetition, presence, frequency, tokens, prompt_length = draw.penalties or (1, 0, 0, [], 0)
+    answer = Counter(tokens[prompt_length:])
+    seen = list(set(tokens) if repetition != 1 else answer)
+    bias = np.array(draw.bias, float).reshape(-1, 2)
+    ids = np.union1d(seen, bias[:, 0])
+    edits = np.tile([0.0, 0.0, 1.0, 0.0], (len(ids), 1))
+    edits[:, 0] = ids
+    np.add.at(edits[:, 1], ids.searchsorted(bias[:, 0]), bias[:, 1])
+    edits[ids.searchsorted(seen), 2] = _normal(repetition)
+    edits[ids.searchsorted(list(answer)), 3] = presence + frequency * np.array([*answer.values()])
+    return edits
+
+
+def _normal(x: float) -> float:
+    """A positive number that float32 holds, as it does its reciprocal."""
+    return min(max(x, float(_FLOAT32.tiny)), 1 / float(_FLOAT32.tiny))
+
+
+def blank_turn(rows: int, vocab: int) -> Turn:
+    banned = np.zeros((rows, round_up(-(-vocab // 32), LANES)), np.int32)
+    return Turn(_pack_picks([], rows), banned, _pack_edits([], rows, vocab))
+
+
+def pack_turn(turn: list[Edited], blank: Turn, vocab: int) -> Turn:
+    """The large arrays are `blank`'s unless a pick needs them, so those can stay on the device."""
+    rows, width = blank.banned.shape
+    picks = [pick for pick, _ in turn]
+    masks = {
+        row: pick.target.allowed
+        for row, pick in enumerate(picks)
+        if isinstance(pick.target, Draw) and pick.target.allowed is not None
+    }
+    banned = np.zeros((rows, width), np.int32) if masks else blank.banned
+    for row, mask in masks.items():
+        bits = np.unpackbits(~np.frombuffer(mask, np.uint8), count=32 * width, bitorder="little")
+        banned[row] = np.packbits(bits.reshape(32, width).T.ravel(), bitorder="little").view("<i4")
+    edited = any(len(edits) for _, edits in turn)
+    edits = _pack_edits(turn, rows, vocab) if edited else blank.edits
+    return Turn(_pack_picks(picks, rows), banned, edits)
+
+
+def _pack_picks(picks: list[Pick], rows: int) -> Picks:
+    whole = np.tile(np.array([0, 0, -1, 0], np.int32), (rows, 1))
+    real = np.tile(np.array([0, 0, 1, 0], np.float32), (rows, 1))
+    for index, (row, target, logprobs) in enumerate(picks):
+        draw, token = (target, DRAW) if isinstance(target, Draw) else (Draw(), target)
+        whole[index] = row, token, -1 if logprobs is None else logprobs, draw.top_k
+        temperature = draw.temperature and _normal(draw.temperature)
+        real[index] = temperature, draw.min_p, draw.top_p, draw.uniform
+    return Picks(*whole.T, *real.T)
+
+
+def _pack_edits(turn: list[Edited], rows: int, vocab: int) -> Edits:
+    capacity = round_up(vocab, EDITS_AT_ONCE)
+    places, values = np.zeros((2, capacity), np.int32), np.ones((3, capacity), np.float32)
+    places[0], start = rows, 0
+    for row, (_, edits) in enumerate(turn):
+        part = slice(start, start := start + len(edits))
+        places[0, part], places[1, part], values[:, part] = row, edits[:, 0], edits[:, 1:].T
+    return Edits(*places, *values)
+
+
+def unpack(counts: list[int | None], results: Results, logits: Any) -> Iterator[Picked]:
+    """`counts` is each pick's `logprobs`. The logits leave the device only for more than `TOP`."""
+    tokens, logprobs, ranks = (each.tolist() for each in results[:3])
+    for row, count in enumerate(counts):
+        if count is None or tokens[row] == NO_TOKEN:
+            yield Picked(tokens[row], 0.0, 0, [])
+            continue
+        ids, scores = results.top_tokens[row, :count], results.top_logprobs[row, :count]
+        if count > TOP:
+            whole = np.asarray(logits)[row]
+            rest = np.argsort(-whole, kind="stable")[TOP:count]
+            ids = np.append(ids, rest)
+            scores = np.append(scores, whole[rest] - results.normalizer[row])
+        top = list(zip(ids.tolist(), scores.tolist(), strict=True))
+        yield Picked(tokens[row], logprobs[row], ranks[row], top)
