@@ -1,0 +1,123 @@
+"""Pages, tiles and buckets, and what is refused. Nothing here compiles."""
+
+import json
+import re
+import sys
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FORMATS
+from tpu.rig import LLAMA_8B, TPUS, heads, plan_for, python
+
+from octavo import LLM
+from octavo.backends.tpu import backend, layout
+from octavo.cli.main import main
+from octavo.spec.errors import OctavoError
+from octavo.spec.plan import Compiled
+
+
+@pytest.fixture
+def llama(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 2}))
+    return tmp_path
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3, 8])
+@pytest.mark.parametrize("size", [64, 128, 192, 256])
+def test_the_cache_is_not_padded_for_any_number_of_heads(kv_heads, size):
+    plan = plan_for("tpu-v6e", heads(kv_heads, kv_heads, size), kv_cache_dtype="fp8")
+    assert plan.block_bytes == plan.block_size * 2 * kv_heads * size
+
+
+@given(
+    st.sampled_from(TPUS),
+    st.sampled_from(FORMATS),
+    st.tuples(st.integers(1, 16), st.integers(1, 40), st.integers(32, 128)),
+)
+def test_tiles_are_found_for_any_heads_and_do_not_depend_on_the_length(chip, name, shape):
+    group, kv_heads, half = shape
+    settings, flags = heads(group * kv_heads, kv_heads, 2 * half), {"kv_cache_dtype": name}
+    short, long = (
+        plan_for(chip, settings, max_model_len=n, block_size=256, **flags) for n in (300, 65536)
+    )
+    assert short.tiles == long.tiles
+    assert kv_heads % long.tiles.heads == 0
+    assert long.tiles.limit_bytes < long.device.on_chip_bytes
+
+
+@given(st.integers(1, 9000), st.integers(1, 600))
+def test_every_step_has_a_bucket_that_is_whole_tiles(tokens, seqs):
+    plan = plan_for("tpu-v5p", max_num_batched_tokens=tokens, max_num_seqs=seqs)
+    buckets = layout.buckets(plan)
+    assert buckets[-1].tokens >= tokens
+    assert buckets[-1].requests == plan.max_num_seqs
+    assert all(each.tokens % min(plan.tiles.queries, each.tokens) == 0 for each in buckets)
+    assert plan.max_num_seqs * plan.max_model_len // plan.block_size * 4 < 2**20
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("plan --device tpu-v6e --block-size 16", "--block-size 256 or --max-num-seqs 27 or"),
+        ("plan --device tpu-v6e --block-size 48", "power of two from 16 on a TPU. Pass 64"),
+        ("plan --device tpu-v4 --block-size 4096", "vector memory"),
+        ("plan --device tpu-v6e --kv-cache-dtype fp8_5m2", "did you mean fp8_e5m2"),
+        ("plan --device h100 --compile", "--compile is for TPUs"),
+        ("plan --device tpu-v6e -pp 2 --compile", "pipeline parallelism"),
+        ("serve --port 0 --interpret", "such as --device tpu-v6e"),
+        ("serve --port 0 --device tpu-v6e", "add --interpret"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_mend(llama, capsys, flags, words):
+    command, *rest = flags.split()
+    assert main([command, str(llama), *rest]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("jax", "words"),
+    [(None, "cannot be imported"), (SimpleNamespace(__version__="0.4.38"), "0.4.38 is installed")],
+)
+def test_a_missing_or_old_jax_is_named_before_weights_are_sought(llama, monkeypatch, jax, words):
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    with pytest.raises(OctavoError, match=rf'needs jax 0.10.2 .*{words}.*pip install .*"octavo\['):
+        LLM(llama, device="tpu-v6e", interpret=True, skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize("start", [backend.create, backend.compile_absent])
+@pytest.mark.parametrize("version", [None, "0.0.9"])
+def test_a_missing_or_old_libtpu_is_named(monkeypatch, start, version):
+    def installed(package):
+        if version is None:
+            raise metadata.PackageNotFoundError(package)
+        return version
+
+    monkeypatch.setattr(metadata, "version", installed)
+    with pytest.raises(OctavoError, match=rf"needs libtpu 0.0.42 .*{version or 'not inst'}.*pip"):
+        start(plan_for("tpu-v6e"))
+
+
+def test_the_compilers_figures_stand_beside_the_plans(llama, monkeypatch, capsys):
+    figures = Compiled("a step", 3 * 2**20, 48 * 2**20, 5 * 2**30, 0, 0)
+    monkeypatch.setattr("octavo.cli.plan.compile_absent", lambda plan: [figures])
+    assert main(["plan", str(llama), "--device", "tpu-v6e", "--compile"]) == 0
+    text = capsys.readouterr().out
+    peak = re.search(r"Peak +(.*)", text)[1]
+    assert re.search(rf"a step +3 MiB of 48 MiB +5.00 GiB of {peak}\n", text)
+
+
+def test_a_chip_that_jax_cannot_use_is_refused():
+    with pytest.raises(OctavoError, match="JAX cannot use the TPU"):
+        backend.create(plan_for("tpu-v6e"))  # JAX_PLATFORMS is cpu, so libtpu is not loaded
+
+
+def test_planning_for_the_server_does_not_import_jax(llama):
+    code = (
+        "import sys, octavo.cli.serve, octavo.cli.plan, octavo.engine.start as start;"
+        "start.prepare(start.EngineOptions(sys.argv[1], device='tpu-v6e', interpret=True));"
+        "print('jax' in sys.modules)"
+    )
+    assert python("-c", code, llama).stdout == "False\n"
