@@ -109,6 +109,14 @@ def test_the_compilers_figures_stand_beside_the_plans(llama, monkeypatch, capsys
     assert re.search(rf"a step +3 MiB of 48 MiB +5.00 GiB of {peak}\n", text)
 
 
+def test_more_ranks_than_devices_are_refused():
+    import jax
+
+    count = len(jax.devices())  # which fixes their number
+    with pytest.raises(OctavoError, match=f"has {count} devices. Set JAX_NUM_CPU_DEVICES=16"):
+        backend.create(plan_for("tpu-v6e", tensor_parallel_size=16, interpret=True))
+
+
 def test_a_chip_that_jax_cannot_use_is_refused():
     with pytest.raises(OctavoError, match="JAX cannot use the TPU"):
         backend.create(plan_for("tpu-v6e"))  # JAX_PLATFORMS is cpu, so libtpu is not loaded

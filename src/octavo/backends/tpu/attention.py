@@ -161,12 +161,12 @@ class _Program:
         first, end = self.firsts[self.tile], self.ends[self.tile]
 
         @pl.when(first < end)
-        def _() -> None:
+        def fetch_first() -> None:
             span = self.span(first)
             self.fetch(span, self.first_chunk(span), 0, wait=False)
 
         @pl.loop(0, sums.shape[0])
-        def _(head: Array) -> None:
+        def clear(head: Array) -> None:
             highest[head] = jnp.full(highest.shape[1:], _LOWEST)
             totals[head] = jnp.zeros(totals.shape[1:])
             sums[head] = jnp.zeros(sums.shape[1:])
@@ -174,7 +174,7 @@ class _Program:
         lax.fori_loop(first, end, functools.partial(self.walk, end), 0)
 
         @pl.loop(0, sums.shape[0])
-        def _(head: Array) -> None:
+        def finish(head: Array) -> None:
             total = totals[head][:, :1]
             self.out[head] = (sums[head] / jnp.where(total == 0, 1, total)).astype(self.out.dtype)
 
@@ -190,7 +190,7 @@ class _Program:
             more = chunk + 1 < chunks
 
             @pl.when(more | (segment + 1 < end))
-            def _() -> None:
+            def fetch_next() -> None:
                 ahead = _Span(*map(functools.partial(jnp.where, more), span, following))
                 at = jnp.where(more, chunk + 1, self.first_chunk(following))
                 self.fetch(ahead, at, 1 - slot, wait=False)
@@ -225,7 +225,7 @@ class _Program:
         lanes = pl.ds(pl.multiple_of(self.first_head * self.head_lanes, LANES), width)
 
         @pl.loop(0, jnp.minimum(pl.cdiv(span.stop, page) - chunk * pages, pages))
-        def _(index: Array) -> None:
+        def copy_page(index: Array) -> None:
             source = self.first_page[0] + table[entry + index]
             keys = pl.ds(pl.multiple_of(index * page, page), page)
             pairs = [(self.cache.codes.at[source, :, lanes], buffers.codes.at[slot, keys])]
@@ -260,7 +260,7 @@ class _Program:
             return jnp.where(_iota((1, self.keys), 1) < filled, jnp.concatenate(pieces, axis=1), 0)
 
         @pl.loop(0, sums.shape[0])
-        def _(head: Array) -> None:
+        def add_head(head: Array) -> None:
             # Positions count in rows from the span's first, which spares a vector division.
             query = _iota((count, 1), 0) + (row - span.token * group)
             key = (_iota((1, self.keys), 1) + (chunk * self.keys - span.start)) * group

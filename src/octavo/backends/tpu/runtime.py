@@ -35,25 +35,22 @@ def present_devices(plan: Plan) -> list[Any]:
             f"JAX cannot use the TPU ({first_line(error)}). End any other program that holds it, "
             "and check that JAX_PLATFORMS is unset."
         ) from None
-    if len(devices) < plan.ranks:
-        raise OctavoError(
-            f"--tensor-parallel-size is {plan.ranks}, but this machine has {len(devices)} TPU "
-            f"devices. Pass {len(devices)} or less."
-        )
-    return list(devices[: plan.ranks])
+    return _take(devices, plan.ranks, f"Pass {len(devices)} or less")
 
 
 def virtual_devices(plan: Plan) -> list[Any]:
     jax = _import_offline(with_libtpu=False)
     with contextlib.suppress(RuntimeError):  # JAX is running already
         jax.config.update("jax_num_cpu_devices", max(plan.ranks, _VIRTUAL_DEVICES))
-    devices = jax.devices("cpu")
-    if len(devices) < plan.ranks:
+    return _take(jax.devices("cpu"), plan.ranks, f"Set JAX_NUM_CPU_DEVICES={plan.ranks}")
+
+
+def _take(devices: list[Any], ranks: int, mend: str) -> list[Any]:
+    if len(devices) < ranks:
         raise OctavoError(
-            f"--interpret needs {plan.ranks} virtual devices, and JAX has already started with "
-            f"{len(devices)}. Set JAX_NUM_CPU_DEVICES={plan.ranks}."
+            f"--tensor-parallel-size is {ranks}, but JAX has {len(devices)} devices. {mend}."
         )
-    return list(devices[: plan.ranks])
+    return devices[:ranks]
 
 
 def absent_devices(plan: Plan) -> list[Any]:
