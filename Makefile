@@ -5,7 +5,7 @@ NATIVE = $(wildcard src/octavo/backends/cpu/native/*)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why do leaves change colour in autumn?
 
-.PHONY: run test lint format sanitize serve soak served harness
+.PHONY: run test test-tpu lint format sanitize serve soak served harness
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
@@ -15,6 +15,10 @@ serve: $(VENV)/.octavo
 
 test: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pytest -q
+
+# Every chip, format and length. It needs no TPU.
+test-tpu: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/pytest -q tests/tpu -m ""
 
 lint: $(VENV)/.octavo $(VENV)/.group-lint
 	$(BIN)/ruff check .
