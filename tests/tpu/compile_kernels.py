@@ -37,7 +37,9 @@ def compile_kernel(tiles=None, window=None, **flags):
         found = figures.measure("kernel", lowered.compile())._asdict()
     except jax.errors.JaxRuntimeError as error:
         return {"error": str(error)}
-    bound = layout.vmem_bytes(config, plan.kv_format.layers[0].k, plan.block_size, plan.tiles)
+    bound = layout.vmem_bytes(
+        config, plan.kv_format.layers[0].k, plan.block_size, plan.tiles, plan.device
+    )
     return found | {"bound_bytes": bound, "cache_bytes": plan.cache_bytes}
 
 

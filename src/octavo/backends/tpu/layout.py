@@ -110,7 +110,7 @@ def tiles(config: ModelConfig, encoding: Encoding, block_size: int, device: Devi
     """The largest that fit vector memory. The length of the context plays no part."""
     limit = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM)
     for each in _candidates(config, block_size, limit):
-        if (needed := vmem_bytes(config, encoding, block_size, each)) <= limit:
+        if (needed := vmem_bytes(config, encoding, block_size, each, device)) <= limit:
             return each
     mend = "Pass --device reference"
     if block_size > LANES:
@@ -130,7 +130,9 @@ def _candidates(config: ModelConfig, block_size: int, limit: int) -> Iterator[Ti
                 yield Tiles(queries, max(side // block_size, 1), heads, limit)
 
 
-def vmem_bytes(config: ModelConfig, encoding: Encoding, block_size: int, tiles: Tiles) -> int:
+def vmem_bytes(
+    config: ModelConfig, encoding: Encoding, block_size: int, tiles: Tiles, device: Device
+) -> int:
     """A bound on what the kernel takes: its buffers, and the values that spill from registers."""
     rows, keys = tiles.queries * config.heads // config.kv_heads, tiles.pages * block_size
     lanes = operand_lanes(config.head_size)
@@ -138,9 +140,10 @@ def vmem_bytes(config: ModelConfig, encoding: Encoding, block_size: int, tiles: 
     scales = 8 * tiles.pages * LANES * round_up(scale_rows(config.kv_heads, block_size), 8)
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
-    return (
-        pages + scales * encoding.scaled + state + 4 * (6 * rows * keys + 8 * (rows + keys) * lanes)
-    )
+    # For a v6e, the compiler spills far more of a float32 product over wide heads.
+    scores = 32 if device.isa == "v6e" and lanes > LANES else 6
+    spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
+    return pages + scales * encoding.scaled + state + spills
 
 
 def working_bytes(
