@@ -53,7 +53,7 @@ def case(*values, quick):
 def heads(query, kv, size):
     """Settings for one layer with these heads."""
     counts = {"num_attention_heads": query, "num_key_value_heads": kv}
-    return counts | {"head_dim": size, "num_hidden_layers": 1}
+    return counts | {"head_dim": size, "num_hidden_layers": 1, "vocab_size": 1024}
 
 
 def plan_for(device, settings=None, **flags):
