@@ -140,8 +140,8 @@ def vmem_bytes(
     scales = 8 * tiles.pages * LANES * round_up(scale_rows(config.kv_heads, block_size), 8)
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
-    # For a v6e, the compiler spills far more of a float32 product over wide heads.
-    scores = 32 if device.isa == "v6e" and lanes > LANES else 6
+    # For these two, the compiler spills far more of a float32 product over wide heads.
+    scores = 32 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
     spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
     return pages + scales * encoding.scaled + state + spills
 
