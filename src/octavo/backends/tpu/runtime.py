@@ -13,7 +13,7 @@ from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.plan import Plan
 
 _OLDEST = {"jax": "0.10.2", "libtpu": "0.0.42"}
-_INSTALL = 'Run: pip install --upgrade "octavo[tpu]"'
+_INSTALL = 'Run: pip install "octavo[tpu]"'
 _VIRTUAL_DEVICES = 8  # JAX fixes their number once, and a later model may want more than this one
 
 # Without these, libtpu asks a cloud's metadata server what it runs on, and locks the chips.
