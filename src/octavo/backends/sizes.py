@@ -5,7 +5,7 @@ from typing import Protocol
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import Encoding, LayerFormat
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.model import Weight
 from octavo.spec.plan import Tiles
 
@@ -17,7 +17,7 @@ class Layout(Protocol):
         """For steps of `seqs` sequences of up to `length` tokens."""
 
     def tiles(
-        self, config: ModelConfig, encoding: Encoding, block_size: int, device: Device
+        self, config: ModelConfig, format: KVFormat, block_size: int, device: Device
     ) -> Tiles | None:
         """None where the kernels choose for themselves."""
 
@@ -47,7 +47,7 @@ def block_size(wanted: int, unit: int, where: str) -> int:
     return wanted
 
 
-def no_tiles(config: ModelConfig, encoding: Encoding, block_size: int, device: Device) -> None:
+def no_tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> None:
     return None
 
 
@@ -56,7 +56,16 @@ def plain_block_bytes(config: ModelConfig, format: LayerFormat, block_size: int)
 
 
 def plain_weights_bytes(table: list[Weight], dtype: Encoding) -> int:
-    return sum(w.rows * (w.columns * dtype.bits // 8 if w.columns else 4) for w in table)
+    return sum(plain_weight_bytes(weight, dtype) for weight in table)
+
+
+def plain_weight_bytes(weight: Weight, dtype: Encoding) -> int:
+    columns, format = weight.columns, weight.format
+    if columns is None or format is None:
+        return weight.rows * (columns * dtype.bits // 8 if columns else 4)
+    row = -(-columns * format.codes.bits // 8)
+    row += format.groups(columns) * (format.scales.bits // 8 + format.zero_points)
+    return weight.rows * row + 4 * columns * format.reordered
 
 
 def framework_working_bytes(

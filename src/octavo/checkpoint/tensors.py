@@ -8,13 +8,22 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from octavo import models
 from octavo.checkpoint.source import Source
+from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError, first_line, shown
 from octavo.spec.files import read_json
-from octavo.spec.model import Part, Weight
+from octavo.spec.model import Part, ReadWeight, Weight
 
 _INDEX = "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def open_weights(source: Source, config: ModelConfig, dummy: bool) -> ReadWeight:
+    """A reader of the whole model's `weight_table`."""
+    if dummy:
+        return Dummy()
+    return Safetensors(source, models.weight_table(config), models.family_of(config).PREFIX)
 
 
 class _Stored(NamedTuple):

@@ -15,6 +15,8 @@ _COMMANDS = {
     "chat": "talk to a running server",
     "run-batch": "answer a file in OpenAI's batch format",
     "plan": "show whether a model fits a device, and how",
+    "eval": "measure what each cache format costs a model in accuracy",
+    "calibrate": "choose the best cache formats for a number of bits",
     "devices": "list the devices that can be planned for",
     "collect-env": "print what a bug report needs",
     "bench throughput": "measure tokens a second on many requests",

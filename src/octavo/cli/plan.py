@@ -42,6 +42,4 @@ def _compile(plan: Plan) -> list[Compiled]:
             f"--compile is for TPUs, and the device is {plan.device.name}. Pass a TPU, such as "
             "--device tpu-v6e, or leave --compile out."
         )
-    if plan.cannot_run:
-        raise OctavoError(plan.cannot_run)
     return compile_absent(replace(plan, interpret=False))

@@ -2,38 +2,47 @@
 
 import time
 
+from octavo.checkpoint.scales import with_scales
 from octavo.checkpoint.source import Source
 from octavo.console import log
 from octavo.engine.engine import Engine
+from octavo.engine.probe import check_cache
 from octavo.engine.warmup import warm_up
 from octavo.planning import report
 from octavo.planning.inputs import gather
-from octavo.planning.planner import make_plan
+from octavo.planning.planner import make_plan, settle
 from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
-from octavo.workers import local
+from octavo.workers.launch import launch
 
 
 def prepare(options: EngineOptions) -> tuple[Source, Plan]:
     """Reads `config.json` alone. Options that cannot work are refused here."""
     source, inputs = gather(options)
     plan = make_plan(*inputs)
-    if plan.cannot_run:
-        raise OctavoError(plan.cannot_run)
     if options.device in CHIPS and not options.interpret:
         raise OctavoError(
             f"--device {options.device} stands for a chip that need not be here. Pass --device "
-            "tpu to run on this machine's, or add --interpret to run its kernels on the CPU."
+            f"{_present(plan)} to run on this machine's, or add --interpret to run its kernels on "
+            "the CPU."
         )
     report.log_notices(options, plan)
     return source, plan
 
 
+def _present(plan: Plan) -> str:
+    if plan.device.backend == "tpu":
+        return "tpu"
+    return "cuda" if plan.device.isa.startswith("sm_") else "rocm"
+
+
 def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     began = time.perf_counter()
-    backend = local.load(plan, source, dummy=options.load_format == "dummy")
+    backend = launch(options, plan, source)
+    plan = settle(options, with_scales(options, plan, source), backend.measure())
+    backend.allocate(plan)
     log.info(
         "Loaded %s (%s, %s) on %s in %.1f s",
         source.name,
@@ -54,6 +63,7 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     )
     if not plan.interpret:
         warm_up(plan, backend)
+        check_cache(options, source, plan, backend)
         memory = report.describe_memory(plan.device)
         log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
     return Engine(plan, backend)

@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from octavo.models import gpt2, llama
+from octavo.models.cache_scheme import wants_fp8_cache
 from octavo.models.fields import Fields
-from octavo.models.quantization import read_quantization
+from octavo.models.quantization import read_quantization, with_formats
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError, shown
-from octavo.spec.model import Family, Ops, Tensor, Weights
+from octavo.spec.model import Family, Ops, StageOps, Tensor, Weight, Weights
+from octavo.spec.rank import Rank
 
 
 class _Architecture(NamedTuple):
@@ -39,11 +41,20 @@ def read_config(raw: Mapping[str, Any], model: str) -> ModelConfig:
             f"{model} is of the architecture {shown(named[0] if named else raw.get('model_type'))}"
             f", which Octavo cannot run. Choose one of {', '.join(_ARCHITECTURES)}."
         )
-    return replace(architecture.read(name, fields), quantization=read_quantization(fields, model))
+    return replace(
+        architecture.read(name, fields),
+        quantization=read_quantization(fields, model),
+        fp8_cache=wants_fp8_cache(fields),
+    )
 
 
 def family_of(config: ModelConfig) -> Family:
     return _ARCHITECTURES[config.architecture].family
+
+
+def weight_table(config: ModelConfig) -> list[Weight]:
+    family = family_of(config)
+    return with_formats(family.weights(config), config, family.PREFIX)
 
 
 def forward(
@@ -55,3 +66,17 @@ def forward(
     for index in range(config.layers):
         x, caches[index] = family.layer(ops, config, index, weights[index], x, caches[index])
     return family.head(ops, weights[None], x)
+
+
+def forward_stage(
+    ops: StageOps, rank: Rank, weights: Mapping[int | None, Weights], caches: list[Tensor]
+) -> Tensor | None:
+    """The same for a rank's layers, with a cache for each. Only the last stage has logits."""
+    family = family_of(rank.config)
+    x = family.embed(ops, weights[None]) if rank.first else ops.receive()
+    for at, index in enumerate(rank.layers):
+        x, caches[at] = family.layer(ops, rank.config, index, weights[index], x, caches[at])
+    if rank.last:
+        return family.head(ops, weights[None], x)
+    ops.send(x)
+    return None

@@ -1,10 +1,33 @@
 """Reads how a checkpoint's weights are quantized, as far as their size depends on it."""
 
 import re
+from dataclasses import replace
 
 from octavo.models.fields import Fields
-from octavo.spec.config import Quantization
+from octavo.spec.config import ModelConfig, Quantization
 from octavo.spec.errors import OctavoError, shown
+from octavo.spec.formats import Encoding
+from octavo.spec.model import Weight, WeightFormat
+
+
+def with_formats(table: list[Weight], config: ModelConfig, prefix: str) -> list[Weight]:
+    scheme = config.quantization
+    if scheme is None:
+        return table
+    codes = Encoding.INT4 if scheme.bits <= 4 else Encoding.INT8
+    scales = Encoding.FLOAT32 if scheme.scale_bits == 32 else Encoding.FLOAT16
+
+    def format_of(weight: Weight) -> WeightFormat | None:
+        eligible = weight.layer is not None or (scheme.head and weight.name == "head")
+        modules = [prefix + part.source.removesuffix(".weight") for part in weight.parts]
+        if not eligible or not weight.columns:
+            return None
+        if any(re.match(pattern, name) for pattern in scheme.skipped for name in modules):
+            return None
+        group = min(scheme.group or weight.columns, weight.columns)
+        return WeightFormat(codes, group, scales, scheme.zero_points, scheme.reordered)
+
+    return [replace(weight, format=format_of(weight)) for weight in table]
 
 
 def read_quantization(model_fields: Fields, model: str) -> Quantization | None:

@@ -2,6 +2,7 @@
 
 import importlib
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -11,7 +12,7 @@ from octavo.planning import overheads, shards
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import Encoding, LayerFormat
+from octavo.spec.formats import Encoding, KVFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import format_bytes
 
@@ -58,13 +59,13 @@ class Budget:
         config: ModelConfig,
         device: Device,
         dtype: Encoding,
-        encoding: Encoding,
+        format: KVFormat,
     ) -> None:
         self._options, self._device, self._dtype = options, device, dtype
         module = importlib.import_module(f"octavo.backends.{device.backend}.layout")
         self._layout = layout = cast(Layout, module)
         shard = shards.shard(config, options.tensor_parallel_size)
-        self._stages = set(shards.stages(shard, options.pipeline_parallel_size, layout, dtype))
+        stages = shards.stages(shard, options.pipeline_parallel_size, layout, dtype)
         self._step_config = replace(shard, vocab_size=config.vocab_size)  # logits are gathered
         self._runtime = overheads.runtime_bytes(options, config, device)
         ranks = options.tensor_parallel_size * options.pipeline_parallel_size
@@ -73,14 +74,18 @@ class Budget:
         _, seqs = self.step_size(longest)
         try:
             self.block_size = layout.block_size(options.block_size, longest, seqs)
-            self.tiles = layout.tiles(shard, encoding, self.block_size, device)
+            self.tiles = layout.tiles(shard, format, self.block_size, device)
         except OctavoError as error:
             if options.block_size:
                 raise
             raise OctavoError(f"{options.model} does not fit: {error}") from None
-        format = LayerFormat(encoding, encoding)
-        self._layer_bytes = layout.block_bytes(shard, format, self.block_size)
-        self._block_bytes = self._layer_bytes * max(stage.layers for stage in self._stages)
+        sizes = {each: layout.block_bytes(shard, each, self.block_size) for each in format.layers}
+        # For each stage, its weights and how many of its layers have blocks of each size.
+        self._stages = [
+            (stage.weights_bytes, Counter(sizes[format.layers[i]] for i in stage.layers))
+            for stage in stages
+        ]
+        self._block_bytes = max(sum(layers.elements()) for _, layers in self._stages)
         self.limits = self._limits()
 
     def step_size(self, length: int) -> tuple[int, int]:
@@ -94,7 +99,7 @@ class Budget:
         return -(-length // self.block_size)
 
     def cache_bytes(self, blocks: int) -> int:
-        """On the rank with the most layers, and with the null block."""
+        """On the rank with the largest cache, and with the null block."""
         return (blocks + 1) * self._block_bytes
 
     def asked_blocks(self) -> int | None:
@@ -129,7 +134,7 @@ class Budget:
         return last_true(fits, 1, ceiling)
 
     def usages(self, blocks: int, length: int) -> list[Usage]:
-        """An item for each kind of stage."""
+        """An item for each stage."""
         return self._usages(blocks, self._step_bytes(length))
 
     def _step_bytes(self, length: int) -> int:
@@ -139,13 +144,14 @@ class Budget:
         return size + device.is_host * overheads.scores_bytes(self._options, tokens)
 
     def _usages(self, blocks: int, step: int) -> list[Usage]:
-        layer = (blocks + 1) * self._layer_bytes
-        rounding = self._layout.resident_bytes(layer) - layer
         step += self._device.is_host * overheads.bookkeeping_bytes(blocks, self.block_size)
-        return [
-            Usage(weights, layers * layer, step + layers * rounding, self._runtime)
-            for layers, weights in sorted(self._stages)
-        ]
+        usages = []
+        for weights, layers in self._stages:
+            sizes = [((blocks + 1) * size, count) for size, count in layers.items()]
+            cache = sum(size * count for size, count in sizes)
+            resident = sum(self._layout.resident_bytes(size) * count for size, count in sizes)
+            usages.append(Usage(weights, cache, step + resident - cache, self._runtime))
+        return usages
 
     def _limits(self) -> list[Limit]:
         device, share = self._device, self._options.gpu_memory_utilization

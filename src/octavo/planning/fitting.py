@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from octavo.planning import formats
+from octavo.planning import formats, weights
 from octavo.planning.budget import Budget, last_true
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import KVFormat
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 
@@ -18,24 +17,22 @@ _LABELS = {"working": "working space"}
 class NoRoomError(OctavoError):
     """The setup does not fit. `length` is the shortest sequence that it would have to hold."""
 
-    def __init__(self, message: str, budget: Budget, length: int, cannot_run: str | None) -> None:
+    def __init__(self, message: str, budget: Budget, length: int) -> None:
         super().__init__(message)
         self.budget = budget
         self.length = length
-        self.cannot_run = cannot_run
 
 
 def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
-    if options.interpret and device.backend != "tpu":
+    if options.interpret and device.is_host:
         raise OctavoError(
-            f"--interpret runs a TPU's kernels on the CPU, and the device is {device.name}. "
-            "Pass a TPU, such as --device tpu-v6e, or leave --interpret out."
+            f"--interpret runs a chip's kernels on the CPU, and the device is {device.name}. "
+            "Pass one, such as --device h100 or tpu-v6e, or leave --interpret out."
         )
-    config = replace(config, quantization=formats.quantization(options, config))
-    dtype = formats.weights_dtype(options.dtype, config, device)
-    cache = formats.cache_encoding(options.kv_cache_dtype, dtype, device)
-    budget = Budget(options, config, device, dtype, cache.encoding)
-    cannot_run = _cannot_run(options, config, device)
+    config = replace(config, quantization=weights.quantization(options, config))
+    dtype = weights.weights_dtype(options.dtype, config, device)
+    cache = formats.cache_format(options, config, dtype, device)
+    budget = Budget(options, config, device, dtype, cache.format)
 
     def holds(length: int) -> bool:
         return budget.blocks(length) >= budget.blocks_for(length)
@@ -47,7 +44,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         length = last_true(holds, least, wanted)
         if length < least:
             problem = f"{options.model} does not fit: {_shortfall(options, budget, least)}."
-            raise NoRoomError(problem, budget, least, cannot_run)
+            raise NoRoomError(problem, budget, least)
 
     blocks, warnings = budget.blocks(length), cache.warnings
     if length < wanted and options.max_model_len is None:
@@ -61,7 +58,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         config=config,
         device=device,
         dtype=dtype,
-        kv_format=KVFormat.uniform(cache.encoding, config.layers),
+        kv_format=cache.format,
         kv_reason=cache.reason,
         block_size=budget.block_size,
         blocks=blocks,
@@ -80,7 +77,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         warnings=warnings,
         tiles=budget.tiles,
         interpret=options.interpret,
-        cannot_run=cannot_run,
+        eager=options.enforce_eager,
     )
 
 
@@ -122,29 +119,3 @@ def _shortfall(options: EngineOptions, budget: Budget, length: int) -> str:
         f"It needs {format_bytes(limit.size + excess)} ({', '.join(parts)}).\n"
         f"It may take {format_bytes(limit.size)}: {limit.name}"
     )
-
-
-def _cannot_run(options: EngineOptions, config: ModelConfig, device: Device) -> str | None:
-    """What can be sized and has no code to run it."""
-    lacking = []
-    if device.backend == "gpu":
-        lacking.append((f"a GPU ({device.name})", "pass --device cpu"))
-    if options.tensor_parallel_size > 1 and device.backend != "tpu":
-        lacking.append(("tensor parallelism off a TPU", "leave out --tensor-parallel-size"))
-    if options.pipeline_parallel_size > 1:
-        lacking.append(("pipeline parallelism", "leave out --pipeline-parallel-size"))
-    if config.quantization:
-        mend = "use the model's 16-bit checkpoint"
-        mend += " without --quantization" if options.quantization else ""
-        lacking.append((f"quantized weights ({config.quantization.method})", mend))
-    if not lacking:
-        return None
-    features, mends = zip(*lacking, strict=True)
-    return (
-        f"This release of Octavo can plan but cannot run {_listed(features)}.\n"
-        f"To run a model, {_listed(mends)}."
-    )
-
-
-def _listed(items: tuple[str, ...]) -> str:
-    return " and ".join(filter(None, (", ".join(items[:-1]), items[-1])))

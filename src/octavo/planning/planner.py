@@ -20,6 +20,9 @@ def make_plan(options: EngineOptions, config: ModelConfig, device: Device) -> Pl
             lines += (f"  {mend}" for mend in mends)
         else:
             lines.append("No setting was found that fits. Use a smaller model, or more memory.")
-        if failure.cannot_run:
-            lines.append(failure.cannot_run)
         raise OctavoError("\n".join(lines)) from None
+
+
+def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
+    """The plan with the block count that a back end's measurement leaves room for."""
+    return plan

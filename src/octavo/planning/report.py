@@ -22,7 +22,8 @@ _PARTS = (  # the key, its label and its mark in the bar
 
 
 def log_notices(options: EngineOptions, plan: Plan) -> None:
-    if ignored := options.without_effect():
+    ignored = ["--enforce-eager"] * (plan.eager and plan.device.backend != "gpu")
+    if ignored := ignored + options.without_effect():
         log.info("Without effect here: %s", ", ".join(ignored))
     for warning in plan.warnings:
         log.warning("%s", warning)
@@ -69,7 +70,6 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "estimates": ["weights_bytes"] * bool(scheme) + ["working_bytes", "runtime_bytes"],
         "formats": _formats(inputs, plan),
         "warnings": list(plan.warnings),
-        "cannot_run": plan.cannot_run,
     }
 
 
@@ -105,7 +105,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         lines.append(f"{mark} {name:14}{tokens:13,}  {room}")
     if "compiled" in summary:
         lines += ["", *_compiled(plan, summary["compiled"])]
-    return "\n".join([*lines, "", plan.cannot_run] if plan.cannot_run else lines)
+    return "\n".join(lines)
 
 
 def _tiles(plan: Plan) -> list[str]:

@@ -1,13 +1,11 @@
 """Cuts a model into ranks, and sizes the weights of each."""
 
-import re
-from dataclasses import replace
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from octavo import models
 from octavo.backends.sizes import Layout
-from octavo.spec.config import ModelConfig, Quantization
+from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding
 from octavo.spec.model import Weight
@@ -17,7 +15,7 @@ from octavo.spec.options import MOST_RANKS
 class Stage(NamedTuple):
     """What each rank of a pipeline stage holds."""
 
-    layers: int
+    layers: range
     weights_bytes: int
 
 
@@ -45,7 +43,7 @@ def stages(config: ModelConfig, count: int, layout: Layout, dtype: Encoding) -> 
             f"--pipeline-parallel-size {count} is more than this model's {config.layers} layers. "
             f"Pass {config.layers} or less."
         )
-    table = models.family_of(config).weights(config)
+    table = models.weight_table(config)
     # Spare layers go to the stages before the last, which has the head.
     least, spare = divmod(config.layers, count)
     depths = [least + (count - 1 - spare <= stage < count - 1) for stage in range(count)]
@@ -56,35 +54,10 @@ def stages(config: ModelConfig, count: int, layout: Layout, dtype: Encoding) -> 
     if config.tied and count > 1:
         held[-1].append(table[0])
     return [
-        Stage(depth, _weights_bytes(config, weights, layout, dtype))
-        for depth, weights in zip(depths, held, strict=True)
+        Stage(range(stop - depth, stop), layout.weights_bytes(weights, dtype))
+        for depth, stop, weights in zip(depths, accumulate(depths), held, strict=True)
     ]
 
 
 def _outside(weight: Weight) -> bool:
     return weight.layer is None
-
-
-def _weights_bytes(
-    config: ModelConfig, table: list[Weight], layout: Layout, dtype: Encoding
-) -> int:
-    scheme = config.quantization
-    if scheme is None:
-        return layout.weights_bytes(table, dtype)
-    prefix, plain, packed = models.family_of(config).PREFIX, [], 0
-    for weight in table:
-        eligible = weight.layer is not None or (scheme.head and weight.name == "head")
-        for part in weight.parts:
-            module = prefix + part.source.removesuffix(".weight")
-            if eligible and weight.columns and not any(re.match(p, module) for p in scheme.skipped):
-                packed += _packed_bytes(scheme, part.rows, weight.columns)
-            else:
-                plain.append(replace(weight, parts=(part,)))
-    return packed + layout.weights_bytes(plain, dtype)
-
-
-def _packed_bytes(scheme: Quantization, rows: int, columns: int) -> int:
-    scales = -(-rows // (scheme.group_rows or rows)) * -(-columns // (scheme.group or columns))
-    bits = rows * columns * scheme.bits + 32 * columns * scheme.reordered
-    bits += scales * (scheme.scale_bits + scheme.bits * scheme.zero_points)
-    return -(-bits // 8)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from octavo.spec.formats import KVFormat
+from octavo.spec.plan import Plan
 
 NULL_BLOCK = 0  # never handed out: it takes the writes of padding
 NO_TOKEN = -1  # drawn from logits that are not finite or that allow nothing
+INSPECTED_TOKENS = 64  # the most in a batch that is inspected
 
 
 class Segment(NamedTuple):
@@ -64,6 +66,18 @@ class Batch:
     tokens: list[int] = field(default_factory=list)  # a row each, segment after segment
     segments: list[Segment] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
+    # Only if the back end overlaps: (row, index) takes its token from that pick of the step that
+    # was submitted last, whose handle may not have been called yet. NO_TOKEN counts as token 0.
+    carried: list[tuple[int, int]] = field(default_factory=list)
+
+
+class Inspection(NamedTuple):
+    """NumPy arrays of float32."""
+
+    logits: Any  # [picks, vocabulary]
+    # If asked for, an item for each layer: [tokens, heads + 2 * kv_heads, head_size] holds Q, K
+    # and V after QK norm and rotary embedding, before any scale, Hadamard transform or rounding.
+    heads: list[Any]
 
 
 class CacheReport(NamedTuple):
@@ -75,12 +89,26 @@ class CacheReport(NamedTuple):
 
 
 class Backend(Protocol):
+    """A back end's module has `create(plan, rank)`, whose result also has `load(table, read)`."""
+
     description: str  # what runs the model, for the log
+    overlaps: bool  # whether to submit a step while the one before it runs
+
+    def measure(self) -> int | None:
+        """Before `allocate`: all that the worst step takes of the device beside the weights and
+        the cache. None where the plan needs no measurement."""
+
+    def allocate(self, plan: Plan) -> None:
+        """Makes an empty cache, in place of any other. The plan may differ from the one that the
+        back end was created with in its cache's format, scales and size."""
 
     def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
         """Starts a step. The handle waits for it, and returns an item for each pick.
 
         The batch's lists may change once this returns. Steps run in the order of submission.
         """
+
+    def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
+        """Runs a small step at once, and shows its insides. The picks' targets are not used."""
 
     def cache_report(self) -> CacheReport: ...

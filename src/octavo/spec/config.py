@@ -59,6 +59,7 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     quantization: Quantization | None = None
+    fp8_cache: bool = False  # the checkpoint was made for an FP8 cache, which `auto` then is
 
     @property
     def qkv_size(self) -> int:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 from octavo.spec import values
 
+GROUP = 32  # values that share a scale in a 4-bit cache; a head's last group takes the rest too
+INT4_DIVISORS = (6.9, 7.2, 7.5, 7.8, 8.1, 8.4, 8.7, 9.0)  # the stretches that its search tries
+
 
 class Encoding(Enum):
-    """How one number is stored."""
+    """How one number is stored. `backends/reference/cache.py` defines each for a cache."""
 
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
@@ -16,25 +19,48 @@ class Encoding(Enum):
     E4M3 = "fp8_e4m3"
     E4M3FNUZ = "fp8_e4m3fnuz"  # AMD MI300's: `fp8` stands for it there, and no flag names it
     E5M2 = "fp8_e5m2"
+    SCALED_E4M3 = "fp8_per_token_head"
     INT8 = "int8"
+    INT4 = "int4"
 
     @property
     def bits(self) -> int:
-        return {Encoding.FLOAT32: 32, Encoding.BFLOAT16: 16, Encoding.FLOAT16: 16}.get(self, 8)
+        return {"float32": 32, "bfloat16": 16, "float16": 16, "int4": 4}.get(self.value, 8)
 
     @property
     def scaled(self) -> bool:
-        """Whether each token's head vector comes with a float32 scale."""
-        return self is Encoding.INT8
+        """Whether each token's head vector comes with bfloat16 scales."""
+        return self in (Encoding.SCALED_E4M3, Encoding.INT8, Encoding.INT4)
+
+    @property
+    def static(self) -> bool:
+        """Whether a checkpoint's scales apply."""
+        return self.bits == 8 and not self.scaled
+
+    @property
+    def rotated(self) -> bool:
+        """Whether a head vector is stored after a Hadamard transform, which spreads outliers."""
+        return self in (Encoding.INT8, Encoding.INT4)
+
+    def groups(self, size: int) -> int:
+        """How many scales a head vector has."""
+        return max(size // GROUP, 1) if self is Encoding.INT4 else int(self.scaled)
 
     def vector_bytes(self, size: int) -> int:
-        """Bytes for one head vector, with its scale."""
-        return size * self.bits // 8 + 4 * self.scaled
+        """Bytes for one head vector, with its scales."""
+        return -(-size * self.bits // 8) + 2 * self.groups(size)
 
 
 class LayerFormat(NamedTuple):
     k: Encoding
     v: Encoding
+
+
+class LayerScales(NamedTuple):
+    """For each KV head, what its values are divided by before they are stored."""
+
+    k: tuple[float, ...]
+    v: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -56,7 +82,9 @@ parse_dtype = values.choice(
 )
 
 CACHE_DTYPES = tuple(each.value for each in Encoding if each is not Encoding.E4M3FNUZ)
-_cache_dtype = values.choice(["auto", "fp8", *CACHE_DTYPES], int8_per_token_head="int8")
+_cache_dtype = values.choice(
+    ["auto", "fp8", *CACHE_DTYPES], int8_per_token_head="int8", int4_per_token_head="int4"
+)
 
 # A part of the name of a format that other engines have, what it is, and the nearest one here.
 _FOREIGN = (
@@ -66,14 +94,38 @@ _FOREIGN = (
     ("nvfp4", "is a 4-bit format for NVIDIA Blackwell", "int8"),
     ("turboquant", "is a codebook format of vLLM's", "int8"),
     ("ultraquant", "is a low-bit format of vLLM's", "int8"),
-    ("int4", "is a 4-bit format that Octavo does not have", "int8"),
-    ("fp8_per_token_head", "is a scaled FP8 format that Octavo does not have", "int8"),
 )
 
 
 def parse_cache_dtype(value: Any) -> str:
+    """One name, or `k=NAME,v=NAME`. A side that is left out is `auto`."""
     word = str(value).strip().lower().replace("-", "_")
+    if "=" not in word:
+        return _one_name(word)
+    pairs = [each.partition("=") for each in word.split(",")]
+    sides = {side.strip(): name for side, _, name in pairs}
+    if len(sides) < len(pairs) or not sides.keys() <= {"k", "v"}:
+        raise ValueError("takes one format, or one each for K and V, as in k=int8,v=int4")
+    k, v = (_one_name(sides.get(side, "auto").strip()) for side in "kv")
+    return k if k == v else f"k={k},v={v}"
+
+
+def cache_sides(name: str) -> tuple[str, str]:
+    """The names for K and for V in a result of `parse_cache_dtype`."""
+    k, _, v = name.removeprefix("k=").partition(",v=")
+    return k, v or k
+
+
+def parse_skip_layers(value: Any) -> tuple[int | str, ...]:
+    words = value if isinstance(value, list | tuple) else [value]
+    words = " ".join(map(str, words)).lower().replace(",", " ").replace("-w", "_w").split()
+    if not all(word.isdecimal() or word == "sliding_window" for word in words):
+        raise ValueError("takes layer numbers from 0, or sliding_window")
+    return tuple(int(word) if word.isdecimal() else word for word in words)
+
+
+def _one_name(word: str) -> str:
     for part, purpose, nearest in _FOREIGN:
         if part in word:
             raise ValueError(f"{word!r} {purpose}; the nearest format here is {nearest}")
-    return str(_cache_dtype(value))
+    return str(_cache_dtype(word))

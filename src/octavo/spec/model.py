@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from octavo.spec.config import Activation, ModelConfig
+from octavo.spec.formats import Encoding
 
 Tensor = Any  # the back end's own; models only pass it on
 Weights = Mapping[str, Tensor]
@@ -27,8 +28,34 @@ class Split(Enum):
 
 
 @dataclass(frozen=True)
+class WeightFormat:
+    """How a quantized matrix is kept. `backends/reference/weights.py` defines it."""
+
+    codes: Encoding  # INT4, INT8 or E4M3
+    group: int  # columns that share a scale in each row; the last group may be short
+    scales: Encoding  # FLOAT16, BFLOAT16 or FLOAT32
+    zero_points: bool = False  # only with integer codes
+    reordered: bool = False
+    # Each group is stored after a Hadamard transform, so inputs need the same. It then has 32, 64
+    # or 128 columns and divides the row; codes are integers, with no zero points or order.
+    rotated: bool = False
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // self.group)
+
+
+class Quantized(NamedTuple):
+    """Rows of a quantized matrix, as NumPy arrays. A weight is (code - zero) * scale."""
+
+    codes: Any  # [rows, columns]: int8, from -8 to 7 for INT4, or float8_e4m3fn
+    scales: Any  # [rows, groups], of the format's type
+    zeros: Any = None  # [rows, groups] of int8, if the format has zero points
+    order: Any = None  # [columns] of int32, if it is reordered: column j takes input order[j]
+
+
+@dataclass(frozen=True)
 class Weight:
-    """A matrix [outputs, inputs] in the model's dtype, or a float32 vector."""
+    """A matrix [outputs, inputs], quantized or in the model's dtype, or a float32 vector."""
 
     name: str
     parts: tuple[Part, ...]  # stacked along the rows
@@ -37,6 +64,7 @@ class Weight:
     transposed: bool = False  # the checkpoint holds [inputs, outputs]
     gated: bool = False  # the first half of the rows gates the second
     split: Split | None = None  # None if each rank holds all of it
+    format: WeightFormat | None = None
 
     @property
     def rows(self) -> int:
@@ -50,14 +78,16 @@ class Weight:
 
 class ReadWeight(Protocol):
     def __call__(self, weight: Weight, start: int, stop: int) -> Any:
-        """Some rows of a weight, as a NumPy array of any floating type."""
+        """Some rows of a weight, as `Quantized` if it has a format, else as a NumPy array of any
+        floating type."""
 
 
 class Ops(Protocol):
     """One step's operations, on a row for each token.
 
     A back end may reuse buffers: a result holds until the same operation is called again, and
-    `project` consumes its residual.
+    `project` consumes its residual. Among tensor-parallel ranks `embed` and `project` reduce, and
+    `logits` gathers.
     """
 
     def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -94,6 +124,16 @@ class Ops(Protocol):
         """Keeps the rows that the batch picks."""
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
+
+class StageOps(Ops, Protocol):
+    """The operations of a back end that can be a stage of a pipeline."""
+
+    def receive(self) -> Tensor:
+        """The residual stream from the stage before."""
+
+    def send(self, x: Tensor) -> None:
+        """Hands the residual stream to the next stage."""
 
 
 class Family(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
-from octavo.spec.formats import parse_cache_dtype, parse_dtype
+from octavo.spec.formats import parse_cache_dtype, parse_dtype, parse_skip_layers
 from octavo.spec.values import (
     Parser,
     anything,
@@ -31,7 +31,9 @@ def _length(value: Any) -> int:
 
 _device = choice(["auto", "cpu", "reference", "cuda", "rocm", "tpu", *CHIPS])
 _quantization = choice(
-    ["gptq", "awq", "fp8", "compressed-tensors"], gptq_marlin="gptq", awq_marlin="awq"
+    ["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors"],
+    gptq_marlin="gptq",
+    awq_marlin="awq",
 )
 
 
@@ -69,9 +71,11 @@ class EngineOptions(Flags):
     hf_overrides: dict[str, Any] | None = flag(None, json_object, "JSON laid over config.json")
     dtype: str = flag("auto", parse_dtype, "of the weights: auto, bfloat16, float16 or float32")
     device: str = flag(
-        "auto", _device, "auto, cpu, tpu or reference; to plan, also a name from `octavo devices`"
+        "auto", _device, "auto, cpu, cuda, rocm, tpu, reference, or a name from `octavo devices`"
     )
-    interpret: bool = flag(False, boolean, "run a TPU's plan and kernels on the CPU, slowly")
+    interpret: bool = flag(
+        False, boolean, "run a GPU's or TPU's plan and kernels on the CPU, slowly"
+    )
     cpu_threads: int | None = flag(None, integer(1, 1024), "default: every core that may be used")
     cpu_isa: str = flag(
         "auto",
@@ -82,8 +86,13 @@ class EngineOptions(Flags):
     kv_cache_dtype: str = flag(
         "auto",
         parse_cache_dtype,
-        "auto, float32, bfloat16, float16, fp8, fp8_e4m3, fp8_e5m2 or int8",
+        "auto, int8, int4, fp8, fp8_e4m3, fp8_e5m2, fp8_per_token_head, bfloat16, float16 or "
+        "float32; or one for each side, as in k=int8,v=int4",
     )
+    kv_cache_dtype_skip_layers: tuple[int | str, ...] = flag(
+        (), parse_skip_layers, "layers that keep the model's dtype, or sliding_window", many=True
+    )
+    kv_cache_profile: str | None = flag(None, text, "a file from `octavo calibrate`")
     max_model_len: int | None = flag(
         None, _length, "most tokens in a prompt and its answer; auto is the longest that fits"
     )
@@ -105,13 +114,17 @@ class EngineOptions(Flags):
     )
 
     tensor_parallel_size: int = flag(
-        1, integer(1, MOST_RANKS), "TPUs that share each layer; elsewhere only to plan", "-tp"
+        1, integer(1, MOST_RANKS), "ranks that share each layer", "-tp"
     )
     pipeline_parallel_size: int = flag(
-        1, integer(1, MOST_RANKS), "stages that share the layers; above 1 only to plan", "-pp"
+        1, integer(1, MOST_RANKS), "stages that share the layers", "-pp"
     )
+    distributed_executor_backend: str = flag(
+        "mp", choice(["mp", "ray"], uni="mp"), "what starts the ranks: mp (on this host) or ray"
+    )
+    enforce_eager: bool = flag(False, boolean, "use no CUDA graphs")
     quantization: str | None = flag(
-        None, _method, "gptq, awq, fp8 or compressed-tensors; only to plan", "-q"
+        None, _method, "int8, int4 or fp8 quantizes at load; default: the checkpoint's", "-q"
     )
 
     seed: int = flag(0, integer(-(2**63), 2**64 - 1), "seeds requests that bring no seed")
@@ -123,7 +136,6 @@ class EngineOptions(Flags):
         None, json_object, "JSON laid over the sampling defaults"
     )
 
-    enforce_eager: bool | None = _inert(boolean)
     trust_remote_code: bool | None = _inert(boolean)
     disable_log_requests: bool | None = _inert(boolean)
     disable_log_stats: bool | None = _inert(boolean)
@@ -133,10 +145,8 @@ class EngineOptions(Flags):
     attention_backend: Any = _inert()
     compilation_config: Any = _inert()
     tokenizer_mode: Any = _inert(choice(["auto", "hf", "slow"]))
-    distributed_executor_backend: Any = _inert(choice(["mp", "uni"]))
 
     data_parallel_size: int = _missing("data parallelism", "-dp", harmless=1)
-    kv_cache_dtype_skip_layers: None = _missing("a cache format for each layer", many=True)
     calculate_kv_scales: bool = _missing("scales fitted to traffic", harmless=False)
     enable_lora: bool = _missing("LoRA adapters", harmless=False)
     speculative_config: None = _missing("speculative decoding")

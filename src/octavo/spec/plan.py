@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device as Device
-from octavo.spec.formats import Encoding, KVFormat
+from octavo.spec.formats import Encoding, KVFormat, LayerScales
 
 
 class Tiles(NamedTuple):
@@ -50,11 +50,17 @@ class Plan:
     warnings: tuple[str, ...] = ()
     runtime_bytes: int = 0  # the interpreter and its libraries, or a device's driver
     kv_reason: str = ""  # why the cache has its format
+    kv_scales: tuple[LayerScales, ...] = ()  # the checkpoint's, once it is open: 1 unless static
+    eager: bool = False  # no CUDA graphs
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     tiles: Tiles | None = None
     interpret: bool = False  # the device's kernels run on the CPU
-    cannot_run: str | None = None  # why the engine refuses a plan that can only be sized
+
+    def scales(self, layer: int, heads: range) -> LayerScales:
+        if not self.kv_scales:
+            return LayerScales((1.0,) * len(heads), (1.0,) * len(heads))
+        return LayerScales(*(side[heads.start : heads.stop] for side in self.kv_scales[layer]))
 
     @property
     def ranks(self) -> int:

@@ -6,18 +6,18 @@ from octavo import models
 from octavo.checkpoint.source import Source
 from octavo.console import progress
 from octavo.spec.batch import Backend
-from octavo.spec.model import ReadWeight, Weight
+from octavo.spec.model import Weight
 from octavo.spec.plan import Plan
+from octavo.spec.rank import Rank
 
 
 def load(plan: Plan, source: Source, dummy: bool) -> Backend:
-    from octavo.checkpoint.tensors import Dummy, Safetensors
+    from octavo.checkpoint.tensors import open_weights
 
     # Made first, so that a back end that cannot run says so before weights are downloaded.
-    backend = importlib.import_module(f"octavo.backends.{plan.device.backend}.backend").create(plan)
-    family = models.family_of(plan.config)
-    table = family.weights(plan.config)
-    reader: ReadWeight = Dummy() if dummy else Safetensors(source, table, family.PREFIX)
+    module = importlib.import_module(f"octavo.backends.{plan.device.backend}.backend")
+    backend = module.create(plan, Rank.whole(plan))
+    table, reader = models.weight_table(plan.config), open_weights(source, plan.config, dummy)
     with progress("Loading weights", sum(w.rows * (w.columns or 1) for w in table)) as advance:
 
         def read(weight: Weight, start: int, stop: int) -> object:

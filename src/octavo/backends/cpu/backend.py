@@ -11,19 +11,29 @@ from octavo.spec.batch import Batch, CacheReport, Picked
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.model import ReadWeight, Tensor, Weight
 from octavo.spec.plan import Plan
+from octavo.spec.rank import Rank
 
 _VALUES_PER_READ = 2**21  # so that loading needs little memory beside the packed weights
 
 
 class CpuBackend:
-    def __init__(self, plan: Plan) -> None:
-        device, config = plan.device, plan.config
+    overlaps = False
+
+    def __init__(self, plan: Plan, rank: Rank) -> None:
+        device = plan.device
         isa = kernels.supported()[0] if device.isa == "auto" else device.isa
         self.description = f"the CPU ({isa}, {device.threads} threads)"
         self._plan = plan
         self._native = native = kernels.load(isa)
         self._program = native.Program(device.threads)
         self._dtype = native.Encoding[plan.dtype.name]
+
+    def measure(self) -> None:
+        return None
+
+    def allocate(self, plan: Plan) -> None:
+        native, config = self._native, plan.config
+        self._program = native.Program(plan.device.threads)
         self.cache_memory = [
             kernels.allocate((plan.blocks + 1) * layout.block_bytes(config, each, plan.block_size))
             for each in plan.kv_format.layers
@@ -33,6 +43,8 @@ class CpuBackend:
             native.Cache(memory, self._dtype, *(native.Encoding[e.name] for e in format), *shape)
             for memory, format in zip(self.cache_memory, plan.kv_format.layers, strict=True)
         ]
+        recorder = Recorder(native, self._program, plan)
+        self._program.sample(models.forward(recorder, config, self._weights, self._caches))
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
         plan = self._plan
@@ -42,8 +54,7 @@ class CpuBackend:
             memory, rest = np.split(rest, [layout.weight_bytes(weight, plan.dtype)])
             pack = self._vector if weight.columns is None else self._matrix
             weights[weight.layer][weight.name] = pack(weight, read, memory)
-        recorder = Recorder(self._native, self._program, plan)
-        self._program.sample(models.forward(recorder, plan.config, weights, self._caches))
+        self._weights = weights
 
     def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
         results = self._program.run(batch.tokens, batch.segments, batch.picks)

@@ -16,7 +16,7 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     """Weights are rounded to `dtype`, but kept in float32."""
-    return sizes.plain_weights_bytes(table, Encoding.FLOAT32)
+    return sum(4 * weight.rows * (weight.columns or 1) for weight in table)
 
 
 def working_bytes(

@@ -20,7 +20,11 @@ _ACTIVATIONS = {
 
 
 class ReferenceOps:
-    def __init__(self, config: ModelConfig, block_size: int, batch: Batch) -> None:
+    def __init__(
+        self, config: ModelConfig, block_size: int, batch: Batch, watched: bool = False
+    ) -> None:
+        self.heads: list[Array] = []  # each layer's Q, K and V, if they are watched
+        self._watched = watched
         self._config = config
         self._block_size = block_size
         self._batch = batch
@@ -52,6 +56,8 @@ class ReferenceOps:
         heads = qkv.reshape(len(qkv), -1, config.head_size)
         q, k, v = np.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
         q, k = self._turn(q, q_gain), self._turn(k, k_gain)
+        if self._watched:
+            self.heads.append(np.concatenate([q, k, v], axis=1).astype(np.float32))
 
         contexts, row, size = [], 0, self._block_size
         for start, length, blocks in self._batch.segments:

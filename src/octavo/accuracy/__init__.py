@@ -1,0 +1,1 @@
+"""Measures what quantization costs a model, and chooses formats by it."""

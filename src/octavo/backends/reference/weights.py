@@ -1,0 +1,18 @@
+"""The definition of the quantized weight formats."""
+
+import numpy as np
+
+from octavo.backends.arrays import rotate
+from octavo.spec.model import Quantized, WeightFormat
+
+
+def dequantize(rows: Quantized, format: WeightFormat) -> np.ndarray:
+    """The rows as a plain float32 matrix has them."""
+    group_of = np.arange(rows.codes.shape[1]) // format.group
+    values: np.ndarray = rows.codes.astype(np.float32)
+    if rows.zeros is not None:
+        values -= rows.zeros[:, group_of]
+    values *= rows.scales.astype(np.float32)[:, group_of]
+    if format.rotated:
+        values = rotate(values, format.group)
+    return values if rows.order is None else values[:, np.argsort(rows.order)]

@@ -1,0 +1,26 @@
+"""Chooses the number formats of the weights."""
+
+from octavo.spec.config import ModelConfig, Quantization
+from octavo.spec.devices import Device
+from octavo.spec.errors import OctavoError
+from octavo.spec.formats import Encoding
+from octavo.spec.options import EngineOptions
+
+_OTHER_HALF = {Encoding.BFLOAT16: Encoding.FLOAT16, Encoding.FLOAT16: Encoding.BFLOAT16}
+
+
+def weights_dtype(name: str, config: ModelConfig, device: Device) -> Encoding:
+    if name != "auto":
+        return Encoding(name)
+    half = Encoding.BFLOAT16 if config.stored_dtype is Encoding.FLOAT32 else config.stored_dtype
+    return half if device.is_host or half in device.native else _OTHER_HALF[half]
+
+
+def quantization(options: EngineOptions, config: ModelConfig) -> Quantization | None:
+    asked, stored = options.quantization, config.quantization
+    if asked is None or (stored and stored.method == asked):
+        return stored
+    if asked == "fp8" and stored is None:  # the one method that needs no calibration
+        return Quantization("fp8", 8, group_rows=None, scale_bits=32)
+    has = f"weights quantized with {stored.method}" if stored else "no quantized weights"
+    raise OctavoError(f"--quantization is {asked}, but {options.model} has {has}. Leave it out.")
