@@ -12,7 +12,7 @@ from octavo.backends.sizes import round_up
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import KIB, MIB, Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import Encoding, LayerFormat
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.plan import Plan, Tiles, format_bytes
 
 LANES = 128
@@ -101,13 +101,14 @@ def scale_rows(kv_heads: int, block_size: int) -> int:
 
 
 def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
-    [encoding] = set(format)  # keys and values share an array
-    codes = block_size * config.kv_heads * head_lanes(config.head_size) * encoding.bits // 8
-    return codes + 4 * LANES * scale_rows(config.kv_heads, block_size) * encoding.scaled
+    codes = block_size * config.kv_heads * head_lanes(config.head_size) // 2
+    scales = 2 * LANES * scale_rows(config.kv_heads, block_size)
+    return sum(codes * each.bits // 8 + scales * each.scaled for each in format)
 
 
-def tiles(config: ModelConfig, encoding: Encoding, block_size: int, device: Device) -> Tiles:
+def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> Tiles:
     """The largest that fit vector memory. The length of the context plays no part."""
+    encoding = max((each for layer in format.layers for each in layer), key=lambda e: e.bits)
     limit = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM)
     for each in _candidates(config, block_size, limit):
         if (needed := vmem_bytes(config, encoding, block_size, each, device)) <= limit:
