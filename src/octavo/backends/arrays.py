@@ -27,7 +27,7 @@ def hadamard(size: int) -> np.ndarray:
     return ((-1.0) ** np.bitwise_count(index[:, None] & index) / size**0.5).astype(np.float32)
 
 
-def rotate(x: np.ndarray, block: int | None = None) -> np.ndarray:
-    """Turns the last axis in blocks: by default, of the largest power of two that divides it."""
-    block = block or x.shape[-1] & -x.shape[-1]
+def rotate(x: np.ndarray) -> np.ndarray:
+    """Turns the last axis, in blocks of the largest power of two that divides it."""
+    block = x.shape[-1] & -x.shape[-1]
     return (x.reshape(-1, block) @ hadamard(block)).reshape(x.shape)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from octavo.backends.arrays import rotate
 from octavo.spec.model import Quantized, WeightFormat
 
 
@@ -13,6 +12,4 @@ def dequantize(rows: Quantized, format: WeightFormat) -> np.ndarray:
     if rows.zeros is not None:
         values -= rows.zeros[:, group_of]
     values *= rows.scales.astype(np.float32)[:, group_of]
-    if format.rotated:
-        values = rotate(values, format.group)
     return values if rows.order is None else values[:, np.argsort(rows.order)]
