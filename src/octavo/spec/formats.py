@@ -1,7 +1,9 @@
 """Number formats. This is the only place that knows their names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from octavo.spec import values
@@ -55,6 +57,10 @@ class LayerFormat(NamedTuple):
     k: Encoding
     v: Encoding
 
+    def __str__(self) -> str:
+        """As `--kv-cache-dtype` takes it."""
+        return self.k.value if self.k is self.v else f"k={self.k.value},v={self.v.value}"
+
 
 class LayerScales(NamedTuple):
     """For each KV head, what its values are divided by before they are stored."""
@@ -73,8 +79,27 @@ class KVFormat:
     def uniform(cls, encoding: Encoding, layers: int) -> "KVFormat":
         return cls((LayerFormat(encoding, encoding),) * layers)
 
+    def bits(self, head_size: int) -> float:
+        """For a value on average, with the scales."""
+        sizes = [each.vector_bytes(head_size) for layer in self.layers for each in layer]
+        return 8 * sum(sizes) / (len(sizes) * head_size)
+
     def __str__(self) -> str:
-        return "+".join(dict.fromkeys(each.value for layer in self.layers for each in layer))
+        """The commonest format, and where the others are."""
+        places: dict[LayerFormat, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            places.setdefault(layer, []).append(index)
+        usual, *others = sorted(places, key=lambda each: -len(places[each]))
+        exceptions = " and ".join(f"{each} in {name_layers(places[each])}" for each in others)
+        return f"{usual} except {exceptions}" if others else str(usual)
+
+
+def name_layers(indices: Iterable[int]) -> str:
+    """Such as `layer 3` or `layers 0-2,7`."""
+    ordered = sorted(indices)
+    runs = ([i for _, i in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0]))
+    spans = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"layer{'s' * (len(ordered) > 1)} {spans}"
 
 
 parse_dtype = values.choice(
@@ -91,9 +116,9 @@ _FOREIGN = (
     ("fp8_inc", "is for Intel Gaudi", "fp8"),
     ("fnuz", "is for AMD MI300, where fp8 stands for it", "fp8"),
     ("_ds_mla", "is a layout for DeepSeek's latent attention", "fp8"),
-    ("nvfp4", "is a 4-bit format for NVIDIA Blackwell", "int8"),
-    ("turboquant", "is a codebook format of vLLM's", "int8"),
-    ("ultraquant", "is a low-bit format of vLLM's", "int8"),
+    ("nvfp4", "is a 4-bit format for NVIDIA Blackwell", "int4"),
+    ("turboquant", "is a codebook format of vLLM's", "int4"),
+    ("ultraquant", "is a low-bit format of vLLM's", "int4"),
 )
 
 
