@@ -1,0 +1,82 @@
+"""What this machine can do at best, and so the least time that a workload can take."""
+
+import functools
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from octavo import models
+from octavo.spec.config import ModelConfig
+
+# Each instruction set has those of the ones before it.
+_SETS = ("portable", "avx2", "avx512", "avx512bf16")
+
+
+class Peaks(NamedTuple):
+    bandwidth: float  # bytes read a second
+    products: float  # FLOP/s of the best instruction for 16-bit weights, integer ones included
+    attention: float  # of the best floating-point one
+
+    @classmethod
+    def of(cls, rates: Mapping[str, float], isa: str = "auto") -> "Peaks":
+        sets = _SETS[: _SETS.index(isa) + 1] if isa in _SETS else _SETS
+        floats = max(rates.get(f"{each}.float", 0) for each in sets)
+        integers = max(rates.get(f"{each}.int16", 0) for each in sets)
+        return cls(rates["bandwidth"], max(floats, integers), floats)
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def measure_rates(threads: int | None = None) -> dict[str, float]:
+    """Runs `peak.cpp`, which takes a second or two."""
+    command = [f"{_built().name}/peak", str(threads or len(cores()))]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return {name: float(rate) for name, rate in map(str.split, lines)}
+
+
+@functools.cache
+def _built() -> tempfile.TemporaryDirectory[str]:
+    folder, source = tempfile.TemporaryDirectory(), Path(__file__).with_name("peak.cpp")
+    flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
+    compiler = os.environ.get("CXX", "c++").split()
+    subprocess.run([*compiler, *flags, source, "-o", f"{folder.name}/peak"], check=True)
+    return folder
+
+
+class Costs:
+    """A model's FLOPs and bytes. Only products and attention count."""
+
+    def __init__(self, config: ModelConfig, weight_bits: float = 16, cache_bits: float = 8) -> None:
+        matrices = [w for w in models.weight_table(config) if w.columns and w.layer is not None]
+        body = sum(w.rows * w.columns for w in matrices)
+        weights = body + config.vocab_size * config.hidden_size
+        self.weight_bytes = weights * weight_bits / 8
+        self.token_bytes = config.layers * 2 * config.kv_heads * config.head_size * cache_bits / 8
+        self.sampled_flops = 2 * weights
+        # A token that nobody samples needs only its keys and values from the last layer.
+        last = config.hidden_size * 2 * config.kv_heads * config.head_size
+        self.prompt_flops = 2 * (body - body / config.layers + last)
+        self._pair_flops = 4 * config.heads * config.head_size  # for a query and a key, in a layer
+        self._layers = config.layers
+
+    def prefill(self, peaks: Peaks, requests: int, tokens: int) -> float:
+        products = (tokens - 1) * self.prompt_flops + self.sampled_flops
+        pairs = (self._layers - 1) * tokens * (tokens + 1) / 2 + tokens
+        seconds = products / peaks.products + pairs * self._pair_flops / peaks.attention
+        return max(requests * seconds, self.weight_bytes / peaks.bandwidth)
+
+    def decode(self, peaks: Peaks, requests: int, context: int) -> float:
+        """One step: its bytes, or its FLOPs where they take longer."""
+        read = (self.weight_bytes + requests * context * self.token_bytes) / peaks.bandwidth
+        attention = context * self._layers * self._pair_flops / peaks.attention
+        return max(read, requests * (self.sampled_flops / peaks.products + attention))
+
+    def limit(self, peaks: Peaks, requests: int, tokens_in: int, tokens_out: int) -> float:
+        contexts = range(tokens_in + 1, tokens_in + tokens_out)
+        steps = sum(self.decode(peaks, requests, context) for context in contexts)
+        return self.prefill(peaks, requests, tokens_in) + steps

@@ -1,0 +1,113 @@
+// Prints this machine's read bandwidth in bytes a second, and the FLOP/s of each instruction that
+// can multiply bfloat16 weights. The one argument is the count of threads.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#define IN_REGISTER "+v"
+#else
+#define IN_REGISTER "+w"
+#endif
+
+namespace {
+
+constexpr size_t kBytes = 1 << 30;  // far more than a processor's caches hold
+constexpr size_t kLine = 64, kHugePage = 2 << 20;
+constexpr int kChains = 12;  // independent sums, enough to hide an instruction's latency
+constexpr long kTurns = 2'500'000;
+
+int threads;
+
+// Keeps the compiler from hoisting, merging or dropping the work on a value.
+template <class T>
+void opaque(T& value) {
+  asm volatile("" : IN_REGISTER(value));
+}
+
+template <class Work>
+double best_seconds(int trials, Work work) {
+  double best = 1e9;
+  while (trials--) {
+    const auto began = std::chrono::steady_clock::now();
+    {
+      std::vector<std::jthread> team;
+      for (int i = 0; i < threads; ++i) team.emplace_back(work, i);
+    }
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+    best = std::min(best, took.count());
+  }
+  return best;
+}
+
+// `step` adds `products` products to each 32-bit lane of a sum.
+template <class Vector, class Step>
+void report(const char* name, int products, Step step) {
+  const double seconds = best_seconds(5, [&](int) {
+    Vector sums[kChains] = {}, x = {};
+    for (long turn = 0; turn < kTurns; ++turn) {
+#pragma GCC unroll 12
+      for (Vector& sum : sums) opaque(x), sum = step(sum, x), opaque(sum);
+    }
+  });
+  const double each = 2.0 * products * sizeof(Vector) / 4;
+  std::printf("%s %.4g\n", name, each * kChains * kTurns * threads / seconds);
+}
+
+// One load from a line fetches all of it. Processors differ in how many streams suit them.
+template <int kStreams>
+double read_seconds(const char* memory, size_t share) {
+  return best_seconds(3, [&](int thread) {
+    const size_t length = share / kStreams - 17 * kLine;  // so that streams fall in different sets
+    const volatile char* start = memory + thread * share;
+    for (size_t at = 0; at < length; at += kLine)
+      for (int stream = 0; stream < kStreams; ++stream) (void)start[stream * length + at];
+  });
+}
+
+void report_bandwidth() {
+  const size_t share = (kBytes / threads / kHugePage + 1) * kHugePage, size = share * threads;
+  char* memory = static_cast<char*>(std::aligned_alloc(kHugePage, size));
+  if (!memory) std::perror("cannot allocate 1 GiB"), std::exit(1);
+#ifdef MADV_HUGEPAGE
+  madvise(memory, size, MADV_HUGEPAGE);
+#endif
+  best_seconds(1, [&](int thread) { std::memset(memory + thread * share, 1, share); });
+  const double seconds = std::min({read_seconds<1>(memory, share), read_seconds<2>(memory, share),
+                                   read_seconds<4>(memory, share), read_seconds<8>(memory, share)});
+  std::printf("bandwidth %.4g\n", size / seconds);
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  threads = count > 1 ? std::max(std::atoi(arguments[1]), 1) : 1;
+  report_bandwidth();
+  using Floats = float __attribute__((vector_size(16)));
+  report<Floats>("portable.float", 1, [](Floats sum, Floats x) { return sum + x * x; });
+#if defined(__AVX2__) && defined(__FMA__)
+  report<__m256>("avx2.float", 1, [](__m256 sum, __m256 x) { return _mm256_fmadd_ps(x, x, sum); });
+  report<__m256i>("avx2.int16", 2, [](__m256i sum, __m256i x) {
+    return _mm256_add_epi32(sum, _mm256_madd_epi16(x, x));
+  });
+#endif
+#ifdef __AVX512BW__
+  report<__m512>("avx512.float", 1,
+                 [](__m512 sum, __m512 x) { return _mm512_fmadd_ps(x, x, sum); });
+  report<__m512i>("avx512.int16", 2, [](__m512i sum, __m512i x) {
+    return _mm512_add_epi32(sum, _mm512_madd_epi16(x, x));
+  });
+#endif
+#ifdef __AVX512BF16__
+  report<__m512>("avx512bf16.float", 2, [](__m512 sum, __m512 x) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x);
+  });
+#endif
+}
