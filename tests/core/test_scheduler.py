@@ -3,10 +3,12 @@
 import zlib
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo import SamplingParams, models
+from octavo.engine.draws import uniform
 from octavo.engine.engine import Engine
 from octavo.planning.planner import make_plan
 from octavo.scheduling.pool import BlockPool
@@ -23,17 +25,39 @@ PLAN = make_plan(
 )
 
 
-def successor(context):
-    return zlib.crc32(bytes(context)) % 3
+def successor(context, banned=()):
+    token = zlib.crc32(bytes(context)) % 3
+    return 0 if token in banned else token
+
+
+def alone(request):
+    """The answer and why it ends."""
+    tokens, params = list(request.prompt), request.params
+    for count in range(request.max_tokens):
+        banned = set(params.stop_token_ids or ()) if count < params.min_tokens else set()
+        banned |= {second for first, second in request.bad_words if count and tokens[-1] == first}
+        tokens.append(successor(tokens, banned))
+        if tokens[-1] in (params.stop_token_ids or ()):
+            return tokens, "stop"
+    return tokens, "length"
 
 
 class Ledger:
     """Each slot holds the whole context of its token, so any wrong or stale block shows."""
 
-    def __init__(self, plan):
-        self.plan, self.slots, self.computed = plan, {}, 0
+    def __init__(self, plan, overlaps):
+        self.plan, self.overlaps, self.slots, self.computed = plan, overlaps, {}, 0
+        self.in_flight = []  # the batches, oldest first
+        self.history = []  # for each step, its sequences, its carried rows and the steps in flight
+        self._last = []
 
     def submit(self, batch):
+        self.in_flight.append(batch)
+        self.history.append((len(batch.segments), len(batch.carried), len(self.in_flight)))
+        assert len(self.in_flight) <= max(self.plan.pipeline_parallel, 1 + self.overlaps)
+        assert self.overlaps or not batch.carried
+        for row, index in batch.carried:
+            batch.tokens[row] = self._last[index].token
         assert len(batch.tokens) <= self.plan.max_num_batched_tokens
         assert len(batch.segments) <= self.plan.max_num_seqs
         self.computed += len(batch.tokens)
@@ -50,18 +74,30 @@ class Ledger:
                 self.slots[slot] = context = (*context, next(tokens))
                 contexts.append(context)
             touched.update(slots)
-        results = [Picked(successor(contexts[pick.row]), 0.0, 0, []) for pick in batch.picks]
-        return lambda: results
+        self._last = results = [self._pick(contexts[row], target) for row, target, _ in batch.picks]
+
+        def handle():
+            assert self.in_flight.pop(0) is batch
+            return results
+
+        return handle
+
+    def _pick(self, context, draw):
+        if isinstance(draw, int):
+            return Picked(successor(context), 0.0, 0, [])
+        assert not draw.penalties or tuple(draw.penalties.tokens) == context
+        banned = {token for token, _ in draw.bias}
+        return Picked(successor(context, banned), draw.uniform, 0, [])
 
 
-def engine_for(**changes):
+def engine_for(overlaps=False, **changes):
     plan = replace(PLAN, **changes)
-    return Engine(plan, Ledger(plan))
+    return Engine(plan, Ledger(plan, overlaps))
 
 
-def request(name, prompt, max_tokens=1, priority=0, salt="", **params):
-    params = SamplingParams(temperature=0, **params)
-    return Request(str(name), prompt, params, max_tokens, 0, priority=priority, cache_salt=salt)
+def request(name, prompt, max_tokens=1, priority=0, salt="", bad=(), **params):
+    rest = {"priority": priority, "cache_salt": salt, "bad_words": bad}
+    return Request(str(name), prompt, SamplingParams(**params), max_tokens, 0, **rest)
 
 
 def drain(engine):
@@ -82,11 +118,18 @@ ARRIVAL = st.fixed_dictionaries(
         "priority": st.integers(-1, 1),
         "n": st.integers(1, 3),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
+        "stop_token_ids": st.sampled_from([None, [2]]),
+        "min_tokens": st.sampled_from([0, 3]),
+        "presence_penalty": st.sampled_from([0, 0, 0, 1]),
+        "bad": st.sampled_from([(), (), (), ([1, 1],)]),
     }
 )
 
 
-@settings(max_examples=400)
+@pytest.mark.parametrize(
+    "mode", [{}, {"overlaps": True}, {"pipeline_parallel": 2}, {"pipeline_parallel": 3}], ids=str
+)
+@settings(max_examples=200)
 @given(
     script=st.lists(ARRIVAL | st.none() | st.integers(0, 9), min_size=8, max_size=40),
     blocks=st.integers(2, 12),
@@ -96,7 +139,7 @@ ARRIVAL = st.fixed_dictionaries(
     chunked=st.booleans(),
 )
 def test_random_traffic_finishes_right_and_leaks_nothing(
-    script, blocks, budget, seqs, caching, chunked
+    mode, script, blocks, budget, seqs, caching, chunked
 ):
     """The script's items are arrivals, steps (None) and aborts (numbers)."""
     room = blocks * SIZE
@@ -107,20 +150,19 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         prefix_caching=caching,
         chunked_prefill=chunked,
         by_priority=True,
+        **mode,
     )
-    requests, aborted, events, pool = [], set(), [], engine.scheduler.pool
+    requests, aborted, events, pool = [], {}, [], engine.scheduler.pool
 
     def step():
         running = engine.scheduler.running
         full = {b for s in running for b in s.blocks[: s.computed // SIZE]}
         before = {slot: x for slot, x in engine.backend.slots.items() if slot[0] in full}
         preemptions, computed = engine.scheduler.preemptions, engine.backend.computed
-        busy = engine.busy
+        idle = not engine.busy or bool(engine.backend.in_flight)
         events.extend(engine.step())
         assert (
-            engine.backend.computed > computed
-            or not busy
-            or preemptions < engine.scheduler.preemptions
+            engine.backend.computed > computed or idle or preemptions < engine.scheduler.preemptions
         )
         if engine.scheduler.preemptions == preemptions:  # else a full block may have a new owner
             assert all(engine.backend.slots[slot] is x for slot, x in before.items())
@@ -132,7 +174,7 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         elif isinstance(item, int):
             if item < len(requests):
                 engine.abort(str(item))
-                aborted.add(str(item))
+                aborted.setdefault(str(item), len(events))
         else:
             prompt = item["prompt"][: room - 1]
             fitted = {"prompt": prompt, "max_tokens": min(item["max_tokens"], room - len(prompt))}
@@ -143,19 +185,56 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
             step()
 
     assert not engine.busy
+    assert not engine.backend.in_flight
+    assert all(at < aborted.get(e.request_id, len(events)) for at, e in enumerate(events))
     assert (pool.used, engine.scheduler.waiting, engine.scheduler.running) == (0, 0, [])
     assert sorted(pool.allocate() for _ in range(blocks)) == list(range(1, blocks + 1))
     for each in (each for each in requests if each.id not in aborted):
-        expected = list(each.prompt)
-        for _ in range(each.max_tokens):
-            expected.append(successor(expected))
+        expected, reason = alone(each)
         for choice in range(each.params.n):
             own = [e for e in events if (e.request_id, e.choice) == (each.id, choice)]
             assert each.prompt + [event.picked.token for event in own] == expected
-            assert [event.finish_reason for event in own] == [None] * (len(own) - 1) + ["length"]
+            assert [event.finish_reason for event in own] == [None] * (len(own) - 1) + [reason]
+            points = [uniform(0, choice, at) for at in range(len(each.prompt), len(expected))]
+            assert [event.picked.logprob for event in own] == points
             if choice == 0 and each.params.prompt_logprobs is not None:
                 scored = [successor(each.prompt[:n]) for n in range(1, len(each.prompt))]
                 assert [picked.token for picked in own[0].prompt_scores] == scored
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_a_pipeline_has_an_equal_step_in_flight_for_each_stage(stages):
+    engine = engine_for(pipeline_parallel=stages)
+    for name in range(12):
+        engine.add(request(name, [1, 0], max_tokens=10))
+    drain(engine)
+    steady = engine.backend.history[stages : -stages - 1]
+    assert set(steady) == {(12 // stages, 0, stages)}
+
+
+def test_the_chunks_of_one_prompt_follow_each_other_through_a_pipeline():
+    engine = engine_for(pipeline_parallel=3, max_num_batched_tokens=8)
+    engine.add(request("a", [1] * 40))
+    drain(engine)
+    assert [depth for _, _, depth in engine.backend.history] == [1, 2, 3, 3, 3]
+
+
+def test_overlapped_steps_carry_their_tokens_and_waste_none_at_the_length_limit():
+    engine = engine_for(overlaps=True)
+    engine.add(request("plain", [1, 0], max_tokens=6, n=2))
+    drain(engine)
+    assert engine.backend.history == [(2, 0, 1)] + [(2, 2, 2)] * 5
+    engine.add(request("waits", [1, 0], max_tokens=3, repetition_penalty=1.1))
+    drain(engine)
+    assert engine.backend.history[6:] == [(1, 0, 1)] * 3
+
+
+def test_a_block_that_a_carried_token_fills_is_hit():
+    engine = engine_for(overlaps=True)
+    engine.add(first := request("a", [1], max_tokens=2 * SIZE))
+    drain(engine)
+    engine.add(request("b", alone(first)[0]))
+    assert drain(engine)[0].cached_tokens == 2 * SIZE
 
 
 def test_choices_share_the_prompt_even_without_prefix_caching():

@@ -41,9 +41,14 @@ class Drawer:
             top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
             top_p=params.top_p,
         )
+        # Then a draw cannot be described before the one before it is known.
+        self.reads_tokens = bool(
+            request.grammar or request.bad_words or self._penalties != (1, 0, 0)
+        )
 
-    def draw(self, sequence: Sequence) -> Draw:
+    def draw(self, sequence: Sequence, position: int) -> Draw:
         request, draw = self._request, self._fixed
+        early = position - len(request.prompt) < request.params.min_tokens
         if request.grammar:
             if sequence.choice not in self._guides:
                 self._guides[sequence.choice] = Guide(request.grammar)
@@ -51,14 +56,13 @@ class Drawer:
             if guide.complete:
                 return Draw(allowed=guide.mask())
             draw = draw._replace(allowed=_both(draw.allowed, guide.mask()))
-        if banned := self._banned(sequence):
+        if (early or request.bad_words) and (banned := self._banned(sequence, early)):
             draw = draw._replace(bias=[*draw.bias, *((token, -math.inf) for token in banned)])
         if self._penalties != (1, 0, 0):
             penalties = Penalties(*self._penalties, sequence.tokens, len(request.prompt))
             draw = draw._replace(penalties=penalties)
         if draw.temperature:
-            point = uniform(request.seed, sequence.choice, len(sequence.tokens))
-            draw = draw._replace(uniform=point)
+            draw = Draw._make((*draw[:-1], uniform(request.seed, sequence.choice, position)))
         return draw
 
     def advance(self, choice: int, token: int) -> None:
@@ -66,16 +70,22 @@ class Drawer:
         if self._guides:
             self._guides[choice].advance(token)
 
-    def _banned(self, sequence: Sequence) -> list[int]:
+    def _banned(self, sequence: Sequence, early: bool) -> list[int]:
         tokens, generated = sequence.tokens, sequence.generated
         banned = [
             word[-1]
             for word in self._request.bad_words
             if len(word) - 1 <= generated and tokens[len(tokens) - len(word) + 1 :] == word[:-1]
         ]
-        if generated < self._request.params.min_tokens:
+        if early:
             banned += self.stop_tokens | self.eos
         return banned
+
+
+def allows_any(draw: Draw, vocab_size: int) -> bool:
+    mask = -1 if draw.allowed is None else int.from_bytes(draw.allowed, "little")
+    banned = _bitmask([token for token, bias in draw.bias if bias == -math.inf], vocab_size)
+    return bool(mask & ~int.from_bytes(banned or b"", "little") & (1 << vocab_size) - 1)
 
 
 def _both(first: bytes | None, second: bytes | None) -> bytes | None:

@@ -1,11 +1,23 @@
 """Joins the scheduler to a back end."""
 
-from octavo.engine.draws import Drawer
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from octavo.engine.draws import Drawer, allows_any
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
-from octavo.spec.batch import NO_TOKEN, Backend, Batch, Pick, Picked, Segment
+from octavo.spec.batch import NO_TOKEN, Backend, Batch, Draw, Pick, Picked, Remote, Segment
 from octavo.spec.plan import Plan
 from octavo.spec.request import Event, Request
+
+
+class _Flight(NamedTuple):
+    """A step that has been submitted."""
+
+    handle: Callable[[], list[Picked]]
+    picks: list[Pick]
+    owners: list[Sequence]  # of each pick
 
 
 class Engine:
@@ -15,14 +27,19 @@ class Engine:
         self.scheduler = Scheduler(plan)
         self._open: dict[str, dict[int, Sequence]] = {}  # each request's unfinished choices
         self._drawers: dict[str, Drawer] = {}
+        self._overlaps = backend.overlaps and plan.pipeline_parallel == 1
+        self._depth = 2 if self._overlaps else plan.pipeline_parallel
+        self._flights: deque[_Flight] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._open or self._flights)
 
     def add(self, request: Request) -> None:
-        self._drawers[request.id] = Drawer(request, self.plan.config.vocab_size)
-        self._open[request.id] = dict(enumerate(self.scheduler.add(request)))
+        self._drawers[request.id] = drawer = Drawer(request, self.plan.config.vocab_size)
+        self._open[request.id] = choices = dict(enumerate(self.scheduler.add(request)))
+        for sequence in choices.values():
+            sequence.runs_ahead = self._overlaps and not drawer.reads_tokens
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         """Ends a request or one of its choices, if it has not ended yet."""
@@ -31,70 +48,93 @@ class Engine:
             if index in choices:
                 self._finish(choices[index])
 
+    def close(self) -> None:
+        """Ends the back end's processes, if it has any."""
+        if isinstance(self.backend, Remote):
+            self.backend.close()
+
     def reset(self) -> None:
         """Drops every request and every cached prefix. Safe after a step was cut off anywhere."""
         self.scheduler = Scheduler(self.plan)
         self._open.clear()
         self._drawers.clear()
+        self._flights.clear()
 
     def step(self) -> list[Event]:
-        batch = Batch()
-        owners: list[Sequence] = []  # of each pick
-        for work in self.scheduler.schedule():
-            self._extend(batch, work)
-            owners += [work.sequence] * (len(batch.picks) - len(owners))
-        if not batch.tokens:
+        """Submits as many steps as may be in flight, and waits for the oldest."""
+        while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
+            self._flights.append(self._submit(step))
+        if not self._flights:
             return []
-        results = self.backend.submit(batch)()
+        handle, picks, owners = self._flights.popleft()
         events = []
-        for sequence, pick, picked in zip(owners, batch.picks, results, strict=True):
+        for sequence, pick, picked in zip(owners, picks, handle(), strict=True):
+            if sequence.finished:  # since the step was submitted
+                continue
             if isinstance(pick.target, int):
                 sequence.prompt_scores.append(picked)
             else:
-                events.append(self._accept(sequence, picked))
+                events.append(self._accept(sequence, pick.target, picked))
         return events
 
-    def _extend(self, batch: Batch, work: Work) -> None:
-        sequence, start, stop = work
-        request, tokens = sequence.request, sequence.tokens
-        offset = len(batch.tokens) - start  # from a position to its row
-        batch.tokens += tokens[start:stop]
-        batch.segments.append(Segment(start, stop - start, sequence.blocks))
-        if sequence.scores_prompt:
-            positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
-            count = self._top(request.params.prompt_logprobs)
-            batch.picks += (Pick(offset + at, tokens[at + 1], count) for at in positions)
-            sequence.scored += len(positions)
-        if stop == len(tokens):
-            draw = self._drawers[request.id].draw(sequence)
-            batch.picks.append(Pick(offset + stop - 1, draw, self._top(request.params.logprobs)))
+    def _submit(self, step: list[Work]) -> _Flight:
+        batch = Batch()
+        rows, picks = batch.tokens, batch.picks
+        owners: list[Sequence] = []
+        for sequence, start, stop in step:
+            request, tokens = sequence.request, sequence.tokens
+            offset = len(rows) - start  # from a position to its row
+            if stop > len(tokens):
+                batch.carried.append((len(rows), sequence.pick))
+                rows.append(0)
+            else:
+                rows += tokens[start:stop]
+            batch.segments.append(Segment(start, stop - start, sequence.blocks))
+            if sequence.scores_prompt:
+                positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
+                count = self._top(request.params.prompt_logprobs)
+                picks += (Pick(offset + at, tokens[at + 1], count) for at in positions)
+                owners += [sequence] * len(positions)
+                sequence.scored += len(positions)
+            if stop >= len(tokens):
+                sequence.pick = len(picks)
+                draw = self._drawers[request.id].draw(sequence, stop)
+                picks.append(Pick(offset + stop - 1, draw, self._top(request.params.logprobs)))
+                owners.append(sequence)
+        return _Flight(self.backend.submit(batch), picks, owners)
 
     def _top(self, count: int | None) -> int | None:
         vocab_size = self.plan.config.vocab_size
         return count if count is None or 0 <= count < vocab_size else vocab_size
 
-    def _accept(self, sequence: Sequence, picked: Picked) -> Event:
+    def _accept(self, sequence: Sequence, draw: Draw, picked: Picked) -> Event:
+        reason, stop_token, scores, not_finite = None, None, None, False
+        if sequence.scores_prompt:
+            scores, sequence.prompt_scores = sequence.prompt_scores, []
+            sequence.scores_prompt = False
+            if not_finite := any(each.token == NO_TOKEN for each in scores):
+                picked = Picked(NO_TOKEN, 0.0, 0, [])
         request, token = sequence.request, picked.token
         drawer = self._drawers[request.id]
         sequence.tokens.append(token)
-        reason, stop_token, scores = None, None, None
+        sequence.drawing -= 1
         if token == NO_TOKEN:
             reason = "error"
+            not_finite = not_finite or allows_any(draw, self.plan.config.vocab_size)
         elif token in drawer.eos:
             reason = "stop"
         elif token in drawer.stop_tokens:
             reason, stop_token = "stop", token
         elif sequence.generated == request.max_tokens:
             reason = "length"
-        if sequence.scores_prompt:
-            scores, sequence.prompt_scores = sequence.prompt_scores, []
-            sequence.scores_prompt = False
         if reason:
             self._finish(sequence)
         else:
             drawer.advance(sequence.choice, token)
-        cached = sequence.cached_tokens or 0
-        return Event(request.id, sequence.choice, picked, reason, stop_token, cached, scores)
+            if sequence.computed == len(sequence.tokens):
+                self.scheduler.publish_ahead(sequence)
+        choice, cached = sequence.choice, sequence.cached_tokens or 0
+        return Event(request.id, choice, picked, reason, stop_token, cached, scores, not_finite)
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)

@@ -1,15 +1,15 @@
 """Cuts a model into ranks, and sizes the weights of each."""
 
-from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from octavo import models
 from octavo.backends.sizes import Layout
 from octavo.spec.config import ModelConfig
+from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Weight
-from octavo.spec.options import MOST_RANKS
+from octavo.spec.options import MOST_RANKS, EngineOptions
+from octavo.spec.rank import stage_layers, stage_table
 
 
 class Stage(NamedTuple):
@@ -44,20 +44,26 @@ def stages(config: ModelConfig, count: int, layout: Layout, dtype: Encoding) -> 
             f"Pass {config.layers} or less."
         )
     table = models.weight_table(config)
-    # Spare layers go to the stages before the last, which has the head.
-    least, spare = divmod(config.layers, count)
-    depths = [least + (count - 1 - spare <= stage < count - 1) for stage in range(count)]
-    stage_of = [stage for stage, depth in enumerate(depths) for _ in range(depth)]
-    held = [[] if stage else list(takewhile(_outside, table)) for stage in range(count)]
-    for weight in table[len(held[0]) :]:
-        held[-1 if weight.layer is None else stage_of[weight.layer]].append(weight)
-    if config.tied and count > 1:
-        held[-1].append(table[0])
     return [
-        Stage(range(stop - depth, stop), layout.weights_bytes(weights, dtype))
-        for depth, stop, weights in zip(depths, accumulate(depths), held, strict=True)
+        Stage(layers, layout.weights_bytes(stage_table(table, config, layers), dtype))
+        for layers in stage_layers(config.layers, count)
     ]
 
 
-def _outside(weight: Weight) -> bool:
-    return weight.layer is None
+def check_ranks(options: EngineOptions, device: Device) -> None:
+    """Refuses the ways of running in parallel that a back end does not have."""
+    asked = {
+        "--pipeline-parallel-size": options.pipeline_parallel_size > 1,
+        "--distributed-executor-backend ray": options.distributed_executor_backend == "ray",
+        "--tensor-parallel-size": options.tensor_parallel_size > 1 and device.backend != "tpu",
+    }
+    given = " and ".join(flag for flag, wanted in asked.items() if wanted)
+    if given and device.backend == "tpu":
+        raise OctavoError(
+            f"on a TPU one process drives the chips of one host. Leave out {given}, and share "
+            "the model with --tensor-parallel-size."
+        )
+    if given and device.backend == "reference":
+        raise OctavoError(
+            f"the reference back end runs in one process. Leave out {given}, or pass --device cpu."
+        )

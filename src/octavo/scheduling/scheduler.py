@@ -1,5 +1,9 @@
 """Continuous batching under one token budget. There is no prefill phase and no decode phase:
-each step gives every sequence, in order, as many of its uncomputed tokens as the budget allows."""
+each step gives every sequence, in order, as many of its uncomputed tokens as the budget allows.
+
+Several steps may be in flight. They run in order, so a block that one of them uses may be freed,
+hit or handed out again at once.
+"""
 
 import bisect
 import heapq
@@ -15,7 +19,7 @@ from octavo.spec.request import Request
 class Work(NamedTuple):
     sequence: Sequence
     start: int
-    stop: int
+    stop: int  # one past the sequence's tokens if it runs ahead
 
 
 class Scheduler:
@@ -65,17 +69,40 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """Plans a step, and counts it as computed: the caller must submit it."""
         budget = self._plan.max_num_batched_tokens
-        preemptions = self.preemptions
-        step = []
+        # Each stage of a pipeline is to have a step of its own to work on.
+        seats = -(-min(self._unfinished, self._plan.max_num_seqs) // self._plan.pipeline_parallel)
+        preemptions, size = self.preemptions, self._plan.block_size
+        step: list[Work] = []
         for sequence in self.running:  # preemption pops only those that are not reached yet
-            count = self._share(len(sequence.tokens) - sequence.computed, budget)
-            if count and self._make_room(sequence, count):
+            if not budget or len(step) == seats:
+                break
+            if sequence.drawing and not (
+                sequence.runs_ahead and sequence.generated + 1 < sequence.request.max_tokens
+            ):
+                continue
+            start = sequence.computed
+            count = len(sequence.tokens) + sequence.drawing - start
+            if count == 1 and 0 < start % size < size - 1:  # mostly, no block begins or ends
+                sequence.computed += 1
+                sequence.drawing += 1
+                step.append(Work(sequence, start, start + 1))
+                budget -= 1
+            elif (count := self._share(count, budget)) and self._make_room(sequence, count):
                 step.append(self._advance(sequence, count))
                 budget -= count
-        while budget and self.preemptions == preemptions and (work := self._admit(budget)):
+        while budget and len(step) < seats and self.preemptions == preemptions:
+            if not (work := self._admit(budget)):
+                break
             step.append(work)
             budget -= work.stop - work.start
         return step
+
+    def publish_ahead(self, sequence: Sequence) -> None:
+        """Names the block that a sequence filled by running ahead, once its token is known."""
+        full, rest = divmod(len(sequence.tokens), self._plan.block_size)
+        if sequence.shares and not rest:
+            name = sequence.block_name(full - 1, self._plan.block_size)
+            self.pool.publish(sequence.blocks[full - 1], name)
 
     def _share(self, pending: int, budget: int) -> int:
         if pending <= budget:
@@ -103,6 +130,8 @@ class Scheduler:
         if not self._waiting or len(self.running) >= self._plan.max_num_seqs:
             return None
         sequence, size = self._waiting[0], self._plan.block_size
+        if sequence.drawing:  # it was preempted with a step in flight
+            return None
         reusable = sequence.skippable // size if sequence.shares else 0
         hits = self.pool.lookup(sequence.block_name(i, size) for i in range(reusable))
         count = self._share(len(sequence.tokens) - len(hits) * size, budget)
@@ -123,8 +152,10 @@ class Scheduler:
         sequence.computed = stop = start + count
         while len(sequence.blocks) * size < stop:
             sequence.blocks.append(self.pool.allocate())
+        if stop == len(sequence.tokens) + sequence.drawing:
+            sequence.drawing += 1
         if sequence.shares:
-            for index in range(start // size, stop // size):
+            for index in range(start // size, min(stop, len(sequence.tokens)) // size):
                 self.pool.publish(sequence.blocks[index], sequence.block_name(index, size))
         return Work(sequence, start, stop)
 

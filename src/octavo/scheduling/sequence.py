@@ -17,6 +17,9 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.blocks: list[int] = []
         self.computed = 0  # tokens that are in the cache, or on their way in a submitted step
+        self.drawing = 0  # tokens that submitted steps will add
+        self.runs_ahead = False  # whether a step may take its token from the step before
+        self.pick = 0  # where the last of its draws is among the picks of its step
         self.cached_tokens: int | None = None  # the prefix hit when it first ran
         self.finished = False
         # Scores of the prompt from its second token on, and how many have been scheduled.

@@ -123,7 +123,7 @@ class Dispatcher:
             return False
         self._measure(entry, event, now)
         if event.finish_reason == "error":
-            self.fail(job, _no_token(reply.request))
+            self.fail(job, _no_token(reply.request, event.not_finite))
             return False
         if reply.output.outputs[event.choice].finished():
             job.unfinished -= 1
@@ -185,13 +185,13 @@ class Dispatcher:
         self._prompt_tokens += sign * request.params.n * len(request.prompt)
 
 
-def _no_token(request: Request) -> RequestError:
+def _no_token(request: Request, not_finite: bool) -> RequestError:
     bans = {
         "structured_outputs": request.grammar,
         "allowed_token_ids": request.params.allowed_token_ids,
         "bad_words": request.bad_words,
     }
-    if names := [name for name, given in bans.items() if given]:
+    if not not_finite and (names := [name for name, given in bans.items() if given]):
         return RequestError(
             f"no token could go on with the answer under {' and '.join(names)}. Allow more.",
             names[0],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from octavo.spec.formats import KVFormat
 from octavo.spec.plan import Plan
@@ -112,3 +112,17 @@ class Backend(Protocol):
         """Runs a small step at once, and shows its insides. The picks' targets are not used."""
 
     def cache_report(self) -> CacheReport: ...
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """A back end that runs in other processes. Once one fails, its calls raise `RankError`."""
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        """The call may come from any thread, also while no step runs."""
+
+    def check(self) -> None:
+        """Raises if it has failed."""
+
+    def close(self) -> None:
+        """Returns once the processes have ended."""

@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user: each names the cause and the mend."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -14,6 +15,17 @@ class RequestError(OctavoError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class RankError(OctavoError):
+    """A rank could not start, died or hung. The others have been ended."""
+
+
+def describe_exit(status: int) -> str:
+    """How a child process ended."""
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL, often for lack of memory)"
+    return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

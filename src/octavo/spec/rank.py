@@ -1,9 +1,11 @@
 """One process's share of a model, and its links to the others."""
 
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 from typing import Any, Protocol
 
 from octavo.spec.config import ModelConfig
+from octavo.spec.model import Weight
 from octavo.spec.plan import Plan
 
 
@@ -36,6 +38,16 @@ class Rank:
     def whole(cls, plan: Plan) -> "Rank":
         return cls(plan.config, range(plan.config.layers), range(plan.config.kv_heads))
 
+    @classmethod
+    def of(cls, plan: Plan, index: int, links: Links | None = None, gpu: int = 0) -> "Rank":
+        """Ranks are numbered stage by stage."""
+        config, width = plan.config, plan.tensor_parallel
+        stage, tensor = divmod(index, width)
+        shard = config.shard(width) if width > 1 else config
+        head = tensor * config.kv_heads // width
+        layers = stage_layers(config.layers, plan.pipeline_parallel)[stage]
+        return cls(shard, layers, range(head, head + shard.kv_heads), tensor, links, gpu)
+
     @property
     def first(self) -> bool:
         return self.layers.start == 0
@@ -44,3 +56,18 @@ class Rank:
     def last(self) -> bool:
         """Only the last stage has logits. The others give no item for a pick."""
         return self.layers.stop == self.config.layers
+
+
+def stage_layers(layers: int, stages: int) -> list[range]:
+    """Spare layers go to the stages before the last, which has the head."""
+    least, spare = divmod(layers, stages)
+    depths = [least + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
+    return [range(end - depth, end) for depth, end in zip(depths, accumulate(depths), strict=True)]
+
+
+def stage_table(table: list[Weight], config: ModelConfig, layers: range) -> list[Weight]:
+    """The weights that the stage with these layers holds."""
+    first, last = layers.start == 0, layers.stop == config.layers
+    before = list(takewhile(lambda weight: weight.layer is None, table))
+    rest = [w for w in table[len(before) :] if (last if w.layer is None else w.layer in layers)]
+    return (before if first else before[:1] if last and config.tied else []) + rest

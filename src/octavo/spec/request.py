@@ -47,3 +47,4 @@ class Event(NamedTuple):
     stop_token: int | None = None  # which of `stop_token_ids` ended the choice
     cached_tokens: int = 0
     prompt_scores: list[Picked] | None = None  # with choice 0's first token
+    not_finite: bool = False  # the error came from the logits, not from what the request bans
