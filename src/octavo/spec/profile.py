@@ -20,7 +20,7 @@ _encoding = choice(CACHE_DTYPES, int8_per_token_head="int8", int4_per_token_head
 @dataclass(frozen=True)
 class Profile:
     model: str  # its name when it was calibrated, for messages only
-    shape: tuple[tuple[str, Any], ...]  # fields of `ModelConfig`
+    shape: tuple[tuple[str, int | str], ...]  # fields of `ModelConfig`
     weights: str | None  # a digest of the checkpoint; None fits any weights of that shape
     format: KVFormat
 
@@ -81,6 +81,8 @@ def _parse(raw: Any) -> Profile:
             raise ValueError(f"it has no {key!r}")
         if not isinstance(raw[key], kind) or isinstance(raw[key], bool):  # type: ignore[arg-type]
             raise ValueError(f"{key!r} cannot be {shown(raw[key])}")
+    if not all(type(each) in (int, str) for each in raw["shape"].values()):
+        raise ValueError("its shape may hold only whole numbers and text")
     layers = tuple(_layer(index, each) for index, each in enumerate(raw["layers"]))
     if not layers or raw["shape"].get("layers") != len(layers):
         count = shown(raw["shape"].get("layers"))
