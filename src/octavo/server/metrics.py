@@ -45,6 +45,9 @@ class Metrics:
         self._preemptions = self._add(
             counter, "num_preemptions", "Sequences that lost their blocks."
         )
+        self.corrupted = self._add(
+            counter, "corrupted_requests", "Requests that failed on logits that are not finite."
+        )
         ended = counter(
             "vllm:request_success",
             "Choices that have ended.",
