@@ -1,14 +1,26 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from octavo.models.quantization import TENSOR_NAMES
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.files import read_json
 
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LARGEST_HEADER = 10**8  # that safetensors reads
+# Where some tools keep their settings, rather than in config.json.
+_QUANTIZATION_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 class Source:
@@ -40,13 +52,40 @@ class Source:
         return [path for file in files if (path := self.find(file))]
 
     def config(self, fresh: bool = True) -> dict[str, Any]:
-        """Unless it must be `fresh`, a cached copy is taken without asking the hub for a newer."""
-        path = (None if fresh else self._cached("config.json")) or self.find("config.json")
+        """`config.json`, with what other files say of the weights' quantization.
+
+        Unless it must be `fresh`, a cached copy is taken without asking the hub for a newer.
+        """
+        cached = None if fresh else self._cached("config.json")
+        path = cached or self.find("config.json")
         if path is None:
             raise OctavoError(
                 f"{self.name} has no config.json. Pass a model in Transformers' format."
             )
-        return dict(read_json(path))
+        config = dict(read_json(path))
+        find = self._cached if cached else self.find
+        scheme = config.get("quantization_config") or config.get("compression_config")
+        for file, method in _QUANTIZATION_FILES.items():
+            if not scheme and (path := find(file)):
+                scheme = {"quant_method": method} | read_json(path)
+        if not scheme:
+            return config
+        return config | {"quantization_config": scheme, TENSOR_NAMES: self._names(find, not cached)}
+
+    def _names(self, find: Callable[[str], Path | None], ask: bool) -> list[str]:
+        """Of the tensors, if they can be had without the weights. Loading reports any damage."""
+        with suppress(Exception):
+            if index := find(INDEX):
+                return list(read_json(index)["weight_map"])
+            if path := self.find(SINGLE) if self._folder else self._cached(SINGLE):
+                with path.open("rb") as file:
+                    size = min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER)
+                    return list(json.loads(file.read(size)))
+            if ask and not self._folder:
+                from huggingface_hub import parse_safetensors_file_metadata as parse
+
+                return list(parse(self._repository, SINGLE, revision=self._revision).tensors)
+        return []
 
     def _cached(self, file: str) -> Path | None:
         if self._folder is not None:

@@ -1,141 +1,136 @@
-"""Reads the weights of a table from safetensors files, or makes them up."""
+"""Reads the weights of a table, in the table's formats, from safetensors files or from thin air."""
 
-import zlib
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from octavo import models
+from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.reference.weights import dequantize
+from octavo.checkpoint.dummy import Dummy
+from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
+from octavo.checkpoint.matrices import LAYOUTS, Matrix
+from octavo.checkpoint.rounding import quantize
 from octavo.checkpoint.source import Source
 from octavo.spec.config import ModelConfig
-from octavo.spec.errors import OctavoError, first_line, shown
-from octavo.spec.files import read_json
-from octavo.spec.model import Part, ReadWeight, Weight
+from octavo.spec.errors import OctavoError
+from octavo.spec.model import Part, Quantized, ReadWeight, Split, Weight, WeightFormat
 
-_INDEX = "model.safetensors.index.json"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_OPEN_MATRICES = 3  # the parts of one weight
 
 
 def open_weights(source: Source, config: ModelConfig, dummy: bool) -> ReadWeight:
     """A reader of the whole model's `weight_table`."""
-    if dummy:
-        return Dummy()
-    return Safetensors(source, models.weight_table(config), models.family_of(config).PREFIX)
+    table = models.weight_table(config)
+    return _Reader(source.name, config, table, Dummy() if dummy else _Parts(source, config, table))
 
 
-class _Stored(NamedTuple):
-    file: Path
-    key: str
-    shape: list[int]
-    dtype: str
-
-
-class Safetensors:
+class _Parts:
     """Checks every tensor's name, shape and type on construction, before any is read."""
 
-    def __init__(self, source: Source, table: list[Weight], prefix: str) -> None:
-        self._name = source.name
-        self._stored = {
-            each.key.removeprefix(prefix): each
-            for file in _files(source)
-            for each in _contents(file)
-        }
-        if "lm_head.weight" in self._stored and all(each.name != "head" for each in table):
-            # Of two tied tensors, a checkpoint may keep either.
-            self._stored.setdefault(table[0].parts[0].source, self._stored["lm_head.weight"])
+    def __init__(self, source: Source, config: ModelConfig, table: list[Weight]) -> None:
+        self._files = TensorFiles(source, models.family_of(config).PREFIX)
+        storage = config.quantization.storage if config.quantization else {}
+        self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
+        self._open: dict[Part, Matrix] = {}
+        tensors = self._files.tensors
+        if config.tied and "lm_head.weight" in tensors:  # of the two, a checkpoint may keep either
+            tensors.setdefault(table[0].parts[0].source, tensors["lm_head.weight"])
         for weight in table:
             for part in weight.parts:
-                self._check(weight, part)
+                (self._matrix if part.source in self._packed else self._tensor)(weight, part)
 
-    def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray:
+    def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
+        array = self._tensor(weight, part).array()
+        return (array.T if weight.transposed else array)[rows]
+
+    def quantized(
+        self, weight: Weight, part: Part, format: WeightFormat, rows: np.ndarray
+    ) -> Quantized:
+        if part.source in self._packed:
+            return self._matrix(weight, part).read(rows)
+        return quantize(self.plain(weight, part, rows), format)
+
+    def order(self, weight: Weight, part: Part) -> np.ndarray | None:
+        return self._matrix(weight, part).order
+
+    def _tensor(self, weight: Weight, part: Part) -> Stored:
+        shape = (part.rows,) if weight.columns is None else (part.rows, weight.columns)
+        return self._files.checked(part.source, FLOATS, shape[::-1] if weight.transposed else shape)
+
+    def _matrix(self, weight: Weight, part: Part) -> Matrix:
+        if part not in self._open:
+            if len(self._open) == _OPEN_MATRICES:
+                del self._open[next(iter(self._open))]
+            storage, module = self._packed[part.source], part.source.removesuffix(".weight")
+            shape = (part.rows, weight.columns or 0)
+            self._open[part] = LAYOUTS[storage.packing](self._files, module, *shape, storage)
+        return self._open[part]
+
+
+class _Reader:
+    """Fuses parts, and brings them from their own formats to their weight's."""
+
+    def __init__(
+        self, name: str, config: ModelConfig, table: list[Weight], parts: _Parts | Dummy
+    ) -> None:
+        self._name, self._parts = name, parts
+        storage = config.quantization.storage if config.quantization else {}
+        self._formats = {source: each.format for source, each in storage.items()}
+        # Where an act-order matrix lost its order, the rows that feed it come in that order.
+        self._mlp_orders = {
+            weight.layer: parts.order(weight, weight.parts[0])
+            for weight in table
+            if weight.format and not weight.format.reordered and self._reordered(weight)
+        }
+        for weight in table:
+            if weight.format and weight.format.reordered:
+                self._check_orders(weight)
+
+    def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray | Quantized:
+        order = self._mlp_orders.get(weight.layer) if weight.split is Split.ROWS else None
         pieces, offset = [], 0
         for part in weight.parts:
-            low, high = max(start - offset, 0), min(stop - offset, part.rows)
+            rows = np.arange(max(start - offset, 0), min(stop - offset, part.rows))
             offset += part.rows
-            if low < high:
-                stored = self._stored[part.source]
-                # Mapped pages count as the process's memory, so the file is closed after each read.
-                with safe_open(stored.file, "np") as file:
-                    view = file.get_slice(stored.key)
-                    pieces.append(view[:, low:high].T if weight.transposed else view[low:high])
+            if len(rows):
+                pieces.append(self._piece(weight, part, rows if order is None else order[rows]))
         if len(pieces) == 1:
-            return np.asarray(pieces[0])
-        mixed = len({piece.dtype for piece in pieces}) > 1
-        return np.concatenate([piece.astype(np.float32) for piece in pieces] if mixed else pieces)
+            return pieces[0]
+        if weight.format is None:
+            return _stack(pieces)
+        codes, scales, zeros, orders = zip(*pieces, strict=True)
+        zero_points = _stack(zeros) if weight.format.zero_points else None
+        return Quantized(_stack(codes), _stack(scales), zero_points, orders[0])
 
-    def _check(self, weight: Weight, part: Part) -> None:
-        stored = self._stored.get(part.source)
+    def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray | Quantized:
+        stored, format = self._formats.get(part.source), weight.format
         if stored is None:
+            return self._parts.plain(weight, part, rows)
+        piece = self._parts.quantized(weight, part, stored, rows)
+        if format is None:
+            return dequantize(piece, stored)
+        scales, zeros = piece.scales.astype(NUMPY_TYPES[format.scales], copy=False), piece.zeros
+        if zeros is None and format.zero_points:
+            zeros = np.zeros(scales.shape, np.int8)
+        if format.group != stored.group:
+            groups = np.arange(0, weight.columns or 0, format.group) // stored.group
+            scales = scales.take(groups, axis=1)
+            zeros = None if zeros is None else zeros.take(groups, axis=1)
+        order = piece.order if format.reordered else None
+        return Quantized(np.ascontiguousarray(piece.codes), scales, zeros, order)
+
+    def _reordered(self, weight: Weight) -> bool:
+        return self._formats[weight.parts[0].source].reordered
+
+    def _check_orders(self, weight: Weight) -> None:
+        first, *others = (self._parts.order(weight, part) for part in weight.parts)
+        if not all(np.array_equal(first, order) for order in others):
+            modules = ", ".join(part.source.removesuffix(".weight") for part in weight.parts)
             raise OctavoError(
-                f"{self._name} lacks the tensor {part.source}, which its config.json calls for. "
-                "Check that the two belong together, or download the model again."
-            )
-        shape = [part.rows] if weight.columns is None else [part.rows, weight.columns]
-        if weight.transposed:
-            shape.reverse()
-        if stored.shape != shape:
-            raise OctavoError(
-                f"{stored.file}: {stored.key} has the shape {stored.shape}, but config.json calls "
-                f"for {shape}. Check that the two belong together."
-            )
-        if stored.dtype not in _FLOATS:
-            raise OctavoError(
-                f"{stored.file}: {stored.key} is quantized ({stored.dtype}). "
-                "Use the model's 16-bit checkpoint."
+                f"{self._name}: {modules} take the same input, but each in an order of its own, "
+                "which Octavo cannot fuse. Use a checkpoint without act-order."
             )
 
 
-def _files(source: Source) -> list[Path]:
-    index = source.find(_INDEX)
-    if index is None:
-        if single := source.find("model.safetensors"):
-            return [single]
-        raise OctavoError(
-            f"{source.name} has no model.safetensors. Octavo reads no other format: convert the "
-            "weights, or pass --load-format dummy for random ones."
-        )
-    shards: Any = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise OctavoError(f"{index} has no weight_map. Download the model again.")
-    files = []
-    for shard in sorted({str(each) for each in shards.values()}):
-        file = source.find(shard) if Path(shard).name == shard else None
-        if file is None:
-            raise OctavoError(
-                f"{source.name} lacks {shown(shard)}, which {_INDEX} lists. "
-                "Download the model again."
-            )
-        files.append(file)
-    return files
-
-
-def _contents(path: Path) -> list[_Stored]:
-    try:
-        with safe_open(path, "np") as file:
-            views = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-            return [
-                _Stored(path, k, view.get_shape(), view.get_dtype()) for k, view in views.items()
-            ]
-    except (SafetensorError, OSError) as error:
-        raise OctavoError(
-            f"{path} is truncated or damaged ({first_line(error)}). Download it again."
-        ) from None
-
-
-class Dummy:
-    """Small random weights that depend only on a value's place, not on how the rows are read."""
-
-    _PERIOD = 1_000_003  # a prime, so that rows do not repeat
-
-    def __init__(self) -> None:
-        noise = np.random.default_rng(0).uniform(-0.03, 0.03, self._PERIOD)
-        self._noise = noise.astype(ml_dtypes.bfloat16)
-
-    def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray:
-        if weight.columns is None:
-            return np.full(stop - start, 0 if weight.name.endswith("bias") else 1, np.float32)
-        offset = zlib.crc32(weight.parts[0].source.encode()) + start * weight.columns
-        return np.resize(np.roll(self._noise, -offset), (stop - start, weight.columns))
+def _stack(pieces: list[np.ndarray]) -> np.ndarray:
+    mixed = len({piece.dtype for piece in pieces}) > 1
+    return np.concatenate([piece.astype(np.float32) for piece in pieces] if mixed else pieces)

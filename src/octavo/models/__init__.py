@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from octavo.models import gpt2, llama
+from octavo.models import gpt2, llama, weight_formats
 from octavo.models.cache_scheme import wants_fp8_cache
 from octavo.models.fields import Fields
-from octavo.models.quantization import read_quantization, with_formats
+from octavo.models.quantization import read_quantization
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.model import Family, Ops, StageOps, Tensor, Weight, Weights
@@ -41,11 +41,8 @@ def read_config(raw: Mapping[str, Any], model: str) -> ModelConfig:
             f"{model} is of the architecture {shown(named[0] if named else raw.get('model_type'))}"
             f", which Octavo cannot run. Choose one of {', '.join(_ARCHITECTURES)}."
         )
-    return replace(
-        architecture.read(name, fields),
-        quantization=read_quantization(fields, model),
-        fp8_cache=wants_fp8_cache(fields),
-    )
+    config = replace(architecture.read(name, fields), fp8_cache=wants_fp8_cache(fields))
+    return with_formats(read_quantization(fields, config, architecture.family, model))
 
 
 def family_of(config: ModelConfig) -> Family:
@@ -53,8 +50,20 @@ def family_of(config: ModelConfig) -> Family:
 
 
 def weight_table(config: ModelConfig) -> list[Weight]:
-    family = family_of(config)
-    return with_formats(family.weights(config), config, family.PREFIX)
+    table = family_of(config).weights(config)
+    if config.quantization is None:
+        return table
+    formats = config.quantization.formats
+    return [replace(weight, format=formats.get(weight.parts[0].source)) for weight in table]
+
+
+def with_formats(config: ModelConfig, at_load: str | None = None, ranks: int = 1) -> ModelConfig:
+    """Chooses formats that `ranks` can share: for the checkpoint's method, or for `at_load`."""
+    if config.quantization is None and at_load is None:
+        return config
+    table = family_of(config).weights(config)
+    scheme = config.quantization or weight_formats.at_load(str(at_load), table)
+    return replace(config, quantization=weight_formats.choose(scheme, table, ranks))
 
 
 def forward(

@@ -1,5 +1,7 @@
 """Chooses the number formats of the weights."""
 
+from octavo import models
+from octavo.models.weight_formats import AT_LOAD
 from octavo.spec.config import ModelConfig, Quantization
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
@@ -18,9 +20,10 @@ def weights_dtype(name: str, config: ModelConfig, device: Device) -> Encoding:
 
 def quantization(options: EngineOptions, config: ModelConfig) -> Quantization | None:
     asked, stored = options.quantization, config.quantization
-    if asked is None or (stored and stored.method == asked):
-        return stored
-    if asked == "fp8" and stored is None:  # the one method that needs no calibration
-        return Quantization("fp8", 8, group_rows=None, scale_bits=32)
-    has = f"weights quantized with {stored.method}" if stored else "no quantized weights"
-    raise OctavoError(f"--quantization is {asked}, but {options.model} has {has}. Leave it out.")
+    if asked not in ((None, stored.method) if stored else (None, *AT_LOAD)):
+        has = f"weights quantized with {stored.method}" if stored else "no quantized weights"
+        mend = "" if stored else f", or pass one of {', '.join(AT_LOAD)} to quantize at load"
+        raise OctavoError(
+            f"--quantization is {asked}, but {options.model} has {has}. Leave it out{mend}."
+        )
+    return models.with_formats(config, asked, options.tensor_parallel_size).quantization

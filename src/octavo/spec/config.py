@@ -1,9 +1,12 @@
 """What the engine knows about a model, whichever family it is of."""
 
-from dataclasses import dataclass, replace
-from enum import Enum
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
 from octavo.spec.formats import Encoding
+from octavo.spec.profile import Profile
 
 
 class Activation(Enum):
@@ -22,18 +25,56 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class WeightFormat:
+    """How a quantized matrix is kept. `backends/reference/weights.py` defines it."""
+
+    codes: Encoding  # INT4, INT8 or E4M3
+    group: int  # columns that share a scale in each row; the last group may be short
+    scales: Encoding  # FLOAT16, BFLOAT16 or FLOAT32
+    zero_points: bool = False  # only with integer codes
+    reordered: bool = False
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // self.group)
+
+
+class Packing(Enum):
+    """How a checkpoint lays a quantized matrix out. `checkpoint/matrices.py` reads each."""
+
+    AT_LOAD = auto()  # not at all: it is quantized as it is read
+    GPTQ = auto()  # with each zero point less one
+    GPTQ_V2 = auto()
+    AWQ = auto()
+    WORDS = auto()  # compressed-tensors' pack-quantized
+    BYTES = auto()  # a code in each byte, in the shape of the matrix
+
+
+class Storage(NamedTuple):
+    """A quantized matrix as its checkpoint has it."""
+
+    packing: Packing
+    format: WeightFormat
+    block_rows: int = 1  # rows that share their scales
+
+
+@dataclass(frozen=True)
 class Quantization:
-    """How the matrices of a checkpoint's layers are stored."""
+    """The matrices that are quantized, by the `source` of a part."""
 
     method: str
-    bits: int
-    group: int | None = None  # inputs that share a scale; None for all of them
-    group_rows: int | None = 1  # outputs that share it; None for all of them
-    scale_bits: int = 16
-    zero_points: bool = False  # one beside each scale, of `bits` bits
-    reordered: bool = False  # an int32 for each input names its group
-    head: bool = False  # the output head is quantized too
-    skipped: tuple[str, ...] = ()  # patterns that match the names of unquantized modules
+    storage: dict[str, Storage] = field(hash=False, repr=False)
+    formats: dict[str, WeightFormat] = field(hash=False, repr=False)  # by a weight's first part
+    mlp_unit: int = 1  # a rank's share of the MLP is a multiple of it, so that no group is cut
+    notes: tuple[str, ...] = ()  # for the log
+
+    @property
+    def bits(self) -> int:
+        """Of most matrices."""
+        return Counter(each.format.codes.bits for each in self.storage.values()).most_common()[0][0]
+
+    @property
+    def at_load(self) -> bool:
+        return any(each.packing is Packing.AT_LOAD for each in self.storage.values())
 
 
 @dataclass(frozen=True)
@@ -60,6 +101,7 @@ class ModelConfig:
     mlp_bias: bool = False
     quantization: Quantization | None = None
     fp8_cache: bool = False  # the checkpoint was made for an FP8 cache, which `auto` then is
+    cache_profile: Profile | None = None  # what --kv-cache-profile names, once it is read
 
     @property
     def qkv_size(self) -> int:
@@ -67,10 +109,11 @@ class ModelConfig:
 
     def shard(self, ranks: int) -> "ModelConfig":
         """The model as the fullest of some tensor-parallel ranks sees it."""
+        unit = self.quantization.mlp_unit if self.quantization and ranks > 1 else 1
         return replace(
             self,
             heads=self.heads // ranks,
             kv_heads=max(self.kv_heads // ranks, 1),
-            mlp_size=-(-self.mlp_size // ranks),
+            mlp_size=-(-self.mlp_size // (ranks * unit)) * unit,
             vocab_size=-(-self.vocab_size // ranks),
         )

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from octavo.spec.config import Activation, ModelConfig
-from octavo.spec.formats import Encoding
+from octavo.spec.config import WeightFormat as WeightFormat
 
 Tensor = Any  # the back end's own; models only pass it on
 Weights = Mapping[str, Tensor]
@@ -25,23 +25,6 @@ class Split(Enum):
     ROWS = auto()  # of each half, if it is gated
     COLUMNS = auto()
     HEADS = auto()  # the rows of Q, of K and of V, by whole heads
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    """How a quantized matrix is kept. `backends/reference/weights.py` defines it."""
-
-    codes: Encoding  # INT4, INT8 or E4M3
-    group: int  # columns that share a scale in each row; the last group may be short
-    scales: Encoding  # FLOAT16, BFLOAT16 or FLOAT32
-    zero_points: bool = False  # only with integer codes
-    reordered: bool = False
-    # Each group is stored after a Hadamard transform, so inputs need the same. It then has 32, 64
-    # or 128 columns and divides the row; codes are integers, with no zero points or order.
-    rotated: bool = False
-
-    def groups(self, columns: int) -> int:
-        return -(-columns // self.group)
 
 
 class Quantized(NamedTuple):

@@ -1,0 +1,115 @@
+"""The tensors in a model's safetensors files."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from octavo.checkpoint.source import INDEX, SINGLE, Source
+from octavo.spec.errors import OctavoError, first_line, shown
+from octavo.spec.files import read_json
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+
+_TYPES = {
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
+
+
+class Stored(NamedTuple):
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int
+
+    def array(self) -> np.ndarray:
+        """Mapped from the file. Its pages count as the process's memory for as long as it lives."""
+        if self.dtype not in _TYPES:
+            raise self.error(f"is of the type {self.dtype}, which Octavo cannot read.")
+        if 0 in self.shape:
+            return np.empty(self.shape, _TYPES[self.dtype])
+        # safetensors' own NumPy reader has no FP8.
+        mapped = np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, self.shape or (1,))
+        return np.asarray(mapped).reshape(self.shape)
+
+    def error(self, problem: str) -> OctavoError:
+        return OctavoError(f"{self.file}: {self.key} {problem}")
+
+
+class TensorFiles:
+    """Downloads the files and reads their headers. Keys lose the `prefix`."""
+
+    def __init__(self, source: Source, prefix: str) -> None:
+        self.name = source.name
+        self.tensors = {
+            each.key.removeprefix(prefix): each
+            for file in _files(source)
+            for each in _contents(file)
+        }
+
+    def checked(self, key: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Stored:
+        """A tensor that must be of one of the types and shapes."""
+        stored = self.tensors.get(key)
+        if stored is None:
+            raise OctavoError(
+                f"{self.name} lacks the tensor {key}, which its config.json calls for. "
+                "Check that the two belong together, or download the model again."
+            )
+        if stored.dtype not in types:
+            has, wanted = f"is of the type {stored.dtype}", " or ".join(types)
+        elif stored.shape not in shapes:
+            has, wanted = f"has the shape {list(stored.shape)}", str(list(shapes[0]))
+        else:
+            return stored
+        raise stored.error(
+            f"{has}, but config.json calls for {wanted}. Check that the two belong together."
+        )
+
+
+def _files(source: Source) -> list[Path]:
+    index = source.find(INDEX)
+    if index is None:
+        if single := source.find(SINGLE):
+            return [single]
+        raise OctavoError(
+            f"{source.name} has no {SINGLE}. Octavo reads no other format: convert the "
+            "weights, or pass --load-format dummy for random ones."
+        )
+    shards: Any = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise OctavoError(f"{index} has no weight_map. Download the model again.")
+    files = []
+    for shard in sorted({str(each) for each in shards.values()}):
+        file = source.find(shard) if Path(shard).name == shard else None
+        if file is None:
+            raise OctavoError(
+                f"{source.name} lacks {shown(shard)}, which {INDEX} lists. "
+                "Download the model again."
+            )
+        files.append(file)
+    return files
+
+
+def _contents(path: Path) -> list[Stored]:
+    try:
+        with safe_open(path, "np"), path.open("rb") as file:  # the first checks the header
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (SafetensorError, OSError) as error:
+        raise OctavoError(
+            f"{path} is truncated or damaged ({first_line(error)}). Download it again."
+        ) from None
+    return [
+        Stored(path, key, tuple(each["shape"]), each["dtype"], 8 + size + each["data_offsets"][0])
+        for key, each in header.items()
+        if key != "__metadata__"
+    ]

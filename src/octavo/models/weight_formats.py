@@ -1,0 +1,84 @@
+"""Chooses the format in which each quantized weight is kept.
+
+Every choice keeps the checkpoint's values. A fused weight takes a format that holds all its parts,
+a group that ranks would cut becomes several with the same scale, and a weight that no format can
+hold is kept in the model's dtype.
+"""
+
+import math
+from dataclasses import replace
+
+from octavo.spec.config import Packing, Quantization, Storage, WeightFormat
+from octavo.spec.formats import Encoding
+from octavo.spec.model import Split, Weight
+
+AT_LOAD = {"int8": Encoding.INT8, "int4": Encoding.INT4, "fp8": Encoding.E4M3}
+
+_GROUP_AT_LOAD = 32
+_SMALLEST_GROUP = 16  # that regrouping may make; below it the scales undo the saving
+_MOST_PADDING = 128  # columns of a rank's MLP
+
+
+def at_load(method: str, table: list[Weight]) -> Quantization:
+    """Integers take the token table and the head too. FP8, with one scale a row, leaves them."""
+    codes, storage = AT_LOAD[method], {}
+    for weight in table:
+        if weight.columns is None or weight.name == "positions":
+            continue
+        if codes is not Encoding.E4M3:
+            format = WeightFormat(codes, min(_GROUP_AT_LOAD, weight.columns), Encoding.BFLOAT16)
+        elif weight.layer is not None:
+            format = WeightFormat(codes, weight.columns, Encoding.FLOAT32)
+        else:
+            continue
+        storage |= {part.source: Storage(Packing.AT_LOAD, format) for part in weight.parts}
+    return Quantization(method, storage, formats={})
+
+
+def choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantization:
+    fused = {weight: format for weight in table if (format := _fused(weight, scheme))}
+    groups = (f.group for w, f in fused.items() if w.name == "down" and f.group != w.columns)
+    unit = min(math.lcm(*groups), _MOST_PADDING)
+    formats = {}
+    for weight, format in fused.items():
+        if weight.name == "down":  # the reader puts the rows of `expand` in its order instead
+            format = replace(format, reordered=False)
+        if kept := _shared(weight, format, ranks, unit if weight.name == "down" else 1):
+            formats[weight.parts[0].source] = kept
+    return replace(scheme, formats=formats, mlp_unit=unit)
+
+
+def _fused(weight: Weight, scheme: Quantization) -> WeightFormat | None:
+    stored = [scheme.storage.get(part.source) for part in weight.parts]
+    parts = [each.format for each in stored if each]
+    if len(parts) < len(stored):
+        return None
+    if len(set(parts)) == 1:
+        return parts[0]
+    codes, scales = {each.codes for each in parts}, {each.scales for each in parts}
+    if len({(each.codes is Encoding.E4M3, each.reordered) for each in parts}) > 1:
+        return None
+    groups = {each.group for each in parts}
+    group = math.gcd(*groups - {weight.columns or 0}) or parts[0].group
+    if len(groups) > 1 and (parts[0].reordered or group < _SMALLEST_GROUP):
+        return None
+    return WeightFormat(
+        codes.pop() if len(codes) == 1 else Encoding.INT8,
+        group,
+        scales.pop() if len(scales) == 1 else Encoding.FLOAT32,
+        any(each.zero_points for each in parts),
+        parts[0].reordered,
+    )
+
+
+def _shared(weight: Weight, format: WeightFormat, ranks: int, unit: int) -> WeightFormat | None:
+    """A format whose groups each lie within one rank's columns, a multiple of `unit`."""
+    if ranks == 1 or weight.split is not Split.COLUMNS or weight.columns is None:
+        return format
+    if format.reordered:  # a rank's heads are then strewn over all the groups
+        return None
+    share = -(-weight.columns // (ranks * unit)) * unit
+    if format.group == weight.columns:
+        return replace(format, group=share)
+    group = math.gcd(format.group, share)
+    return replace(format, group=group) if group >= min(_SMALLEST_GROUP, format.group) else None
