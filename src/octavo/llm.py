@@ -84,8 +84,10 @@ class LLM:
         return True
 
     def close(self) -> None:
-        """Frees the weights, the cache and the threads."""
-        self._loaded = None
+        """Frees the weights, the cache and the threads, and ends the ranks."""
+        runner, self._loaded = self._loaded, None
+        if runner:
+            runner.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from octavo.console import progress
 from octavo.engine.engine import Engine
 from octavo.engine.start import prepare, start_engine
 from octavo.frontend import Frontend
+from octavo.spec.errors import RankError
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import CompletionOutput
 from octavo.spec.sampling import SamplingParams
@@ -28,6 +29,7 @@ class Runner:
 
     def start(self) -> None:
         self.engine = start_engine(self._options, self._source, self.plan)
+        self.plan = self.engine.plan
 
     def accept(
         self, prompt: Any, params: SamplingParams, priority: int = 0, templated: bool = False
@@ -54,6 +56,10 @@ class Runner:
                         if choice.finished():
                             self.engine.abort(event.request_id, event.choice)
                         yield reply, choice
+            except RankError:
+                self.engine.close()  # waits until the other ranks have ended
+                self.engine.reset()
+                raise
             except BaseException:
                 # Ctrl-C may come between publishing a block and writing it.
                 self.engine.reset()

@@ -16,8 +16,8 @@ from octavo import grammars
 from octavo.engine import wire
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
-from octavo.spec.batch import NO_TOKEN, Picked
-from octavo.spec.errors import OctavoError
+from octavo.spec.batch import NO_TOKEN, Picked, Remote
+from octavo.spec.errors import OctavoError, RankError
 from octavo.spec.request import Event, Grammar, Request
 
 
@@ -32,6 +32,7 @@ class _Link:
     def __init__(self, connection: socket.socket) -> None:
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.step_began: float | None = None
+        self.engine: Engine | None = None
         self._connection = connection
         self._sending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -41,7 +42,14 @@ class _Link:
             with self._sending:
                 self._connection.sendall(wire.pack(message))
         except OSError:
-            os._exit(0)
+            self.leave(0)
+
+    def leave(self, status: int) -> NoReturn:
+        try:
+            if self.engine:
+                self.engine.close()
+        finally:
+            os._exit(status)  # without waiting for a step, or for a thread that compiles
 
     def _listen(self) -> None:
         try:
@@ -53,8 +61,9 @@ class _Link:
                 else:
                     self.inbox.put(message)
         except BaseException:
-            _crash()
-        os._exit(0)
+            traceback.print_exc()
+            self.leave(1)
+        self.leave(0)
 
 
 class _Loop:
@@ -68,6 +77,9 @@ class _Loop:
 
     def run(self) -> NoReturn:
         link, engine = self._link, self._engine
+        if isinstance(backend := engine.backend, Remote):
+            backend.on_failure(lambda: link.inbox.put(backend))
+            backend.check()
         while True:
             if not engine.busy:
                 self._handle(link.inbox.get())
@@ -101,6 +113,8 @@ class _Loop:
             case wire.Abort(request_id, choice):
                 self._unstarted.discard(request_id)
                 self._engine.abort(request_id, choice)
+            case Remote():
+                message.check()
 
     def _compile(self, request: Request, grammar: Grammar) -> None:
         compiled = None
@@ -119,11 +133,6 @@ class _Loop:
         return list(started)
 
 
-def _crash() -> NoReturn:
-    traceback.print_exc()
-    os._exit(1)  # without waiting for a thread that compiles
-
-
 def main() -> None:
     # These reach the whole process group, and the server needs its engine while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -132,7 +141,7 @@ def main() -> None:
     link = _Link(socket.socket(fileno=int(sys.argv[1])))
     options, source, plan, vocabulary = link.inbox.get()
     try:
-        engine = start_engine(options, source, plan)
+        link.engine = engine = start_engine(options, source, plan)
         loop = _Loop(link, engine, grammars.Compiler(vocabulary) if vocabulary else None)
     except OctavoError as error:
         link.send(OctavoError(str(error)))
@@ -140,8 +149,11 @@ def main() -> None:
     link.send(engine.plan)
     try:
         loop.run()
+    except RankError as error:
+        link.send(error)
     except BaseException:
-        _crash()
+        traceback.print_exc()
+    link.leave(1)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
 """Starts an engine in a child process, and talks to it from an event loop."""
 
 import asyncio
-import os
 import pickle
-import signal
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,13 +11,15 @@ from dataclasses import replace
 from octavo.checkpoint.source import Source
 from octavo.engine import wire
 from octavo.grammars import Vocabulary
-from octavo.spec.errors import OctavoError
+from octavo.spec.errors import OctavoError, describe_exit
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request
+from octavo.workers.spawn import spawn
 
 _PING_SECONDS = 3
 _STUCK_SECONDS = 600
+_CLOSE_SECONDS = 30
 
 
 class EngineClient:
@@ -29,15 +28,9 @@ class EngineClient:
     def __init__(
         self, options: EngineOptions, source: Source, plan: Plan, vocabulary: Vocabulary | None
     ) -> None:
-        self._socket, theirs = socket.socketpair()
-        flags = ["-P", *["-O"] * sys.flags.optimize]
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, *flags, "-m", "octavo.engine.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+        self.process, self._socket = spawn("octavo.engine.child")
+        self._failure: str | None = None
+        self._may_have_ranks = plan.ranks > 1 or options.distributed_executor_backend == "ray"
         with suppress(OSError):  # `connect` reports a child that has died
             self._socket.sendall(wire.pack((options, source, plan, vocabulary)))
         self._pong: asyncio.Future[wire.Ping] | None = None
@@ -50,10 +43,10 @@ class EngineClient:
             return message
         if isinstance(message, OctavoError):
             raise message
-        raise OctavoError(f"the engine's process {self.fate()} while it loaded the model.")
+        raise OctavoError(f"{self.fate()[:-1]} while it loaded the model.")
 
     async def steps(self) -> AsyncIterator[wire.Step]:
-        """Ends when the process does."""
+        """Ends when the process or a rank does."""
         while (message := await self._receive()) is not None:
             if isinstance(message, wire.Step):
                 yield message
@@ -61,6 +54,9 @@ class EngineClient:
             elif isinstance(message, wire.Ping) and self._pong:
                 self._pong.set_result(message)
                 self._pong = None
+            elif isinstance(message, OctavoError):
+                self._failure = str(message)
+                return
 
     def add(self, request: Request) -> None:
         if request.grammar:  # a matcher cannot leave its process
@@ -79,13 +75,15 @@ class EngineClient:
         return bool(done) and done.pop().result().step_seconds < _STUCK_SECONDS
 
     def fate(self) -> str:
-        """How the process ended, once its socket has closed."""
-        status = self.process.wait()
-        if status == -signal.SIGKILL:
-            return "was killed (SIGKILL, often for lack of memory)"
-        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+        """Why the steps have ended."""
+        return self._failure or f"the engine's process {describe_exit(self.process.wait())}."
 
     def close(self) -> None:
+        if self._may_have_ranks:  # which it ends before it exits
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_CLOSE_SECONDS)
         self.process.kill()
         self.process.wait()
 

@@ -8,9 +8,10 @@ from octavo.console import log
 from octavo.engine.engine import Engine
 from octavo.engine.probe import check_cache
 from octavo.engine.warmup import warm_up
-from octavo.planning import report
+from octavo.planning import accelerators, host, report
 from octavo.planning.inputs import gather
 from octavo.planning.planner import make_plan, settle
+from octavo.spec.batch import Backend, Remote
 from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
 from octavo.spec.options import EngineOptions
@@ -28,8 +29,21 @@ def prepare(options: EngineOptions) -> tuple[Source, Plan]:
             f"{_present(plan)} to run on this machine's, or add --interpret to run its kernels on "
             "the CPU."
         )
+    _check_gpus(options, plan)
     report.log_notices(options, plan)
     return source, plan
+
+
+def _check_gpus(options: EngineOptions, plan: Plan) -> None:
+    here = options.distributed_executor_backend == "mp" and not plan.interpret
+    if here and plan.device.backend == "gpu" and plan.ranks > 1:
+        found = len(accelerators.FINDERS[_present(plan)](host.ROOT))
+        if found < plan.ranks:
+            raise OctavoError(
+                f"-tp {plan.tensor_parallel} -pp {plan.pipeline_parallel} needs {plan.ranks} GPUs, "
+                f"and this process may use {found}. Lower the sizes, or pass "
+                "--distributed-executor-backend ray to use a cluster."
+            )
 
 
 def _present(plan: Plan) -> str:
@@ -41,13 +55,28 @@ def _present(plan: Plan) -> str:
 def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     began = time.perf_counter()
     backend = launch(options, plan, source)
+    if not isinstance(backend, Remote):
+        return _finish(options, source, plan, backend, began)
+    try:
+        engine = _finish(options, source, plan, backend, began)
+        backend.ready()
+    except BaseException:
+        backend.close()
+        raise
+    return engine
+
+
+def _finish(
+    options: EngineOptions, source: Source, plan: Plan, backend: Backend, began: float
+) -> Engine:
+    each = " a rank" * (plan.ranks > 1)
     plan = settle(options, with_scales(options, plan, source), backend.measure())
     backend.allocate(plan)
     log.info(
         "Loaded %s (%s, %s) on %s in %.1f s",
         source.name,
         plan.dtype.value,
-        format_bytes(plan.weights_bytes),
+        format_bytes(plan.weights_bytes) + each,
         backend.description,
         time.perf_counter() - began,
     )
@@ -57,7 +86,7 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
         "KV cache: %s, %s tokens in %s (%.1f sequences of %s)",
         cache.format,
         f"{tokens:,}",
-        format_bytes(cache.bytes),
+        format_bytes(cache.bytes) + each,
         tokens / plan.max_model_len,
         f"{plan.max_model_len:,}",
     )

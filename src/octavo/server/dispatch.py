@@ -105,7 +105,7 @@ class Dispatcher:
                     self._metrics.queue.observe(step.began - entry.job.arrived)
             delivered = sum(self._deliver(event, now) for event in step.events)
             self._metrics.count_step(delivered, step.load)
-        self.failure = f"the engine's process {self._engine.fate()}."
+        self.failure = self._engine.fate()
         for job in {entry.job for entry in self._open.values()}:
             self.fail(job, ApiError(503, self.failure))
 
@@ -123,6 +123,7 @@ class Dispatcher:
             return False
         self._measure(entry, event, now)
         if event.finish_reason == "error":
+            self._metrics.corrupted.inc(event.not_finite)
             self.fail(job, _no_token(reply.request, event.not_finite))
             return False
         if reply.output.outputs[event.choice].finished():

@@ -118,6 +118,9 @@ class Backend(Protocol):
 class Remote(Protocol):
     """A back end that runs in other processes. Once one fails, its calls raise `RankError`."""
 
+    def ready(self) -> None:
+        """Ends start-up, during which a rank may be silent for longer."""
+
     def on_failure(self, callback: Callable[[], None]) -> None:
         """The call may come from any thread, also while no step runs."""
 

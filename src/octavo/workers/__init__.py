@@ -1,1 +1,1 @@
-"""Puts a model on a back end."""
+"""Puts a model on a back end: in this process, or shared among ranks."""

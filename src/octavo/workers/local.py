@@ -1,23 +1,30 @@
 """A back end in this process."""
 
 import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from octavo import models
 from octavo.checkpoint.source import Source
-from octavo.console import progress
 from octavo.spec.batch import Backend
 from octavo.spec.model import Weight
 from octavo.spec.plan import Plan
-from octavo.spec.rank import Rank
+from octavo.spec.rank import Rank, stage_table
+
+Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
-def load(plan: Plan, source: Source, dummy: bool) -> Backend:
+def load(plan: Plan, rank: Rank, source: Source, dummy: bool, progress: Progress) -> Backend:
     from octavo.checkpoint.tensors import open_weights
+    from octavo.workers.shards import ShardReader
 
     # Made first, so that a back end that cannot run says so before weights are downloaded.
     module = importlib.import_module(f"octavo.backends.{plan.device.backend}.backend")
-    backend = module.create(plan, Rank.whole(plan))
-    table, reader = models.weight_table(plan.config), open_weights(source, plan.config, dummy)
+    backend = module.create(plan, rank)
+    table = stage_table(models.weight_table(rank.config), rank.config, rank.layers)
+    reader = open_weights(source, plan.config, dummy)
+    if rank.config != plan.config:
+        reader = ShardReader(reader, plan.config, rank)
     with progress("Loading weights", sum(w.rows * (w.columns or 1) for w in table)) as advance:
 
         def read(weight: Weight, start: int, stop: int) -> object:

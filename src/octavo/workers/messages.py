@@ -1,0 +1,145 @@
+"""What an engine and its ranks say to each other: typed MessagePack, which can hold no code.
+
+A rank begins with its version as plain text, so that any two releases can tell that they differ.
+"""
+
+import struct
+import sys
+from typing import Any, NamedTuple
+
+from msgspec import Struct, msgpack
+
+from octavo.spec.batch import Batch
+from octavo.spec.plan import Plan
+
+HEADER = struct.Struct("<Q")  # the length of what follows
+
+
+class Model(NamedTuple):
+    name: str
+    revision: str | None
+    download_dir: str | None
+    dummy: bool
+    config_digest: bytes
+
+
+class Seat(NamedTuple):
+    """A rank's share of its machine."""
+
+    cores: tuple[int, ...] = ()  # that it alone uses; none if it must share them
+    threads: int = 1
+    gpu: int = 0
+    visible_gpus: tuple[str, ...] = ()  # if they are not to stay as they are
+
+
+class Array(NamedTuple):
+    """Of float32."""
+
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Post(_Message):
+    """An entry on the board by which ranks find each other. The engine passes it on to all."""
+
+    key: str
+    value: bytes
+
+
+class Hello(_Message):
+    pid: int
+    machine: str  # tells whose cores are the same
+    cores: tuple[tuple[int, ...], ...]  # that it may use, by NUMA node
+    gpus: tuple[str, ...]  # that its launcher gave it
+
+
+class Beat(_Message):
+    loaded: float  # the share of its weights
+
+
+class Answer(_Message):
+    ticket: int
+    value: bytes
+
+
+class Failed(_Message):
+    """Goes after the rank's name in a sentence."""
+
+    problem: str
+
+
+class Command(_Message):
+    """Every rank gets every command, in the same order."""
+
+    ticket: int
+
+
+class Load(Command):
+    plan: Plan
+    model: Model
+    seats: list[Seat]
+    nodes: list[str]  # of each rank
+    key: bytes  # that ranks show each other
+
+
+class Measure(Command):
+    pass
+
+
+class Allocate(Command):
+    plan: Plan
+
+
+class Report(Command):
+    pass
+
+
+class Ready(Command):
+    patience: float  # the seconds after which a step that gets nowhere is a hang
+
+
+class Step(Command):
+    batch: Batch
+    hold: bool  # until `Collect`, so that the next step can be submitted first
+
+
+class Collect(Command):
+    """Asks for the answer to the step with the same ticket."""
+
+
+class Inspect(Command):
+    batch: Batch
+    heads: bool
+
+
+FROM_RANK = msgpack.Decoder(Hello | Beat | Post | Answer | Failed)
+TO_RANK = msgpack.Decoder(
+    Post | Load | Measure | Allocate | Report | Ready | Step | Collect | Inspect
+)
+
+
+def version() -> bytes:
+    return str(sys.modules["octavo"].__version__).encode()
+
+
+def encode(value: Any) -> bytes:
+    return msgpack.encode(value, enc_hook=lambda number: number.item())  # NumPy's scalars
+
+
+def frame(data: bytes) -> bytes:
+    return HEADER.pack(len(data)) + data
+
+
+def take_frame(buffer: bytearray) -> bytearray | None:
+    """Removes the first frame, if all of it has come."""
+    if len(buffer) < HEADER.size or len(buffer) < (
+        end := HEADER.size + HEADER.unpack_from(buffer)[0]
+    ):
+        return None
+    data = buffer[HEADER.size : end]
+    del buffer[:end]
+    return data
