@@ -1,133 +1,118 @@
-"""Times Octavo and vLLM's CPU build on the same requests, in alternation.
+"""Times Octavo, vLLM, OpenVINO GenAI and llama.cpp on the same requests, in alternation.
 
-    python benchmarks/side_by_side.py --vllm-python PATH [--rounds 3] [WORKLOAD ...]
-
-docs/performance.md says how to install vLLM. Each engine loads once, in a process of its own, and
-is suspended while the other runs. Where the system allows it, neither has a network.
+The first run installs the peers from PyPI, converts the models and chooses each peer's settings by
+a short trial; later runs reuse all that. It needs Linux, a C++ compiler and a quiet machine. The
+results are written as they come: as JSON, a Markdown table and a chart.
 """
 
 import argparse
-import contextlib
-import json
-import os
-import random
+import functools
 import signal
-import statistics
-import subprocess
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Requests, tokens in and tokens out.
-WORKLOADS = {
-    "batch": (16, 1024, 100),
-    "chat": (32, 128, 128),
-    "long": (4, 4096, 256),
-    "single": (1, 32, 256),
-}
-WARM_UP = (2, 64, 16)
-MARK = "seconds: "
+from contest.chart import draw
+from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, peers
+from contest.install import Folder, log
+from contest.limits import cores, measure_rates, processor
+from contest.processes import Engines
+from contest.results import Race, Results
+from contest.rounds import Referee
+from contest.table import table
+
+TINY = Size(2, 16, 4)
 
 
-def work(engine: str, model: str) -> None:
-    """Answers each line of stdin, a workload, with its time. Both engines have the same API."""
-    api = __import__(engine)
-    llm = api.LLM(
-        model,
-        dtype="bfloat16",
-        kv_cache_dtype="fp8",
-        max_model_len=8192,
-        enable_prefix_caching=False,
-    )
-    for line in sys.stdin:
-        requests, tokens_in, tokens_out = json.loads(line)
-        rng = random.Random(0)
-        prompts = [
-            {"prompt_token_ids": rng.choices(range(100, 40_000), k=tokens_in)}
-            for _ in range(requests)
-        ]
-        params = api.SamplingParams(temperature=0, max_tokens=tokens_out, ignore_eos=True)
-        began = time.perf_counter()
-        outputs = llm.generate(prompts, params, use_tqdm=False)
-        seconds = time.perf_counter() - began
-        if any(len(each.outputs[0].token_ids) != tokens_out for each in outputs):
-            raise SystemExit(f"{engine} wrote too few tokens")
-        print(f"\n{MARK}{seconds}", flush=True)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, folder = parser.add_argument, Path(__file__).parent / ".peers"
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
+    add("--variants", nargs="+", choices=VARIANTS, default=[], help="of Octavo, to run as well")
+    add("--rounds", type=int, default=3)
+    add("--behind", type=float, default=1.4, help="times the best peer's time: one round only")
+    add("--cut-off", type=float, default=2.5, help="times the best time: not even one round")
+    add("--folder", type=Path, default=folder, help="for the peers, models, trials and logs")
+    add("--output", type=Path, help="a name for the .json, .md, .svg and .png files")
+    add("--smoke", action="store_true", help="install, compile and run all at a tiny size")
+    add("--redraw", type=Path, nargs="+", metavar="JSON", help="only write the table and chart")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
+    if not all(each >= 1 for each in (args.rounds, args.behind, args.cut_off)):
+        parser.error("--rounds, --behind and --cut-off must each be at least 1")
+    name = args.output or args.folder / ("smoke" if args.smoke else "results")
+    args.output = str(name.with_suffix("") if name.suffix == ".json" else name)
+    return args
 
 
-def vllm_settings(python: str) -> dict[str, str]:
-    """What vLLM's documentation advises for a CPU, with telemetry off."""
-    return {
-        "LD_PRELOAD": str(Path(python).absolute().parents[1] / "lib" / "libiomp5.so"),
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
-        "VLLM_NO_USAGE_STATS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
-    }
+def compete(args: argparse.Namespace, results: Results) -> None:
+    folder, rates = Folder(args.folder), measure_rates()
+    everyone = [OCTAVO, *(each for each in peers(rates) if each.engine in args.peers)]
+    everyone += (each for name in dict.fromkeys(args.variants) for each in VARIANTS[name])
+    if "avx2" in args.variants and "avx512.float" not in rates:
+        log("The avx2 variant is left out: this processor has no AVX-512 for it to forgo.")
+        everyone = [each for each in everyone if each.isa != "avx2"]
+    fields = {name: [each for each in everyone if each.runs(name)] for name in WORKLOADS}
+    wanted = args.workloads or [n for n, w in WORKLOADS.items() if w.trial or fields[n][1:]]
+    fields = {name: field for name, field in fields.items() if name in wanted}
 
+    for name, field in fields.items():
+        for who in field:
+            for settings in who.candidates:
+                folder.provide(who.engine, SMALL, settings)
+                folder.provide(who.engine, WORKLOADS[name].model, settings)
 
-@contextlib.contextmanager
-def start(engine: str, python: str, model: str) -> Iterator[subprocess.Popen[str]]:
-    settings = {"HF_HUB_OFFLINE": "1", "VLLM_CPU_KVCACHE_SPACE": "2"}
-    settings |= vllm_settings(python) if engine == "vllm" else {}
-    offline = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if subprocess.run([*offline, "true"], capture_output=True).returncode:
-        offline = []
-    process = subprocess.Popen(
-        [*offline, python, __file__, "--work", engine, model],
-        env=os.environ | settings,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
+    def report(name: str, race: Race) -> None:
+        results.races[name] = race
+        results.save(Path(f"{args.output}.json"))
+
+    engines, model = Engines(folder), SMALL
+    referee = Referee(folder, engines, args.rounds, args.behind, args.cut_off, not args.smoke)
     try:
-        measure(process, WARM_UP)
-        yield process
+        for name, field in fields.items():
+            workload = WORKLOADS[name]
+            if args.smoke:
+                workload = workload._replace(size=TINY, trial=workload.trial and TINY)
+            log(f"{name}: {workload.size}")
+            if workload.model != model:
+                engines.close_all()
+            model = workload.model
+            referee.run(workload, field, functools.partial(report, name))
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        engines.close_all()
 
 
-def measure(process: subprocess.Popen[str], workload: tuple[int, int, int]) -> float:
-    os.killpg(process.pid, signal.SIGCONT)
-    print(json.dumps(workload), file=process.stdin, flush=True)
-    for line in process.stdout:
-        if line.startswith(MARK):
-            os.killpg(process.pid, signal.SIGSTOP)
-            return float(line.removeprefix(MARK))
-    raise SystemExit("an engine ended early; its log is above")
+def publish(results: Results, output: str) -> None:
+    if results.races:
+        print(text := table(results), end="")
+        Path(f"{output}.md").write_text(text, encoding="utf-8")
+        for kind in ("svg", "png"):
+            draw(results, Path(f"{output}.{kind}"))
+        log(f"Wrote {output}.*")
 
 
 def main() -> None:
-    from huggingface_hub import snapshot_download
-
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=str(list(WORKLOADS)))
-    parser.add_argument("--vllm-python", required=True, help="the Python that has vLLM")
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workload {unknown.pop()}")
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    with (
-        start("octavo", sys.executable, model) as ours,
-        start("vllm", args.vllm_python, model) as theirs,
-    ):
-        print("| workload | Octavo, s | vLLM, s | speed-up |\n|---|---|---|---|")
-        for name in args.workloads:
-            rounds = [
-                (measure(ours, WORKLOADS[name]), measure(theirs, WORKLOADS[name]))
-                for _ in range(args.rounds)
-            ]
-            columns = [*zip(*rounds, strict=True), [slow / fast for fast, slow in rounds]]
-            cells = (f"{statistics.median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    args = parse()
+    Path(args.output).parent.mkdir(parents=True, exist_ok=True)
+    if args.redraw:
+        try:
+            results = Results.load(args.redraw)
+        except (OSError, ValueError) as error:
+            sys.exit(f"Cannot redraw: {error}")
+        results.save(Path(f"{args.output}.json"))
+        return publish(results, args.output)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = Results(f"{len(cores())} threads of {processor()}")
+    try:
+        compete(args, results)
+    except KeyboardInterrupt:
+        sys.exit("Interrupted.")
+    finally:
+        publish(results, args.output)
+    if any(entry.failed for race in results.races.values() for entry in race.entries):
+        sys.exit("An engine failed, as the table shows.")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--work"]:
-        work(*sys.argv[2:])
-    else:
-        main()
+    main()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -30,6 +31,21 @@ class Peaks(NamedTuple):
 
 def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
+
+
+def physical_cores() -> list[int]:
+    """One thread of each core that may be used."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return list({Path(siblings.format(each)).read_text(): each for each in cores()}.values())
+
+
+def processor() -> str:
+    """Virtual machines give vague names, so the family and model come too."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {name.strip(): value.strip() for name, _, value in lines}
+    if "cpu family" not in facts:
+        return platform.machine()
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
 def measure_rates(threads: int | None = None) -> dict[str, float]:

@@ -1,0 +1,105 @@
+"""What is run, and who runs it with which settings."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "llama-3.2-1b"
+
+Settings = dict[str, Any]
+
+
+class Size(NamedTuple):
+    requests: int
+    tokens_in: int
+    tokens_out: int
+
+    def __str__(self) -> str:
+        return f"{self.requests} × ({self.tokens_in} + {self.tokens_out})"  # noqa: RUF001
+
+
+class Workload(NamedTuple):
+    model: str
+    size: Size
+    trial: Size | None  # on the small model, it chooses each peer's settings; None for no peers
+
+
+WORKLOADS = {
+    "single": Workload(SMALL, Size(1, 32, 256), Size(1, 8, 48)),
+    "chat": Workload(SMALL, Size(32, 128, 128), Size(32, 12, 12)),
+    "batch": Workload(SMALL, Size(16, 1024, 100), Size(4, 256, 16)),
+    "long": Workload(SMALL, Size(4, 4096, 256), Size(1, 1024, 48)),
+    "1B": Workload(LARGE, Size(4, 1024, 100), Size(4, 256, 16)),
+    "1B-decode": Workload(LARGE, Size(1, 4, 48), None),
+}
+
+
+class Contestant(NamedTuple):
+    name: str
+    engine: str
+    candidates: list[Settings]
+    workloads: tuple[str, ...] = ()  # a variant's; the others run them all
+    # What its limit is computed for. Peers share Octavo's, whichever formats suit them best.
+    weight_bits: float = 16
+    isa: str = "auto"
+
+    @property
+    def is_peer(self) -> bool:
+        return self.engine != "octavo" and not self.workloads
+
+    def runs(self, workload: str) -> bool:
+        if self.is_peer:
+            return WORKLOADS[workload].trial is not None
+        return not self.workloads or workload in self.workloads
+
+
+def _octavo(**changes: str) -> list[Settings]:
+    return [{"dtype": "bfloat16", "kv_cache_dtype": "fp8"} | changes]
+
+
+def _llama(weights: str) -> list[Settings]:
+    return [{"weights": weights, "flash_attention": flash} for flash in (True, False)]
+
+
+OCTAVO = Contestant("Octavo", "octavo", _octavo())
+VARIANTS = {
+    "int8-cache": [
+        Contestant("Octavo, int8 cache", "octavo", _octavo(kv_cache_dtype="int8"), ("long",))
+    ],
+    "int8": [
+        Contestant(
+            "Octavo, int8 weights", "octavo", _octavo(quantization="int8"), ("single", "batch"), 8.5
+        ),
+        Contestant("llama.cpp, Q8_0", "llama.cpp", _llama("q8_0"), ("single",), 8.5),
+    ],
+    "int4": [
+        Contestant(
+            "Octavo, int4 weights", "octavo", _octavo(quantization="int4"), ("1B-decode",), 4.5
+        )
+    ],
+    "avx2": [
+        Contestant(
+            "Octavo, AVX2", "octavo", _octavo(cpu_isa="avx2"), ("single", "batch"), isa="avx2"
+        )
+    ],
+}
+PEERS = ("vllm", "openvino", "llama.cpp")
+
+
+def peers(rates: Mapping[str, float]) -> list[Contestant]:
+    """Each peer with the settings that could be its best on a processor with these rates."""
+    bfloat16 = "avx512bf16.float" in rates
+    vllm = [{"dtype": "bfloat16", "kv_cache_dtype": "auto"}]
+    if "avx512.float" in rates:  # below it vLLM refuses an 8-bit cache
+        vllm.insert(0, {"dtype": "bfloat16", "kv_cache_dtype": "fp8"})
+    if not bfloat16:
+        vllm.insert(0, {"dtype": "float32", "kv_cache_dtype": "auto"})
+    openvino = [
+        {"cache": cache, "batched_tokens": tokens}
+        for cache in ("u8", "bf16" if bfloat16 else "f16")
+        for tokens in (256, 2048)
+    ]
+    return [
+        Contestant("vLLM", "vllm", vllm),
+        Contestant("OpenVINO GenAI", "openvino", openvino),
+        Contestant("llama.cpp", "llama.cpp", _llama("f16") + _llama("bf16")),
+    ]

@@ -1,0 +1,181 @@
+"""Runs one engine in its own environment: `python worker.py ENGINE MODEL_FOLDER SETTINGS`.
+
+Each line of stdin is a job, and gets a line of stdout. Every engine takes and gives token ids, is
+greedy, ignores the end token and caches no prefix.
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+Tokens = list[list[int]]
+
+LONGEST = 8192
+CACHE_GIB = 1  # holds every workload, even in float32
+
+
+class Engine:
+    def prepare(self, requests: int, length: int) -> None:
+        """What a server would have done before the requests came. It is not timed."""
+
+    def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
+        """`count` tokens for each prompt, or None if the deadline came first."""
+        raise NotImplementedError
+
+
+def shared_options(model: str) -> dict[str, Any]:
+    """Octavo takes vLLM's."""
+    return {
+        "model": model,
+        "skip_tokenizer_init": True,
+        "max_model_len": LONGEST,
+        "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": CACHE_GIB * 2**30,
+    }
+
+
+class Octavo(Engine):
+    def __init__(self, model: str, **settings: str) -> None:
+        import octavo
+
+        self._api = octavo
+        self._llm = octavo.LLM(device="cpu", **shared_options(model), **settings)
+
+    def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens:
+        params = self._api.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+        outputs = self._llm.generate(prompts, params, use_tqdm=False)
+        return [list(each.outputs[0].token_ids) for each in outputs]
+
+
+class Vllm(Engine):
+    def __init__(self, model: str, **settings: str) -> None:
+        import vllm
+
+        self._api = vllm
+        self._engine = vllm.LLM(**shared_options(model), **settings).llm_engine
+
+    def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
+        """The loop of `LLM.generate`, which cannot be cut short."""
+        kind = self._api.sampling_params.RequestOutputKind.FINAL_ONLY
+        params = self._api.SamplingParams(
+            temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, output_kind=kind
+        )
+        names, done = [str(index) for index in range(len(prompts))], {}
+        for name, prompt in zip(names, prompts, strict=True):
+            self._engine.add_request(name, {"prompt_token_ids": prompt}, params)
+        while self._engine.has_unfinished_requests():
+            if time.perf_counter() > deadline:
+                self._engine.abort_request(names)
+                return None
+            done |= {each.request_id: each.outputs[0].token_ids for each in self._engine.step()}
+        return [list(done[name]) for name in names]
+
+
+class OpenVino(Engine):
+    def __init__(self, model: str, cache: str, batched_tokens: int) -> None:
+        import numpy
+        import openvino
+        import openvino_genai
+
+        self._api = openvino_genai
+        self._tensor = lambda prompt: openvino.Tensor(numpy.array([prompt], numpy.int64))
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.cache_size, scheduler.max_num_batched_tokens = CACHE_GIB, batched_tokens
+        scheduler.enable_prefix_caching = False
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(
+            f"{model}/openvino", scheduler, "CPU", {"KV_CACHE_PRECISION": cache}
+        )
+
+    def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
+        """The loop of the pipeline's `generate`, which cannot be cut short."""
+        config = self._api.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        handles = [
+            self._pipeline.add_request(index, self._tensor(prompt), config)
+            for index, prompt in enumerate(prompts)
+        ]
+        late = False
+        while self._pipeline.has_non_finished_requests():
+            if late := time.perf_counter() > deadline:
+                for handle in handles:
+                    handle.cancel()
+            self._pipeline.step()
+        return None if late else [each.read_all()[0].generated_ids for each in handles]
+
+
+class LlamaCpp(Engine):
+    """The C API, with all sequences in each batch as in llama.cpp's server. The Python package's
+    own class would decode one sequence at a time."""
+
+    _BATCH = 2048
+
+    def __init__(self, model: str, weights: str, flash_attention: bool) -> None:
+        import llama_cpp as api
+        import numpy
+
+        api.llama_backend_init()
+        self._api, self._as_array, self._flash = api, numpy.ctypeslib.as_array, flash_attention
+        path = f"{model}/{weights}.gguf".encode()
+        self._model = api.llama_model_load_from_file(path, api.llama_model_default_params())
+        if not self._model:
+            raise RuntimeError("llama.cpp cannot load the model")
+        self._vocab = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+        self._batch, self._context = api.llama_batch_init(self._BATCH, 0, 1), None
+
+    def prepare(self, requests: int, length: int) -> None:
+        api, params = self._api, self._api.llama_context_default_params()
+        if self._context:
+            api.llama_free(self._context)
+        params.n_seq_max, params.n_ctx = requests, requests * -(-length // 256) * 256
+        params.n_batch, params.flash_attn_type = self._BATCH, int(self._flash)
+        params.n_threads = params.n_threads_batch = int(os.environ["OMP_NUM_THREADS"])
+        params.kv_unified = False  # or each sequence would attend, masked, to the others' tokens
+        self._context = api.llama_init_from_model(self._model, params)
+        if not self._context:
+            raise RuntimeError("llama.cpp cannot make a context")
+
+    def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
+        outputs: Tokens = [[] for _ in prompts]
+        rows = [(s, at, token) for s, each in enumerate(prompts) for at, token in enumerate(each)]
+        for step in range(count):
+            ends = [len(prompt) - 1 + step for prompt in prompts]
+            for first in range(0, len(rows), self._BATCH):
+                if time.perf_counter() > deadline:
+                    return None
+                self._decode(rows[first : first + self._BATCH], ends, outputs)
+            rows = [(s, end + 1, outputs[s][-1]) for s, end in enumerate(ends)]
+        return outputs
+
+    def _decode(self, rows: list[tuple[int, int, int]], ends: list[int], outputs: Tokens) -> None:
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for row, (sequence, position, token) in enumerate(rows):
+            batch.token[row], batch.pos[row] = token, position
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+            batch.logits[row] = position == ends[sequence]
+        if status := self._api.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        for row, (sequence, position, _) in enumerate(rows):
+            if position == ends[sequence]:
+                logits = self._api.llama_get_logits_ith(self._context, row)
+                outputs[sequence].append(int(self._as_array(logits, [self._vocab]).argmax()))
+
+
+ENGINES = {"octavo": Octavo, "vllm": Vllm, "openvino": OpenVino, "llama.cpp": LlamaCpp}
+
+
+def main(name: str, model: str, settings: str) -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # engines print their logs
+    engine = ENGINES[name](model, **json.loads(settings))
+    for line in sys.stdin:
+        prompts, count, allowed = json.loads(line)
+        engine.prepare(len(prompts), len(prompts[0]) + count)
+        began = time.perf_counter()
+        outputs = engine.generate(prompts, count, began + allowed)
+        print(json.dumps([time.perf_counter() - began, outputs]), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
