@@ -28,6 +28,16 @@ class Compiled(NamedTuple):
     aliased_bytes: int  # of inputs that are changed in place
 
 
+class CompiledKernel(NamedTuple):
+    """A compiler's figures for one kernel of a GPU."""
+
+    name: str
+    on_chip_bytes: int  # of shared memory
+    on_chip_limit_bytes: int
+    registers: int  # of a thread
+    spilled_bytes: int  # that a thread keeps in memory for want of registers
+
+
 @dataclass(frozen=True)
 class Plan:
     """With several ranks, the byte counts are those of the fullest."""

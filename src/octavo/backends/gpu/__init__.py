@@ -1,1 +1,1 @@
-"""NVIDIA and AMD GPUs. They can be planned for, but there are no kernels to run."""
+"""NVIDIA and AMD GPUs, through PyTorch and Triton."""

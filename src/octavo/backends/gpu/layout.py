@@ -1,16 +1,141 @@
-"""Sizes on a GPU, where tensors are dense."""
+"""Sizes on a GPU, and the tiles that fit its shared memory."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from octavo.backends import sizes
+from octavo.spec.config import ModelConfig
+from octavo.spec.devices import MIB, Device
+from octavo.spec.errors import OctavoError
+from octavo.spec.formats import GROUP, Encoding, KVFormat, LayerFormat
+from octavo.spec.plan import Tiles, format_bytes
 
-block_bytes = sizes.plain_block_bytes
+LEAST_ROWS = 16  # of a matrix unit's tile
+MOST_GRAPH_ROWS = 512
+MOST_PROGRAMS = 2048  # that a step's decodes are split into
+
 weights_bytes = sizes.plain_weights_bytes
-working_bytes = sizes.framework_working_bytes
-tiles = sizes.no_tiles
+
+
+class Tile(NamedTuple):
+    """What a program of the attention kernel holds at a time."""
+
+    rows: int  # (token, query head) pairs
+    keys: int
+    warps: int
+    stages: int
+
+
+class AttentionTiles(NamedTuple):
+    prefill: Tile
+    decode: Tile
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def padded(head_size: int) -> int:
+    return max(power_of_two(head_size), GROUP)
+
+
+def row_bytes(encoding: Encoding, head_size: int) -> int:
+    """A head vector's codes, in whole 16-bit words."""
+    return -(-head_size * encoding.bits // 16) * 2
 
 
 def block_size(wanted: int | None, length: int, seqs: int) -> int:
-    return sizes.block_size(wanted or 16, 16, "a GPU")  # the least side of a matrix unit's tile
+    return sizes.block_size(wanted or 16, 16, "a GPU")
+
+
+def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
+    size = config.head_size
+    vectors = sum(row_bytes(each, size) + 2 * each.groups(size) for each in format)
+    return block_size * config.kv_heads * vectors
 
 
 def resident_bytes(size: int) -> int:
-    return sizes.round_up(size, 2 * 2**20)
+    return sizes.round_up(size, 2 * MIB)
+
+
+def head_rows(tokens: int, seqs: int) -> int:
+    """The most rows whose logits are held at a time."""
+    return min(max(seqs, 64), tokens, 256)
+
+
+def working_bytes(
+    config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
+) -> int:
+    """An estimate, which errs on the high side. A present GPU's own figure takes its place."""
+    q = config.heads * config.head_size
+    wide = 4 if config.quantization else dtype.bits // 8
+    token = 4 * (4 * config.hidden_size + config.qkv_size + 3 * q) + 3 * wide * config.mlp_size
+    parts = 4 * q * (seqs + MOST_PROGRAMS // config.kv_heads)
+    logits = 4 * config.vocab_size * head_rows(tokens, seqs)
+    graphs = token * min(seqs, MOST_GRAPH_ROWS) + parts
+    return tokens * token + parts + 4 * logits + graphs  # logits: gathered, raw, edited, masked
+
+
+def operands(format: LayerFormat, dtype: Encoding, device: Device) -> LayerFormat:
+    """The types in which attention multiplies keys and values. Each holds the codes exactly."""
+
+    def operand(encoding: Encoding, scaled_inside: bool) -> Encoding:
+        if dtype is Encoding.FLOAT32 or encoding is Encoding.FLOAT32:
+            return Encoding.FLOAT32
+        if encoding is Encoding.BFLOAT16 or scaled_inside:  # scales need bfloat16's range
+            return Encoding.BFLOAT16 if Encoding.BFLOAT16 in device.native else Encoding.FLOAT32
+        return Encoding.FLOAT16
+
+    k, v = format
+    return LayerFormat(operand(k, k is Encoding.INT4), operand(v, v.scaled))
+
+
+def has_matrix_units(device: Device, operand: Encoding) -> bool:
+    """Triton uses those of the chips that have bfloat16. True float32 does without them."""
+    return Encoding.BFLOAT16 in device.native and operand is not Encoding.FLOAT32
+
+
+def attention_tiles(
+    head_size: int, formats: Iterable[LayerFormat], dtype: Encoding, device: Device
+) -> AttentionTiles:
+    """The largest tiles that fit with every one of the formats."""
+    width = padded(head_size)
+    pairs = [(each, operands(each, dtype, device)) for each in set(formats)]
+    stored = max(encoding.bits for format, _ in pairs for encoding in format)
+    stages = 3 if device.isa.startswith("sm_") else 1  # only NVIDIA's copy without registers
+
+    def largest(tiles: list[Tile]) -> Tile:
+        for tile in tiles:
+            if all(_shared_bytes(tile, width, *pair) <= device.on_chip_bytes for pair in pairs):
+                return tile
+        raise OctavoError(
+            f"heads of {head_size} values do not fit the {format_bytes(device.on_chip_bytes)} of "
+            f"shared memory that {device.name} has. Pass --device cpu."
+        )
+
+    small = [Tile(LEAST_ROWS, 16, 8 if width > 128 else 4, 1)]
+    if not all(has_matrix_units(device, each) for _, types in pairs for each in types):
+        return AttentionTiles(largest(small), largest(small))
+    # A thread has registers for 128 sums. A decode is bound by memory, and wants 16 KiB a read.
+    rows = [each for each in (128, 64, 32) if each * width <= 128 * 128]
+    prefill = [Tile(r, k, 8 if r * width > 8192 else 4, stages) for r in rows for k in (64, 32)]
+    most = min(128, 2**17 // (width * max(stored, 8))) // (1 if stages > 1 else 2)
+    decode = [Tile(LEAST_ROWS, keys, 4, stages) for keys in (128, 64, 32, 16) if keys <= most]
+    return AttentionTiles(largest(prefill + small), largest(decode + small))
+
+
+def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerFormat) -> int:
+    """A bound on what Triton allots: the queries, the codes in flight, converted copies of them
+    and the weights; or, at the end, the result on its way out."""
+    operand = max(each.bits for each in types) // 8
+    codes = sum(each.bits for each in format) * tile.keys * width // 8
+    copies = sum(new.bits for old, new in zip(format, types, strict=True) if old is not new) // 8
+    loop = tile.rows * (width + tile.keys) * operand + 16 * tile.keys
+    loop += max(tile.stages - 1, 1) * codes + copies * tile.keys * width
+    return max(loop, 4 * tile.rows * width)
+
+
+def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> Tiles:
+    found = attention_tiles(config.head_size, format.layers, config.stored_dtype, device).prefill
+    tokens = -(-found.rows * config.kv_heads // config.heads)
+    return Tiles(tokens, -(-found.keys // block_size), 1, device.on_chip_bytes)

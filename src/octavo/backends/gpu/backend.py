@@ -1,0 +1,50 @@
+"""The back end's door. It imports PyTorch and Triton only once it has checked them."""
+
+import importlib
+import re
+
+from octavo.spec.batch import Backend
+from octavo.spec.errors import OctavoError, first_line
+from octavo.spec.plan import CompiledKernel, Plan
+from octavo.spec.rank import Rank
+
+_OLDEST = {"torch": (2, 9), "triton": (3, 6)}
+
+
+def create(plan: Plan, rank: Rank) -> Backend:
+    _check_packages()
+    from octavo.backends.gpu.executor import GpuBackend
+
+    if plan.interpret:
+        from octavo.backends.gpu.interpreted import Interpreted
+
+        return GpuBackend(plan, rank, Interpreted(plan))
+    from octavo.backends.gpu.present import Present
+
+    return GpuBackend(plan, rank, Present(plan, rank.gpu))
+
+
+def compile_absent(plan: Plan) -> list[CompiledKernel]:
+    """Compiles every kernel that the plan would launch. Its GPU need not be here."""
+    _check_packages()
+    from octavo.backends.gpu.absent import compile_kernels
+
+    return compile_kernels(plan)
+
+
+def _check_packages() -> None:
+    for package, oldest in _OLDEST.items():
+        try:
+            version = importlib.import_module(package).__version__
+        except (ImportError, OSError) as error:  # the second from a library that does not load
+            problem = f"it cannot be imported ({first_line(error)})"
+        else:
+            if tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
+                continue
+            problem = f"{version} is installed"
+        raise OctavoError(
+            f"the GPU back end needs {package} {oldest[0]}.{oldest[1]} or newer, but {problem}. "
+            'Run: pip install "octavo[gpu]"'
+        )
+    if importlib.import_module("triton").knobs.runtime.interpret:
+        raise OctavoError("TRITON_INTERPRET is set. Unset it: --interpret does that job here.")

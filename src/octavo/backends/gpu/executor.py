@@ -1,0 +1,189 @@
+"""Holds a rank's share of a model, and queues each batch's work on its device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from octavo.backends.gpu import layout, rehearsal, weights
+from octavo.backends.gpu.cache import LayerCache
+from octavo.backends.gpu.graphs import Graphs, buckets
+from octavo.backends.gpu.ops import Model
+from octavo.backends.gpu.packing import Packer, Step
+from octavo.backends.gpu.runtime import Runtime
+from octavo.backends.gpu.sampling import sample
+from octavo.console import log, progress
+from octavo.spec.batch import Batch, CacheReport, Inspection, Pick, Picked
+from octavo.spec.devices import MIB
+from octavo.spec.errors import OctavoError, first_line
+from octavo.spec.formats import KVFormat
+from octavo.spec.model import ReadWeight, Tensor, Weight
+from octavo.spec.plan import Plan
+from octavo.spec.rank import Rank
+
+_SPARE = 256 * MIB  # for steps that cut the allocator's blocks up worse, and kernels loaded later
+
+
+class GpuBackend:
+    def __init__(self, plan: Plan, rank: Rank, runtime: Runtime) -> None:
+        self.description = runtime.description
+        self.overlaps = plan.pipeline_parallel == 1  # else tokens are drawn on another device
+        self.graphs: Graphs | None = None
+        self._eager, self._rank, self._runtime = plan.eager, rank, runtime
+        with runtime.active():
+            self.model = Model(runtime, plan, rank)
+
+    def load(self, table: list[Weight], read: ReadWeight | None) -> None:
+        with self._runtime.active():
+            for each in table:
+                layer = self.model.weights.setdefault(each.layer, {})
+                layer[each.name] = weights.load(self._runtime, self.model.plan, each, read)
+
+    def measure(self) -> int | None:
+        """Also compiles every kernel, so that no request has to wait for one."""
+        plan, runtime = self.model.plan, self._runtime
+        if plan.interpret:
+            return None
+        with runtime.active():
+            small = replace(plan, blocks=min(plan.blocks, buckets(plan.max_num_seqs)[-1], 16))
+            try:
+                self.make_cache(small)
+                self.rehearse("Compiling kernels")
+                self._take_fast_paths()
+                self.rehearse("Measuring a step")  # a capture frees what the allocator has kept
+            except torch.OutOfMemoryError:
+                raise OctavoError(
+                    f"{self.description} ran out of memory in a step of "
+                    f"{plan.max_num_batched_tokens:,} tokens. Pass a lower "
+                    "--max-num-batched-tokens or --max-num-seqs, or end other programs that use it."
+                ) from None
+            taken = runtime.taken_bytes() or 0
+        held = sum(each.nbytes for layer in self.model.weights.values() for each in layer.values())
+        return max(taken - min(held, plan.weights_bytes) - self.cache_report().bytes, 0) + _SPARE
+
+    def allocate(self, plan: Plan) -> None:
+        with self._runtime.active():
+            try:
+                self.make_cache(plan)
+            except torch.OutOfMemoryError:
+                raise OctavoError(
+                    f"{self.description} has no room for the cache: another program may have taken "
+                    "memory meanwhile. Pass a lower --gpu-memory-utilization."
+                ) from None
+            if not plan.interpret:
+                self._take_fast_paths()
+
+    def make_cache(self, plan: Plan) -> None:
+        model, runtime, rank = self.model, self._runtime, self._rank
+        self.graphs, model.caches, model.plan = None, [], plan
+        runtime.release()
+        model.caches = [LayerCache(runtime, plan, rank, layer) for layer in rank.layers]
+        rows = model.caches[0].tiles.prefill.rows
+        self._packer = Packer(rank.config, plan.block_size, rows, runtime.processors)
+
+    def rehearse(self, label: str) -> None:
+        """Launches every kernel, and nothing that other stages would have to take part in."""
+        plan = self.model.plan
+        batches = list(rehearsal.every_kind(plan))
+        with progress(label, len(batches), show=self._rank.last and not self._rank.tensor) as done:
+            for batch in batches:
+                shape = len(batch.tokens), plan.config.hidden_size
+                incoming = None if self._rank.first else self._runtime.empty(*shape).zero_()
+                picked = self._plain(batch, incoming)
+                if self._rank.last:
+                    self._sample(picked, batch.picks)
+                done(1)
+
+    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+        with self._runtime.active():
+            incoming = self._receive(batch)
+            if self.graphs and (bucket := self.graphs.bucket(batch)):
+                result = self.graphs.replay(batch, bucket, incoming)
+            else:
+                result = self._plain(batch, incoming)
+            return self._sample(self._send(batch, result), batch.picks if self._rank.last else [])
+
+    def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
+        seen: list[Tensor] = []
+        with self._runtime.active():
+            result = self._plain(batch, self._receive(batch), seen if heads else None)
+            picked = self._send(batch, result)
+            logits = self._runtime.empty(0, self.model.plan.config.vocab_size)
+            if self._rank.last and batch.picks:
+                logits = self.model.logits(picked)
+            first, *others = map(np.array, self._runtime.download([logits, *seen])())
+        return Inspection(first, others)
+
+    def cache_report(self) -> CacheReport:
+        caches = self.model.caches
+        format = KVFormat(tuple(each.format for each in caches))
+        return CacheReport(format, len(caches[0].k_codes), sum(len(c.bytes) for c in caches))
+
+    def _plain(
+        self, batch: Batch, incoming: Tensor | None, seen: list[Tensor] | None = None
+    ) -> Tensor:
+        step = Step(*self._runtime.upload(self._packer.pack(batch)))
+        return self.model.forward(step, incoming, seen)
+
+    def _receive(self, batch: Batch) -> Tensor | None:
+        if self._rank.first or self._rank.links is None:
+            return None
+        incoming = self._runtime.empty(len(batch.tokens), self._rank.config.hidden_size)
+        self._rank.links.receive(incoming)
+        return incoming
+
+    def _send(self, batch: Batch, result: Tensor) -> Tensor:
+        if not self._rank.last and self._rank.links is not None:
+            self._rank.links.send(result[: len(batch.tokens)])
+        return result
+
+    def _sample(self, picked: Tensor, picks: list[Pick]) -> Callable[[], list[Picked]]:
+        """A few rows at a time, so that scoring a long prompt never holds all its logits."""
+        model, runtime, turns = self.model, self._runtime, []
+        rows = layout.head_rows(model.plan.max_num_batched_tokens, model.plan.max_num_seqs)
+        for start in range(0, len(picks), rows):
+            span = slice(start, min(start + rows, len(picks)))
+            some = picked[span].clone() if start else picked[span]  # aligned, as kernels expect
+            turns.append(sample(runtime, model.logits(some), picks[span], model.drawn[span]))
+        ended = runtime.download([])  # without picks, a handle still waits for its step
+
+        def handle() -> list[Picked]:
+            ended()
+            return [each for turn in turns for each in turn()]
+
+        return handle
+
+    def _take_fast_paths(self) -> None:
+        """Each is kept only if it gives what the plain path gives."""
+        plan = self.model.plan
+        capture = None if self._eager else self._runtime.capturer()
+        if capture is not None:
+            problem = "a replay differs from the plain step"
+            try:
+                graphs = Graphs(self.model, self._packer, capture)
+            except RuntimeError as error:
+                graphs, problem = None, first_line(error)
+            if self._all(graphs is not None) and graphs:
+                self.graphs = graphs if self._all(rehearsal.graphs_agree(plan, graphs)) else None
+            if self.graphs is None:
+                self._eager = True
+                log.warning(
+                    "CUDA graphs are off, so decoding is slower: %s. Pass --enforce-eager to "
+                    "start without trying them.",
+                    problem,
+                )
+        if self.overlaps and not self._all(rehearsal.overlap_agrees(plan, self.submit)):
+            self.overlaps = False
+            log.warning(
+                "Steps will not overlap, so decoding is slower: two that did gave other results "
+                "than one after the other."
+            )
+
+    def _all(self, holds: bool) -> bool:
+        """Whether it holds on every rank of the tensor group, which must take the same path."""
+        if self.model.links is None:
+            return holds
+        failures = self._runtime.empty(1, 1).fill_(not holds)
+        self.model.links.reduce(failures)
+        return not failures.item()

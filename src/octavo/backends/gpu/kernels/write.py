@@ -1,0 +1,211 @@
+"""QK norm, rotary embedding, quantizing and the write to the cache, in one kernel."""
+
+import triton
+import triton.language as tl
+
+from octavo.backends.gpu.kernels.numbers import clip, encode, hadamard, rint, spread
+from octavo.spec import formats
+
+_GROUP = tl.constexpr(formats.GROUP)
+_DIVISORS = tl.constexpr(formats.INT4_DIVISORS)
+_TRIES = tl.constexpr(len(formats.INT4_DIVISORS))
+
+
+@triton.jit(do_not_specialize=["tokens", "watched"])
+def write(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    slots: tl.tensor,
+    static: tl.tensor,
+    queries: tl.tensor,
+    factors: tl.tensor,
+    k_codes: tl.tensor,
+    k_scales: tl.tensor,
+    v_codes: tl.tensor,
+    v_scales: tl.tensor,
+    seen: tl.tensor,
+    tokens: int,
+    watched: int,
+    score_scale: float,
+    epsilon: tl.constexpr,
+    heads: tl.constexpr,
+    rows: tl.constexpr,
+) -> None:
+    """A program takes `rows` head vectors of one kind: the first Q, the next K, the last V.
+
+    Q goes to `queries`, and what turns its product with a key's codes into a score to `factors`.
+    If the step is watched, `seen` gets all three as they are before the cache's format.
+    """
+    q_programs = tl.cdiv(tokens * heads.queries, rows)
+    kv_programs = tl.cdiv(tokens * heads.kv, rows)
+    program = tl.program_id(0) - q_programs
+    if program < 0:
+        token, head = _place(program + q_programs, heads.queries, rows)
+        x = _read(qkv, cos, sin, q_gain, seen, watched, token, head, tokens, epsilon, heads)
+        scale = score_scale * tl.load(static + head // (heads.queries // heads.kv))
+        _write_queries(x, queries, factors, scale, token, head, tokens, heads)
+    elif program < kv_programs:
+        token, head = _place(program, heads.kv, rows)
+        at = head + heads.queries
+        x = _read(qkv, cos, sin, k_gain, seen, watched, token, at, tokens, epsilon, heads)
+        _write_cache(x, k_codes, k_scales, static, slots, token, head, tokens, heads.k, heads)
+    else:
+        token, head = _place(program - kv_programs, heads.kv, rows)
+        at = head + heads.queries + heads.kv
+        x = _read(qkv, None, None, None, seen, watched, token, at, tokens, epsilon, heads)
+        v_static = static + heads.kv
+        _write_cache(x, v_codes, v_scales, v_static, slots, token, head, tokens, heads.v, heads)
+
+
+@triton.jit
+def _place(program: tl.tensor, count: tl.constexpr, rows: tl.constexpr) -> tl.tensor:
+    index = (program * rows + tl.arange(0, rows))[:, None]
+    return (index // count).to(tl.int64), index % count
+
+
+@triton.jit
+def _read(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    gain: tl.tensor,
+    seen: tl.tensor,
+    watched: int,
+    token: tl.tensor,
+    head: tl.tensor,
+    tokens: int,
+    epsilon: tl.constexpr,
+    heads: tl.constexpr,
+) -> tl.tensor:
+    half: tl.constexpr = heads.size // 2
+    channel = tl.arange(0, heads.padded)[None, :]
+    real = channel < heads.size
+    mask = real & (token < tokens)
+    vector = (token * (heads.queries + 2 * heads.kv) + head) * heads.size
+    x = tl.load(qkv + vector + channel, mask, other=0.0)
+    if gain is not None:
+        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / heads.size + epsilon)
+        x = x * shrink * tl.load(gain + channel, real, other=0.0)
+    if cos is not None:
+        partner = (channel + half) % heads.size
+        y = tl.load(qkv + vector + partner, mask, other=0.0)
+        if gain is not None:
+            y = y * shrink * tl.load(gain + partner)
+        angle = token * half + channel % half
+        x *= tl.load(cos + angle, mask, other=0.0)
+        x += tl.where(channel < half, -y, y) * tl.load(sin + angle, mask, other=0.0)
+    tl.store(seen + vector + channel, x, mask & (watched != 0))
+    return x
+
+
+@triton.jit
+def _write_queries(
+    x: tl.tensor,
+    queries: tl.tensor,
+    factors: tl.tensor,
+    scale: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    tokens: int,
+    heads: tl.constexpr,
+) -> None:
+    x = hadamard(x, heads.k.turns)
+    if heads.k.operand == tl.float16:
+        # A power of two brings the vector into float16's range, and rounds nothing.
+        largest = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
+        unit = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        x, scale = x / unit, scale * unit
+    vector = token * heads.queries + head
+    channel = tl.arange(0, heads.padded)[None, :]
+    tl.store(queries + vector * heads.padded + channel, x, token < tokens)
+    tl.store(factors + vector, scale, token < tokens)
+
+
+@triton.jit
+def _write_cache(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    static: tl.tensor,
+    slots: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    tokens: int,
+    side: tl.constexpr,
+    heads: tl.constexpr,
+) -> None:
+    live = token < tokens
+    slot = tl.load(slots + token, live, other=0)
+    block, offset = slot // heads.block_size, slot % heads.block_size
+    vector = (block * heads.kv + head) * heads.block_size + offset
+    x = hadamard(x, side.turns)
+    if side.code.bits == 4:
+        stored, fitted = _search_int4(x, side.groups, heads.size)
+        group = tl.arange(0, fitted.shape[1])[None, :]
+        tl.store(scales + vector * side.groups + group, fitted, live & (group < side.groups))
+    elif side.groups:
+        largest = tl.max(tl.abs(x), 1, keep_dims=True) + _nan_if_broken(x)
+        scale = tl.div_rn(largest, side.code.largest).to(tl.bfloat16)
+        tl.store(scales + vector, scale, live)
+        stored = encode(_divide(x, scale.to(tl.float32)), side.code)
+    else:
+        stored = encode(_divide(x, tl.load(static + head)), side.code)
+    column = tl.arange(0, stored.shape[1])[None, :]
+    tl.store(codes + vector * side.row + column, stored, live & (column < side.row))
+
+
+@triton.jit
+def _nan_if_broken(x: tl.tensor) -> tl.tensor:
+    """Zero for a finite row. Integer codes cannot hold a NaN, so their scale has to."""
+    return tl.sum(x * 0.0, 1, keep_dims=True)
+
+
+@triton.jit
+def _divide(x: tl.tensor, by: tl.tensor) -> tl.tensor:
+    return tl.div_rn(x, tl.broadcast_to(tl.where(by != 0, by, 1.0), x.shape))
+
+
+@triton.jit
+def _search_int4(x: tl.tensor, groups: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+    """Returns pairs of codes, and a scale for each 32 channels."""
+    width: tl.constexpr = x.shape[1]
+    high, low = _group_max(x, groups, size), -_group_max(-x, groups, size)
+    extreme = tl.where(high >= -low, high, low)
+    unit = _divide(x, spread(extreme, width))
+    best = tl.full(extreme.shape, -1.0, tl.float32)
+    best_fit, best_divisor = best, best
+    for index in tl.static_range(_TRIES):
+        codes = rint(clip(unit * -_DIVISORS[index], -8.0, 7.0))
+        along = _group_sum(codes * unit, groups, size)
+        fit = tl.div_rn(along, tl.maximum(_group_sum(codes * codes, groups, size), 1.0))
+        better = fit * along > best
+        best = tl.where(better, fit * along, best)
+        best_fit = tl.where(better, fit, best_fit)
+        best_divisor = tl.where(better, _DIVISORS[index], best_divisor)
+    codes = rint(clip(unit * -spread(best_divisor, width), -8.0, 7.0)).to(tl.int32) + 8
+    even, odd = tl.split(tl.reshape(codes, (x.shape[0], width // 2, 2)))
+    return (even | (odd << 4)).to(tl.uint8), best_fit * extreme + _nan_if_broken(x)
+
+
+# In these two, a head's last group takes the channels that are left over.
+
+
+@triton.jit
+def _group_sum(x: tl.tensor, groups: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+    sums = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // _GROUP, _GROUP)), 2)
+    if size > groups * _GROUP:
+        last = tl.arange(0, sums.shape[1])[None, :] >= groups - 1
+        sums = tl.where(last, tl.sum(tl.where(last, sums, 0.0), 1, keep_dims=True), sums)
+    return sums
+
+
+@triton.jit
+def _group_max(x: tl.tensor, groups: tl.constexpr, size: tl.constexpr) -> tl.tensor:
+    highs = tl.max(tl.reshape(x, (x.shape[0], x.shape[1] // _GROUP, _GROUP)), 2)
+    if size > groups * _GROUP:
+        last = tl.arange(0, highs.shape[1])[None, :] >= groups - 1
+        highs = tl.where(last, tl.max(tl.where(last, highs, 0.0), 1, keep_dims=True), highs)
+    return highs

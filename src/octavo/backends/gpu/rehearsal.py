@@ -1,0 +1,70 @@
+"""Made-up steps: those that need every kernel and the most memory, and those that check the
+fast paths against the plain one."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+
+from octavo.backends.gpu.graphs import Graphs
+from octavo.backends.gpu.sampling import MOST_TOP
+from octavo.backends.gpu.weights import PRODUCT_ROWS
+from octavo.spec.batch import NULL_BLOCK, Batch, Draw, Penalties, Pick, Picked, Segment
+from octavo.spec.plan import Plan
+
+_LONG_CONTEXT = 4096  # a longer one takes more time, and hardly more memory
+
+
+def every_kind(plan: Plan) -> Iterator[Batch]:
+    """The largest step, and one for each smaller tile of a product. All is in the null block."""
+    vocab, most = plan.config.vocab_size, plan.max_num_batched_tokens
+    length = min(plan.max_model_len, _LONG_CONTEXT)
+    table = [NULL_BLOCK] * -(-length // plan.block_size)
+    penalties = Penalties(1.1, 0.1, 0.1, [0, 0], 1)
+    draw = Draw(b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5)
+    for tokens in sorted({most, 1, *(min(each, most) for each in PRODUCT_ROWS)}, reverse=True):
+        decodes = max(min(plan.max_num_seqs, tokens - 2), tokens == 1)
+        segments = [Segment(length - 1, 1, table)] * decodes
+        starts = range(decodes, tokens, length)
+        segments += [Segment(0, min(length, tokens - each), table) for each in starts]
+        yield Batch([0] * tokens, segments, [Pick(row, draw, MOST_TOP) for row in range(tokens)])
+
+
+def _decodes(plan: Plan, count: int, salt: int) -> Batch:
+    """Each has a block of its own, so that no write races with another."""
+    rows = range(min(count, plan.blocks))
+    room = min(plan.block_size, plan.max_model_len)
+    return Batch(
+        [(salt + 7 * row) % plan.config.vocab_size for row in rows],
+        [Segment((salt + row) % room, 1, [NULL_BLOCK + 1 + row]) for row in rows],
+        [Pick(row, Draw(), logprobs=0) for row in reversed(rows)],
+    )
+
+
+def graphs_agree(plan: Plan, graphs: Graphs) -> bool:
+    """Replays each on a step that it was not recorded with. The plain run has the same shapes
+    and kernels, so the two should be equal; a library may still choose another order of sums."""
+    agreed = True
+    for bucket in graphs.buckets:
+        batch = _decodes(plan, bucket, salt=bucket)
+        rows = len(batch.tokens)
+        replayed = graphs.replay(batch, bucket, None)[:rows].to(torch.float32, copy=True)
+        plain = graphs.rerun(batch, bucket)[:rows].float()
+        margin = 0.02 * float(plain.nan_to_num(0, 0, 0).abs().max())
+        agreed &= bool(torch.isclose(replayed, plain, 0, margin, equal_nan=True).all())
+    return agreed
+
+
+def overlap_agrees(plan: Plan, submit: Callable[[Batch], Callable[[], list[Picked]]]) -> bool:
+    """Runs two steps with the tokens carried over on the device, and then by way of the host."""
+    count = min(plan.max_num_seqs, 4)
+    first, second = _decodes(plan, count, salt=1), _decodes(plan, count, salt=2)
+    second.carried = [(row, row) for row in range(len(second.tokens))]
+    handles = submit(first), submit(second)
+    overlapped = [each for handle in handles for each in handle()]
+    plain = submit(first)()
+    plain += submit(Batch([max(each.token, 0) for each in plain], second.segments, second.picks))()
+    return all(
+        one.token == other.token and math.isclose(one.logprob, other.logprob, abs_tol=1e-3)
+        for one, other in zip(overlapped, plain, strict=True)
+    )
