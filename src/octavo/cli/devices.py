@@ -30,7 +30,7 @@ def run(prog: str, argv: list[str]) -> None:
         for device, count in Counter(replace(each, free_bytes=None) for each in found).items():
             rows.append(_row(kind, device, f"present: {count} x {device.name}"))
     _print_table([_HEADINGS, *rows, *(_row(n, c.device, c.note) for n, c in CHIPS.items())])
-    print("\nThis release runs on the CPU alone. `octavo plan` sizes a model for any of these.")
+    print("\n`octavo plan` sizes a model for any of these, and --interpret plays one on the CPU.")
 
 
 def _row(name: str, device: Device, note: str) -> tuple[str, ...]:

@@ -3,7 +3,8 @@
 import json
 from dataclasses import dataclass, replace
 
-from octavo.backends.tpu.backend import compile_absent
+from octavo.backends.gpu import backend as gpu
+from octavo.backends.tpu import backend as tpu
 from octavo.cli.parser import Parser
 from octavo.planning import report
 from octavo.planning.inputs import gather
@@ -12,14 +13,14 @@ from octavo.server.options import ApiOptions, HttpOptions
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
-from octavo.spec.plan import Compiled, Plan
+from octavo.spec.plan import Compiled, CompiledKernel, Plan, format_bytes
 from octavo.spec.values import boolean
 
 
 @dataclass(frozen=True)
 class PlanOptions(Flags):
     json: bool = flag(False, boolean, "print one JSON object")
-    compile: bool = flag(False, boolean, "compile the step for a TPU, and report its memory")
+    compile: bool = flag(False, boolean, "compile for a GPU or TPU, and report the memory")
 
 
 def run(prog: str, argv: list[str]) -> None:
@@ -30,16 +31,36 @@ def run(prog: str, argv: list[str]) -> None:
     _, inputs = gather(options, fresh=False)
     plan = make_plan(*inputs)
     summary = report.summarize(inputs, plan)
-    if own.compile:
-        summary["compiled"] = [each._asdict() for each in _compile(plan)]
+    kernels = []
+    if own.compile and plan.device.backend == "gpu":
+        kernels = gpu.compile_absent(plan)
+    elif own.compile:
+        summary["compiled"] = [each._asdict() for each in _compile_steps(plan)]
     report.log_notices(options, plan)
-    print(json.dumps(summary, indent=2) if own.json else report.render(plan, summary))
-
-
-def _compile(plan: Plan) -> list[Compiled]:
-    if plan.device.backend != "tpu":
+    if own.json:
+        summary |= {"compiled": [each._asdict() for each in kernels]} if kernels else {}
+        print(json.dumps(summary, indent=2))
+    else:
+        print(report.render(plan, summary), *_kernel_table(kernels), sep="\n")
+    if large := [each.name for each in kernels if each.on_chip_bytes > each.on_chip_limit_bytes]:
         raise OctavoError(
-            f"--compile is for TPUs, and the device is {plan.device.name}. Pass a TPU, such as "
-            "--device tpu-v6e, or leave --compile out."
+            f"the shared memory of {plan.device.name} is too small for {', '.join(large)}, as this "
+            "version of Triton compiles it. Try another --kv-cache-dtype or --dtype."
         )
-    return compile_absent(replace(plan, interpret=False))
+
+
+def _compile_steps(plan: Plan) -> list[Compiled]:
+    if plan.device.is_host:
+        raise OctavoError(
+            f"--compile is for GPUs and TPUs, and the device is {plan.device.name}. Pass one, such "
+            "as --device h100 or tpu-v6e, or leave --compile out."
+        )
+    return tpu.compile_absent(replace(plan, interpret=False))
+
+
+def _kernel_table(kernels: list[CompiledKernel]) -> list[str]:
+    rows = [("compiled", "shared memory", "registers", "spilled")]
+    for name, shared, limit, registers, spilled in kernels:
+        memory = f"{format_bytes(shared)} of {format_bytes(limit)}"
+        rows.append((name, memory, str(registers), format_bytes(spilled)))
+    return ["", *("  {:38}{:>20}{:>11}{:>9}".format(*row) for row in rows)] if kernels else []

@@ -60,7 +60,9 @@ class Budget:
         device: Device,
         dtype: Encoding,
         format: KVFormat,
+        measured: int | None = None,
     ) -> None:
+        """`measured` is what a step took beside weights and cache, in place of the estimates."""
         self._options, self._device, self._dtype = options, device, dtype
         module = importlib.import_module(f"octavo.backends.{device.backend}.layout")
         self._layout = layout = cast(Layout, module)
@@ -68,13 +70,18 @@ class Budget:
         stages = shards.stages(shard, options.pipeline_parallel_size, layout, dtype)
         self._step_config = replace(shard, vocab_size=config.vocab_size)  # logits are gathered
         self._runtime = overheads.runtime_bytes(options, config, device)
+        self._measured = measured
+        if measured is not None:
+            self._runtime = min(self._runtime, measured)
         ranks = options.tensor_parallel_size * options.pipeline_parallel_size
         self._sharers = ranks if device.is_host else 1
         longest = _longest(options, config)
         _, seqs = self.step_size(longest)
         try:
             self.block_size = layout.block_size(options.block_size, longest, seqs)
-            self.tiles = layout.tiles(shard, format, self.block_size, device)
+            self.tiles = layout.tiles(
+                replace(shard, stored_dtype=dtype), format, self.block_size, device
+            )
         except OctavoError as error:
             if options.block_size:
                 raise
@@ -138,6 +145,8 @@ class Budget:
         return self._usages(blocks, self._step_bytes(length))
 
     def _step_bytes(self, length: int) -> int:
+        if self._measured is not None:
+            return self._measured - self._runtime
         tokens, seqs = self.step_size(length)
         device = self._device
         size = self._layout.working_bytes(self._step_config, tokens, seqs, self._dtype, device)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from octavo.planning import formats, weights
+from octavo.planning import formats, shards, weights
 from octavo.planning.budget import Budget, last_true
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
@@ -24,6 +24,7 @@ class NoRoomError(OctavoError):
 
 
 def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
+    shards.check_ranks(options, device)
     if options.interpret and device.is_host:
         raise OctavoError(
             f"--interpret runs a chip's kernels on the CPU, and the device is {device.name}. "
@@ -46,7 +47,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
             problem = f"{options.model} does not fit: {_shortfall(options, budget, least)}."
             raise NoRoomError(problem, budget, least)
 
-    blocks, warnings = budget.blocks(length), cache.warnings
+    blocks, warnings = budget.blocks(length), device.warnings + cache.warnings
     if length < wanted and options.max_model_len is None:
         warnings += (
             f"--max-model-len is {length}: the cache holds {blocks * budget.block_size:,} tokens, "

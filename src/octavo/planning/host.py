@@ -13,6 +13,7 @@ from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
 
 ROOT = Path("/")
+_GPU_BUILDS = {"cuda": ("CUDA", "libtorch_cuda.so"), "rocm": ("ROCm", "libtorch_hip.so")}
 _NOT_FOUND = {
     "cuda": "nvidia-smi shows no NVIDIA GPU that this process may use",
     "rocm": "/sys/class/kfd shows no AMD GPU that this process may use",
@@ -25,19 +26,57 @@ def probe(options: EngineOptions) -> Device:
     name = options.device
     if name in CHIPS:
         return CHIPS[name].device
+    if name == "auto":
+        return _best(options)
     if name not in accelerators.FINDERS:
-        device = cpu(options.cpu_isa)
-        backend = "reference" if name == "reference" else "cpu"
-        threads = options.cpu_threads or device.threads
-        return replace(device, name=backend, backend=backend, threads=threads)
+        return _processors(options)
     found = accelerators.FINDERS[name](ROOT)
     if not found:
         raise OctavoError(
             f"--device {name}: {_NOT_FOUND[name]}. Pass --device cpu or, to plan for an absent "
             "device, a name from `octavo devices`."
         )
+    return _fullest(options, found)
+
+
+def _best(options: EngineOptions) -> Device:
+    """A GPU if there is one that the installed packages can drive, or else the CPU."""
+    warnings: tuple[str, ...] = ()
+    for kind, (label, library) in _GPU_BUILDS.items():
+        if not (found := accelerators.FINDERS[kind](ROOT)):
+            continue
+        if importlib.util.find_spec("triton") and _torch_has(library):
+            return _fullest(options, found)
+        warnings += (
+            f"Running on the CPU, though there is a GPU ({found[0].name}). To use it, run "
+            f'pip install "octavo[gpu]" with a PyTorch that is built for {label}. To stay on the '
+            "CPU, pass --device cpu.",
+        )
+    return replace(_processors(options), warnings=warnings)
+
+
+def _fullest(options: EngineOptions, found: list[Device]) -> Device:
     used = found[: options.tensor_parallel_size * options.pipeline_parallel_size]
     return min(used, key=lambda each: each.free_bytes or 0)
+
+
+def _processors(options: EngineOptions) -> Device:
+    device, stages = cpu(options.cpu_isa), options.pipeline_parallel_size
+    if (
+        options.distributed_executor_backend == "ray"
+        and os.environ.get("RAY_ADDRESS")
+        and stages > 1
+    ):
+        # A cluster's stages have machines of their own, whose memory is checked at the start.
+        device = replace(
+            device,
+            memory_bytes=device.memory_bytes * stages,
+            free_bytes=(device.free_bytes or device.memory_bytes) * stages,
+            limit=f"{stages} nodes' memory",
+        )
+    backend = "reference" if options.device == "reference" else "cpu"
+    threads = options.cpu_threads or device.threads
+    return replace(device, name=backend, backend=backend, threads=threads)
 
 
 def cpu(isa: str = "auto") -> Device:
@@ -92,10 +131,12 @@ def _steady(free: int) -> int:
     return free >> noise << noise
 
 
-def _torch_bytes() -> int:
+def _torch_has(library: str) -> bool:
     spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return 0
-    libraries = Path(spec.origin).with_name("lib")
-    for_gpus = any((libraries / f"libtorch_{each}.so").exists() for each in ("cuda", "hip"))
-    return (640 if for_gpus else 216) * MIB  # the first is an allowance, the second measured
+    return bool(spec and spec.origin and (Path(spec.origin).with_name("lib") / library).exists())
+
+
+def _torch_bytes() -> int:
+    if any(_torch_has(library) for _, library in _GPU_BUILDS.values()):
+        return 640 * MIB  # an allowance
+    return 216 * MIB if importlib.util.find_spec("torch") else 0  # measured

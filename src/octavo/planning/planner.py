@@ -1,12 +1,16 @@
-"""The pure function that makes a `Plan`."""
+"""Makes a `Plan`, and settles it once a step has been measured."""
 
+from dataclasses import replace
+
+from octavo.console import log
+from octavo.planning.budget import Budget
 from octavo.planning.fitting import NoRoomError, fit
 from octavo.planning.mends import find_mends
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.options import EngineOptions
-from octavo.spec.plan import Plan
+from octavo.spec.plan import Plan, format_bytes
 
 
 def make_plan(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
@@ -25,4 +29,32 @@ def make_plan(options: EngineOptions, config: ModelConfig, device: Device) -> Pl
 
 def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
     """The plan with the block count that a back end's measurement leaves room for."""
-    return plan
+    if measured is None:
+        return plan
+    budget = Budget(options, plan.config, plan.device, plan.dtype, plan.kv_format, measured)
+    length = plan.max_model_len
+    # The length has been promised by now. To keep it, the share may be exceeded, but not the device.
+    blocks = max(budget.blocks(length), budget.asked_blocks() or budget.blocks_for(length))
+    usage = max(budget.usages(blocks, length), key=sum)
+    device, *shares = budget.limits
+    if (excess := device.excess(usage)) > 0:
+        del budget.limits[1:]
+        most = budget.most_blocks(length)
+        mend = "a lower --max-num-batched-tokens or --max-num-seqs"
+        if budget.asked_blocks() and most >= budget.blocks_for(length):
+            mend = f"--num-gpu-blocks-override {most}"
+        elif most and not budget.asked_blocks():
+            mend = f"--max-model-len {most * plan.block_size}"
+        raise OctavoError(
+            f"{options.model} does not fit: a step took {format_bytes(measured)} beside the weights "
+            f"and the cache, so it is {format_bytes(excess)} short of {device.name}. Pass {mend}."
+        )
+    for share in shares:
+        if (excess := share.excess(usage)) > 0:
+            log.warning(
+                "To hold a sequence of %s tokens, the engine takes %s more than %s.",
+                f"{length:,}",
+                format_bytes(excess),
+                share.name,
+            )
+    return replace(plan, blocks=blocks, working_bytes=usage.working, runtime_bytes=usage.runtime)

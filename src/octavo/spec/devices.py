@@ -21,6 +21,7 @@ class Device:
     free_bytes: int | None = None  # of a device that is present
     limit: str = ""  # what sets `memory_bytes`, if the hardware does not
     torch_bytes: int = 0  # that Transformers takes by importing PyTorch, where it is installed
+    warnings: tuple[str, ...] = ()  # about how it came to be chosen
 
     @property
     def is_host(self) -> bool:

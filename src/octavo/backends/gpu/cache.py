@@ -47,7 +47,9 @@ class LayerCache:
         def side(encoding: Encoding, operand: Encoding) -> Side:
             row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
             turns = (size & -size).bit_length() - 1 if encoding.rotated else 0
-            return Side(Code.of(encoding, device), row, encoding.groups(size), turns, TYPES[operand])
+            return Side(
+                Code.of(encoding, device), row, encoding.groups(size), turns, TYPES[operand]
+            )
 
         k, v = map(side, format, operands)
         self._heads = Heads(

@@ -40,7 +40,7 @@ def _values(handle: Any) -> np.ndarray:
 
 def _handle(values: np.ndarray, dtype: Any) -> Any:
     stored = interpreter._get_np_dtype(dtype.scalar)
-    rounded = values.astype(_HELD_AS_BITS.get(dtype.scalar.name, stored))
+    rounded = values.astype(_HELD_AS_BITS.get(dtype.scalar.name, stored), copy=False)
     return interpreter.TensorHandle(rounded.view(stored), dtype.scalar)
 
 
@@ -55,9 +55,8 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return self.cast_impl(source, dtype)
 
     def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
-        if left.dtype.scalar.name == "bf16":
-            return _handle(operation(_values(left), _values(right)), tl.bfloat16)
-        return super().binary_op(left, right, operation)
+        result = operation(_values(left), _values(right))
+        return _handle(result, tl.int1 if result.dtype == bool else left.dtype)
 
     def create_dot(self, left: Any, right: Any, total: Any, *precision: Any) -> Any:
         product = _values(left).astype(np.float32) @ _values(right).astype(np.float32)

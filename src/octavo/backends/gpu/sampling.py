@@ -113,7 +113,9 @@ def _penalize(runtime: Runtime, logits: Tensor, draws: list[Draw]) -> None:
         amounts = np.array([each[2:] for each in rows], np.float32)
         return runtime.upload([places, amounts.repeat([len(each[1]) for each in rows], axis=0)])
 
-    if rows := [(r, p.tokens, 1 / p.repetition, p.repetition) for r, p in found if p.repetition != 1]:
+    if rows := [
+        (r, p.tokens, 1 / p.repetition, p.repetition) for r, p in found if p.repetition != 1
+    ]:
         places, factors = listed(rows)
         x = flat.index_select(0, places)
         flat.scatter_(0, places, torch.where(x > 0, x * factors[:, 0], x * factors[:, 1]))

@@ -29,7 +29,9 @@ class Matrix:
         if format is None:
             self.codes = runtime.empty(rows, columns, dtype=TORCH_TYPES[plan.dtype])
         else:
-            self.codes = runtime.empty(rows, cdiv(columns * format.codes.bits, 8), dtype=torch.uint8)
+            self.codes = runtime.empty(
+                rows, cdiv(columns * format.codes.bits, 8), dtype=torch.uint8
+            )
             groups = format.groups(columns)
             self.scales = runtime.empty(groups, rows, dtype=TORCH_TYPES[format.scales])
             if format.zero_points:

@@ -210,7 +210,9 @@ def merge(
         vector = (first + part).to(tl.int64) * count + head[None, :]
         logs = tl.load(masses + vector, live, other=float("-inf"))
         mask = live[:, :, None] & (channel < size)[None, None, :]
-        values = tl.load(parts + vector[:, :, None] * size + channel[None, None, :], mask, other=0.0)
+        values = tl.load(
+            parts + vector[:, :, None] * size + channel[None, None, :], mask, other=0.0
+        )
         new_top = tl.maximum(top, tl.max(logs, 0))
         weights, kept = tl.exp2(logs - new_top[None, :]), tl.exp2(top - new_top)
         total = total * kept[:, None] + tl.sum(weights[:, :, None] * values, 0)

@@ -1,0 +1,128 @@
+"""Small models and batches. On a machine with a GPU they run on it, and elsewhere interpreted.
+
+Nothing here needs more than NumPy, ml_dtypes, PyTorch and Triton.
+"""
+
+import functools
+import importlib
+import random
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from octavo import models
+from octavo.backends.arrays import NUMPY_TYPES
+from octavo.planning import host
+from octavo.planning.planner import make_plan
+from octavo.spec.batch import Batch, Draw, Pick, Segment
+from octavo.spec.devices import CHIPS
+from octavo.spec.formats import CACHE_DTYPES, Encoding
+from octavo.spec.model import Quantized
+from octavo.spec.options import EngineOptions
+from octavo.spec.rank import Rank
+
+PRESENT = torch.cuda.is_available()
+KIND = "rocm" if torch.version.hip else "cuda"
+GPUS = [name for name, chip in CHIPS.items() if chip.device.backend == "gpu"]
+FORMATS = list(CACHE_DTYPES)
+VOCAB = 211
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": VOCAB,
+    "hidden_size": 90,
+    "intermediate_size": 150,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "max_position_embeddings": 1024,
+}
+_GPT2 = {"vocab_size": VOCAB, "n_embd": 75, "n_head": 3, "n_layer": 2, "n_inner": 101}
+
+
+def config(model_type="llama", **settings):
+    return (_GPT2 if model_type == "gpt2" else _LLAMA) | {"model_type": model_type} | settings
+
+
+@functools.cache
+def _present():
+    return host.probe(EngineOptions(model="any", device=KIND))
+
+
+def plan_for(raw, chip="h100", absent=False, **flags):
+    """For the GPU that is here, if any. It converts FP8 in software if `chip` would."""
+    device = CHIPS[chip].device
+    flags = {"num_gpu_blocks_override": 80, "max_num_seqs": 8, "dtype": "float32"} | flags
+    flags = {"max_num_batched_tokens": 512, "interpret": not (PRESENT or absent)} | flags
+    here = device
+    if PRESENT and not absent:
+        kept = (each for each in _present().native if each.bits > 8 or each in device.native)
+        here = replace(_present(), native=tuple(kept), fp8=device.fp8)
+    return make_plan(EngineOptions(model="tiny", **flags), models.read_config(raw, "tiny"), here)
+
+
+def runtime_for(plan):
+    from octavo.backends.gpu.interpreted import Interpreted
+    from octavo.backends.gpu.present import Present
+
+    return Interpreted(plan) if plan.interpret else Present(plan, 0)
+
+
+def read_random(weight, start, stop):
+    generator = np.random.default_rng(zlib.crc32(weight.parts[0].source.encode()))
+    rows, columns, format = weight.rows, weight.columns, weight.format
+    if columns is None:
+        return generator.normal(0 if weight.name.endswith("bias") else 1, 0.12, rows)[start:stop]
+    if format is None:
+        return generator.normal(0, 0.12, (rows, columns)).astype(np.float32)[start:stop]
+    top = {Encoding.INT4: 8, Encoding.INT8: 128, Encoding.E4M3: 448}[format.codes]
+    grouped = (rows, format.groups(columns))
+    codes = np.floor(generator.uniform(-top, top, (rows, columns)))
+    scales = generator.uniform(0.1, 0.3, grouped) * generator.choice([-1, 1], grouped) / top
+    zeros = generator.integers(-top // 2, top // 2, grouped).astype(np.int8)
+    return Quantized(
+        codes.astype(NUMPY_TYPES[format.codes])[start:stop],
+        scales.astype(NUMPY_TYPES[format.scales])[start:stop],
+        zeros[start:stop] if format.zero_points else None,
+        generator.permutation(columns).astype(np.int32) if format.reordered else None,
+    )
+
+
+def start(plan, kind="gpu", runtime=None):
+    """A back end with random weights and a cache."""
+    if runtime is None:
+        module = importlib.import_module(f"octavo.backends.{kind}.backend")
+        backend = module.create(plan, Rank.whole(plan))
+    else:
+        from octavo.backends.gpu.executor import GpuBackend
+
+        backend = GpuBackend(plan, Rank.whole(plan), runtime)
+    backend.load(models.weight_table(plan.config), read_random)
+    backend.allocate(plan)
+    return backend
+
+
+def conversation(plan, *steps, seed=0):
+    """Batches in which sequence i grows by step[i] tokens, in scattered blocks, all rows picked."""
+    generator = random.Random(seed)
+    free = generator.sample(range(1, plan.blocks + 1), plan.blocks)
+    tables, lengths = {}, {}
+    for step in steps:
+        batch = Batch()
+        for index, count in enumerate(step):
+            table, begun = tables.setdefault(index, []), lengths.get(index, 0)
+            lengths[index] = begun + count
+            while len(table) * plan.block_size < begun + count:
+                table.append(free.pop())
+            if count:
+                batch.tokens += generator.choices(range(plan.config.vocab_size), k=count)
+                batch.segments.append(Segment(begun, count, list(table)))
+        batch.picks = [Pick(row, Draw(), logprobs=0) for row in range(len(batch.tokens))]
+        yield batch
+
+
+def numbers(tensor):
+    return tensor.float().cpu().numpy()

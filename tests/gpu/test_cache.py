@@ -1,0 +1,169 @@
+"""The kernels that write the cache and attend to it, against the reference back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gpu import rig
+
+from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.gpu.cache import LayerCache, Turning
+from octavo.backends.gpu.packing import Packer, Step
+from octavo.backends.reference.cache import Store
+from octavo.backends.reference.ops import ReferenceOps
+from octavo.spec.batch import Batch, Segment
+from octavo.spec.formats import Encoding, LayerScales
+from octavo.spec.rank import Rank
+
+RAGGED = [(33, 5, 1), (1, 17, 0, 2), (1, 1, 1, 1)]
+exhaustive = pytest.mark.exhaustive
+
+
+class Copied(Store):
+    """Holds the kernel's codes, so that a value which rounded the other way is no difference."""
+
+    def write(self, slots, x):
+        pass
+
+
+class Layer:
+    """One layer's cache, in which every byte is 0xFF to begin with, beside the reference's."""
+
+    def __init__(self, format, chip="h100", size=32, group=3, scales=None, processors=1, **flags):
+        shape = {"head_dim": size + size % 2, "num_attention_heads": 2 * group}
+        plan = rig.plan_for(rig.config(**shape), chip, kv_cache_dtype=format, **flags)
+        config = replace(plan.config, rotary=None, head_size=size)
+        self.plan = plan = replace(plan, config=config, kv_scales=(scales,) if scales else ())
+        self.runtime = rig.runtime_for(plan)
+        self.cache = LayerCache(self.runtime, plan, Rank.whole(plan), 0)
+        self.cache.bytes.fill_(0xFF)
+        self.packer = Packer(config, plan.block_size, self.cache.tiles.prefill.rows, processors)
+        self.expected = self._stores(Store)
+        self.written = []
+
+    def _stores(self, kind):
+        shape = (81 * self.plan.block_size, 2, self.plan.config.head_size)
+        sides = zip(self.cache.format, self.plan.scales(0, range(2)), strict=True)
+        return [kind(encoding, *shape, static) for encoding, static in sides]
+
+    def stored(self):
+        cache, stores = self.cache, self._stores(Copied)
+        arrays = (cache.k_codes, cache.k_scales), (cache.v_codes, cache.v_scales)
+        for store, (codes, scales) in zip(stores, arrays, strict=True):
+            raw = self._by_slot(codes)
+            if store.encoding is Encoding.INT4:
+                raw = np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:2], -1) - 8
+            store.codes = raw.view(NUMPY_TYPES[store.encoding])[..., : self.plan.config.head_size]
+            if scales is not None:
+                store.scales = self._by_slot(scales).view(store.scales.dtype)
+        return stores
+
+    def _by_slot(self, array):
+        array = array[:81].transpose(1, 2).flatten(0, 1).contiguous()
+        return array.view(torch.uint8).cpu().numpy()
+
+    def step(self, batch, qkv, window=None):
+        """What the kernels give, and what they should."""
+        config, scale = self.plan.config, self.plan.config.head_size**-0.5
+        with self.runtime.active():
+            packed = self.packer.pack(batch)
+            step, [there] = Step(*self.runtime.upload(packed)), self.runtime.upload([qkv])
+            queries = self.cache.write(step, there, Turning(), scale)
+            got = rig.numbers(self.cache.attend(step, queries, window))
+        self.written += packed.slots.tolist()
+        ops = ReferenceOps(config, self.plan.block_size, batch)
+        ops.attend(qkv, self.expected, scale, window)
+        return got, ops.attend(qkv, self.stored(), scale, window)[0]
+
+    def check(self, steps=RAGGED, window=None):
+        generator = np.random.default_rng(0)
+        # In 16 bits the queries, the weights and the result are each rounded, by up to 2**-8.
+        tolerance = 2e-5 if self.plan.dtype is Encoding.FLOAT32 else 0.04
+        for batch in rig.conversation(self.plan, *steps):
+            qkv = generator.normal(size=(len(batch.tokens), self.plan.config.qkv_size))
+            got, wanted = self.step(batch, qkv.astype(np.float32), window)
+            np.testing.assert_allclose(got, wanted, atol=tolerance, equal_nan=False)
+            assert np.abs(got - wanted).mean() < tolerance / 12
+        for found, expected in zip(self.stored(), self.expected, strict=True):
+            same = found.codes[self.written] == expected.codes[self.written]
+            # The Hadamard transform adds in another order, which moves a few values over an edge.
+            assert same.mean() > 0.995 if found.encoding.rotated else same.all()
+            scales = (each.scales[self.written].astype(np.float32) for each in (found, expected))
+            np.testing.assert_allclose(*scales, rtol=2**-7)
+
+
+@pytest.mark.parametrize("format", rig.FORMATS)
+@pytest.mark.parametrize(("chip", "dtype"), [("h100", "bfloat16"), ("w7900", "float32")])
+def test_every_format_on_ragged_batches_in_poisoned_blocks(format, chip, dtype):
+    Layer(format, chip, size=64, dtype=dtype).check()
+
+
+@exhaustive
+@pytest.mark.parametrize("format", [*rig.FORMATS, "fp8"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("chip", ["t4", "a100", "h100", "mi300x"])
+def test_every_format_with_every_dtype(format, dtype, chip):
+    Layer(format, chip, size=128, group=4, dtype=dtype).check([(150, 5), (1, 70), (1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("size", "group", "format"),
+    [(25, 1, "int4"), (25, 1, "fp8"), (80, 7, "int4"), (100, 3, "k=int8,v=int4"), (48, 20, "int8")],
+)
+def test_awkward_heads(size, group, format):
+    Layer(format, size=size, group=group, dtype="float16").check([(9, 1), (1, 3)])
+
+
+@exhaustive
+@pytest.mark.parametrize("format", rig.FORMATS)
+@pytest.mark.parametrize(("size", "group"), [(48, 1), (80, 3), (96, 7), (100, 3), (256, 1)])
+def test_awkward_heads_in_every_format(size, group, format):
+    Layer(format, size=size, group=group, dtype="bfloat16").check()
+
+
+@pytest.mark.parametrize(("chip", "format"), [("mi300x", "fp8"), ("a100", "fp8_e5m2")])
+def test_static_scales_apply_to_each_head(chip, format):
+    Layer(format, chip, scales=LayerScales((0.05, 0.004), (3.0, 0.02))).check([(9, 1), (1, 3)])
+
+
+@pytest.mark.parametrize(("window", "block_size"), [(None, 16), (7, 48), (140, 16)])
+def test_long_contexts_are_split_and_windows_slide(window, block_size):
+    layer = Layer("fp8", group=1, dtype="bfloat16", processors=132, block_size=block_size)
+    *_, decodes = rig.conversation(layer.plan, (300, 3), (1, 1))
+    assert layer.packer.pack(decodes).decodes[:, 2].tolist() == [3, 1]
+    layer.check([(300, 3), (1, 1)], window)
+
+
+@pytest.mark.parametrize("format", rig.FORMATS)
+def test_extreme_vectors_give_finite_results_and_zeros_stay(format):
+    layer = Layer(format, group=1, dtype="bfloat16")
+    sizes = np.array([0, 1e-30, -1e5, 449, 6e4, 1], np.float32)
+    qkv = sizes[:, None] * np.random.default_rng(0).choice([1, 1, 0.5], (6, 6 * 32))
+    prefill, decode = rig.conversation(layer.plan, (5,), (1,))
+    got, _ = layer.step(prefill, qkv[:5].astype(np.float32))
+    assert np.isfinite(got).all()
+    assert not got[0].any()
+    assert np.isfinite(layer.step(decode, qkv[5:].astype(np.float32))[0]).all()
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "fp8_per_token_head"])
+def test_a_nan_spoils_its_own_sequence_only(format):
+    layer = Layer(format, "a100", group=1, dtype="bfloat16")
+    qkv = np.ones((3, 6 * 32), np.float32)
+    qkv[0, 2 * 32], qkv[1, -1] = np.nan, np.nan  # a key and a value
+    got, _ = layer.step(*rig.conversation(layer.plan, (1, 1, 1)), qkv)
+    assert np.isnan(got).any(axis=1).tolist() == [True, True, False]
+
+
+@pytest.mark.skipif(not rig.PRESENT, reason="takes 9 GiB of a GPU")
+def test_blocks_beyond_four_gigabytes():
+    layer = Layer("fp8", size=128, group=1, num_gpu_blocks_override=2**20 + 99, dtype="float16")
+    qkv = np.random.default_rng(0).normal(size=(20, 6 * 128)).astype(np.float32)
+    near, far = ([Segment(0, 20, [first, first + 1])] for first in (1, 2**20 + 50))
+    wanted, _ = layer.step(Batch([0] * 20, near), qkv)
+    layer.cache.k_codes[:81], layer.cache.v_codes[:81] = 0xFF, 0xFF
+    step = Step(*layer.runtime.upload(layer.packer.pack(Batch([0] * 20, far))))
+    queries = layer.cache.write(step, *layer.runtime.upload([qkv]), Turning(), 128**-0.5)
+    assert (rig.numbers(layer.cache.attend(step, queries, None)) == wanted).all()
+    assert (layer.cache.k_codes[:81] == 0xFF).all()
