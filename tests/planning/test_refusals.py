@@ -3,6 +3,8 @@ import re
 import pytest
 
 from octavo import LLM, OctavoError
+from octavo.planning import accelerators
+from octavo.spec.devices import CHIPS
 
 
 def mends(refusal):
@@ -35,7 +37,7 @@ def test_a_refusal_is_short_and_each_of_its_mends_fits(octavo, model, shape, fla
     for mend in mends(refusal):
         plan = octavo.plan(*command, *mend)
         assert plan["warnings"] == []
-        assert plan["device"] != "cpu" or plan["cannot_run"] is None
+        assert plan["device"] != "cpu" or plan["tensor_parallel_size"] == 1
 
 
 def test_the_shortfall_is_exact(octavo, model):
@@ -89,22 +91,16 @@ def test_every_way_to_start_refuses_in_the_plans_words(octavo, model, shape, fla
     assert f"octavo: error: {raised.value}\n" == refusal
 
 
-@pytest.mark.parametrize(
-    ("flags", "name"),
-    [
-        (["--device", "h100"], "a GPU (h100)"),
-        (["-tp", "2"], "tensor parallelism"),
-        (["-pp", "2"], "pipeline parallelism"),
-        (["-q", "fp8"], "quantized weights (fp8)"),
-        (["--hf-overrides", '{"quantization_config": {"quant_method": "awq"}}'], "(awq)"),
-    ],
-)
-def test_what_can_only_be_sized_is_planned_but_not_started(octavo, model, flags, name):
-    folder = model("1b")
-    notice = octavo.plan(folder, *flags)["cannot_run"]
-    assert name in notice
-    assert notice in octavo("plan", folder, *flags)
-    assert notice in octavo("serve", folder, "--port=0", *flags, status=2)
+def test_an_absent_chip_is_planned_but_not_started(octavo, model):
+    command = [model("1b"), "--device", "h100"]
+    assert octavo.plan(*command)["device"] == "h100"
+    assert "Pass --device cuda" in octavo("serve", *command, "--port=0", status=2)
+
+
+def test_too_few_gpus_are_counted_before_any_rank_starts(octavo, model, monkeypatch):
+    monkeypatch.setitem(accelerators.FINDERS, "cuda", lambda root: [CHIPS["h100"].device] * 3)
+    command = [model("1b"), "--device", "cuda", "-tp", 2, "-pp", 2, "--port=0"]
+    assert "needs 4 GPUs, and this process may use 3" in octavo("serve", *command, status=2)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +110,9 @@ def test_what_can_only_be_sized_is_planned_but_not_started(octavo, model, flags,
         ({}, "--kv-cache-dtype fp8_5m2", "did you mean fp8_e5m2"),
         ({}, "--kv-cache-dtype fp8_e4m3fnuz", "the nearest format here is fp8"),
         ({}, "--device h100 --block-size 24", "Pass 32"),
+        ({}, "--device tpu-v6e -pp 2", "Leave out --pipeline-parallel-size"),
+        ({}, "--device tpu-v6e --distributed-executor-backend ray", "one process drives"),
+        ({}, "--device reference -tp 2", "pass --device cpu"),
         ({}, "-q awq", "no quantized weights"),
         ({"quantization_config": {"quant_method": "gptq"}}, "-q awq", "quantized with gptq"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "", "bitsandbytes"),

@@ -15,8 +15,8 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
 
 def load(plan: Plan, rank: Rank, source: Source, dummy: bool, progress: Progress) -> Backend:
+    from octavo.backends.shards import ShardReader
     from octavo.checkpoint.tensors import open_weights
-    from octavo.workers.shards import ShardReader
 
     # Made first, so that a back end that cannot run says so before weights are downloaded.
     module = importlib.import_module(f"octavo.backends.{plan.device.backend}.backend")
