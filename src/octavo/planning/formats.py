@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
+from octavo.spec.errors import OctavoError, shown
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, cache_sides
 from octavo.spec.options import EngineOptions
 
@@ -23,20 +24,51 @@ class _Side(NamedTuple):
 def cache_format(
     options: EngineOptions, config: ModelConfig, dtype: Encoding, device: Device
 ) -> CacheChoice:
-    k, v = (_side(name, dtype, device) for name in cache_sides(options.kv_cache_dtype))
-    skipped = options.kv_cache_dtype_skip_layers
+    if options.kv_cache_profile and config.cache_profile:
+        format = config.cache_profile.format
+        bits = format.bits(config.head_size)
+        return CacheChoice(format, f"{bits:.2f} bits a value, from {options.kv_cache_profile}")
+
+    k, v = (_side(name, config, dtype, device) for name in cache_sides(options.kv_cache_dtype))
+    skipped = _skipped_layers(options, config)
     layers = (
         LayerFormat(dtype, dtype) if index in skipped else LayerFormat(k.encoding, v.encoding)
         for index in range(config.layers)
     )
-    return CacheChoice(KVFormat(tuple(layers)), k.reason, k.warnings or v.warnings)
+    reason = k.reason if k.reason == v.reason else f"K: {k.reason}. V: {v.reason}"
+    warnings = k.warnings or v.warnings
+    if "sliding_window" in options.kv_cache_dtype_skip_layers and not any(config.windows):
+        warnings += (
+            "--kv-cache-dtype-skip-layers sliding_window skips nothing: no layer of "
+            f"{options.model} has a sliding window.",
+        )
+    return CacheChoice(KVFormat(tuple(layers)), reason, warnings)
 
 
-def _side(name: str, dtype: Encoding, device: Device) -> _Side:
-    if name == "auto":
+def _skipped_layers(options: EngineOptions, config: ModelConfig) -> set[int]:
+    asked = options.kv_cache_dtype_skip_layers
+    skipped = {each for each in asked if isinstance(each, int)}
+    if max(skipped, default=0) >= config.layers:
+        raise OctavoError(
+            f"--kv-cache-dtype-skip-layers names layer {shown(max(skipped))}, which "
+            f"{options.model} does not have. Pass layers from 0 to {config.layers - 1}."
+        )
+    if "sliding_window" in asked:
+        skipped |= {index for index, window in enumerate(config.windows) if window}
+    return skipped
+
+
+def _side(name: str, config: ModelConfig, dtype: Encoding, device: Device) -> _Side:
+    if name == "auto" and not config.fp8_cache:
         return _Side(dtype, "auto follows the model's dtype")
-    encoding = device.fp8 if name == "fp8" else Encoding(name)
-    reason = f"what fp8 stands for on {device.name}" if name == "fp8" else "as asked"
+    if name == "auto":
+        # Its scales were fitted for four significant bits, which e5m2 lacks.
+        encoding: Encoding = Encoding.E4M3 if device.fp8 is Encoding.E5M2 else device.fp8
+        reason = "auto follows the checkpoint's cache scheme"
+    elif name == "fp8":
+        encoding, reason = device.fp8, f"what fp8 stands for on {device.name}"
+    else:
+        encoding, reason = Encoding(name), "as asked"
     if device.native and encoding not in device.native:
         reason += "; converted in software"
     if name == "fp8" and encoding is Encoding.E5M2:

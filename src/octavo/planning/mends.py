@@ -12,7 +12,7 @@ from octavo.spec.config import ModelConfig
 from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import dashed
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import Encoding, cache_sides
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan
 
@@ -75,8 +75,12 @@ def _kinds(
     options: EngineOptions, config: ModelConfig, device: Device, failure: NoRoomError
 ) -> Iterator[list[Change]]:
     """Each kind of change, in steps from the mildest."""
-    if not options.kv_cache_dtype.startswith("fp8"):
-        yield [{"kv_cache_dtype": "fp8_e4m3" if device.fp8 is Encoding.E5M2 else "fp8"}]
+    # No flag may be added to a profile, and int4 costs too much accuracy to be offered unmeasured.
+    sides = cache_sides(options.kv_cache_dtype)
+    if not options.kv_cache_profile and not all(each.startswith(("int", "fp8")) for each in sides):
+        # A plain FP8 cache has no scales, which may be just enough.
+        plain = "fp8_e4m3" if device.fp8 is Encoding.E5M2 else "fp8"
+        yield [{"kv_cache_dtype": "int8"}, {"kv_cache_dtype": plain}]
     if not device.is_host:
         yield list(_more_devices(options, config))
     yield list(_cache_sizes(options, config, device, failure))

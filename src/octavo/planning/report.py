@@ -12,6 +12,7 @@ from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 
 _BAR = 60
+_NAME = max(map(len, CACHE_DTYPES))
 _PARTS = (  # the key, its label and its mark in the bar
     ("weights_bytes", "weights", "#"),
     ("kv_cache_bytes", "cache", "="),
@@ -25,6 +26,8 @@ def log_notices(options: EngineOptions, plan: Plan) -> None:
     ignored = ["--enforce-eager"] * (plan.eager and plan.device.backend != "gpu")
     if ignored := ignored + options.without_effect():
         log.info("Without effect here: %s", ", ".join(ignored))
+    for note in plan.config.quantization.notes if plan.config.quantization else ():
+        log.info("%s", note)
     for warning in plan.warnings:
         log.warning("%s", warning)
 
@@ -67,7 +70,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "peak_bytes": plan.peak_bytes,
         "reserve_bytes": memory - plan.peak_bytes,
         "server_bytes": SERVER_BYTES if device.is_host else 0,
-        "estimates": ["weights_bytes"] * bool(scheme) + ["working_bytes", "runtime_bytes"],
+        "estimates": ["working_bytes", "runtime_bytes"],
         "formats": _formats(inputs, plan),
         "warnings": list(plan.warnings),
     }
@@ -94,7 +97,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         "",
         *_bar(summary),
         "",
-        f"  {'format':14}{'tokens':>13}  sequences of {plan.max_model_len:,}",
+        f"  {'format':{_NAME}}{'tokens':>11}  sequences of {plan.max_model_len:,}",
     ]
     for each in summary["formats"]:
         name, tokens = each["kv_cache_dtype"], each["kv_cache_tokens"]
@@ -102,7 +105,8 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         room = f"{each['max_concurrency']:,.1f}"
         if each["max_model_len"] < plan.max_model_len:
             room = "does not fit"
-        lines.append(f"{mark} {name:14}{tokens:13,}  {room}")
+        label = name if len(name) <= _NAME else "as above"
+        lines.append(f"{mark} {label:{_NAME}}{tokens:11,}  {room}")
     if "compiled" in summary:
         lines += ["", *_compiled(plan, summary["compiled"])]
     return "\n".join(lines)
@@ -138,15 +142,25 @@ def _formats(inputs: Inputs, plan: Plan) -> list[dict[str, Any]]:
     """What each format would hold, with concurrency at the plan's own length."""
     rows = []
     for name in (*CACHE_DTYPES, *["fp8"] * (plan.device.fp8 is Encoding.E4M3FNUZ)):
-        other = attempt(*inputs, kv_cache_dtype=name) or attempt(
-            *inputs, kv_cache_dtype=name, max_model_len=LONGEST_THAT_FITS
-        )
-        if other:
+        change = {
+            "kv_cache_dtype": name,
+            "kv_cache_dtype_skip_layers": (),
+            "kv_cache_profile": None,
+        }
+        if other := at_any_length(inputs, **change):
             rows.append(_capacity(other, plan.max_model_len))
         else:
             resolved = plan.device.fp8.value if name == "fp8" else name
             rows.append(dict.fromkeys(_capacity(plan, 1), 0) | {"kv_cache_dtype": resolved})
-    return rows
+    own = _capacity(plan, plan.max_model_len)
+    listed = any(row["kv_cache_dtype"] == own["kv_cache_dtype"] for row in rows)
+    return rows if listed else [*rows, own]
+
+
+def at_any_length(inputs: Inputs, **change: Any) -> Plan | None:
+    """The plan with some options changed, and with a shorter length if it must be."""
+    shorter: dict[str, Any] = change | {"max_model_len": LONGEST_THAT_FITS}
+    return attempt(*inputs, **change) or attempt(*inputs, **shorter)
 
 
 def _bar(summary: dict[str, Any]) -> list[str]:

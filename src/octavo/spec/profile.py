@@ -12,7 +12,13 @@ from octavo.spec.values import choice
 
 VERSION = 1
 
-_KEYS = {"version": int, "model": str, "shape": dict, "weights": str | None, "layers": list}
+_KEYS: dict[str, Any] = {
+    "version": int,
+    "model": str,
+    "shape": dict,
+    "weights": str | None,
+    "layers": list,
+}
 _NOTES = "notes"  # for people: nothing in it is read
 _encoding = choice(CACHE_DTYPES, int8_per_token_head="int8", int4_per_token_head="int4")
 
@@ -79,7 +85,7 @@ def _parse(raw: Any) -> Profile:
     for key, kind in _KEYS.items():
         if key not in raw:
             raise ValueError(f"it has no {key!r}")
-        if not isinstance(raw[key], kind) or isinstance(raw[key], bool):  # type: ignore[arg-type]
+        if not isinstance(raw[key], kind) or isinstance(raw[key], bool):
             raise ValueError(f"{key!r} cannot be {shown(raw[key])}")
     if not all(type(each) in (int, str) for each in raw["shape"].values()):
         raise ValueError("its shape may hold only whole numbers and text")

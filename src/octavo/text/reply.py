@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Collection
 
+from octavo.console import log
 from octavo.spec.batch import NO_TOKEN, Picked
 from octavo.spec.outputs import CompletionOutput, Logprob, RequestOutput
 from octavo.spec.request import Event, Request
@@ -46,6 +47,8 @@ class Reply:
         If a stop string finishes the choice, the caller must abort it in the engine.
         """
         choice, picked = self.output.outputs[event.choice], event.picked
+        if event.not_finite:
+            log.error("Request %s failed: the model's logits are not finite.", event.request_id)
         if event.choice == 0:
             self.output.num_cached_tokens = event.cached_tokens
         if event.prompt_scores is not None:

@@ -1,0 +1,102 @@
+"""Chooses each layer's formats for K and V: the most accurate within an average of bits.
+
+Errors in different layers add up in the KL, and each grows with the square of the error that it
+makes in its layer's attention. So one run for each side, in int4, finds how much the model minds
+that error, and the reference codecs tell how much of it each other format would make.
+"""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from octavo.accuracy.scoring import Baseline, Subject
+from octavo.checkpoint.identity import shape_of, weights_digest
+from octavo.console import progress
+from octavo.spec.errors import OctavoError
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat
+from octavo.spec.profile import Profile
+
+# int4 is first. Plain FP8 is left out: int8 is far more accurate at nearly its size.
+_CHOICES = (Encoding.INT4, Encoding.INT8, Encoding.SCALED_E4M3, Encoding.BFLOAT16, Encoding.FLOAT16)
+_RUINED = 100.0  # nats that stand for logits that are not finite
+# In nats. A 16-bit side of another type than the weights' is slower, so it has to gain this much.
+_FOREIGN_HALF = 2e-5
+
+
+class Calibration(NamedTuple):
+    profile: Profile
+    kl: float  # of the profile, on the text that it was made from
+    sensitivity: list[tuple[float, float]]  # for each layer, the KL with K and with V in int4
+
+
+def calibrate(subject: Subject, bits: float) -> Calibration:
+    options, config, _ = subject.inputs
+    choices = list(dict.fromkeys([*_CHOICES, subject.dtype]))
+    sizes = [each.vector_bytes(config.head_size) for each in choices]
+    tolls = [_FOREIGN_HALF * (e.bits == subject.dtype.bits and e != subject.dtype) for e in choices]
+    sides = 2 * config.layers
+    budget = math.floor(bits * sides * config.head_size / 8 + 1e-9)
+    if budget < sides * min(sizes):
+        least = math.ceil(800 * min(sizes) / config.head_size) / 100
+        raise OctavoError(
+            f"--bits {bits:g} is less than the smallest format takes for {options.model}, with its "
+            f"scales. Pass {least:g} or more."
+        )
+
+    def only(side: int, encoding: Encoding, rest: Encoding) -> KVFormat:
+        return _format([encoding if each == side else rest for each in range(sides)])
+
+    with (
+        tempfile.TemporaryFile() as file,
+        subject.loaded(options.quantization) as scorer,
+        progress("Calibrating", (sides + 2) * len(subject.positions)) as advance,
+    ):
+
+        def measure(format: KVFormat) -> float:
+            scorer.use(format)
+            return float(
+                np.nan_to_num(baseline.compare(scorer.rows(advance)).kl, nan=_RUINED).mean()
+            )
+
+        scorer.use(subject.unquantized)
+        layers, plan = scorer.watch(), scorer.plan
+        baseline = Baseline(file, scorer.rows(advance))
+        measured = [measure(only(side, Encoding.INT4, subject.dtype)) for side in range(sides)]
+        costs = []
+        for side, kl in enumerate(measured):
+            alone = (
+                replace(plan, kv_format=only(side, each, Encoding.FLOAT32)) for each in choices
+            )
+            squares = np.array([layers[side // 2].damage(each).error ** 2 for each in alone])
+            costs.append(kl * squares / (squares[0] or 1) + tolls)
+        format = _format([choices[each] for each in cheapest(costs, sizes, budget)])
+        kl = measure(format)
+    digest = weights_digest(options, config, subject.source)
+    profile = Profile(options.model, shape_of(config), digest, format)
+    return Calibration(profile, kl, list(zip(measured[::2], measured[1::2], strict=True)))
+
+
+def cheapest(costs: Sequence[Sequence[float]], sizes: Sequence[int], budget: int) -> list[int]:
+    """A choice for each row of `costs`, with the least total of those whose sizes fit `budget`."""
+    extra = [size - min(sizes) for size in sizes]
+    room = min(budget - len(costs) * min(sizes), len(costs) * max(extra))
+    best, picks = np.zeros(room + 1), []  # best[n] is the least cost so far within n of the room
+    for row in costs:
+        totals = np.full((len(sizes), room + 1), np.inf)
+        for choice, (cost, size) in enumerate(zip(row, extra, strict=True)):
+            totals[choice, size:] = best[: max(room + 1 - size, 0)] + cost
+        best = totals.min(axis=0)
+        picks.append(totals.argmin(axis=0).astype(np.int8))
+    chosen = []
+    for pick in reversed(picks):
+        chosen.append(int(pick[room]))
+        room -= extra[chosen[-1]]
+    return chosen[::-1]
+
+
+def _format(sides: list[Encoding]) -> KVFormat:
+    return KVFormat(tuple(map(LayerFormat, sides[::2], sides[1::2])))

@@ -1,0 +1,171 @@
+"""What each cache format costs: as data for scripts, and as a table for people."""
+
+import math
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from octavo.accuracy.scoring import Baseline, Scorer, Scores, Subject
+from octavo.checkpoint.identity import check_profile
+from octavo.console import progress
+from octavo.engine.damage import Attention
+from octavo.planning import report
+from octavo.planning.formats import cache_format
+from octavo.planning.planner import make_plan
+from octavo.spec.formats import KVFormat
+from octavo.spec.plan import format_bytes
+
+USUAL = ("auto", "int8", "fp8_per_token_head", "fp8", "fp8_e5m2", "k=int8,v=int4", "int4")
+
+_BINS = 16  # of positions
+
+
+class _Setting(NamedTuple):
+    label: str
+    change: dict[str, Any]  # of the options
+
+
+def evaluate(subject: Subject, names: Sequence[str], skipped: Sequence[Any]) -> dict[str, Any]:
+    """Compares the named formats, and the options' profile, with an unquantized cache. Weights
+    that are quantized at load are compared with the checkpoint's own."""
+    options, config, _ = subject.inputs
+    settings, plain = _settings(subject, names, skipped), subject.unquantized
+    asked = None if config.quantization else options.quantization
+    for format in settings:  # what cannot work is refused before anything loads
+        subject.plan(format, asked)
+    width = -(-max(map(len, subject.windows)) // _BINS)
+    bins = subject.positions // width
+    rows = []
+
+    def add(scorer: Scorer, scores: Scores, quantization: str | None) -> None:
+        setting = settings[scorer.plan.kv_format]
+        rows.append(
+            _memory(subject, scorer, setting, quantization)
+            | _accuracy(scores, bins)
+            | {"error_by_layer": [_number(each.damage(scorer.plan).error) for each in layers]}
+        )
+
+    def compare(scorer: Scorer, formats: list[KVFormat], advance: Callable[[int], None]) -> None:
+        for format in formats:
+            scorer.use(format)
+            add(scorer, baseline.compare(scorer.rows(advance)), asked)
+
+    work = len(subject.positions) * len(settings)
+    with tempfile.TemporaryFile() as file:
+        with subject.loaded(None) as scorer:
+            check_profile(options, make_plan(*subject.inputs), subject.source)
+            with progress("Measuring", len(subject.positions) if asked else work) as advance:
+                scorer.use(plain)
+                layers: list[Attention] = scorer.watch()
+                baseline = Baseline(file, scorer.rows(advance))
+                add(scorer, baseline.scores, None)
+                compare(scorer, [] if asked else list(settings)[1:], advance)
+        if asked:
+            with subject.loaded(asked) as scorer, progress("Measuring", work) as advance:
+                compare(scorer, list(settings), advance)
+    return {
+        "model": options.model,
+        "dtype": subject.dtype.value,
+        "tokens": len(subject.positions),
+        "windows": len(subject.windows),
+        "window_length": max(map(len, subject.windows)),
+        "positions": [width * each for each in range(bins.max() + 1)],
+        "formats": rows,
+    }
+
+
+def _settings(
+    subject: Subject, names: Sequence[str], skipped: Sequence[Any]
+) -> dict[KVFormat, _Setting]:
+    """The unquantized cache first. Of two names for one format, the first stays."""
+    options, config, device = subject.inputs
+    changes: list[dict[str, Any]] = [{"kv_cache_dtype": subject.dtype.value}]
+    changes += ({"kv_cache_dtype": n, "kv_cache_dtype_skip_layers": skipped} for n in names)
+    changes = [each | {"kv_cache_profile": None} for each in changes]
+    settings: dict[KVFormat, _Setting] = {}
+    for change in changes:
+        format = cache_format(replace(options, **change), config, subject.dtype, device).format
+        settings.setdefault(format, _Setting(str(format), change))
+    if options.kv_cache_profile and config.cache_profile:
+        settings.setdefault(config.cache_profile.format, _Setting(options.kv_cache_profile, {}))
+    return settings
+
+
+def _memory(
+    subject: Subject, scorer: Scorer, setting: _Setting, quantization: str | None
+) -> dict[str, Any]:
+    plan = scorer.plan
+    served = report.at_any_length(subject.inputs, **setting.change, quantization=quantization)
+    return {
+        "kv_cache_dtype": setting.label,
+        "quantization": plan.config.quantization and plan.config.quantization.method,
+        "weights_bytes": plan.weights_bytes,
+        "bits": plan.kv_format.bits(plan.config.head_size),
+        "bytes_per_token": plan.block_bytes // plan.block_size,
+        "kv_cache_tokens": served.cache_tokens if served else 0,
+    }
+
+
+@np.errstate(all="ignore")
+def _accuracy(scores: Scores, bins: np.ndarray) -> dict[str, Any]:
+    kl = scores.kl
+    return {
+        "kl": _number(kl.mean()),
+        "kl_standard_error": _number(kl.std() / math.sqrt(max(len(kl) - 1, 1))),
+        "top1_agreement": float(scores.agrees.mean()),
+        "perplexity": _number(np.exp(-scores.logprob.mean())),
+        "kl_by_position": [_number(each) for each in np.bincount(bins, kl) / np.bincount(bins)],
+    }
+
+
+def _number(value: float) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if math.isfinite(value) else None
+
+
+def render(result: dict[str, Any], text: str) -> str:
+    rows, windows = result["formats"], result["windows"]
+    table = [["cache", "bits", "bytes/token", "tokens that fit", "KL", "top-1", "perplexity"]]
+    for row in rows:
+        kl, error, perplexity = row["kl"], row["kl_standard_error"], row["perplexity"]
+        distance = "not finite" if kl is None else f"{1e6 * kl:,.0f} +- {1e6 * error:,.0f}"
+        table.append(
+            [
+                row["kv_cache_dtype"],
+                f"{row['bits']:.2f}",
+                f"{row['bytes_per_token']:,}",
+                f"{row['kv_cache_tokens']:,}",
+                "baseline" if row is rows[0] else distance,
+                f"{row['top1_agreement']:.1%}",
+                "not finite" if perplexity is None else f"{perplexity:,.3f}",
+            ]
+        )
+    named = 1  # columns of names, which stand to the left
+    if rows[0]["quantization"] != rows[-1]["quantization"]:
+        named = 2
+        weights = (
+            f"{row['quantization'] or result['dtype']}, {format_bytes(row['weights_bytes'])}"
+            for row in rows
+        )
+        table = [[first, *rest] for first, rest in zip(["weights", *weights], table, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(widths[at]) if at < named else cell.rjust(widths[at])
+            for at, cell in enumerate(line)
+        )
+        for line in table
+    )
+    return "\n".join(
+        [
+            f"{result['model']} on {text}: {result['tokens']:,} tokens in {windows:,} "
+            f"window{'s' * (windows > 1)} of up to {result['window_length']:,}",
+            "",
+            *lines,
+            "",
+            "KL is from the baseline, in millionths of a nat a token, with its standard error.",
+        ]
+    )
