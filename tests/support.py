@@ -13,7 +13,16 @@ from octavo import LLM, SamplingParams
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DTYPES = ["float32", "bfloat16", "float16"]
-FORMATS = ["float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2", "int8"]
+FORMATS = [
+    "float32",
+    "bfloat16",
+    "float16",
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "fp8_per_token_head",
+    "int8",
+    "int4",
+]
 VOCAB = 211
 
 _AWKWARD = {

@@ -52,12 +52,17 @@ def test_stale_bytes_in_free_blocks_change_nothing(random_model, format, isa):
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_eight_bits_take_half_the_bytes_and_the_log_says_so(random_model, device, caplog):
     model, sizes = random_model(head_dim=64), {}
-    for format in ("bfloat16", "fp8", "int8"):
+    for format in ("bfloat16", "fp8", "int8", "int4"):
         with caplog.at_level(logging.INFO, "octavo"):
             llm = load(model, device=device, kv_cache_dtype=format, num_gpu_blocks_override=99)
         sizes[format] = llm._runner.engine.backend.cache_report().bytes
     values = 100 * 16 * 2 * 2 * 2 * 64  # blocks, tokens, layers, K and V, heads, channels
-    assert sizes == {"bfloat16": 2 * values, "fp8": values, "int8": values + 4 * values // 64}
+    assert sizes == {
+        "bfloat16": 2 * values,
+        "fp8": values,
+        "int8": values * 8.25 / 8,
+        "int4": values * 4.5 / 8,
+    }
     assert "KV cache: fp8_e4m3, 1,584 tokens" in caplog.text
 
 
@@ -67,7 +72,7 @@ def test_eight_bits_take_half_the_bytes_and_the_log_says_so(random_model, device
         ("fp8_5m2", "did you mean fp8_e5m2"),
         ("fp8_inc", "Gaudi.*nearest format here is fp8"),
         ("fp8_ds_mla", "DeepSeek"),
-        ("nvfp4", "nearest format here is int8"),
+        ("nvfp4", "nearest format here is int4"),
     ],
 )
 def test_other_formats_are_refused_with_the_nearest(name, mend):

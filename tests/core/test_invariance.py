@@ -2,7 +2,6 @@
 
 import pytest
 from support import (
-    DTYPES,
     FORMATS,
     SMOL,
     answer_scores,
@@ -22,6 +21,9 @@ PROMPTS += [random_tokens(n, seed=n) for n in (1, 16, 45, 95)]
 PARAMS = SamplingParams(
     n=2, seed=3, max_tokens=24, top_p=0.9, frequency_penalty=0.5, logprobs=2, ignore_eos=True
 )
+SETUPS = [(dtype, format, None) for dtype in ("float32", "bfloat16") for format in FORMATS]
+SETUPS += [("float16", "auto", None), ("float16", "k=int8,v=int4", "fp8")]
+SETUPS += [("bfloat16", "fp8", "int8"), ("bfloat16", "int8", "int4"), ("float32", "auto", "int4")]
 
 
 def answers(outputs):
@@ -29,13 +31,12 @@ def answers(outputs):
 
 
 @pytest.mark.parametrize("isa", kernels.supported())
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_no_setting_changes_a_bit(random_model, dtype, format, isa):
+@pytest.mark.parametrize(("dtype", "format", "weights"), SETUPS)
+def test_no_setting_changes_a_bit(random_model, dtype, format, weights, isa):
     model = random_model("qwen3", use_sliding_window=True, sliding_window=50, max_window_layers=1)
 
     def engine(**flags):
-        fixed = {"dtype": dtype, "kv_cache_dtype": format, "cpu_isa": isa}
+        fixed = {"dtype": dtype, "kv_cache_dtype": format, "cpu_isa": isa, "quantization": weights}
         return load(model, skip_tokenizer_init=True, **fixed, **flags)
 
     plain = engine(cpu_threads=1, max_num_seqs=1, enable_prefix_caching=False)

@@ -1,10 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.cpu import kernels, layout
+from octavo.backends.cpu.weights import Packer
 from octavo.spec.batch import Segment
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import Encoding, LayerFormat, cache_sides
+from octavo.spec.model import Part, Weight
 
 
 class Rig:
@@ -30,27 +33,38 @@ class Rig:
     def vector(self, values):
         return np.pad(values, (0, -len(values) % 32)).astype(np.float32)
 
-    def matrix(self, values, gated=False):
-        outputs, inputs = values.shape
-        size = layout.round_up(outputs, 32) * layout.round_up(inputs, 16) * self.encoding.bits // 8
-        matrix = self.native.Matrix(np.zeros(size, np.uint8), self.dtype, outputs, inputs, gated)
-        self.program.fill(matrix, 0, values.astype(NUMPY_TYPES[self.encoding]).view(np.uint8))
-        return matrix
+    def matrix(self, values, gated=False, format=None, dtype=None):
+        """`values` is an array or, with a format, `Quantized`."""
+        outputs, inputs = (values.codes if format else values).shape
+        weight = Weight("w", (Part("w", outputs),), inputs, gated=gated, format=format)
+        dtype = dtype or self.encoding
+        memory = np.zeros(layout.weight_bytes(weight, dtype), np.uint8)
+        return Packer(self.native, self.program, dtype).pack(weight, lambda *_: values, memory)
 
-    def cache(self, format, blocks, block_size, heads, head_size):
+    def staged(self, operand, matrix, count):
+        if matrix.staged is None:
+            return operand
+        memory = np.zeros(layout.buffer_bytes(count, matrix.width), np.uint8)
+        out = self.native.Operand(memory, count, matrix.width, matrix.staged)
+        self.program.stage(operand, matrix, out)
+        return out
+
+    def cache(self, format, blocks, block_size, heads, head_size, scales=None):
         """A cache full of 0xFF, which is NaN in every floating type."""
-        encoding = Encoding(format)
-        size = (
-            2 * blocks * block_size * heads * encoding.vector_bytes(layout.round_up(head_size, 16))
-        )
-        kv = (self.native.Encoding[encoding.name],) * 2
-        memory = np.full(size, 0xFF, np.uint8)
-        return self.native.Cache(memory, self.dtype, *kv, block_size, heads, head_size)
+        sides = LayerFormat(*map(Encoding, cache_sides(format)))
+        config = SimpleNamespace(kv_heads=heads, head_size=head_size)
+        memory = np.full(blocks * layout.block_bytes(config, sides, block_size), 0xFF, np.uint8)
+        kv = (self.native.Encoding[each.name] for each in sides)
+        scales = np.float32(scales or [1] * 2 * heads).ravel()
+        return self.native.Cache(memory, self.dtype, *kv, block_size, heads, head_size, scales)
 
     def watch(self, operand, count):
         """A view that holds the operand's values after each run."""
         out, view = self.rows(np.zeros((count, operand.width)))
-        self.program.linear(operand, self.matrix(np.eye(operand.width)), None, out)
+        eye = self.matrix(np.eye(operand.width))
+        if eye.staged is not None:  # fixed point would round
+            eye = self.matrix(np.eye(operand.width), dtype=Encoding.FLOAT32)
+        self.program.linear(operand, eye, None, out)
         return view
 
     def run(self, count):

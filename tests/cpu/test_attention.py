@@ -11,14 +11,14 @@ from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
 from octavo.spec.batch import Batch, Segment
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import Encoding, cache_sides
 
 
-def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16):
+def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, scales=None):
     """Feeds each sequence's rows through a poisoned cache, `chunk` of them a step."""
     heads, kv_heads, size = shape
     total, width = sum(map(len, qkv)), heads * size
-    cache = r.cache(format, 1 + max(map(max, tables)), block_size, kv_heads, size)
+    cache = r.cache(format, 1 + max(map(max, tables)), block_size, kv_heads, size, scales)
     rows, staged = r.rows(np.concatenate(qkv))
     out = r.operand(total, width)
     r.program.attend(rows, cache, size**-0.5, window, None, None, 0.0, None, False, out)
@@ -34,17 +34,35 @@ def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16):
     return np.concatenate([part for parts in results for part in parts])
 
 
-def reference(format, shape, qkv, tables, window, block_size):
+def off_the_boundaries(qkv, format, shape, scales):
+    """A Hadamard transform's last bit depends on the order of its sums, and could tip a value into
+    another code. So tokens whose codes a nudge would change are replaced by one that is safe."""
+    heads, kv_heads, size = shape
+    sides = np.split(qkv[:, heads * size :].reshape(len(qkv), -1, size), 2, axis=1)
+    safe, rng, slots = np.ones(len(qkv), bool), np.random.default_rng(1), np.arange(len(qkv))
+    for name, x, static in zip(cache_sides(format), sides, scales, strict=True):
+        stores = [Store(Encoding(name), len(x), kv_heads, size, static) for _ in range(9)]
+        for index, store in enumerate(stores if Encoding(name).rotated else []):
+            store.write(slots, x + np.float32(bool(index) * rng.normal(0, 2e-6, x.shape)))
+            safe &= (store.codes == stores[0].codes).all((1, 2))
+            safe &= (store.scales == stores[0].scales).all((1, 2))
+    return np.where(safe[:, None], qkv, qkv[safe.argmax()])
+
+
+def reference(format, shape, qkv, tables, window, block_size, scales):
     heads, kv_heads, size = shape
     config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_size=size, rotary=None)
     batch = Batch([], [Segment(0, len(x), table) for x, table in zip(qkv, tables, strict=True)])
     slots = (1 + max(map(max, tables))) * block_size
-    cache = [Store(Encoding(format), slots, kv_heads, size) for _ in "kv"]
+    cache = [
+        Store(Encoding(name), slots, kv_heads, size, static)
+        for name, static in zip(cache_sides(format), scales, strict=True)
+    ]
     ops = ReferenceOps(config, block_size, batch)
     return ops.attend(np.concatenate(qkv), cache, size**-0.5, window)[0]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "k=int8,v=int4", "k=int4,v=float16"])
 @settings(max_examples=12)
 @given(
     dtype=st.sampled_from(["float32", "bfloat16"]),
@@ -65,11 +83,13 @@ def test_ragged_batches_match_the_reference_however_they_are_cut(
     qkv = [rng.normal(size=(n, (group + 2) * kv_heads * size)).astype("f") for n in lengths]
     free = iter(rng.permutation(90).tolist())
     tables = [[next(free) for _ in range(-(-n // block_size))] for n in lengths]
-    whole = attend(rig(dtype), format, shape, qkv, tables, 1000, window, block_size)
-    expected = reference(format, shape, qkv, tables, window, block_size)
+    settings = (window, block_size, [(0.3, 2.0)[:kv_heads], (0.05, 0.7)[:kv_heads]])
+    qkv = [off_the_boundaries(x, format, shape, settings[-1]) for x in qkv]
+    whole = attend(rig(dtype), format, shape, qkv, tables, 1000, *settings)
+    expected = reference(format, shape, qkv, tables, *settings)
     # bfloat16 rounds the queries, the weights and the result to 8 bits each.
     np.testing.assert_allclose(whole, expected, atol=3e-2 if dtype == "bfloat16" else 1e-5)
-    pieces = attend(rig(dtype, threads=3), format, shape, qkv, tables, chunk, window, block_size)
+    pieces = attend(rig(dtype, threads=3), format, shape, qkv, tables, chunk, *settings)
     np.testing.assert_array_equal(pieces, whole)
 
 
@@ -110,7 +130,18 @@ def test_extreme_vectors_stay_finite_and_zeros_stay_zeros(rig, dtype, format):
     values[4:8, 3] = values[:4, 0]
     result = round_trip(rig(dtype), format, values)
     assert np.isfinite(result).all()
-    assert not result[values == 0].any()
+    assert not result[-1].any()
+    assert Encoding(format).rotated or not result[values == 0].any()
     store = Store(Encoding(format), 9, 1, 20)
     store.write(np.arange(9), values[:, None])
-    np.testing.assert_allclose(result, store.read(np.arange(9))[:, 0], rtol=2**-7)
+    expected = store.read(np.arange(9))[:, 0]
+    size = np.abs(expected).max(1, keepdims=True) if Encoding(format).rotated else np.abs(expected)
+    assert (np.abs(result - expected) <= 2**-7 * size).all()
+
+
+@pytest.mark.parametrize("format", FORMATS[-3:])
+def test_a_scaled_format_does_not_hide_nan(rig, format):
+    values = np.ones((2, 3 * 20), np.float32)
+    values[1, 45] = np.nan
+    result = attend(rig(), format, (1, 1, 20), list(values[:, None]), [[0], [1]], 1)
+    assert np.isfinite(result).all(axis=1).tolist() == [True, False]

@@ -57,11 +57,24 @@ def test_buffers_and_shapes_are_checked(rig):
     native, little = r.native, np.zeros(64, np.uint8)
     x, matrix, rows = r.operand(4, 20), r.matrix(np.ones((8, 20))), r.rows(np.zeros((4, 8)))[0]
     cache = r.cache("fp8_e4m3", 1, 16, 1, 4)
+
+    def quantized(inputs, run, order):
+        kinds, memory = native.Encoding, np.zeros(2**14, np.uint8)
+        return native.Matrix(memory, kinds.FLOAT16, 8, inputs, False, kinds.INT4, run, True, order)
+
     for problem, call in [
         ("too small", lambda: native.Rows(little, 1, 17)),
         ("too small", lambda: native.Operand(little, 1, 1, r.dtype)),
         ("too small", lambda: native.Matrix(little, r.dtype, 1, 1, False)),
-        ("too small", lambda: native.Cache(little, r.dtype, r.dtype, r.dtype, 16, 1, 1)),
+        (
+            "too small",
+            lambda: native.Cache(little, r.dtype, r.dtype, r.dtype, 16, 1, 1, np.ones(2, "f")),
+        ),
+        ("two scales", lambda: r.cache("int8", 1, 16, 2, 16, scales=[1, 1])),
+        ("runs do not", lambda: quantized(40, 2, None)),
+        ("order is out", lambda: quantized(2, 1, np.int32([0, 2]))),
+        ("another type", lambda: r.program.linear(x, quantized(20, 1, None), None, rows)),
+        ("heads do not", lambda: r.program.run([0], GOOD, [], np.ones(3, "f"))),
         ("out of range", lambda: native.Rows(little, -1, 1)),
         ("no cache", lambda: r.cache("int8", 1, 8, 1, 16)),
         ("outside", lambda: r.program.fill(matrix, 8, np.zeros((1, 80), np.uint8))),

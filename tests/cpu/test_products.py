@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from support import DTYPES
 
 from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.reference.weights import dequantize
+from octavo.spec.batch import Segment
 from octavo.spec.formats import Encoding
+from octavo.spec.model import Quantized, WeightFormat
 
 ACTIVATIONS = {
     "SILU": lambda x: x / (1 + np.exp(-x)),
@@ -23,13 +26,19 @@ def normed(r, x):
     return operand
 
 
-def multiply(r, x, weight, bias, residual):
-    operand = normed(r, x)
+def multiply(r, x, weight, bias, residual, format=None):
+    operand, matrix = normed(r, x), r.matrix(weight, format=format)
     out, result = r.rows(residual)
-    r.program.linear(operand, r.matrix(weight), r.vector(bias), out, add=True)
+    r.program.linear(r.staged(operand, matrix, len(x)), matrix, r.vector(bias), out, add=True)
     seen = r.watch(operand, len(x))
     r.run(len(x))
     return seen, result
+
+
+def fixed_point_error(x, weight):
+    """Each side is rounded to one part in 32,700 of its length or better: a deviation of 1.3e-5 of
+    both lengths, or twice that where a quantized weight takes three roundings."""
+    return 1e-4 * np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
 
 
 @settings(max_examples=25)
@@ -45,9 +54,79 @@ def test_a_product_matches_numpy_and_each_row_stands_alone(rig, dtype, rows, inp
     x, weight, bias, residual = (rng.normal(size=shape) for shape in shapes)
     weight = weight.astype(NUMPY_TYPES[Encoding(dtype)]).astype(np.float64)
     seen, result = multiply(rig(dtype, threads=3), x, weight, bias, residual)
-    np.testing.assert_allclose(result, seen @ weight.T + bias + residual, atol=1e-6 * (inputs + 4))
+    error = np.abs(result - (seen @ weight.T + bias + residual))
+    fixed = rig(dtype).matrix(weight).staged is not None
+    assert (error <= 1e-6 * (inputs + 4) + fixed * fixed_point_error(seen, weight)).all()
     _, alone = multiply(rig(dtype), x[-1:], weight, bias, residual[-1:])
     np.testing.assert_array_equal(alone, result[-1:])
+
+
+def random_quantized(rng, format, outputs, inputs):
+    def integers(*shape):
+        half = 2 ** (format.codes.bits - 1)
+        return rng.integers(-half, half, shape, np.int8)
+
+    codes, groups = integers(outputs, inputs), format.groups(inputs)
+    if format.codes is Encoding.E4M3:
+        codes = np.where(codes & 127 == 127, 0, codes).view(NUMPY_TYPES[format.codes])  # no NaN
+    return Quantized(
+        codes,
+        (rng.normal(size=(outputs, groups)) / 64).astype(NUMPY_TYPES[format.scales]),
+        integers(outputs, groups) if format.zero_points else None,
+        rng.permutation(inputs).astype(np.int32) if format.reordered else None,
+    )
+
+
+@pytest.mark.parametrize("codes", [Encoding.INT4, Encoding.INT8, Encoding.E4M3])
+@settings(max_examples=40)
+@given(
+    dtype=st.sampled_from(DTYPES),
+    rows=st.integers(1, 14) | st.just(205),
+    inputs=st.integers(1, 70) | st.sampled_from([256, 801, 1664]),
+    outputs=st.integers(1, 70),
+    group=st.sampled_from([32, 16, 128, 48, 24, 5, 2000]),
+    zeros=st.booleans(),
+    reordered=st.booleans(),
+)
+def test_quantized_products_and_lookups_match_numpy(
+    rig, codes, dtype, rows, inputs, outputs, group, zeros, reordered
+):
+    rng, zeros = np.random.default_rng(0), zeros and codes is not Encoding.E4M3
+    format = WeightFormat(codes, min(group, inputs), Encoding.FLOAT16, zeros, reordered)
+    packed = random_quantized(rng, format, outputs, inputs)
+    weight = dequantize(packed, format).astype(np.float64)
+    x, nothing = rng.normal(size=(rows, inputs)), np.zeros((rows, outputs))
+    seen, result = multiply(rig(dtype, threads=3), x, packed, nothing[0], nothing, format)
+    share = 0.01 if dtype == "float32" else 1  # which is multiplied exactly
+    assert (np.abs(result - seen @ weight.T) <= share * fixed_point_error(seen, weight)).all()
+    _, alone = multiply(rig(dtype), x[-1:], packed, nothing[0], nothing[-1:], format)
+    np.testing.assert_array_equal(alone, result[-1:])
+
+    r = rig(dtype)
+    out, found = r.rows(np.zeros((outputs, inputs)))
+    r.program.embed(r.matrix(packed, format=format), None, out)
+    r.program.run(range(outputs), [Segment(0, outputs, [])], [])
+    assert (np.abs(found - weight) <= share * fixed_point_error(np.eye(inputs), weight).T).all()
+
+
+@pytest.mark.parametrize("format", [None, WeightFormat(Encoding.INT8, 32, Encoding.FLOAT32)])
+@pytest.mark.parametrize("inputs", [1, 2, 768, 3000])
+def test_the_largest_sums_do_not_overflow(rig, format, inputs):
+    """Parallel vectors, which is where the Cauchy-Schwarz bound is reached."""
+    x = np.outer([1, -1], np.ones(inputs))
+    weight = x * 127
+    if format:
+        weight = Quantized(np.int8(weight), np.ones((2, format.groups(inputs)), "f"))
+    _, result = multiply(rig("bfloat16"), x, weight, np.zeros(2), np.zeros((2, 2)), format)
+    np.testing.assert_allclose(result, 127 * x @ x.T, rtol=1e-3)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_weight_or_an_input_that_is_not_finite_shows_in_the_result(rig, bad):
+    x, weight = np.ones((2, 40)), np.ones((2, 40))
+    x[1, 7] = weight[1, 33] = bad
+    _, result = multiply(rig("bfloat16"), x, weight, np.zeros(2), np.zeros((2, 2)))
+    assert np.isfinite(result).tolist() == [[True, False], [False, False]]
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -1,15 +1,19 @@
 """True sizes on the CPU, with padding. The kernels' headers describe the layouts."""
 
+import math
+from typing import NamedTuple
+
 from octavo.backends import sizes
 from octavo.backends.sizes import round_up as round_up
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
-from octavo.spec.model import Weight
+from octavo.spec.model import Weight, WeightFormat
 
 SIDE = 16  # of the squares that weights, keys and values are stored in
-_PANEL = 2 * SIDE
+PANEL = 2 * SIDE
+_SLICE = 768  # the most columns that share a unit in fixed point
 _TILE_ROWS = 12  # a multiple of every instruction set's
 _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
@@ -28,15 +32,42 @@ def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> in
             f"the CPU kernels take heads of up to {_MAX_HEAD_SIZE} values, and this model's have "
             f"{config.head_size}. Pass --device reference."
         )
-    padded = round_up(config.head_size, SIDE)
-    return block_size * config.kv_heads * sum(each.vector_bytes(padded) for each in format)
+    size = config.head_size
+    vectors = (round_up(size, SIDE) * each.bits // 8 + 2 * each.groups(size) for each in format)
+    return block_size * config.kv_heads * sum(vectors)
+
+
+class Runs(NamedTuple):
+    """How a quantized row is stored: in runs of up to 128 columns, each with a scale."""
+
+    group: int  # stored columns for each of the format's groups, with padding
+    width: int
+    run: int
+
+
+def runs(columns: int, format: WeightFormat) -> Runs:
+    group, groups = round_up(format.group, SIDE), format.groups(columns)
+    width = (groups - 1) * group + round_up(columns - (groups - 1) * format.group, SIDE)
+    return Runs(group, width, math.gcd(group, width, 8 * SIDE))
 
 
 def weight_bytes(weight: Weight, dtype: Encoding) -> int:
-    rows = round_up(weight.rows, _PANEL)  # the halves of a gated one are padded to SIDE each
+    rows = round_up(weight.rows, PANEL)  # the halves of a gated one are padded to SIDE each
     if weight.columns is None:
         return 4 * rows
-    return rows * round_up(weight.columns, SIDE) * dtype.bits // 8
+    format, width = weight.format, round_up(weight.columns, SIDE)
+    if format is None:
+        return rows * (width * dtype.bits // 8 + (dtype is Encoding.BFLOAT16) * _units(width))
+    _, width, run = runs(weight.columns, format)
+    exact = dtype is Encoding.FLOAT32
+    header = (4 if exact or format.codes is Encoding.E4M3 else 2) + 2 * format.zero_points
+    row = width * format.codes.bits // 8 + width // run * header
+    return rows * (row if exact else row + _units(width))
+
+
+def _units(width: int) -> int:
+    """What a row takes beside its integers in fixed point."""
+    return 4 * -(-width // _SLICE)
 
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
@@ -45,7 +76,7 @@ def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
 
 def buffer_bytes(rows: int, width: int) -> int:
     """Room for activations in either of the kernels' forms."""
-    return 4 * round_up(rows, _TILE_ROWS) * round_up(width, _PANEL)
+    return 4 * round_up(rows, _TILE_ROWS) * round_up(width, PANEL)
 
 
 def picked_rows(tokens: int, seqs: int) -> int:
@@ -65,8 +96,14 @@ def working_bytes(
     shrink = 2 if device and dtype is Encoding.BFLOAT16 and dtype in device.native else 1
     operands = (config.hidden_size, config.heads * config.head_size, config.mlp_size)
 
+    # Before a product in fixed point, its input is copied into one more buffer.
+    staged = config.quantization is not None or (dtype is Encoding.BFLOAT16 and shrink == 1)
+
     def buffers(rows: int, *widths: int) -> int:
         touched = [buffer_bytes(rows, width) for width in widths]
+        if staged:
+            copies = (buffer_bytes(rows, width) for width in set(operands))
+            touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
         touched += (buffer_bytes(rows, width) // shrink for width in operands)
         return sum(map(resident_bytes, touched))
 

@@ -54,9 +54,10 @@ struct Job {
   }
 
   void finish(const AttentionTask& task, int query, Partial result) const {
-    const float inverse = 1 / result.total();
+    const float inverse = cache.v.factors[task.head] / result.total();
     for (int i = 0; i < heads.size; i += kLanes)
       store(result.sums + i, load(result.sums + i) * inverse);
+    if (cache.v.rotated()) hadamard(result.sums, heads.size);
     out.write(row(task, query), head(task, query) * heads.size, result.sums, heads.size);
   }
 };
@@ -64,41 +65,40 @@ struct Job {
 // The leaves of one span that a task's queries see.
 struct Span {
   int start = 0, count = 0;  // the first leaf's position, and how many there are
-  Leaves keys, values;
+  Leaves leaves;
 
   void find(const Job& job, const AttentionTask& task, int index) {
     const Cache& cache = job.cache;
     start = std::max(index * kSpan, job.shape.first_seen(task.start) / kSide * kSide);
     count = ceil_div(std::min((index + 1) * kSpan, task.stop) - start, kSide);
-    for (int i = 0; i < int(keys.size()); ++i) {
-      keys[i] = i < count ? cache.leaf(*task.segment, task.head, start + i * kSide) : keys[i - 1];
-      values[i] = keys[i] + cache.bytes(cache.k);
-    }
+    for (int i = 0; i < count; ++i)
+      leaves[i] = cache.leaf(*task.segment, task.head, start + i * kSide);
   }
 };
 
 // The keys or the values of a span, as the products read them.
-struct Side {
+struct Squares {
   Format format;
   Leaves leaves;
 
-  // Swaps the cache's leaves for decoded copies.
-  void decode_into(char* to, int count, int squares) {
-    const Format plain = format.plain();
-    if (format.encoding == plain.encoding) return;
-    for (int i = 0; i < count; ++i, to += squares * square_bytes(plain.encoding)) {
-      decode(format, leaves[i], squares, to);
-      leaves[i] = to;
+  // A few queries decode the cache as they read it. More share one decoded copy, at `to`.
+  Squares(const Side& side, bool keys, const Span& span, int queries, char* to)
+      : format(side.format) {
+    const bool fused = queries <= kFusedRows && format.encoding != Encoding::kInt4;
+    const bool copied = !fused && format.encoding != format.plain().encoding;
+    if (copied) format = format.plain();
+    for (int i = 0; i < span.count; ++i, to += side.squares * square_bytes(format.encoding)) {
+      if (copied) decode(side, keys, span.leaves[i], to);
+      leaves[i] = copied ? to : span.leaves[i] + side.codes_at;
     }
-    std::fill(leaves.begin() + count, leaves.end(), leaves[count - 1]);
-    format = plain;
+    std::fill(leaves.begin() + span.count, leaves.end(), leaves[span.count - 1]);
   }
 };
 
 // Turns one query's scores into weights, and notes their highest score and their sum.
 template <bool Paired, bool Scaled>
-INLINE void softmax(const float* scores, int leaves, const char* const* values, int scales_offset,
-                    char* weights, Partial result) {
+void softmax(const float* scores, int leaves, const char* const* stored, int scales_at,
+             char* weights, Partial result) {
   const Operand operand{nullptr, 0, 0, Paired};
   Vec most[kParts];
   for (Vec& each : most) each = splat(-kInfinity);
@@ -112,7 +112,7 @@ INLINE void softmax(const float* scores, int leaves, const char* const* values, 
     for (int i = 0; i < kSide; i += kLanes) {
       Vec weight = exp2<Paired>(load(scores + leaf * kSide + i) - highest);
       total += weight;
-      if constexpr (Scaled) weight *= load(values[leaf] + scales_offset + i * 4);
+      if constexpr (Scaled) weight *= from_bfloat16(load<Shorts>(stored[leaf] + scales_at + i * 2));
       operand.put(weights + i * (Paired ? 2 : 4), weight);
     }
   }
@@ -121,7 +121,7 @@ INLINE void softmax(const float* scores, int leaves, const char* const* values, 
 
 // One tile of queries, from `first` on, against one span. Writes a partial for each.
 void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int first, int rows,
-                 const Span& span, const Side& keys, const Side& values, Fetcher& fetcher,
+                 const Span& span, const Squares& keys, const Squares& values, Fetcher& fetcher,
                  float* results) {
   const Cache& cache = job.cache;
   const int low = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0) / kSide;
@@ -134,31 +134,30 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
   alignas(kLine) char weight_bytes[kRows * kSpan * sizeof(float)];
   const Operand weights{weight_bytes, kRows, kSpan, queries.paired};
   score(keys.format, rows,
-        {queries.at(first, 0), &keys.leaves[low], count, cache.squares(), scores, kScoreStride,
+        {queries.at(first, 0), &keys.leaves[low], count, cache.k.squares, scores, kScoreStride,
          fetcher});
 
   const int origin = span.start + low * kSide, size = count * kSide;
   for (int r = 0; r < rows; ++r) {
     float* row = scores + r * kScoreStride;
-    for (int i = 0; is_scaled(cache.k.encoding) && i < size; i += kLanes) {
-      const char* scales = span.keys[low + i / kSide] + cache.scales_offset(cache.k);
-      store(row + i, load(row + i) * load(scales + i % kSide * 4));
+    for (int i = 0; cache.k.scaled_by_token() && i < size; i += kSide) {
+      const char* scales = span.leaves[low + i / kSide] + cache.k.scales_at;
+      for (int j = 0; j < kSide; j += kLanes)
+        store(row + i + j, load(row + i + j) * from_bfloat16(load<Shorts>(scales + j * 2)));
     }
     const int position = job.position(task, first + r);
     std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
     std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
   }
-  auto all_rows = [&]<bool Paired, bool Scaled>() {
-    for (int r = 0; r < rows; ++r)
-      softmax<Paired, Scaled>(scores + r * kScoreStride, count, &span.values[low],
-                              cache.scales_offset(cache.v), weights.at(r, 0),
-                              job.partial(results, r));
-  };
-  cache.v.visit([&]<class S>(S) {
-    all_rows.template operator()<S::kSteps != kSide, is_scaled(S::kEncoding)>();
-  });
+  const bool scaled = cache.v.scaled_by_token();
+  const auto weigh_row = queries.paired
+                             ? (scaled ? softmax<kHasPairs, true> : softmax<kHasPairs, false>)
+                             : (scaled ? softmax<false, true> : softmax<false, false>);
+  for (int r = 0; r < rows; ++r)
+    weigh_row(scores + r * kScoreStride, count, &span.leaves[low], cache.v.scales_at,
+              weights.at(r, 0), job.partial(results, r));
   weigh(values.format, rows,
-        {weights.data, &values.leaves[low], count, cache.squares(), results, job.shape.partial_size,
+        {weights.data, &values.leaves[low], count, cache.v.squares, results, job.shape.partial_size,
          fetcher});
 }
 
@@ -166,11 +165,11 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
 void run_task(const Job& job, const AttentionTask& task, bool cold,
               const AttentionTask* following) {
   const Cache& cache = job.cache;
-  const int count = job.queries(task), width = cache.squares() * kSide;
-  const bool paired = cache.k.paired, fused = count <= kFusedRows, split = task.partials >= 0;
+  const int count = job.queries(task), width = cache.k.squares * kSide;
+  const bool paired = cache.k.format.paired, split = task.partials >= 0;
   Span spans[2];
   spans[0].find(job, task, task.first_span);
-  if (cold) Fetcher(spans[0].keys.data(), spans[0].count, cache.leaf_bytes()).finish();
+  if (cold) Fetcher(spans[0].leaves.data(), spans[0].count, cache.leaf_bytes).finish();
 
   thread_local Scratch query_memory, result_memory, decoded_memory;
   const Operand queries{query_memory.get<char>(Operand::bytes(count, width, paired)), count, width,
@@ -182,8 +181,10 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
   for (int query = 0; query < count; ++query) {
     alignas(kLine) float x[kMaxHeadSize];
     job.heads.query(job.row(task, query), job.head(task, query), x);
+    if (cache.k.rotated()) hadamard(x, cache.head_size);
     for (int i = 0; i < width; i += kLanes)
-      queries.put(queries.at(query, i), load(x + i) * (job.scale * kLog2E));
+      queries.put(queries.at(query, i),
+                  load(x + i) * (job.scale * kLog2E * cache.k.factors[task.head]));
     job.partial(merged, query).most() = -kInfinity;
   }
 
@@ -195,12 +196,9 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
     } else if (following) {
       next.find(job, *following, following->first_span);
     }
-    Fetcher fetcher(next.keys.data(), next.count, cache.leaf_bytes());
-    Side keys{cache.k, span.keys}, values{cache.v, span.values};
-    if (!fused) {
-      keys.decode_into(decoded, span.count, cache.squares());
-      values.decode_into(decoded + side_bytes, span.count, cache.squares());
-    }
+    Fetcher fetcher(next.leaves.data(), next.count, cache.leaf_bytes);
+    const Squares keys(cache.k, true, span, count, decoded);
+    const Squares values(cache.v, false, span, count, decoded + side_bytes);
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
       float* results = latest;
@@ -233,7 +231,7 @@ void merge_task(const Job& job, const AttentionTask& task) {
 
 void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache, float scale,
             int window, bool picked_only, Operand out) {
-  const int partial_size = (round_up(cache.squares(), kWidestTile) + 1) * kSide;
+  const int partial_size = (round_up(cache.v.squares, kWidestTile) + 1) * kSide;
   const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window, partial_size,
                              picked_only};
   const Partition parts = partition(step, shape, pool.threads());

@@ -1,57 +1,151 @@
+// backends/reference/cache.py defines the formats.
 #include "cache.h"
-
-#include <cmath>
 
 namespace OCTAVO_ISA {
 namespace {
 
-// Encodes one token's head vector into the keys or the values of its leaf.
-template <class S, bool Key>
-void put(const float* x, int squares, int slot, char* to) {
-  float scale = 1;
-  if constexpr (is_scaled(S::kEncoding)) {
-    Vec most{};
-    for (int i = 0; i < squares * kSide; i += kLanes) most = max(most, abs(load(x + i)));
-    scale = max_of(most) / 127;
-    store(to + squares * S::kBytes + slot * 4, scale);
+constexpr float kInt4Divisors[] = {6.9f, 7.2f, 7.5f, 7.8f, 8.1f, 8.4f, 8.7f, 9.0f};
+
+// An int4 square is words of eight depths, as [depth / 8][column].
+constexpr int nibble_word(int depth, int column) { return depth / 8 * kSide + column; }
+
+// Stores a scale, and returns it as it was rounded.
+float put_scale(float scale, char* to) {
+  const uint16_t bits = uint16_t(Square<Encoding::kBfloat16, false>::encode(splat(scale))[0]);
+  store(to, bits);
+  return std::bit_cast<float>(uint32_t(bits) << 16);
+}
+
+// The value that is furthest from zero, or NaN if any is not finite.
+float extreme(const float* x, int count) {
+  Vec high{}, low{}, poison{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec each = load(x + i);
+    high = max(high, each), low = max(low, -each), poison += each * 0;
   }
+  const float up = max_of(high), down = max_of(low);
+  return (up >= down ? up : -down) + sum_of(poison);
+}
+
+void divide(float* x, int count, float by) {
+  for (int i = 0; by != 0 && by != 1 && i < count; i += kLanes) store(x + i, load(x + i) / by);
+}
+
+// Turns a group into codes, and returns its scale.
+float fit_int4(float* x, int count) {
+  auto codes = [&](int i, float divisor) {
+    return rounded(-max(-max(load(x + i) * -divisor, splat(-8)), splat(-7)));
+  };
+  const float unit = extreme(x, count);
+  if (unit != unit) std::fill_n(x, count, 0.0f);
+  divide(x, count, unit == unit ? unit : 1);
+  float best_gain = -1, best_fit = 0, best = 0;
+  for (float divisor : kInt4Divisors) {
+    Vec along{}, squares{};
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec code = codes(i, divisor);
+      along = fma(code, load(x + i), along), squares = fma(code, code, squares);
+    }
+    const float sum = sum_of(along), fit = sum / std::max(sum_of(squares), 1.0f);
+    if (fit * sum > best_gain) best_gain = fit * sum, best_fit = fit, best = divisor;
+  }
+  for (int i = 0; i < count; i += kLanes) store(x + i, codes(i, best));
+  return best_fit * unit;
+}
+
+template <bool Key>
+void put_int4(const Side& side, float* x, int slot, char* leaf) {
+  for (int group = 0; group < side.groups; ++group) {
+    const int squares = group + 1 < side.groups ? 2 : side.squares - 2 * group;
+    const float scale = fit_int4(x + 2 * group * kSide, squares * kSide);
+    put_scale(scale, leaf + side.scales_at + group * kScalesBytes + slot * 2);
+  }
+  auto* words = reinterpret_cast<uint32_t*>(leaf + side.codes_at);
+  for (int square = 0; square < side.squares; ++square, words += 2 * kSide) {
+    for (int i = 0; i < kSide; ++i) {
+      uint32_t& word = words[Key ? nibble_word(i, slot) : nibble_word(slot, i)];
+      const int shift = (Key ? i : slot) % 8 * 4;
+      word = (word & ~(15u << shift)) | (uint32_t(int(*x++)) & 15) << shift;
+    }
+  }
+}
+
+template <class S, bool Key>
+void put_codes(const float* x, int squares, int slot, char* to) {
   // An index is the sum of a depth's part and a column's part.
   auto* codes =
       reinterpret_cast<typename S::Code*>(to) + (Key ? S::index(0, slot) : S::index(slot, 0));
   for (int square = 0; square < squares; ++square, x += kSide, codes += kSide * kSide) {
     uint32_t encoded[kSide];
-    for (int i = 0; i < kSide; i += kLanes) {
-      const bool divide = is_scaled(S::kEncoding) && scale > 0;
-      store(encoded + i, S::encode(divide ? load(x + i) / scale : load(x + i)));
-    }
+    for (int i = 0; i < kSide; i += kLanes) store(encoded + i, S::encode(load(x + i)));
   UNROLL for (int i = 0; i < kSide; ++i)
       codes[Key ? S::index(i, 0) : S::index(0, i)] = typename S::Code(encoded[i]);
   }
 }
 
-}  // namespace
-
-void Heads::plain(int row, int index, float* out) const {
-  std::copy_n(qkv.row(row) + index * size, size, out);
-  std::fill(out + size, out + round_up(size, kSide), 0.0f);
+// Encodes one token's head vector into its leaf.
+template <bool Key>
+void put(const Side& side, int head, float* x, int size, int slot, char* leaf) {
+  divide(x, size, side.factors[head]);
+  if (side.rotated()) hadamard(x, size);
+  if (side.format.encoding == Encoding::kInt4) return put_int4<Key>(side, x, slot, leaf);
+  if (side.groups) {
+    const float largest = side.format.encoding == Encoding::kInt8 ? 127 : 448;
+    const float scale = std::abs(extreme(x, size)) / largest;
+    divide(x, size, put_scale(scale, leaf + side.scales_at + slot * 2));
+  }
+  side.format.visit(
+      [&]<class S>(S) { put_codes<S, Key>(x, side.squares, slot, leaf + side.codes_at); });
 }
 
-void Heads::rotated(int row, int index, const float* gain, float* __restrict out) const {
-  plain(row, index, out);
-  if (gain) {
-    Vec squares{};
-    for (int i = 0; i < size; i += kLanes) squares = fma(load(out + i), load(out + i), squares);
-    const float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
-    for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) * scale * load(gain + i));
+template <bool Key, bool Paired>
+void decode_int4(const Side& side, const char* leaf, char* to) {
+  using Plain = typename Square<Encoding::kBfloat16, Paired>::Plain;
+  for (int square = 0; square < side.squares; ++square, to += Plain::kBytes) {
+    const char* words = leaf + side.codes_at + square * square_bytes(Encoding::kInt4);
+    float scales[kSide];
+    for (int i = 0; i < kSide; i += kLanes) {
+      const char* at = leaf + side.scales_at + side.group_of(square) * kScalesBytes + i * 2;
+      store(scales + i, from_bfloat16(load<Shorts>(at)));
+    }
+    for (int column = 0; column < kSide; column += kLanes) {
+      auto value = [&](int depth) {
+        const Bits word = load<Bits>(words + nibble_word(depth, column) * 4);
+        const Vec code = to_floats(Ints(word << (28 - depth % 8 * 4)) >> 28);
+        return code * (Key ? load(scales + column) : splat(scales[depth]));
+      };
+      UNROLL for (int step = 0; step < Plain::kSteps; ++step) {
+        char* at = to + step * Plain::kStepBytes + column * 4;
+        if constexpr (Paired) {
+          const Bits low = Bits(value(2 * step)) + 0x8000, high = Bits(value(2 * step + 1)) + 0x8000;
+          store(at, low >> 16 | (high & 0xffff0000));
+        } else {
+          store(at, value(step));
+        }
+      }
+    }
   }
-  if (!angles.data) return;
-  const int half = size / 2;
-  const float *cos = angles.row(row), *sin = cos + half;
-  for (int i = 0; i < half; ++i) {
-    const float a = out[i], b = out[half + i];
-    out[i] = a * cos[i] - b * sin[i];
-    out[half + i] = b * cos[i] + a * sin[i];
-  }
+}
+
+Side make_side(Format format, int size) {
+  const Encoding e = format.encoding;
+  const bool scaled = e == Encoding::kInt8 || e == Encoding::kScaledE4M3;
+  const int groups = e == Encoding::kInt4 ? std::max(size / 32, 1) : scaled;
+  return {format, ceil_div(size, kSide), groups, 0, 0, nullptr};
+}
+
+}  // namespace
+
+Cache::Cache(Format keys, Format values, int block_size, int heads, int head_size)
+    : k(make_side(keys, head_size)),
+      v(make_side(values, head_size)),
+      block_size(block_size),
+      heads(heads),
+      head_size(head_size) {
+  v.codes_at = k.codes_bytes();
+  k.scales_at = v.codes_at + v.codes_bytes();
+  v.scales_at = k.scales_at + k.groups * kScalesBytes;
+  leaf_bytes = v.scales_at + v.groups * kScalesBytes;
 }
 
 void write_cache(Pool& pool, const Step& step, const Heads& heads, const Cache& cache) {
@@ -66,17 +160,34 @@ void write_cache(Pool& pool, const Step& step, const Heads& heads, const Cache& 
 
   pool.run(int(runs.size()), 4, [&](int index) {
     const auto [segment, start, stop] = runs[index];
-    
     alignas(kLine) float x[kMaxHeadSize];
     for (int head = 0; head < cache.heads; ++head) {
-      char *keys = cache.leaf(*segment, head, start), *values = keys + cache.bytes(cache.k);
-      if (start % kSide == 0) std::memset(keys, 0, cache.leaf_bytes());
+      char* leaf = cache.leaf(*segment, head, start);
+      if (start % kSide == 0) std::memset(leaf, 0, cache.leaf_bytes);
       for (int position = start; position < stop; ++position) {
         const int row = segment->row + position - segment->start, slot = position % kSide;
         heads.key(row, head, x);
-        cache.k.visit([&]<class S>(S) { put<S, true>(x, cache.squares(), slot, keys); });
-        heads.plain(row, heads.query_heads + cache.heads + head, x);
-        cache.v.visit([&]<class S>(S) { put<S, false>(x, cache.squares(), slot, values); });
+        put<true>(cache.k, head, x, heads.size, slot, leaf);
+        heads.value(row, head, x);
+        put<false>(cache.v, head, x, heads.size, slot, leaf);
+      }
+    }
+  });
+}
+
+void decode(const Side& side, bool keys, const char* leaf, char* to) {
+  if (side.format.encoding == Encoding::kInt4) {
+    if (kHasPairs && side.format.paired)
+      return (keys ? decode_int4<true, kHasPairs> : decode_int4<false, kHasPairs>)(side, leaf, to);
+    return (keys ? decode_int4<true, false> : decode_int4<false, false>)(side, leaf, to);
+  }
+  side.format.visit([from = leaf + side.codes_at, squares = side.squares, to]<class S>(S) {
+    for (int step = 0; step < squares * S::kSteps; step += S::kBurst) {
+      for (int part = 0; part < kParts; ++part) {
+        Vec x[S::kBurst];
+        S::read(from, step, part, x);
+        for (int i = 0; i < S::kBurst; ++i)
+          store(to + ((step + i) * kParts + part) * sizeof(Vec), x[i]);
       }
     }
   });

@@ -17,6 +17,9 @@ namespace {
 
 using Memory = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Order = nb::ndarray<const int, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+template <class T>
+using Dense = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 char* claim(const Memory& memory, std::initializer_list<int> sizes,
@@ -29,7 +32,42 @@ char* claim(const Memory& memory, std::initializer_list<int> sizes,
 
 bool pairs(Encoding dtype) { return kHasPairs && dtype == Encoding::kBfloat16; }
 
-Vector view(const std::optional<Floats>& x) { return x ? Vector(x->data(), x->size()) : Vector(); }
+template <class Array>
+std::span<const typename Array::Scalar> view(const std::optional<Array>& x) {
+  if (!x) return {};
+  return {x->data(), x->size()};
+}
+
+Matrix plain_matrix(Encoding dtype, int outputs, int inputs, bool gated) {
+  require(dtype <= Encoding::kFloat16, "no matrix has this type");
+  const bool fixed = kPrefersFixed && dtype == Encoding::kBfloat16;
+  return {nullptr, {dtype, pairs(dtype)}, outputs, inputs, gated, fixed, inputs};
+}
+
+// With float32 activations it is multiplied exactly, and else in fixed point.
+Matrix quantized_matrix(Encoding dtype, int outputs, int inputs, bool gated, Encoding codes,
+                        int run, bool zero_points, std::span<const int> order) {
+  require(codes == Encoding::kInt4 || codes == Encoding::kInt8 ||
+              (codes == Encoding::kE4M3 && !zero_points),
+          "no matrix has this type");
+  require(order.size() <= 1 << 30 && std::ranges::all_of(order, [=](int i) { return i < inputs; }),
+          "an order is out of range");
+  const int width = order.empty() ? inputs : int(order.size());
+  const Matrix matrix{nullptr,     {codes, false},
+                      outputs,     inputs,
+                      gated,       dtype != Encoding::kFloat32,
+                      width,       run,
+                      zero_points, order.empty() ? nullptr : order.data()};
+  require(run > 0 && 8 % run == 0 && width <= 1 << 30 && matrix.depth() % run == 0,
+          "runs do not divide the matrix");
+  return matrix;
+}
+
+void place(Matrix* self, Matrix matrix, const Memory& memory) {
+  require(!matrix.gated || matrix.outputs % 2 == 0, "no matrix has this shape");
+  matrix.data = claim(memory, {matrix.outputs, matrix.inputs}, [&] { return matrix.bytes(); });
+  new (self) Matrix(matrix);
+}
 
 Draw to_draw(nb::handle object) {
   using PenaltyFields = std::tuple<float, float, float, std::vector<int>, int>;
@@ -42,11 +80,12 @@ Draw to_draw(nb::handle object) {
   return draw;
 }
 
-std::vector<Picked> run(
-    Program& program, std::vector<int> tokens,
-    std::vector<std::tuple<int, int, std::vector<int>>> segments,
-    const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted) {
-  Step step{std::move(tokens), {}, {}, {}};
+std::vector<Picked> run(Program& program, std::vector<int> tokens,
+                        std::vector<std::tuple<int, int, std::vector<int>>> segments,
+                        const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted,
+                        std::optional<Dense<float>> heads) {
+  Step step{std::move(tokens), {}, {}, {}, {}};
+  if (heads) step.watched = {heads->data(), heads->size()};
   for (auto& [start, length, blocks] : segments)
     step.segments.push_back({0, start, length, std::move(blocks)});
   std::vector<Pick> picks;
@@ -72,9 +111,12 @@ std::vector<std::string> supported() {
   const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
   const bool avx512 =
       avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  if (avx512 && HAS("avx512bf16") && HAS("avx512vbmi")) sets.push_back("avx512bf16");
+  if (avx512 && HAS("avx512bf16") && HAS("avx512vbmi") && HAS("avx512vnni"))
+    sets.push_back("avx512bf16");
   if (avx512) sets.push_back("avx512");
   if (avx2) sets.push_back("avx2");
+#elif defined(__aarch64__)
+  sets.push_back("neon");
 #endif
   sets.push_back("portable");
   return sets;
@@ -97,9 +139,11 @@ void bind_buffers(nb::module_& m) {
       .def(
           "__init__",
           [](Operand* self, Memory memory, int rows, int width, Encoding dtype) {
+            // In fixed point, the units lie in the half that the integers leave.
             char* data = claim(memory, {rows, width},
                                [&] { return Operand::bytes(rows, width, pairs(dtype)); });
-            new (self) Operand{data, rows, width, pairs(dtype)};
+            const bool fixed = dtype == Encoding::kInt16;
+            new (self) Operand{data, rows, width, fixed || pairs(dtype), fixed};
           },
           memory, "rows"_a, "width"_a, "dtype"_a, keep)
       .def_ro("width", &Operand::width);
@@ -107,33 +151,50 @@ void bind_buffers(nb::module_& m) {
       .def(
           "__init__",
           [](Matrix* self, Memory memory, Encoding dtype, int outputs, int inputs, bool gated) {
-            require(value_bytes(dtype) > 1 && (!gated || outputs % 2 == 0),
-                    "no matrix has this type and shape");
-            Matrix matrix{nullptr, {dtype, pairs(dtype)}, outputs, inputs, gated};
-            matrix.data = claim(memory, {outputs, inputs}, [&] { return matrix.bytes(); });
-            new (self) Matrix(matrix);
+            place(self, plain_matrix(dtype, outputs, inputs, gated), memory);
           },
           memory, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a, keep)
-      .def_prop_ro("results", &Matrix::results);
+      .def(
+          "__init__",
+          [](Matrix* self, Memory memory, Encoding dtype, int outputs, int inputs, bool gated,
+             Encoding codes, int run, bool zero_points, std::optional<Order> order) {
+            place(self,
+                  quantized_matrix(dtype, outputs, inputs, gated, codes, run, zero_points,
+                                   view(order)),
+                  memory);
+          },
+          memory, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a, "codes"_a, "run"_a,
+          "zero_points"_a, "order"_a.noconvert().none(), keep, nb::keep_alive<1, 10>())
+      .def_prop_ro("results", &Matrix::results)
+      .def_ro("width", &Matrix::width)
+      // The type of the operand that `stage` must make for it, if any.
+      .def_prop_ro("staged", [](const Matrix& w) {
+        return w.fixed || w.order ? std::optional(w.unpacked().encoding) : std::nullopt;
+      });
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
           [](Cache* self, Memory memory, Encoding dtype, Encoding k, Encoding v, int block_size,
-             int heads, int head_size) {
-            require(block_size % kSide == 0 && head_size <= kMaxHeadSize,
+             int heads, int head_size, Floats scales) {
+            require(block_size % kSide == 0 && head_size <= kMaxHeadSize && k != Encoding::kInt16 &&
+                        v != Encoding::kInt16,
                     "no cache has this shape");
+            require(scales.size() == 2 * size_t(heads), "a cache needs two scales a head");
             const bool paired = pairs(dtype) && fits_bfloat16(k) && fits_bfloat16(v);
-            Cache cache{nullptr, {k, paired}, {v, paired}, 0, block_size, heads, head_size};
+            Cache cache({k, paired}, {v, paired}, block_size, heads, head_size);
             cache.data =
                 claim(memory, {block_size, heads, head_size}, [&] { return cache.block_bytes(); });
             cache.blocks = int(std::min<size_t>(memory.size() / cache.block_bytes(), INT32_MAX));
+            cache.k.factors = scales.data(), cache.v.factors = scales.data() + heads;
             new (self) Cache(cache);
           },
-          memory, "dtype"_a, "k"_a, "v"_a, "block_size"_a, "heads"_a, "head_size"_a, keep)
+          memory, "dtype"_a, "k"_a, "v"_a, "block_size"_a, "heads"_a, "head_size"_a,
+          "scales"_a.noconvert(), keep, nb::keep_alive<1, 9>())
       .def_ro("blocks", &Cache::blocks)
       .def_prop_ro("block_bytes", &Cache::block_bytes)
-      .def_prop_ro("encodings",
-                   [](const Cache& c) { return std::pair(c.k.encoding, c.v.encoding); });
+      .def_prop_ro("encodings", [](const Cache& c) {
+        return std::pair(c.k.format.encoding, c.v.format.encoding);
+      });
 }
 
 // Keeps the arguments at these places alive for as long as the program.
@@ -147,7 +208,7 @@ void bind_program(nb::module_& m) {
   auto vector = [](const char* name) { return nb::arg(name).noconvert().none(); };
   nb::class_<Program> p(m, "Program");
   p.def(nb::init<int>(), "threads"_a);
-  p.def("run", run, "tokens"_a, "segments"_a, "picks"_a);
+  p.def("run", run, "tokens"_a, "segments"_a, "picks"_a, "heads"_a.noconvert() = nb::none());
   p.def(
       "fill",
       [](Program& self, const Matrix& matrix, int first, Bytes rows) {
@@ -155,7 +216,24 @@ void bind_program(nb::module_& m) {
                   {reinterpret_cast<const char*>(rows.data()), rows.size()});
       },
       "matrix"_a, "first"_a, "rows"_a.noconvert());
-  operation<0, 1, 2>(p, "embed", &Program::embed, "tokens"_a, "positions"_a.none(), "out"_a);
+  p.def(
+      "fill_quantized",
+      [](Program& self, const Matrix& matrix, int first, Dense<const int8_t> codes,
+         Dense<const float> scales, std::optional<Dense<const int8_t>> zeros) {
+        require(codes.ndim() == 2, "codes must be rows");
+        self.fill(matrix, first, int(codes.shape(0)), {codes.data(), codes.size()},
+                  {scales.data(), scales.size()}, view(zeros));
+      },
+      "matrix"_a, "first"_a, "codes"_a, "scales"_a, "zeros"_a.none());
+  p.def("call", [](Program& self, nb::callable function) {
+    self.call([function = std::make_shared<nb::callable>(function)](int rows) {
+      nb::gil_scoped_acquire locked;
+      (*function)(rows);
+    });
+  });
+  operation<0, 1, 2>(p, "embed", &Program::embed, "tokens"_a, "positions"_a.none(), "out"_a,
+                     "first"_a = 0, "vocab"_a = nb::none());
+  operation<0, 1, 2>(p, "stage", &Program::stage);
   operation<2>(p, "angles", &Program::angles);
   operation<0, 1, 2, 4>(
       p, "norm",
@@ -203,7 +281,10 @@ NAMED_MODULE(OCTAVO_ISA, m) {
       .value("FLOAT16", Encoding::kFloat16)
       .value("E4M3", Encoding::kE4M3)
       .value("E5M2", Encoding::kE5M2)
-      .value("INT8", Encoding::kInt8);
+      .value("INT8", Encoding::kInt8)
+      .value("INT16", Encoding::kInt16)
+      .value("INT4", Encoding::kInt4)
+      .value("SCALED_E4M3", Encoding::kScaledE4M3);
   nb::enum_<Activation>(m, "Activation")
       .value("SILU", Activation::kSilu)
       .value("GELU", Activation::kGelu)

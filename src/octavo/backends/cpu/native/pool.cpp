@@ -12,8 +12,10 @@ constexpr auto kSpinTime = std::chrono::microseconds(300);
 
 // Waits a moment, and now and then lets a thread that shares the core run. True if it did that.
 bool relax(unsigned spins) {
-#ifdef __SSE2__
+#if defined(__SSE2__)
   _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");  // `yield` takes no time on most cores
 #endif
   if (spins % 256) return false;
   std::this_thread::yield();

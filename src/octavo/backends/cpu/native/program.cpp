@@ -15,8 +15,14 @@ const float* checked(Vector vector, int size, bool optional = true) {
 }
 
 void check_product(const Operand& x, const Matrix& w, int out_width) {
-  require(x.width == w.inputs && out_width == w.results(), "a product's shapes do not match");
-  require(x.paired == w.format.paired, "an operand was made for weights of another type");
+  require(x.width == w.width && out_width == w.results(), "a product's shapes do not match");
+  require(x.paired == w.unpacked().paired && x.fixed == w.fixed,
+          "an operand was made for weights of another type");
+}
+
+void check_rows(const Matrix& matrix, int first, int count) {
+  require(first >= 0 && count >= 0 && count <= matrix.outputs - first,
+          "rows lie outside the matrix");
 }
 
 bool within(int value, int size) { return 0 <= value && value < size; }
@@ -35,12 +41,24 @@ void require(bool condition, const char* problem) {
 Program::Program(int threads) : pool_(checked_threads(threads)) {}
 
 void Program::fill(const Matrix& matrix, int first, int count, std::span<const char> rows) {
-  require(first >= 0 && count >= 0 && count <= matrix.outputs - first,
-          "rows lie outside the matrix");
-  require(rows.size() == size_t(count) * matrix.inputs * value_bytes(matrix.format.encoding),
+  check_rows(matrix, first, count);
+  require(!matrix.run &&
+              rows.size() == size_t(count) * matrix.inputs * value_bits(matrix.format.encoding) / 8,
           "rows do not have the matrix's width and type");
   std::lock_guard lock(running_);
   matrix.fill(pool_, first, count, rows.data());
+}
+
+void Program::fill(const Matrix& matrix, int first, int count, std::span<const int8_t> codes,
+                   Vector scales, std::span<const int8_t> zeros) {
+  check_rows(matrix, first, count);
+  const size_t squares = size_t(count) * matrix.depth();
+  require(matrix.run && codes.size() == squares * kSide && scales.size() == squares / matrix.run &&
+              zeros.size() == (matrix.zero_points ? scales.size() : 0),
+          "rows do not have the matrix's width and type");
+  std::lock_guard lock(running_);
+  matrix.fill(pool_, first, count,
+              QuantizedRows{codes.data(), scales.data(), zeros.empty() ? nullptr : zeros.data()});
 }
 
 void Program::record(std::initializer_list<int> capacities, std::function<void()> kernel) {
@@ -50,14 +68,16 @@ void Program::record(std::initializer_list<int> capacities, std::function<void()
   stage.kernels.push_back(std::move(kernel));
 }
 
-void Program::embed(Matrix tokens, std::optional<Matrix> positions, Rows out) {
+void Program::embed(Matrix tokens, std::optional<Matrix> positions, Rows out, int first,
+                    std::optional<int> vocab) {
   require(head_.kernels.empty(), "embed needs every row");
   for (const Matrix& table : {tokens, positions.value_or(tokens)})
     require(table.inputs == out.width && !table.gated, "an embedding's shapes do not match");
-  vocab_ = std::min(vocab_, tokens.outputs);
+  require(first >= 0, "a token is not in the vocabulary");
+  vocab_ = std::min(vocab_, vocab.value_or(tokens.outputs));
   if (positions) positions_ = std::min(positions_, positions->outputs);
   record({out.capacity}, [=, this] {
-    OCTAVO_ISA::embed(pool_, step_, tokens, positions ? &*positions : nullptr, out);
+    OCTAVO_ISA::embed(pool_, step_, tokens, first, positions ? &*positions : nullptr, out);
   });
 }
 
@@ -68,10 +88,16 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
 }
 
 void Program::norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out) {
-  require(x.width == out.width, "a norm's shapes do not match");
+  require(x.width == out.width && !out.fixed, "a norm's shapes do not match");
   const float *g = checked(gain, x.stride, false), *b = checked(bias, x.stride);
   record({x.capacity, out.capacity},
          [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, g, b, epsilon, out); });
+}
+
+void Program::stage(Operand x, Matrix w, Operand out) {
+  require(x.width == w.inputs && !x.fixed && x.data != out.data, "a product's shapes do not match");
+  check_product(out, w, w.results());
+  record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::stage(pool_, rows_, x, w, out); });
 }
 
 void Program::linear(Operand x, Matrix w, Vector bias, Rows out, bool add) {
@@ -92,7 +118,7 @@ void Program::expand(Operand x, Matrix w, Vector bias, Activation activation, Op
 void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
                      Vector k_gain, float epsilon, std::optional<Rows> angles, bool picked_only,
                      Operand out) {
-  const int size = cache.head_size, kv_width = cache.heads * size, padded = cache.squares() * kSide;
+  const int size = cache.head_size, kv_width = cache.heads * size, padded = cache.k.squares * kSide;
   require(head_.kernels.empty(), "attention needs every row");
   require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
           "attention's shapes do not match");
@@ -100,14 +126,20 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   require(window.value_or(1) > 0, "a window must hold a token");
   require(block_size_ == 0 || block_size_ == cache.block_size, "caches differ in block size");
   block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
-  const Heads heads{
-      qkv,     out.width / size,       size, checked(q_gain, padded), checked(k_gain, padded),
-      epsilon, angles.value_or(Rows{})};
+  const Heads heads{qkv,     out.width / size,        cache.heads,
+                    size,    checked(q_gain, padded), checked(k_gain, padded),
+                    epsilon, angles.value_or(Rows{})};
+  const size_t watched_at = std::exchange(watched_width_, watched_width_ + qkv.width);
   const int seen = window.value_or(std::numeric_limits<int>::max());
   record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
+    if (!step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
     write_cache(pool_, step_, heads, cache);
     OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, seen, picked_only, out);
   });
+}
+
+void Program::call(std::function<void(int rows)> function) {
+  record({std::numeric_limits<int>::max()}, [=, this] { function(rows_); });
 }
 
 template <class Buffer>
@@ -136,6 +168,8 @@ void Program::sample(Rows logits) {
 // Also numbers the rows and their positions.
 void Program::check(Step& step) const {
   require(step.tokens.size() <= size_t(body_.capacity), "the batch has too many tokens");
+  require(step.watched.empty() || step.watched.size() == watched_width_ * step.tokens.size(),
+          "the heads do not fit their array");
   for (int token : step.tokens) require(within(token, vocab_), "a token is not in the vocabulary");
   for (Segment& s : step.segments) {
     s.row = int(step.positions.size());

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "attention.h"
+#include "fixed.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -23,15 +24,21 @@ class Program {
   explicit Program(int threads);
 
   void fill(const Matrix& matrix, int first, int count, std::span<const char> rows);
+  void fill(const Matrix& matrix, int first, int count, std::span<const int8_t> codes,
+            Vector scales, std::span<const int8_t> zeros);
 
-  void embed(Matrix tokens, std::optional<Matrix> positions, Rows out);
+  // The table holds a share of the vocabulary, from token `first` on.
+  void embed(Matrix tokens, std::optional<Matrix> positions, Rows out, int first,
+             std::optional<int> vocab);
   void angles(std::vector<float> frequencies, float scale, Rows out);
   void norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out);
+  void stage(Operand x, Matrix w, Operand out);
   void linear(Operand x, Matrix w, Vector bias, Rows out, bool add);
   void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
   void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
               Vector k_gain, float epsilon, std::optional<Rows> angles, bool picked_only,
               Operand out);
+  void call(std::function<void(int rows)> function);
   // What is recorded from the first of these on runs for the picked rows only, a buffer at a time.
   void select(Rows x, Rows out);
   void select(Operand x, Operand out);
@@ -58,6 +65,7 @@ class Program {
   std::optional<Rows> logits_;
   int vocab_ = std::numeric_limits<int>::max(), positions_ = 1 << 30;
   int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0;
+  size_t watched_width_ = 0;
   // What the kernels that are running work on.
   Step step_;
   std::vector<int> selected_;

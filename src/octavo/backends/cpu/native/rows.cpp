@@ -10,10 +10,12 @@ constexpr int kGrain = 24;
 
 }  // namespace
 
-void embed(Pool& pool, const Step& step, const Matrix& tokens, const Matrix* positions, Rows out) {
+void embed(Pool& pool, const Step& step, const Matrix& tokens, int first, const Matrix* positions,
+           Rows out) {
   pool.run(int(step.tokens.size()), 4, [&](int row) {
     std::fill_n(out.row(row), out.stride, 0.0f);
-    tokens.add_row(step.tokens[row], out.row(row));
+    const int token = step.tokens[row] - first;
+    if (token >= 0 && token < tokens.outputs) tokens.add_row(token, out.row(row));
     if (positions) positions->add_row(step.positions[row], out.row(row));
   });
 }

@@ -8,7 +8,9 @@
 
 namespace OCTAVO_ISA {
 
-void embed(Pool& pool, const Step& step, const Matrix& tokens, const Matrix* positions, Rows out);
+// The table holds the tokens from `first` on; others give zeros.
+void embed(Pool& pool, const Step& step, const Matrix& tokens, int first, const Matrix* positions,
+           Rows out);
 
 // Layer norm with a bias, RMS norm without. Gain and bias are padded with zeros, like the rows.
 void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, float epsilon,

@@ -8,8 +8,11 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
-#ifdef __SSE2__
+#include <utility>
+#if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -23,6 +26,8 @@ namespace OCTAVO_ISA {
 constexpr int kLanes = 16, kRows = 12, kAccumulators = 24;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRows = 6, kAccumulators = 12;
+#elif defined(OCTAVO_NEON)
+constexpr int kLanes = 4, kRows = 6, kAccumulators = 24;
 #else
 constexpr int kLanes = 4, kRows = 2, kAccumulators = 8;
 #endif
@@ -33,6 +38,14 @@ constexpr bool kHasPairs = true;  // one instruction multiplies and adds two bfl
 constexpr bool kHasPairs = false;
 #endif
 
+// Whether 16-bit integers multiply faster than floats, so that bfloat16 weights become them.
+#if defined(__SSE2__) && !defined(__AVX512F__)
+constexpr bool kPrefersFixed = true;
+#else
+constexpr bool kPrefersFixed = false;
+#endif
+
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr int kLine = 64;  // bytes in a cache line
@@ -40,6 +53,7 @@ constexpr int kLine = 64;  // bytes in a cache line
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 4)));
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 2)));
 typedef int8_t Chars __attribute__((vector_size(kLanes)));
 
@@ -65,7 +79,38 @@ INLINE void prefetch(const void* from, int bytes) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+INLINE Vec rounded(Vec x) { return x + kRounder - kRounder; }
 
+INLINE Ints lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Ints{I...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Lane i becomes lane i ^ Step.
+template <int Step>
+INLINE Vec swapped(Vec x) {
+#ifdef __clang__
+  return [x]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(x, x, (I ^ Step)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+#else
+  return __builtin_shuffle(x, lane_numbers() ^ Step);
+#endif
+}
+
+#ifdef __SSE2__
+// Integer sums may be reordered, and the compiler then runs out of registers. This stops it.
+INLINE Bits pinned(Bits x) {
+  asm("" : "+v"(x));
+  return x;
+}
+#endif
+
+// Each instruction set has these. Lanes that hold two 16-bit integers go by the name of pairs:
+//   to_fixed       rounds to 16-bit integers
+//   multiply_high  gives (a * b + 2^14) >> 15 for each of a pair
+//   add_pairs      adds the two products of a pair to a 32-bit sum, which may wrap
 #if defined(__AVX512F__)
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -75,12 +120,18 @@ INLINE Ints widen(Shorts x) { return Ints(_mm512_cvtepi16_epi32(__m256i(x))); }
 INLINE Ints widen(Chars x) { return Ints(_mm512_cvtepi8_epi32(__m128i(x))); }
 INLINE Shorts to_shorts(Chars x) { return Shorts(_mm256_cvtepi8_epi16(__m128i(x))); }
 INLINE Vec from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
-INLINE float sum_of(Vec x) { return _mm512_reduce_add_ps(x); }
-INLINE float max_of(Vec x) { return _mm512_reduce_max_ps(x); }
-
+INLINE Shorts to_fixed(Vec x) { return Shorts(_mm512_cvtepi32_epi16(_mm512_cvtps_epi32(x))); }
+INLINE Bits multiply_high(Bits a, Bits b) { return Bits(_mm512_mulhrs_epi16(__m512i(a), __m512i(b))); }
+INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
+#ifdef __AVX512VNNI__
+  return Bits(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 #else
+  return pinned(sum + Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+#endif
+}
 
-#if defined(__AVX2__)
+#elif defined(__AVX2__)
+
 INLINE __m128i low_half(Chars x) { return _mm_cvtsi64_si128(std::bit_cast<int64_t>(x)); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
@@ -89,7 +140,33 @@ INLINE Ints widen(Shorts x) { return Ints(_mm256_cvtepi16_epi32(__m128i(x))); }
 INLINE Ints widen(Chars x) { return Ints(_mm256_cvtepi8_epi32(low_half(x))); }
 INLINE Shorts to_shorts(Chars x) { return Shorts(_mm_cvtepi8_epi16(low_half(x))); }
 INLINE Vec from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+INLINE Shorts to_fixed(Vec x) {
+  const __m256i whole = _mm256_cvtps_epi32(x);
+  return Shorts(_mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
+}
+INLINE Bits multiply_high(Bits a, Bits b) { return Bits(_mm256_mulhrs_epi16(__m256i(a), __m256i(b))); }
+INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
+  return pinned(sum + Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
+
+#elif defined(OCTAVO_NEON)
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
+INLINE bool any_at_least(Vec a, float b) { return vmaxvq_u32(vcgeq_f32(a, splat(b))); }
+INLINE Ints widen(Shorts x) { return vmovl_s16(x); }
+INLINE Shorts to_shorts(Chars x) { return vget_low_s16(vmovl_s8(vcreate_s8(std::bit_cast<uint32_t>(x)))); }
+INLINE Ints widen(Chars x) { return widen(to_shorts(x)); }
+INLINE Vec from_halves(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_s16(x)); }
+INLINE Shorts to_fixed(Vec x) { return vmovn_s32(vcvtnq_s32_f32(x)); }
+INLINE Bits multiply_high(Bits a, Bits b) { return Bits(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b))); }
+INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
+  const Ints low = vmlal_s16(Ints(sum), vmovn_s32(Ints(a)), vmovn_s32(Ints(b)));
+  return Bits(vmlal_s16(low, vshrn_n_s32(Ints(a), 16), vshrn_n_s32(Ints(b), 16)));
+}
+
 #else
+
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE bool any_at_least(Vec a, float b) { return a[0] >= b || a[1] >= b || a[2] >= b || a[3] >= b; }
@@ -102,21 +179,34 @@ INLINE Vec from_halves(Shorts x) {
   Ints positive = size < 0x400 ? Ints(to_floats(size) * 0x1p-24f) : normal;
   return Vec(Bits(positive) | (Bits(wide) & 0x80000000));
 }
+INLINE Shorts to_fixed(Vec x) { return __builtin_convertvector(Bits(x + kRounder), Shorts); }
+INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
+#ifdef __SSE2__
+  return pinned(sum + Bits(_mm_madd_epi16(__m128i(a), __m128i(b))));
+#else
+  return sum + Bits((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16));
+#endif
+}
+INLINE Bits multiply_high(Bits a, Bits b) {
+  auto product = [b](Bits half) { return add_pairs(half, b, Bits{} + 0x4000); };
+  return (product(a & 0xffff) >> 15 & 0xffff) | (product(a & 0xffff0000) << 1 & 0xffff0000);
+}
+
 #endif
 
+INLINE Vec from_bfloat16(Shorts x) { return Vec(Bits(widen(x)) << 16); }
+
+template <int Step = kLanes / 2>
 INLINE float sum_of(Vec x) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += x[i];
-  return sum;
+  if constexpr (Step > 0) return sum_of<Step / 2>(x + swapped<Step>(x));
+  return x[0];
 }
 
+template <int Step = kLanes / 2>
 INLINE float max_of(Vec x) {
-  float most = x[0];
-  for (int i = 1; i < kLanes; ++i) most = std::max(most, x[i]);
-  return most;
+  if constexpr (Step > 0) return max_of<Step / 2>(max(x, swapped<Step>(x)));
+  return x[0];
 }
-
-#endif
 
 // 2^x, and exactly 1 at 0. `Rough` is good to 1e-4, enough for results that become bfloat16.
 template <bool Rough = false>
@@ -125,8 +215,11 @@ INLINE Vec exp2(Vec x) {
   Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
 #else
   x = max(splat(-127), -max(splat(-127), -x));
-  Vec nearest = x + 0x1.8p23f - 0x1.8p23f;
-  Vec whole = nearest > x ? nearest - 1 : nearest, f = x - whole;
+#ifdef __AVX2__
+  const Vec whole = _mm256_floor_ps(x), f = x - whole;
+#else
+  const Vec whole = rounded(x) > x ? rounded(x) - 1 : rounded(x), f = x - whole;
+#endif
 #endif
   Vec p;
   if constexpr (Rough) {
@@ -139,7 +232,7 @@ INLINE Vec exp2(Vec x) {
 #ifdef __AVX512F__
   return _mm512_scalef_ps(p, x);
 #else
-  return p * Vec(Bits(whole + (0x1.8p23f + 127)) << 23);
+  return p * Vec(Bits(whole + (kRounder + 127)) << 23);
 #endif
 }
 

@@ -65,17 +65,4 @@ void weigh(Format format, int rows, const SpanProduct& product) {
   });
 }
 
-void decode(Format format, const char* from, int squares, char* to) {
-  format.visit([=]<class S>(S) {
-    for (int step = 0; step < squares * S::kSteps; step += S::kBurst) {
-      for (int part = 0; part < kParts; ++part) {
-        Vec x[S::kBurst];
-        S::read(from, step, part, x);
-        for (int i = 0; i < S::kBurst; ++i)
-          store(to + ((step + i) * kParts + part) * sizeof(Vec), x[i]);
-      }
-    }
-  });
-}
-
 }  // namespace OCTAVO_ISA

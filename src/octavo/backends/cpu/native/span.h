@@ -55,7 +55,4 @@ void score(Format format, int rows, const SpanProduct& product);
 // Weighted values: out[query][channel], padded to kWidestTile squares.
 void weigh(Format format, int rows, const SpanProduct& product);
 
-// Decodes a leaf's keys or values into `format.plain()`.
-void decode(Format format, const char* from, int squares, char* to);
-
 }  // namespace OCTAVO_ISA

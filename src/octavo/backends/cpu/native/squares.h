@@ -13,14 +13,28 @@ namespace OCTAVO_ISA {
 constexpr int kSide = 16;
 constexpr int kParts = kSide / kLanes;  // vectors across a square
 
-enum class Encoding { kFloat32, kBfloat16, kFloat16, kE4M3, kE5M2, kInt8 };
+// `Format::visit` counts on this order.
+enum class Encoding {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kE4M3,
+  kE5M2,
+  kInt8,
+  kInt16,
+  kInt4,
+  kScaledE4M3
+};
 
-constexpr int value_bytes(Encoding e) {
-  return e == Encoding::kFloat32 ? 4 : e == Encoding::kBfloat16 || e == Encoding::kFloat16 ? 2 : 1;
+constexpr int value_bits(Encoding e) {
+  using enum Encoding;
+  return e == kFloat32                                    ? 32
+         : e == kBfloat16 || e == kFloat16 || e == kInt16 ? 16
+         : e == kInt4                                     ? 4
+                                                          : 8;
 }
-constexpr int square_bytes(Encoding e) { return kSide * kSide * value_bytes(e); }
-constexpr bool is_scaled(Encoding e) { return e == Encoding::kInt8; }
-constexpr bool fits_bfloat16(Encoding e) { return e == Encoding::kBfloat16 || value_bytes(e) == 1; }
+constexpr int square_bytes(Encoding e) { return kSide * kSide * value_bits(e) / 8; }
+constexpr bool fits_bfloat16(Encoding e) { return e == Encoding::kBfloat16 || value_bits(e) <= 8; }
 
 // Rounds to the nearest float with the given bits, ties to even. Saturates, and keeps NaN.
 template <int Exponent, int Mantissa>
@@ -55,11 +69,11 @@ alignas(kLine) constexpr std::array<uint8_t, 256> kBfloat16Table = [] {
   return table;
 }();
 
-// With `Paired`, a lane holds two bfloat16 of neighbouring depths; without, one float.
+// With `Paired`, a lane holds two 16-bit numbers of neighbouring depths; without, one float.
 template <Encoding E, bool Paired>
 struct Square {
   static constexpr Encoding kEncoding = E;
-  static constexpr int kValueBytes = value_bytes(E), kBytes = square_bytes(E);
+  static constexpr int kValueBytes = value_bits(E) / 8, kBytes = square_bytes(E);
   static constexpr int kSteps = Paired ? kSide / 2 : kSide;          // vectors down the square
   static constexpr int kBurst = Paired && kValueBytes == 1 ? 2 : 1;  // steps that `read` gives
   static constexpr int kStepBytes = kBytes / kSteps;
@@ -88,7 +102,7 @@ struct Square {
 
   static INLINE void read(const char* square, int step, int part, Vec (&out)[kBurst]) {
     const char* at = square + step * kStepBytes + part * kLanes * kValueBytes;
-    if constexpr (E == Encoding::kFloat32 || (Paired && E == Encoding::kBfloat16)) {
+    if constexpr (E == Encoding::kFloat32 || (Paired && kValueBytes == 2)) {
       out[0] = load(at);
     } else if constexpr (Paired) {
 #ifdef __AVX512BF16__
@@ -101,7 +115,7 @@ struct Square {
       out[1] = Vec(_mm512_unpackhi_epi8(low, high));
 #endif
     } else if constexpr (E == Encoding::kBfloat16) {
-      out[0] = Vec(Bits(widen(load<Shorts>(at))) << 16);
+      out[0] = from_bfloat16(load<Shorts>(at));
     } else if constexpr (E == Encoding::kFloat16) {
       out[0] = from_halves(load<Shorts>(at));
     } else if constexpr (E == Encoding::kE4M3) {
@@ -114,6 +128,7 @@ struct Square {
   }
 
   static INLINE Vec dot(Vec a, Vec b, Vec sum) {
+    if constexpr (E == Encoding::kInt16) return Vec(add_pairs(Bits(a), Bits(b), Bits(sum)));
 #ifdef __AVX512BF16__
     if constexpr (Paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 #endif
@@ -126,11 +141,13 @@ struct Format {
   Encoding encoding;
   bool paired;
 
-  // Calls f(Square<...>{}). Weights have only the encodings up to float16.
+  // Calls f(Square<...>{}). Plain weights have only the encodings up to float16, and int4 has no
+  // such square.
   template <Encoding Last = Encoding::kInt8, class F>
   INLINE void visit(F&& f) const {
     if constexpr (Last != Encoding::kFloat32) {
-      if (encoding != Last) return visit<static_cast<Encoding>(static_cast<int>(Last) - 1)>(f);
+      const Encoding codes = encoding == Encoding::kScaledE4M3 ? Encoding::kE4M3 : encoding;
+      if (codes != Last) return visit<static_cast<Encoding>(static_cast<int>(Last) - 1)>(f);
     }
     if constexpr (kHasPairs && fits_bfloat16(Last)) {
       if (paired) return f(Square<Last, true>{});

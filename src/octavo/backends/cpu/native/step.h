@@ -1,6 +1,7 @@
 // One step's batch, in the form that kernels read.
 #pragma once
 
+#include <span>
 #include <vector>
 
 namespace OCTAVO_ISA {
@@ -14,6 +15,7 @@ struct Step {
   std::vector<int> tokens, positions;  // for each row
   std::vector<Segment> segments;
   std::vector<bool> picked;  // for each row, whether its logits are wanted
+  std::span<float> watched;  // if not empty, gets each layer's heads as [layer][row][head][channel]
 };
 
 }  // namespace OCTAVO_ISA

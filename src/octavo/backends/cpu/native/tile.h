@@ -17,11 +17,12 @@ struct Rows {
 };
 
 // The left side of a product, as [row / kRows][depth / 16][row % kRows][depth % 16], so that a
-// tile finds its rows at fixed offsets. bfloat16 if `paired`, else float32.
+// tile finds its rows at fixed offsets. bfloat16 if `paired`, else float32. In fixed point it is
+// pairs of 16-bit integers, followed by their units as [slice][row].
 struct Operand {
   char* data;
   int capacity, width;
-  bool paired;
+  bool paired, fixed = false;
 
   static size_t bytes(int rows, int width, bool paired) {
     return size_t(round_up(rows, kRows)) * round_up(width, kSide) * (paired ? 2 : 4);
@@ -31,6 +32,14 @@ struct Operand {
   INLINE char* at(unsigned row, unsigned depth) const {
     size_t square = size_t(row / kRows) * ceil_div(width, kSide) + depth / kSide;
     return data + (((square * kRows + row % kRows) * kSide + depth % kSide) << (paired ? 1 : 2));
+  }
+
+  float* units(int slice) const {
+    return reinterpret_cast<float*>(data + bytes(capacity, width, true)) + size_t(slice) * capacity;
+  }
+
+  INLINE Vec get(const char* row, int depth) const {
+    return paired ? from_bfloat16(load<Shorts>(row + depth * 2)) : load(row + depth * 4);
   }
 
   INLINE void put(char* to, Vec x) const {

@@ -1,0 +1,94 @@
+// A run of a quantized panel: a header, then its codes.
+//
+// The header has a scale for each of the panel's outputs, then a 16-bit zero point for each if the
+// matrix has them. In fixed point an integer format's scale is a 16-bit multiplier, and its zero
+// point is already multiplied.
+//
+// Integer codes are words as [depth][output]. Each half of a word holds every other depth, from
+// its top bits down, so that a shift and a mask make a pair of 16-bit numbers. E4M3 codes are
+// bytes as [depth][output].
+#pragma once
+
+#include "matrix.h"
+
+namespace OCTAVO_ISA {
+
+// Reads `kLanes` outputs of a run.
+template <Encoding E, bool Zeros>
+struct Codes {
+  static constexpr bool kFloat = E == Encoding::kE4M3;
+  static constexpr int kBits = value_bits(E), kPairBytes = 2 * square_bytes(E);
+
+  // Where an integer code is: the byte at which its depth's words start, and its lowest bit.
+  static constexpr int words_at(int depth) { return depth / (32 / kBits) * kPanel * 4; }
+  static constexpr int shift(int depth) {
+    return depth % 2 * 16 + 16 - kBits * (1 + depth % (32 / kBits) / 2);
+  }
+
+  static INLINE Vec code(const char* squares, int depth, int column) {
+    if constexpr (kFloat) {
+      Vec x[1];
+      Square<E, false>::read(squares + depth * kPanel + column, 0, 0, x);
+      return x[0];
+    }
+    const Bits word = load<Bits>(squares + words_at(depth) + column * 4);
+    return to_floats(Ints(word << (32 - kBits - shift(depth))) >> (32 - kBits));
+  }
+
+  // As float32, exactly.
+  struct Exact {
+    Vec scale, zero;
+
+    INLINE void start(const char* header, int column) {
+      scale = load(header + column * 4);
+      if constexpr (Zeros) zero = to_floats(widen(load<Shorts>(header + kPanel * 4 + column * 2)));
+    }
+    INLINE Vec read(const char* squares, int depth, int column) const {
+      return (Zeros ? code(squares, depth, column) - zero : code(squares, depth, column)) * scale;
+    }
+  };
+
+  // As pairs in fixed point.
+  struct Fixed {
+    Bits scale, zero;
+
+    INLINE void start(const char* header, int column) {
+      auto twice = [](const char* at) {
+        const Bits x = Bits(widen(load<Shorts>(at)));
+        return x << 16 | (x & 0xffff);
+      };
+      scale = kFloat ? load<Bits>(header + column * 4) : twice(header + column * 2);
+      if constexpr (Zeros) zero = twice(header + (kPanel + column) * 2);
+    }
+    INLINE Vec read(const char* squares, int step, int column) const {
+      if constexpr (kFloat) {
+        auto whole = [&](int depth) {
+          return Bits(fma(code(squares, depth, column), Vec(scale), splat(kRounder)));
+        };
+        return Vec((whole(2 * step) & 0xffff) | whole(2 * step + 1) << 16);
+      }
+      constexpr uint32_t top = (0xffff << (16 - kBits) & 0xffff) * 0x10001u;
+      const Bits word = load<Bits>(squares + words_at(2 * step) + column * 4);
+      const Bits pair = multiply_high(word << (16 - kBits - shift(2 * step)) & top, scale);
+      return Vec(Zeros ? Bits(Halves(pair) - Halves(zero)) : pair);
+    }
+  };
+};
+
+// Calls f(Codes<...>{}).
+template <class F>
+INLINE void visit_codes(const Matrix& w, F&& f) {
+  auto with_zeros = [&]<Encoding E>() {
+    w.zero_points ? f(Codes<E, true>{}) : f(Codes<E, false>{});
+  };
+  if (w.format.encoding == Encoding::kInt4)
+    return with_zeros.template operator()<Encoding::kInt4>();
+  if (w.format.encoding == Encoding::kInt8)
+    return with_zeros.template operator()<Encoding::kInt8>();
+  f(Codes<Encoding::kE4M3, false>{});
+}
+
+// Writes a quantized slice as a slice of `w.unpacked()`. Calls for as many bytes from `ahead`.
+void unpack(const Matrix& w, const char* slice, int depth, char* to, const char* ahead);
+
+}  // namespace OCTAVO_ISA

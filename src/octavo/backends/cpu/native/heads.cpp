@@ -1,0 +1,64 @@
+#include "heads.h"
+
+#include <cmath>
+
+namespace OCTAVO_ISA {
+namespace {
+
+// The butterflies between the lanes of one vector.
+template <int Step = 1>
+INLINE Vec mix_lanes(Vec x, int block) {
+  if constexpr (Step < kLanes) {
+    if (Step >= block) return x;
+    const Vec sign = (lane_numbers() & Step) ? splat(-1) : splat(1);
+    return mix_lanes<2 * Step>(fma(x, sign, swapped<Step>(x)), block);
+  }
+  return x;
+}
+
+}  // namespace
+
+void Heads::read(int row, int index, float* __restrict out) const {
+  std::copy_n(qkv.row(row) + index * size, size, out);
+  std::fill(out + size, out + round_up(size, kSide), 0.0f);
+  if (index >= query_heads + kv_heads) return;
+  if (const float* gain = index < query_heads ? q_gain : k_gain) {
+    Vec squares{};
+    for (int i = 0; i < size; i += kLanes) squares = fma(load(out + i), load(out + i), squares);
+    const float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
+    for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) * scale * load(gain + i));
+  }
+  if (!angles.data) return;
+  const int half = size / 2;
+  const float *cos = angles.row(row), *sin = cos + half;
+  for (int i = 0; i < half; ++i) {
+    const float a = out[i], b = out[half + i];
+    out[i] = a * cos[i] - b * sin[i];
+    out[half + i] = b * cos[i] + a * sin[i];
+  }
+}
+
+void watch(const Heads& heads, int rows, float* out) {
+  alignas(kLine) float x[kMaxHeadSize];
+  for (int row = 0; row < rows; ++row) {
+    for (int index = 0; index < heads.query_heads + 2 * heads.kv_heads; ++index) {
+      heads.read(row, index, x);
+      out = std::copy_n(x, heads.size, out);
+    }
+  }
+}
+
+void hadamard(float* x, int size) {
+  const int block = size & -size;
+  const float scale = 1 / std::sqrt(float(block));
+  for (int i = 0; i < size; i += kLanes) store(x + i, mix_lanes(load(x + i) * scale, block));
+  for (int step = kLanes; step < block; step *= 2) {
+    for (int i = 0; i < size; i += kLanes) {
+      if (i & step) continue;
+      const Vec a = load(x + i), b = load(x + i + step);
+      store(x + i, a + b), store(x + i + step, a - b);
+    }
+  }
+}
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,33 @@
+// The way of queries, keys and values out of the QKV product.
+#pragma once
+
+#include "tile.h"
+
+namespace OCTAVO_ISA {
+
+constexpr int kMaxHeadSize = 512;
+
+// Rows of all query heads, then all key heads, then all value heads.
+struct Heads {
+  Rows qkv;
+  int query_heads, kv_heads, size;
+  const float *q_gain, *k_gain;  // null without QK norm
+  float epsilon;
+  Rows angles;  // its data is null without rotary embeddings
+
+  // Writes a head, normed and turned unless it is a value, with zeros up to a multiple of 16.
+  void read(int row, int index, float* out) const;
+
+  void query(int row, int head, float* out) const { read(row, head, out); }
+  void key(int row, int head, float* out) const { read(row, query_heads + head, out); }
+  void value(int row, int head, float* out) const { key(row, kv_heads + head, out); }
+};
+
+// Copies every head of some rows, densely.
+void watch(const Heads& heads, int rows, float* out);
+
+// The Hadamard transform, its own inverse, in blocks of the largest power of two that divides
+// `size`. `x` is padded to whole vectors.
+void hadamard(float* x, int size);
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,70 @@
+// Packed weights.
+#pragma once
+
+#include "pool.h"
+#include "tile.h"
+
+namespace OCTAVO_ISA {
+
+constexpr int kPanel = 2 * kSide;       // outputs that are computed together
+constexpr int kSliceBytes = 48 * 1024;  // of a panel, as a product's inner loop reads it
+
+// Rows of a quantized matrix: (code - zero) * scale, with a scale and a zero for each run.
+struct QuantizedRows {
+  const int8_t* codes;  // or E4M3
+  const float* scales;
+  const int8_t* zeros;  // may be null
+};
+
+// Weights [outputs, inputs], panel after panel, so that a product reads memory strictly in order,
+// which hardware fetches fastest. In a gated matrix a panel is 16 gates, then the 16 outputs that
+// they gate. A panel is cut along its depth into slices.
+//
+// A plain slice is two columns of squares whose steps alternate. A quantized one is runs of one to
+// eight such pairs of squares, each after a header with its scales; see codes.h. In fixed point
+// (see fixed.h), a slice starts with a float for each output, the worth of its integers.
+struct Matrix {
+  char* data;
+  Format format;  // of the stored numbers
+  int outputs, inputs;
+  bool gated;
+  bool fixed;
+  int width;    // of a stored row; `inputs` unless there is an order
+  int run = 0;  // squares of depth that share a scale, if it is quantized
+  bool zero_points = false;
+  const int* order = nullptr;  // for each stored column its input, or -1 for padding
+
+  int results() const { return gated ? outputs / 2 : outputs; }
+  int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
+  int depth() const { return ceil_div(width, kSide); }
+
+  // What the inner loop multiplies by, once a quantized slice is unpacked.
+  Format unpacked() const {
+    return fixed ? Format{Encoding::kInt16, true}
+           : run ? Format{Encoding::kFloat32, false}
+                 : format;
+  }
+  int slice_depth() const {
+    const int slices = ceil_div(depth(), kSliceBytes / (2 * square_bytes(unpacked().encoding)));
+    return round_up(ceil_div(depth(), slices), run || fixed ? 8 : 1);
+  }
+  bool float_scales() const { return !fixed || format.encoding == Encoding::kE4M3; }
+  int header_bytes() const { return kPanel * ((float_scales() ? 4 : 2) + 2 * zero_points); }
+  int units_bytes() const { return fixed ? kPanel * 4 : 0; }
+  size_t slice_bytes(int squares) const {
+    return units_bytes() + size_t(squares) * 2 * square_bytes(format.encoding) +
+           (run ? size_t(squares / run) * header_bytes() : 0);
+  }
+  size_t panel_bytes() const {
+    return slice_bytes(depth()) + size_t(ceil_div(depth(), slice_depth()) - 1) * units_bytes();
+  }
+  size_t bytes() const { return panels() * panel_bytes(); }
+
+  // These store `count` rows from row `first` on. Plain ones are dense, and of the model's dtype.
+  void fill(Pool& pool, int first, int count, const char* rows) const;
+  void fill(Pool& pool, int first, int count, QuantizedRows rows) const;
+
+  void add_row(int row, float* to) const;
+};
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,94 @@
+#include "slice.h"
+
+#include "codes.h"
+
+namespace OCTAVO_ISA {
+namespace {
+
+constexpr int kPackedRows = std::min(kRows, 4);
+
+// Adds integer sums, for the outputs from `column` on, to the slice's floats.
+template <int R, int V>
+INLINE void add_fixed(const Slice& slice, int column, const Vec (&sums)[R][V]) {
+  const char* weights = slice.weights;
+  const float* units = slice.units;
+  float* out = slice.sums + column;
+  const bool resume = slice.resume;
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+    float* to = out + r * kPanel + v * kLanes;
+    const Vec y = to_floats(Ints(sums[r][v])) * load(weights + (column + v * kLanes) * 4);
+    store(to, fma(y, splat(units[r]), resume ? load(to) : Vec{}));
+  }
+}
+
+template <class S, int R>
+NOINLINE void multiply(const Slice& slice) {
+  constexpr int C = std::min(tile_width(R), 2);
+  constexpr bool kFixed = S::kEncoding == Encoding::kInt16;
+  const char *ahead = slice.ahead, *weights = slice.weights + (kFixed ? kPanel * 4 : 0);
+  const int stride = ceil_div(C * S::kStepBytes * R, 2 * slice.all_rows);
+  for (int half = 0; half < 2; half += C) {
+    const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
+    const char* a = slice.operand;
+    Tile<S, R, C> tile;
+    slice.resume && !kFixed ? tile.resume(slice.sums + half * kSide, kPanel) : tile.clear();
+    for (int square = 0; square < slice.depth; ++square, a += tile.kOperandBytes) {
+      tile.template add<2>(a, squares, size_t(square) * 2 * S::kBytes, [&](int) {
+        for (int i = 0; R > 2 && i < 2; ++i, ahead += stride) __builtin_prefetch(ahead, 0, 2);
+      });
+    }
+    kFixed ? add_fixed(slice, half * kSide, tile.sums) : tile.save(slice.sums + half * kSide, kPanel);
+  }
+}
+
+template <class C, int R>
+NOINLINE void multiply_packed(const Slice& slice) {
+  // As many vectors side by side as leave registers for their scales.
+  constexpr int V = std::min(kPanel / kLanes, (R + 2) * 4 <= kAccumulators ? 4 : 2);
+  const int run = slice.matrix.run, header_bytes = slice.matrix.header_bytes();
+  for (int column = 0; column < kPanel; column += V * kLanes) {
+    const char *a = slice.operand, *from = slice.weights + kPanel * 4;
+    Vec sums[R][V] = {};
+    for (int done = 0; done < slice.depth; done += run) {
+      typename C::Fixed readers[V];
+      UNROLL for (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);
+      from += header_bytes;
+      for (int square = 0; square < run; ++square, from += C::kPairBytes, a += kRows * kSide * 2) {
+        UNROLL for (int step = 0; step < kSide / 2; ++step) {
+          constexpr int each = C::kPairBytes / (kSide / 2);
+          if (step * each % kLine == 0) __builtin_prefetch(from + kLookAhead + step * each, 0, 2);
+          UNROLL for (int v = 0; v < V; ++v) {
+            const Vec right = readers[v].read(from, step, column + v * kLanes);
+            UNROLL for (int r = 0; r < R; ++r) {
+              const Vec left = Vec(Bits{} + load<uint32_t>(a + (r * kSide + 2 * step) * 2));
+              sums[r][v] = Square<Encoding::kInt16, true>::dot(left, right, sums[r][v]);
+            }
+          }
+        }
+      }
+    }
+    add_fixed(slice, column, sums);
+  }
+}
+
+}  // namespace
+
+Kernel plain_kernel(const Matrix& w, int rows) {
+  Kernel kernel = nullptr;
+  auto choose = [&]<class S>(S) {
+    with_rows<kRows>(rows, [&](auto r) { kernel = multiply<S, r()>; });
+  };
+  w.fixed ? choose(Square<Encoding::kInt16, true>{}) : w.unpacked().visit<Encoding::kFloat16>(choose);
+  return kernel;
+}
+
+Kernel packed_kernel(const Matrix& w, int rows) {
+  Kernel kernel = nullptr;
+  if (!w.run || !w.fixed || rows > kPackedRows) return kernel;
+  visit_codes(w, [&]<class C>(C) {
+    with_rows<kPackedRows>(rows, [&](auto r) { kernel = multiply_packed<C, r()>; });
+  });
+  return kernel;
+}
+
+}  // namespace OCTAVO_ISA

@@ -1,0 +1,64 @@
+"""Packs weights for the kernels."""
+
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.cpu import layout
+from octavo.spec.formats import Encoding
+from octavo.spec.model import Quantized, ReadWeight, Tensor, Weight, WeightFormat
+
+_VALUES_PER_READ = 2**21  # so that loading needs little memory beside the packed weights
+
+
+class Packer:
+    def __init__(self, native: Any, program: Any, dtype: Encoding) -> None:
+        self._native = native
+        self._program = program  # lends its threads
+        self._dtype = dtype
+
+    def pack(self, weight: Weight, read: ReadWeight, memory: np.ndarray) -> Tensor:
+        """`memory` has `layout.weight_bytes` of zeros."""
+        if weight.columns is None:
+            vector, halves = memory.view(np.float32), 2 if weight.gated else 1
+            values = read(weight, 0, weight.rows).reshape(halves, -1)
+            vector.reshape(halves, -1)[:, : values.shape[1]] = values
+            return vector
+        native, format, matrix = self._native, weight.format, None
+        shape = (native.Encoding[self._dtype.name], weight.rows, weight.columns, weight.gated)
+        step = layout.round_up(_VALUES_PER_READ // weight.columns + 1, layout.SIDE)
+        for start in range(0, weight.rows, step):
+            rows = read(weight, start, min(start + step, weight.rows))
+            if format is None:
+                matrix = matrix or native.Matrix(memory, *shape)
+                rows = np.ascontiguousarray(rows, NUMPY_TYPES[self._dtype])
+                self._program.fill(matrix, start, rows.view(np.uint8))
+                continue
+            codes, scales, zeros, order = _in_runs(rows, format)
+            run = codes.shape[1] // scales.shape[1] // layout.SIDE
+            kind = (native.Encoding[format.codes.name], run, format.zero_points, order)
+            matrix = matrix or native.Matrix(memory, *shape, *kind)
+            self._program.fill_quantized(matrix, start, codes, scales, zeros)
+        return matrix
+
+
+def _in_runs(rows: Quantized, format: WeightFormat) -> Quantized:
+    """Pads each group to whole squares, and gives each run the scale of its group."""
+    codes, order = rows.codes.view(np.int8), rows.order
+    columns = codes.shape[1]
+    group, width, run = layout.runs(columns, format)
+    if width > columns:
+        places = np.arange(columns) + np.arange(columns) // format.group * (group - format.group)
+        codes = np.zeros((len(codes), width), np.int8)
+        codes[:, places] = rows.codes.view(np.int8)
+        if order is not None or places[-1] >= columns:
+            order = np.full(width, -1)
+            order[places] = np.arange(columns) if rows.order is None else rows.order
+    group_of = np.arange(0, width, run) // group
+    return Quantized(
+        np.ascontiguousarray(codes),
+        rows.scales.astype(np.float32).take(group_of, axis=1),
+        None if rows.zeros is None else rows.zeros.take(group_of, axis=1),
+        None if order is None else np.array(order, np.int32),
+    )
