@@ -7,7 +7,7 @@ from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.weights import Packer
 from octavo.spec.batch import Segment
 from octavo.spec.formats import Encoding, LayerFormat, cache_sides
-from octavo.spec.model import Part, Weight
+from octavo.spec.model import Part, Quantized, Weight
 
 
 class Rig:
@@ -39,7 +39,13 @@ class Rig:
         weight = Weight("w", (Part("w", outputs),), inputs, gated=gated, format=format)
         dtype = dtype or self.encoding
         memory = np.zeros(layout.weight_bytes(weight, dtype), np.uint8)
-        return Packer(self.native, self.program, dtype).pack(weight, lambda *_: values, memory)
+
+        def read(_, start, stop):
+            if format is None:
+                return values[start:stop]
+            return Quantized(*(x if x is None else x[start:stop] for x in values[:3]), values.order)
+
+        return Packer(self.native, self.program, dtype).pack(weight, read, memory)
 
     def staged(self, operand, matrix, count):
         if matrix.staged is None:

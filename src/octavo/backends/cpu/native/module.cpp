@@ -106,7 +106,9 @@ std::vector<Picked> run(Program& program, std::vector<int> tokens,
 // The instruction sets that this processor and its operating system run, the fastest first.
 std::vector<std::string> supported() {
   std::vector<std::string> sets;
-#ifdef __x86_64__
+#if defined(OCTAVO_EMULATE_AVX512)
+  sets = {"avx512bf16", "avx512"};
+#elif defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
   const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
   const bool avx512 =

@@ -101,7 +101,7 @@ struct Square {
   }
 
   static INLINE void read(const char* square, int step, int part, Vec (&out)[kBurst]) {
-    const char* at = square + step * kStepBytes + part * kLanes * kValueBytes;
+    const char* at = square + step * kStepBytes + part * kStepBytes / kParts;
     if constexpr (E == Encoding::kFloat32 || (Paired && kValueBytes == 2)) {
       out[0] = load(at);
     } else if constexpr (Paired) {
