@@ -98,7 +98,12 @@ def test_quantized_products_and_lookups_match_numpy(
     x, nothing = rng.normal(size=(rows, inputs)), np.zeros((rows, outputs))
     seen, result = multiply(rig(dtype, threads=3), x, packed, nothing[0], nothing, format)
     share = 0.01 if dtype == "float32" else 1  # which is multiplied exactly
-    assert (np.abs(result - seen @ weight.T) <= share * fixed_point_error(seen, weight)).all()
+    # A row counts as no shorter than the largest code, however close to their zeros its codes are.
+    sized = np.maximum(
+        np.abs(weight),
+        np.abs(packed.scales).max(1, keepdims=True) * 2 ** (codes.bits - 1) / inputs**0.5,
+    )
+    assert (np.abs(result - seen @ weight.T) <= share * fixed_point_error(seen, sized)).all()
     _, alone = multiply(rig(dtype), x[-1:], packed, nothing[0], nothing[-1:], format)
     np.testing.assert_array_equal(alone, result[-1:])
 
@@ -106,7 +111,7 @@ def test_quantized_products_and_lookups_match_numpy(
     out, found = r.rows(np.zeros((outputs, inputs)))
     r.program.embed(r.matrix(packed, format=format), None, out)
     r.program.run(range(outputs), [Segment(0, outputs, [])], [])
-    assert (np.abs(found - weight) <= share * fixed_point_error(np.eye(inputs), weight).T).all()
+    assert (np.abs(found - weight) <= share * fixed_point_error(np.eye(inputs), sized).T).all()
 
 
 @pytest.mark.parametrize("format", [None, WeightFormat(Encoding.INT8, 32, Encoding.FLOAT32)])
