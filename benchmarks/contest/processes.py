@@ -38,7 +38,6 @@ class Engines:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._loaded: dict[str, subprocess.Popen[str]] = {}  # the longest unused first
-        self._warm: set[tuple[int, int]] = set()
 
     def run(self, setup: Setup, size: Size, allowed: float = math.inf) -> Result:
         """Times the same prompts for every engine. Starting and warming up do not count."""
@@ -46,9 +45,8 @@ class Engines:
         process = self._loaded[name] = self._loaded.pop(name, None) or self._start(setup)
         try:
             os.killpg(process.pid, signal.SIGCONT)
-            if (process.pid, size.requests) not in self._warm:
-                _ask(process, Size(size.requests, 4, 3), math.inf)
-                self._warm.add((process.pid, size.requests))
+            # Each time, since the system may drop a suspended process's mapped weights and code.
+            _ask(process, Size(size.requests, 2, 2), math.inf)
             result = _ask(process, size, allowed)
             os.killpg(process.pid, signal.SIGSTOP)
         except (EngineError, OSError) as error:
