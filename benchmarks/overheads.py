@@ -74,8 +74,8 @@ class Bare:
         # Prefilling all of it would take minutes, and untouched pages cost nothing to read.
         self.step(1, 0, 4 * size)
         for memory in self._backend.cache_memory:
-            blocks = memory.reshape(self.plan.blocks + 1, -1)[1:]
-            blocks[:] = np.resize(blocks[:4], blocks.shape)
+            leaves = memory.reshape((self.plan.blocks + 1) * self.plan.config.kv_heads, -1)
+            leaves[:] = np.resize(leaves[1:5], leaves.shape)  # the first head of blocks 1 to 4
 
     def step(self, sequences: int, start: int, count: int, repeats: int = 1) -> float:
         """The median seconds for `count` more tokens of each sequence."""
