@@ -3,6 +3,7 @@
 A class checks its tensors' names, types and shapes on construction, and reads nothing until asked.
 """
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +17,12 @@ _WORDS = ("I32", "U32")
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # of eight outputs in their word
 
 
-class Matrix:
+class Matrix(ABC):
+    _code_tensor: Stored
+    _scale_tensor: Stored
+    _zero_tensor: Stored | None = None
+    _group_index: Stored | None = None
+
     def __init__(
         self, files: TensorFiles, module: str, rows: int, columns: int, storage: Storage
     ) -> None:
@@ -24,7 +30,6 @@ class Matrix:
         self._rows, self._columns = rows, columns
         self._storage, self._format = storage, storage.format
         self._bits, self._groups = storage.format.codes.bits, storage.format.groups(columns)
-        self._group_index: Stored | None = None
         self._find()
 
     def read(self, rows: np.ndarray) -> Quantized:
@@ -59,7 +64,17 @@ class Matrix:
 
     @cached_property
     def _zeros(self) -> np.ndarray | None:
-        return self._read_zeros()
+        if self._zero_tensor is None:
+            return None
+        zeros = self._read_zeros(self._zero_tensor)
+        if self._format.zero_points:
+            return np.ascontiguousarray(zeros)
+        # A symmetric checkpoint that names the wrong GPTQ layout has all of them off by one.
+        if zeros.min() != zeros.max() or abs(int(zeros.max())) > 1:
+            raise self._zero_tensor.error(
+                "is not symmetric, as config.json says it is. Check that the two belong together."
+            )
+        return None
 
     def _tensor(self, suffix: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Stored:
         return self._files.checked(f"{self._module}.{suffix}", types, *shapes)
@@ -82,19 +97,18 @@ class Matrix:
             codes = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
         return (codes[:, :count] - np.uint8(2 ** (self._bits - 1))).view(np.int8)
 
-    _scale_tensor: Stored
-
+    @abstractmethod
     def _find(self) -> None:
-        raise NotImplementedError
+        """Checks the tensors and sets the fields that name them."""
 
-    def _read_codes(self, rows: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def _read_codes(self, rows: np.ndarray) -> np.ndarray: ...
 
-    def _read_scales(self) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def _read_scales(self) -> np.ndarray: ...
 
-    def _read_zeros(self) -> np.ndarray | None:
-        raise NotImplementedError
+    @abstractmethod
+    def _read_zeros(self, tensor: Stored) -> np.ndarray: ...
 
 
 class _Gptq(Matrix):
@@ -103,7 +117,6 @@ class _Gptq(Matrix):
     def _find(self) -> None:
         self._code_tensor = self._tensor("qweight", _WORDS, self._code_shape())
         self._scale_tensor = self._tensor("scales", FLOATS, (self._groups, self._rows))
-        self._zero_tensor = None
         if self._format.zero_points or self._has("qzeros"):
             shape = (self._groups, self._words(self._rows))
             self._zero_tensor = self._tensor("qzeros", _WORDS, shape)
@@ -123,20 +136,8 @@ class _Gptq(Matrix):
     def _read_scales(self) -> np.ndarray:
         return np.ascontiguousarray(self._scale_tensor.array().T)
 
-    def _read_zeros(self) -> np.ndarray | None:
-        if self._zero_tensor is None:
-            return None
-        zeros = self._unpack_zeros(self._zero_tensor.array().view("<u4"))
-        if self._format.zero_points:
-            return np.ascontiguousarray(zeros)
-        # A symmetric checkpoint that names the wrong convention has all of them off by one.
-        if zeros.min() != zeros.max() or abs(int(zeros.max())) > 1:
-            raise self._zero_tensor.error(
-                "is not symmetric, as config.json says it is. Check that the two belong together."
-            )
-        return None
-
-    def _unpack_zeros(self, words: np.ndarray) -> np.ndarray:
+    def _read_zeros(self, tensor: Stored) -> np.ndarray:
+        words = tensor.array().view("<u4")
         if self._storage.packing is Packing.GPTQ:
             # Added to whole words, because the tools let a zero of 0 borrow from its neighbour.
             words = words + np.uint32(0x11111111 if self._bits == 4 else 0x01010101)
@@ -152,8 +153,8 @@ class _Awq(_Gptq):
     def _read_codes(self, rows: np.ndarray) -> np.ndarray:
         return self._pick(self._packed, rows)
 
-    def _unpack_zeros(self, words: np.ndarray) -> np.ndarray:
-        return self._pick(words.T, np.arange(self._rows))
+    def _read_zeros(self, tensor: Stored) -> np.ndarray:
+        return self._pick(tensor.array().view("<u4").T, np.arange(self._rows))
 
     @staticmethod
     def _pick(words: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -175,9 +176,8 @@ class _Bytes(Matrix):
         # In spite of its name, the inverse is a factor like the other.
         suffix = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
         self._scale_tensor = self._tensor(suffix, (*FLOATS, "F8_E8M0"), *shapes)
-        self._zero_tensor = None
-        if self._format.zero_points:
-            stored = self._files.tensors.get(f"{self._module}.weight_zero_point")
+        stored = self._files.tensors.get(f"{self._module}.weight_zero_point")
+        if self._format.zero_points or (stored and self._format.codes is not Encoding.E4M3):
             packed = (self._words(self._rows), self._groups)
             self._zero_tensor = (
                 self._tensor("weight_zero_point", _WORDS, packed)
@@ -202,12 +202,10 @@ class _Bytes(Matrix):
     def _read_scales(self) -> np.ndarray:
         return self._for_each_row(self._scale_tensor)
 
-    def _read_zeros(self) -> np.ndarray | None:
-        if self._zero_tensor is None:
-            return None
-        if self._zero_tensor.dtype in _WORDS:
-            return np.ascontiguousarray(self._unpack(self._zero_tensor.array().T, self._rows).T)
-        return self._for_each_row(self._zero_tensor)
+    def _read_zeros(self, tensor: Stored) -> np.ndarray:
+        if tensor.dtype in _WORDS:
+            return self._unpack(tensor.array().T, self._rows).T
+        return self._for_each_row(tensor)
 
     def _for_each_row(self, tensor: Stored) -> np.ndarray:
         values = tensor.array().reshape(-1, self._groups)

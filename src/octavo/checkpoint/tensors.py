@@ -53,6 +53,12 @@ class _Parts:
         return self._matrix(weight, part).order
 
     def _tensor(self, weight: Weight, part: Part) -> Stored:
+        stored = self._files.tensors.get(part.source)
+        if stored and stored.dtype not in FLOATS:
+            raise stored.error(
+                f"is quantized ({stored.dtype}), but lacks its scales or its scheme in "
+                "config.json. Download the model again, or use its 16-bit checkpoint."
+            )
         shape = (part.rows,) if weight.columns is None else (part.rows, weight.columns)
         return self._files.checked(part.source, FLOATS, shape[::-1] if weight.transposed else shape)
 

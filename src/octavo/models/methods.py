@@ -52,7 +52,7 @@ def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
     if not name and all(key.startswith("kv_cache") for key in fields.raw):
         return _UNQUANTIZED
     if name not in _READERS:
-        refuse(shown(fields.raw.get("quant_method")))
+        refuse(shown(name) if name else "no quant_method")
     try:
         method = _READERS[name](fields, dtype)
     except _UnsupportedError as error:

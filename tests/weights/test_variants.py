@@ -1,0 +1,185 @@
+"""The tools' checkpoints as others spell them, and as they come when something is wrong."""
+
+import json
+import logging
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import edit_json
+from weights.made import FIXTURES, assert_as_the_tool, copy, edit_tensors, scores
+
+from octavo import OctavoError
+
+Q, K = (f"model.layers.0.self_attn.{each}_proj" for each in "qk")
+DOWN = "model.layers.1.mlp.down_proj"
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+HEAD = {"lm_head": {"bits": 8, "group_size": 32, "sym": True}}
+QUARK_FP8 = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}}
+
+
+def tensors(format="pack-quantized", **weights):
+    groups = {"0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        ("gptq-int4-act-order", GPTQ | {"quant_method": " GPTQ", "desc_act": True}),
+        ("gptq-int8", GPTQ | {"bits": 8}),  # which does not say that it is symmetric
+        ("gptq-int8", GPTQ | {"bits": 8, "sym": True, "checkpoint_format": "gptq_v2"}),
+        ("gptq-int8", GPTQ | {"bits": 8, "desc_act": True}),
+        ("gptq-int8", GPTQ | {"bits": 8, "desc_act": True, "static_groups": True}),
+        ("gptq-int8-rows", GPTQ | {"bits": 8, "group_size": -1, "desc_act": True}),
+        ("gptq-v2-head", GPTQ | {"group_size": 16, "format": "gptq_v2", "dynamic": HEAD}),
+        ("awq", {"quant_method": "awq_marlin", "bits": 4, "group_size": 32, "version": "GEMM"}),
+        ("fp8-block", {"quant_method": "fp8", "weight_block_size": [16, 32]}),
+        ("tensors-fp8-rows", {"quant_method": "fp8"}),
+        ("tensors-fp8-tensor", {"quant_method": "fp8", "activation_scheme": "static"}),
+        ("tensors-fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}),
+        ("tensors-fp8-tensor", {"quant_method": "quark", "global_quant_config": QUARK_FP8}),
+        ("tensors-cache-only", {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}),
+        ("tensors-cache-only", {"quant_method": "quark", "global_quant_config": {"weight": None}}),
+        ("tensors-cache-only", {"kv_cache_scheme": {"type": "float", "num_bits": 8}}),
+    ],
+)
+def test_other_spellings_of_a_scheme_give_the_same_model(tmp_path, name, scheme):
+    folder = copy(name, tmp_path)
+    edit_json(folder / "config.json", quantization_config=scheme)
+    assert_as_the_tool(name, folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "scheme"),
+    [
+        ("gptq-gpt2", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True}),
+        ("tensors-fp8-tensor", "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
+    ],
+)
+def test_a_scheme_may_be_in_a_file_of_its_own_saved_on_windows(tmp_path, name, file, scheme):
+    folder = copy(name, tmp_path)
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / file).write_text(json.dumps(scheme, indent=1), "utf-8-sig", newline="\r\n")
+    assert_as_the_tool(name, folder)
+
+
+def test_a_modules_tensors_may_lie_in_different_files(tmp_path):
+    folder = copy("fp8-block", tmp_path, modules_to_not_convert=None)
+    whole = load_file(folder / "model.safetensors")
+    places = {key: f"{at % 3}.safetensors" for at, key in enumerate(sorted(whole))}
+    for file in set(places.values()):
+        save_file({key: whole[key] for key in whole if places[key] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_as_the_tool("fp8-block", folder)
+
+
+def test_a_quantized_head_is_used_although_the_config_ties_it(tmp_path):
+    folder = copy("gptq-v2-head", tmp_path)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_as_the_tool("gptq-v2-head", folder)
+
+
+def test_the_flag_may_name_the_checkpoints_method_and_no_other():
+    assert_as_the_tool("gptq-int8", quantization="gptq_marlin")
+    with pytest.raises(OctavoError, match=r"is int8, but .* quantized with gptq\. Leave it out"):
+        scores(FIXTURES / "gptq-int8", quantization="int8")
+
+
+@pytest.mark.parametrize(("name", "count"), [("tensors-w8a8", 1), ("tensors-int4", 0)])
+def test_the_log_says_that_activations_are_not_quantized(caplog, name, count):
+    with caplog.at_level(logging.INFO, "octavo"):
+        scores(FIXTURES / name)
+    assert caplog.text.count("quantizes its activations") == count
+
+
+@pytest.mark.parametrize(
+    ("scheme", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
+        ({"load_in_4bit": True}, "no quant_method"),
+        (GPTQ | {"bits": 3}, "gptq in 3 bits"),
+        (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 2}}}, "gptq in 2 bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),
+        (GPTQ | {"is_marlin_format": True}, "'marlin'"),
+        (GPTQ | {"pack_dtype": "int16"}, "'int16'"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "adapter"),
+        ({"quant_method": "awq", "version": "GEMV"}, "'gemv'"),
+        ({"quant_method": "awq", "bits": 8}, "awq in 8 bits"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "'mx-fp'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'nvfp4'"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, "'fp4'"),
+        (tensors("nvfp4-pack-quantized", num_bits=4, type="float"), "'nvfp4-pack-quantized'"),
+        (tensors(num_bits=6), "in 6 bits"),
+        (tensors(num_bits=4, strategy="tensor_group"), "'tensor-group'"),
+        (tensors(num_bits=4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (
+            tensors(num_bits=4)
+            | {"transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}},
+            "transforms",
+        ),
+    ],
+)
+def test_what_cannot_be_loaded_is_refused_by_name_from_the_config_alone(tmp_path, scheme, named):
+    config = json.loads((FIXTURES / "awq/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    with pytest.raises(OctavoError, match=f"{named}.*Use a GPTQ"):
+        scores(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gptq-int8", {"bits": 4}, r"qweight has the shape \[16, 64\].*\[8, 64\]"),
+        ("gptq-int8", {"group_size": 64}, r"scales has the shape \[2, 64\].*\[1, 64\]"),
+        ("gptq-int8", {"quant_method": "awq", "bits": 4, "checkpoint_format": "gemm"}, "shape"),
+        ("gptq-int8", {"dynamic": {"-:(": {}}}, "no regular expression"),
+        ("gptq-int4-act-order", {"desc_act": False}, "g_idx does not fit"),
+        ("gptq-int8-rows", {"sym": True}, "qzeros is not symmetric"),
+        ("fp8-block", {"weight_block_size": [32, 32]}, "weight_scale_inv has the shape"),
+        ("tensors-w8a8", tensors("int-quantized", num_bits=4), "more than the 4 bits"),
+        ("tensors-w8a8", {"quant_method": "fp8"}, "weight is of the type I8.*F8_E4M3"),
+        ("tensors-int4", tensors(num_bits=4, group_size=32), "weight_zero_point is not symmetric"),
+        (
+            "tensors-cache-only",
+            GPTQ | {"format": "gptq", "ignore": []},
+            "lacks the tensor.*qweight",
+        ),
+    ],
+)
+def test_a_config_that_does_not_fit_its_tensors_is_named(tmp_path, name, changes, message):
+    with pytest.raises(OctavoError, match=message):
+        scores(copy(name, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("awq", lambda t: t.pop(f"{Q}.qzeros"), "lacks the tensor.*q_proj.qzeros"),
+        ("awq", lambda t: t.pop(f"{Q}.qweight"), "lacks the tensor.*q_proj.qweight"),
+        ("awq", lambda t: t[f"{DOWN}.scales"][1].fill_(torch.nan), "down_proj.scales holds NaN"),
+        ("fp8-tensor", lambda t: t.pop(f"{Q}.weight_scale_inv"), "q_proj.weight is quantized"),
+        ("gptq-int4-act-order", lambda t: t.pop(f"{DOWN}.g_idx"), "lacks.*down_proj.g_idx"),
+        ("gptq-int4-act-order", lambda t: t[f"{DOWN}.g_idx"][:1].fill_(-9), "g_idx does not fit"),
+        (
+            "gptq-int4-act-order",
+            lambda t: t[f"{K}.g_idx"].copy_(1 - t[f"{K}.g_idx"]),
+            "q_proj, .*k_proj, .*v_proj take the same input.*without act-order",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_named(tmp_path, name, damage, message):
+    folder = copy(name, tmp_path)
+    edit_tensors(folder, damage)
+    with pytest.raises(OctavoError, match=message):
+        scores(folder)
+
+
+def test_quantized_tensors_without_their_scheme_are_not_taken_for_numbers(tmp_path):
+    folder = copy("tensors-fp8-rows", tmp_path)
+    edit_json(folder / "config.json", quantization_config=None)
+    with pytest.raises(OctavoError, match=r"is quantized \(F8_E4M3\)"):
+        scores(folder)
