@@ -33,7 +33,7 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
         return plan
     budget = Budget(options, plan.config, plan.device, plan.dtype, plan.kv_format, measured)
     length = plan.max_model_len
-    # The length has been promised by now. To keep it, the share may be exceeded, but not the device.
+    # The length is promised by now. To keep it, the share may be exceeded, but not the device.
     blocks = max(budget.blocks(length), budget.asked_blocks() or budget.blocks_for(length))
     usage = max(budget.usages(blocks, length), key=sum)
     device, *shares = budget.limits
@@ -46,8 +46,8 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
         elif most and not budget.asked_blocks():
             mend = f"--max-model-len {most * plan.block_size}"
         raise OctavoError(
-            f"{options.model} does not fit: a step took {format_bytes(measured)} beside the weights "
-            f"and the cache, so it is {format_bytes(excess)} short of {device.name}. Pass {mend}."
+            f"{options.model} does not fit: a step took {format_bytes(measured)} beside weights "
+            f"and cache, which is {format_bytes(excess)} too much for {device.name}. Pass {mend}."
         )
     for share in shares:
         if (excess := share.excess(usage)) > 0:

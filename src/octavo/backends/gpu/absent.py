@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from octavo import models
 from octavo.backends.gpu.executor import GpuBackend
-from octavo.backends.gpu.runtime import Runtime
+from octavo.backends.gpu.runtime import OPTIONS, Runtime
 from octavo.spec.devices import Device
 from octavo.spec.model import Tensor
 from octavo.spec.plan import CompiledKernel, Plan
@@ -71,7 +71,7 @@ class Absent(Runtime):
             drivers.set_active(before)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        compiled = kernel.run(*args, grid=grid, warmup=True, **constants)
+        compiled = kernel.run(*args, grid=grid, warmup=True, **OPTIONS | constants)
         words = [kernel.__name__]
         if shape := constants.get("shape"):
             words.append(f"{shape.outputs}x{shape.inputs}")

@@ -120,7 +120,8 @@ def attention_tiles(
     rows = [each for each in (128, 64, 32) if each * width <= 128 * 128]
     prefill = [Tile(r, k, 8 if r * width > 8192 else 4, stages) for r in rows for k in (64, 32)]
     most = min(128, 2**17 // (width * max(stored, 8))) // (1 if stages > 1 else 2)
-    decode = [Tile(LEAST_ROWS, keys, 4, stages) for keys in (128, 64, 32, 16) if keys <= most]
+    # Block numbers take half of the stages, so five keep two tiles of codes in flight.
+    decode = [Tile(LEAST_ROWS, k, 4, 2 * stages - 1) for k in (128, 64, 32, 16) if k <= most]
     return AttentionTiles(largest(prefill + small), largest(decode + small))
 
 
@@ -131,7 +132,7 @@ def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerForma
     codes = sum(each.bits for each in format) * tile.keys * width // 8
     copies = sum(new.bits for old, new in zip(format, types, strict=True) if old is not new) // 8
     loop = tile.rows * (width + tile.keys) * operand + 16 * tile.keys
-    loop += max(tile.stages - 1, 1) * codes + copies * tile.keys * width
+    loop += min(tile.stages, 2) * codes + copies * tile.keys * width
     return max(loop, 4 * tile.rows * width)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from octavo.backends.gpu.kernels.rows import turn
-from octavo.backends.gpu.runtime import TORCH_TYPES, Capture, Runtime
+from octavo.backends.gpu.runtime import OPTIONS, TORCH_TYPES, Capture, Runtime
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.model import Tensor
 from octavo.spec.plan import Plan
@@ -45,7 +45,7 @@ class Present(Runtime):
         return torch.cuda.device(self.device)  # Triton launches on the thread's current device
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-        kernel.run(*args, grid=grid, warmup=False, **constants)
+        kernel.run(*args, grid=grid, warmup=False, **OPTIONS | constants)
 
     def multiply(self, x: Tensor, weight: Tensor, dtype: Any) -> Tensor:
         if dtype != x.dtype and self._widens:

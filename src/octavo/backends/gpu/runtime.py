@@ -22,6 +22,7 @@ _STAGED_TYPES = {
     np.dtype(name): getattr(torch, name) for name in ("uint8", "int32", "int64", "float32")
 }
 ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that has less
+OPTIONS = {"enable_fp_fusion": True}  # of every launch: Triton's default varies with its version
 
 Capture = Callable[[Callable[[], Tensor]], tuple[Callable[[], None], Tensor]]
 

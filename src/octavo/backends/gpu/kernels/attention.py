@@ -62,7 +62,10 @@ def attention(
         low += place * share
         high = tl.minimum(high, low + share)
 
-    total = tl.zeros((rows, heads.padded), tl.float32)
+    planes: tl.constexpr = max(16 // heads.v.code.bits, 1)
+    total = ()
+    for _ in tl.static_range(planes):
+        total += (tl.zeros((rows, heads.padded // planes), tl.float32),)
     top, mass = tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32)
     cache = k_codes, k_scales, v_codes, v_scales, table, kv_head
     if masses is None and not window:
@@ -81,12 +84,12 @@ def attention(
         total, top, mass = _add_tile(total, top, mass, q, factor, cache, column, visible, heads)
 
     scale = tl.load(static + heads.kv + kv_head) / tl.where(mass == 0, 1.0, mass)
-    total = _in_order(total * scale[:, None], heads.v.code.bits)
+    result = _interleaved(total, planes) * scale[:, None]
     if masses is not None:
         vector = index.to(tl.int64) * heads.queries + head
         tl.store(masses + vector, top + tl.log2(mass), live)
     tl.store(
-        out + vector[:, None] * heads.size + channel, total, live[:, None] & (channel < heads.size)
+        out + vector[:, None] * heads.size + channel, result, live[:, None] & (channel < heads.size)
     )
 
 
@@ -122,9 +125,12 @@ def _add_tile(
     mass = mass * kept + tl.sum(weights, 1)
     if v.groups and v.code.bits == 8:
         weights *= tl.load(v_scales + vector).to(tl.float32)[None, :]
+    weights, sums = weights.to(v.operand), ()
     values = _load_values(v_codes, v_scales, vector, v, heads)
-    total = tl.dot(weights.to(v.operand), values, total * kept[:, None], input_precision="ieee")
-    return total, new_top, mass
+    for plane in tl.static_range(len(values)):
+        before = total[plane] * kept[:, None]
+        sums += (tl.dot(weights, values[plane], before, input_precision="ieee"),)
+    return sums, new_top, mass
 
 
 @triton.jit
@@ -147,38 +153,33 @@ def _load_values(
     codes: tl.tensor, scales: tl.tensor, vector: tl.tensor, v: tl.constexpr, heads: tl.constexpr
 ) -> tl.tensor:
     """A matrix unit takes values transposed, and shared memory transposes only 16-bit words. So
-    smaller codes are read as words, and the result has the first code of every word, then the
-    second of every word, and so on. `_in_order` undoes that."""
-    if v.code.bits > 8:
-        values = load_rows(codes + vector * v.row, 0, heads.padded, heads.size, v.code, v.operand)
+    smaller codes are read as words, and come in planes: the first code of every word, the second
+    of every word, and so on."""
+    bits: tl.constexpr = v.code.bits
+    if bits > 8:
+        planes = (load_rows(codes + vector * v.row, 0, heads.padded, heads.size, v.code, v.operand),)
     else:
-        width: tl.constexpr = heads.padded * v.code.bits // 16
+        width: tl.constexpr = heads.padded * bits // 16
         rows = codes.to(tl.pointer_type(tl.uint16)) + vector * (v.row // 2)
-        words = load_within(rows, 0, width, v.row // 2)
-        if v.code.bits == 8:
-            low = decode(words.to(tl.uint8), v.code, v.operand)
-            values = _side_by_side(low, decode((words >> 8).to(tl.uint8), v.code, v.operand))
+        words, planes = load_within(rows, 0, width, v.row // 2), ()
+        if bits == 8:
+            for shift in tl.static_range(0, 16, 8):
+                planes += (decode((words >> shift).to(tl.uint8), v.code, v.operand),)
         else:
             scale = _group_scales(scales, vector, width, v, heads)
-            first = decode(words & 15, v.code, v.operand) * scale
-            second = decode((words >> 4) & 15, v.code, v.operand) * scale
-            third = decode((words >> 8) & 15, v.code, v.operand) * scale
-            fourth = decode(words >> 12, v.code, v.operand) * scale
-            values = _side_by_side(_side_by_side(first, second), _side_by_side(third, fourth))
-    return values
+            for shift in tl.static_range(0, 16, 4):
+                planes += (decode((words >> shift) & 15, v.code, v.operand) * scale,)
+    return planes
 
 
 @triton.jit
-def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    both = tl.permute(tl.join(left, right), (0, 2, 1))
-    return tl.reshape(both, (left.shape[0], 2 * left.shape[1]))
-
-
-@triton.jit
-def _in_order(x: tl.tensor, bits: tl.constexpr) -> tl.tensor:
-    if bits <= 8:
-        planes = tl.reshape(x, (x.shape[0], 16 // bits, x.shape[1] * bits // 16))
-        x = tl.reshape(tl.permute(planes, (0, 2, 1)), x.shape)
+def _interleaved(planes: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    if count == 1:
+        x = planes[0]
+    elif count == 2:
+        x = tl.interleave(planes[0], planes[1])
+    else:
+        x = tl.interleave(tl.interleave(planes[0], planes[2]), tl.interleave(planes[1], planes[3]))
     return x
 
 
