@@ -21,7 +21,7 @@ def test_the_text_shows_the_format_the_bar_and_the_other_formats(octavo, model):
     assert [line[2:9] for line in lines if "(estimate)" in line] == ["working", "runtime"]
     parts = ("weights", "kv_cache", "working", "runtime", "reserve")
     assert sum(plan[f"{part}_bytes"] for part in parts) == 48 * 2**30
-    assert len(plan["formats"]) == 6
+    assert len(plan["formats"]) == 8
     for row in plan["formats"]:
         name = row["kv_cache_dtype"]
         tokens = octavo.plan(*command, "--kv-cache-dtype", name)["kv_cache_tokens"]

@@ -1,5 +1,7 @@
 """Probing, on a stand-in for /proc, /sys and nvidia-smi."""
 
+from types import SimpleNamespace
+
 import pytest
 
 GIB = 2**30
@@ -112,13 +114,36 @@ def test_an_unlisted_nvidia_gpu_is_probed(octavo, model, machine, monkeypatch):
     plan = octavo.plan(*command)
     assert (plan["device"], plan["memory_bytes"]) == ("NVIDIA L40S", 46068 * 2**20)
     assert "1 x NVIDIA L40S" in octavo("devices")
-    assert octavo.plan(model("1b"))["device"] == "cpu"
     assert octavo.plan(*command, "-tp", 2)["peak_bytes"] <= 8 * GIB  # what the fuller has free
     for visible in ("1,0", "GPU-bb"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         assert octavo.plan(*command)["dtype"] == "float16"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "no NVIDIA GPU" in octavo.refusal(*command)
+
+
+@pytest.mark.parametrize(
+    ("files", "device"),
+    [
+        (["torch/lib/libtorch_cuda.so", "triton/__init__.py"], "NVIDIA L4"),
+        (["torch/lib/libtorch_cpu.so", "triton/__init__.py"], "cpu"),
+        (["torch/lib/libtorch_hip.so", "triton/__init__.py"], "cpu"),
+        (["torch/lib/libtorch_cuda.so"], "cpu"),
+        ([], "cpu"),
+    ],
+)
+def test_auto_takes_a_gpu_or_says_what_it_lacks(octavo, model, machine, monkeypatch, files, device):
+    install_nvidia_smi(machine, "0, GPU-aa11, 23034, 22000, 8.9, NVIDIA L4")
+    root = machine(dict.fromkeys(files, ""))
+
+    def find_spec(name):
+        return SimpleNamespace(origin=root / name / "x.py") if (root / name).exists() else None
+
+    monkeypatch.setattr("importlib.util.find_spec", find_spec)
+    plan = octavo.plan(model("1b"))
+    assert plan["device"] == device
+    assert ("octavo[gpu]" in "".join(plan["warnings"])) == (device == "cpu")
+    assert octavo.plan(model("1b"), "--device", "cpu")["warnings"] == []
 
 
 @pytest.mark.parametrize(

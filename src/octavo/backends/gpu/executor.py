@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from triton.errors import TritonError
 
 from octavo.backends.gpu import layout, rehearsal, weights
 from octavo.backends.gpu.cache import LayerCache
-from octavo.backends.gpu.graphs import Graphs, buckets
+from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
 from octavo.backends.gpu.packing import Packer, Step
 from octavo.backends.gpu.runtime import Runtime
@@ -46,7 +47,7 @@ class GpuBackend:
         if plan.interpret:
             return None
         with runtime.active():
-            small = replace(plan, blocks=min(plan.blocks, buckets(plan.max_num_seqs)[-1], 16))
+            small = replace(plan, blocks=min(plan.blocks, 16))
             try:
                 self.make_cache(small)
                 self.rehearse("Compiling kernels")
@@ -58,6 +59,11 @@ class GpuBackend:
                     f"{plan.max_num_batched_tokens:,} tokens. Pass a lower "
                     "--max-num-batched-tokens or --max-num-seqs, or end other programs that use it."
                 ) from None
+            except TritonError as error:
+                raise OctavoError(
+                    f"Triton cannot make a kernel for {self.description} ({first_line(error)}). "
+                    "Try a newer Triton, or another --kv-cache-dtype or --dtype."
+                ) from error
             taken = runtime.taken_bytes() or 0
         held = sum(each.nbytes for layer in self.model.weights.values() for each in layer.values())
         return max(taken - min(held, plan.weights_bytes) - self.cache_report().bytes, 0) + _SPARE

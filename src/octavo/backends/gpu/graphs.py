@@ -1,6 +1,7 @@
 """Steps of decodes alone, recorded once for each bucket of sizes and then replayed."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 
 import torch
 
@@ -58,7 +59,7 @@ class Graphs:
             self._incoming[: len(incoming)].copy_(incoming)
         return Step(*self._model.runtime.upload(self._packer.pack(batch, bucket), self._inputs))
 
-    def _work(self, batch: Batch, bucket: int) -> Tensor:
+    def _work(self, batch: Batch, bucket: int) -> Callable[[], Tensor]:
         step = self._stage(batch, bucket, None)
         incoming = None if self._incoming is None else self._incoming[:bucket]
         return lambda: self._model.forward(step, incoming)

@@ -8,6 +8,7 @@ bfloat16 and FP8 put right. The kernels cannot tell that they are interpreted.
 import functools
 import itertools
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -82,7 +83,7 @@ class Interpreted(Runtime):
     @contextmanager
     def active(self) -> Iterator[None]:
         builder = interpreter.interpreter_builder
-        with _switch, ExitStack() as undo, np.errstate(all="ignore"):
+        with _switch, ExitStack() as undo, warnings.catch_warnings(action="ignore"):  # of NaNs
             if not isinstance(builder, _Builder):
                 for function in (turn, tl.sum):  # one knows the language as `tl`, one as `core`
                     patches = interpreter._patch_lang(function.fn)

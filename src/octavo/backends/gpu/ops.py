@@ -38,7 +38,7 @@ class Model:
         self.caches: list[LayerCache] = []
         self.links = rank.links if plan.tensor_parallel > 1 else None  # of its tensor group
         self.drawn = runtime.empty(plan.max_num_batched_tokens, dtype=torch.int32).zero_()
-        self.head: Matrix | None = None  # known once a step has run
+        self.head: Matrix  # known once a step has run
         rotary = rank.config.rotary
         self.frequencies = rotary and torch.tensor(rotary.frequencies, device=runtime.device)
 
@@ -51,7 +51,6 @@ class Model:
         return picked if self.rank.last else ops.outgoing
 
     def logits(self, picked: Tensor) -> Tensor:
-        assert self.head is not None  # noqa: S101 (`picked` comes from a step)
         own = self.head.times(picked)
         if self.links is None:
             return own

@@ -30,13 +30,12 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
         yield Batch([0] * tokens, segments, [Pick(row, draw, MOST_TOP) for row in range(tokens)])
 
 
-def _decodes(plan: Plan, count: int, salt: int) -> Batch:
+def _decodes(plan: Plan, count: int, position: int) -> Batch:
     """Each has a block of its own, so that no write races with another."""
     rows = range(min(count, plan.blocks))
-    room = min(plan.block_size, plan.max_model_len)
     return Batch(
-        [(salt + 7 * row) % plan.config.vocab_size for row in rows],
-        [Segment((salt + row) % room, 1, [NULL_BLOCK + 1 + row]) for row in rows],
+        [(count + position + 7 * row) % plan.config.vocab_size for row in rows],
+        [Segment(position, 1, [NULL_BLOCK + 1 + row]) for row in rows],
         [Pick(row, Draw(), logprobs=0) for row in reversed(rows)],
     )
 
@@ -45,8 +44,8 @@ def graphs_agree(plan: Plan, graphs: Graphs) -> bool:
     """Replays each on a step that it was not recorded with. The plain run has the same shapes
     and kernels, so the two should be equal; a library may still choose another order of sums."""
     agreed = True
-    for bucket in graphs.buckets:
-        batch = _decodes(plan, bucket, salt=bucket)
+    for index, bucket in enumerate(graphs.buckets):
+        batch = _decodes(plan, bucket, index % min(plan.block_size, plan.max_model_len))
         rows = len(batch.tokens)
         replayed = graphs.replay(batch, bucket, None)[:rows].to(torch.float32, copy=True)
         plain = graphs.rerun(batch, bucket)[:rows].float()
@@ -58,7 +57,7 @@ def graphs_agree(plan: Plan, graphs: Graphs) -> bool:
 def overlap_agrees(plan: Plan, submit: Callable[[Batch], Callable[[], list[Picked]]]) -> bool:
     """Runs two steps with the tokens carried over on the device, and then by way of the host."""
     count = min(plan.max_num_seqs, 4)
-    first, second = _decodes(plan, count, salt=1), _decodes(plan, count, salt=2)
+    first, second = _decodes(plan, count, 0), _decodes(plan, count, 1)
     second.carried = [(row, row) for row in range(len(second.tokens))]
     handles = submit(first), submit(second)
     overlapped = [each for handle in handles for each in handle()]

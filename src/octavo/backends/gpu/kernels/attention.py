@@ -157,7 +157,9 @@ def _load_values(
     of every word, and so on."""
     bits: tl.constexpr = v.code.bits
     if bits > 8:
-        planes = (load_rows(codes + vector * v.row, 0, heads.padded, heads.size, v.code, v.operand),)
+        planes = (
+            load_rows(codes + vector * v.row, 0, heads.padded, heads.size, v.code, v.operand),
+        )
     else:
         width: tl.constexpr = heads.padded * bits // 16
         rows = codes.to(tl.pointer_type(tl.uint16)) + vector * (v.row // 2)

@@ -1,0 +1,104 @@
+"""Compiles for the GPUs of the device table, none of which need be here."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from gpu import rig
+
+from octavo.backends.gpu import absent
+from octavo.backends.gpu.packing import Step
+
+SCRIPT = Path(__file__).with_name("compile_cases.py")
+exhaustive = pytest.mark.exhaustive
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def check(kernels):
+    assert {"lookup", "norm", "write", "attention", "merge", "gate", "sample"} <= {
+        each["name"].split()[0] for each in kernels
+    }
+    assert all(each["on_chip_bytes"] <= each["on_chip_limit_bytes"] for each in kernels), kernels
+    assert all(each["registers"] > 0 for each in kernels)
+
+
+def compile_and_check(chip, cases):
+    """With `-rP`, pytest shows the spills."""
+    if chip == "mi50" and triton.__version__.startswith("3.6"):
+        pytest.skip("Triton 3.6 has no gfx906")
+    results = [json.loads(line) for line in run(SCRIPT, chip, *cases).splitlines()]
+    assert [each["case"] for each in results] == cases
+    for each in results:
+        check(each["kernels"])
+        if spills := {k["name"]: k["spilled_bytes"] for k in each["kernels"] if k["spilled_bytes"]}:
+            print(chip, each["case"], "spills", spills)
+
+
+def test_plan_compiles_fp8_for_a_gpu_that_has_none(tmp_path):
+    heads = {"num_attention_heads": 8, "head_dim": 64}
+    (tmp_path / "config.json").write_text(json.dumps(rig.config(**heads)))
+    flags = ["--device", "w7900", "--kv-cache-dtype", "fp8", "-tp", 2, "--compile", "--json"]
+    kernels = json.loads(run("-m", "octavo", "plan", tmp_path, *flags))["compiled"]
+    check(kernels)
+    assert {each["on_chip_limit_bytes"] for each in kernels} == {64 * 1024}
+
+
+def test_an_h100_with_integers():
+    compile_and_check("h100", ["k=int8,v=int4:64"])
+
+
+@exhaustive
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("chip", rig.GPUS)
+def test_every_format(chip, size):
+    compile_and_check(chip, [f"{format}:{size}" for format in [*rig.FORMATS, "fp8"]])
+
+
+@exhaustive
+@pytest.mark.parametrize("chip", rig.GPUS)
+def test_quantized_weights_and_awkward_heads(chip):
+    compile_and_check(chip, ["int4:80:auto:int4", "fp8:22:float16:fp8", "int8:100:float32:int8"])
+
+
+class Unlaunched(absent.Absent):
+    """With real memory, so that Triton sees real addresses."""
+
+    device = torch.device("cpu")
+
+
+@pytest.mark.parametrize("chip", ["h100", "w7900"])
+def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        triton.JITFunction, "_do_compile", lambda kernel, key, *_: asked.append((kernel.fn, key))
+    )
+    flags = {"dtype": "bfloat16", "kv_cache_dtype": "int8", "quantization": "int4"}
+    flags |= {"max_num_seqs": 67, "num_gpu_blocks_override": 999, "enforce_eager": True}
+    plan = rig.plan_for(rig.config(vocab_size=208), chip, absent=True, **flags)
+    absent.rehearse(plan, absent.Absent(plan.device))
+    at_the_start = set(asked)
+
+    monkeypatch.setattr("octavo.backends.gpu.rehearsal.overlap_agrees", lambda *_: True)
+    runtime, generator = Unlaunched(plan.device), random.Random(0)
+    backend = rig.start(plan, runtime=runtime)
+    asked.clear()
+    for _ in range(25):
+        lengths = generator.choices([1, 1, 2, 16, 17, 40], k=generator.choice([1, 2, 5, 12]))
+        [batch] = rig.conversation(plan, lengths)
+        batch.picks = batch.picks[: generator.choice([0, 1, 16, 30, 999])]
+        backend.submit(batch)
+    with runtime.active():
+        [batch] = rig.conversation(plan, (1, 1, 1))
+        backend.model.forward(Step(*runtime.upload(backend._packer.pack(batch, 8))), None, seen=[])
+    assert asked
+    assert set(asked) <= at_the_start

@@ -1,0 +1,204 @@
+"""CUDA graphs, overlap and the measured step. Without a GPU, a recorder stands in for capture."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gpu import rig
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from octavo import OctavoError, models
+from octavo.backends.gpu import graphs
+from octavo.backends.gpu.executor import GpuBackend
+from octavo.backends.gpu.interpreted import Interpreted
+from octavo.backends.gpu.packing import Packer
+from octavo.backends.gpu.present import Present
+from octavo.spec.batch import Batch, Segment
+from octavo.spec.rank import Rank
+
+SMALL = rig.config(num_attention_heads=1, num_key_value_heads=1)
+
+
+class Recording(TorchDispatchMode):
+    """Like a graph, it keeps each operation's arguments and memory, and cannot read a value."""
+
+    def __init__(self):
+        super().__init__()
+        self.work = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("the host read a value during a capture")
+        out = operation(*args, **kwargs or {})
+        self.work.append(lambda: out.copy_(operation(*args, **kwargs or {})))
+        return out
+
+
+class Played(Interpreted):
+    recording = None
+
+    def launch(self, *args, **constants):
+        def work():
+            Interpreted.launch(self, *args, **constants)
+
+        return work() if self.recording is None else self.recording.work.append(work)
+
+    def capturer(self):
+        def capture(work):
+            with Recording() as self.recording:
+                result = work()
+            steps, self.recording = self.recording.work, None
+            return lambda: [step() for step in steps], result
+
+        return capture
+
+
+def prepared(fault=None, rank=None, raw=SMALL, **flags):
+    """A back end with its weights, which takes itself for one on a GPU."""
+    plan = replace(rig.plan_for(raw, **{"max_num_seqs": 4} | flags), interpret=False)
+    kind = type("Faulty", (Present if rig.PRESENT else Played,), fault or {})
+    runtime = kind(plan, 0) if rig.PRESENT else kind(plan)
+    backend = GpuBackend(plan, rank(plan) if rank else Rank.whole(plan), runtime)
+    backend.load(models.weight_table(plan.config), rig.read_random)
+    return plan, backend
+
+
+def agrees_with_the_reference(plan, backend):
+    reference = rig.start(plan, "reference")
+    for batch in rig.conversation(plan, (17, 2, 1), (1, 1, 1), (0, 1), (1, 1, 1, 1)):
+        batch.picks = batch.picks[::-2]
+        got, wanted = backend.submit(batch)(), reference.submit(batch)()
+        np.testing.assert_allclose([p[:2] for p in got], [p[:2] for p in wanted], atol=1e-4)
+
+
+def test_decodes_replay_their_bucket(caplog, monkeypatch):
+    plan, backend = prepared()
+    backend.allocate(plan)
+    assert (backend.graphs.buckets, backend.overlaps, caplog.messages) == ([1, 2, 4], True, [])
+    used, replay = [], backend.graphs.replay
+    monkeypatch.setattr(backend.graphs, "replay", lambda *a: used.append(a[1]) or replay(*a))
+    agrees_with_the_reference(plan, backend)
+    assert used == [4, 1, 4]
+
+
+def test_enforce_eager_records_nothing():
+    plan, backend = prepared({"capturer": None}, enforce_eager=True, max_num_seqs=1)
+    backend.allocate(plan)
+    assert backend.graphs is None
+
+
+def _stale(self):
+    return lambda work: (lambda: None, work())
+
+
+def _refused(self):
+    def capture(work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    return capture
+
+
+@pytest.mark.parametrize(("capturer", "words"), [(_stale, "differs"), (_refused, "not permitted")])
+def test_faulty_graphs_are_dropped_with_one_warning(caplog, capturer, words):
+    plan, backend = prepared({"capturer": capturer}, max_num_seqs=1)
+    backend.allocate(plan)
+    backend.allocate(plan)
+    [warning] = caplog.messages
+    assert words in warning
+    assert (backend.graphs, backend.overlaps) == (None, True)
+
+
+def test_overlap_that_loses_a_token_is_dropped_with_a_warning(caplog, monkeypatch):
+    pack = Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda p, b, *a: pack(p, replace(b, carried=[]), *a))
+    plan, backend = prepared(enforce_eager=True, max_num_seqs=1)
+    backend.allocate(plan)
+    assert not backend.overlaps
+    assert "will not overlap" in caplog.text
+
+
+class Pipe:
+    def __init__(self):
+        self.sent = []
+
+    def send(self, x):
+        self.sent.append(x.clone())
+
+    def receive(self, x):
+        x.copy_(self.sent.pop(0))
+
+
+def test_stages_talk_outside_their_graphs():
+    pipe, stages = Pipe(), []
+    for layer in range(2):
+        plan, backend = prepared(
+            rank=lambda plan, i=layer: Rank(plan.config, range(i, i + 1), range(1), links=pipe),
+            raw=SMALL | {"num_hidden_layers": 2, "mlp_bias": True},
+            pipeline_parallel_size=2,
+            max_num_seqs=2,
+        )
+        backend.allocate(plan)
+        assert backend.graphs
+        assert not pipe.sent
+        stages.append(backend)
+    reference = rig.start(plan, "reference")
+    for batch in rig.conversation(plan, (3, 1), (1, 1)):
+        nothing, got = (each.submit(batch)() for each in stages)
+        wanted = reference.submit(batch)()
+        assert nothing == []
+        np.testing.assert_allclose([p[:2] for p in got], [p[:2] for p in wanted], atol=1e-4)
+
+
+def test_a_bucket_holds_any_contexts():
+    plan, generator = rig.plan_for(rig.config()), np.random.default_rng(0)
+    packer, table = Packer(plan.config, 16, 128, 132), list(range(8192))
+    for bucket in graphs.buckets(256):
+        shapes = set()
+        for longest in (2, 500, 2**17):
+            starts = generator.integers(longest, size=generator.integers(1, bucket + 1)).tolist()
+            step = packer.pack(
+                Batch([0] * len(starts), [Segment(s, 1, table) for s in starts]), bucket
+            )
+            shapes.add(tuple(each.shape for each in step[:-1]))
+            assert step.decodes[:, 2].sum() == step.parts[:, 2].sum() >= len(starts)
+        assert len(shapes) == 1
+
+
+def test_measuring_leaves_out_the_weights_and_the_cache():
+    flags = {"max_num_batched_tokens": 3, "max_num_seqs": 1}
+    plan, backend = prepared({"taken_bytes": lambda _: 2**30}, **flags)
+    measured = backend.measure()
+    assert measured + plan.weights_bytes + backend.cache_report().bytes == 2**30 + 2**28
+
+
+def test_running_out_of_memory_names_the_mend():
+    def multiply(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(OctavoError, match="lower --max-num-batched-tokens"):
+        prepared({"multiply": multiply})[1].measure()
+
+
+@pytest.mark.skipif(not rig.PRESENT, reason="needs a GPU")
+@pytest.mark.parametrize("format", ["auto", "fp8", "int4"])
+def test_on_a_gpu_a_step_stays_within_the_measurement_and_never_waits(format, caplog):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+    raw = rig.config(hidden_size=1024, intermediate_size=4096, vocab_size=32000, **heads)
+    plan, backend = prepared(raw=raw, dtype="auto", kv_cache_dtype=format, max_num_seqs=40)
+    measured = backend.measure()
+    backend.allocate(plan)
+    assert (bool(backend.graphs), backend.overlaps, caplog.messages) == (True, True, [])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        handles = [backend.submit(b) for b in rig.conversation(plan, (500, 9), (1,) * 40, (1, 1))]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(each.token >= 0 for handle in handles for each in handle())
+    assert backend.model.runtime.taken_bytes() <= measured + plan.weights_bytes + plan.cache_bytes
+
+
+@pytest.mark.skipif(rig.PRESENT, reason="needs a PyTorch without a GPU")
+def test_a_torch_that_cannot_use_the_gpu_is_named():
+    with pytest.raises(OctavoError, match=r"PyTorch.*--device cpu"):
+        Present(rig.plan_for(SMALL), 0)
