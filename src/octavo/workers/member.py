@@ -121,6 +121,7 @@ def _take(seat: Seat, runtime: str) -> None:
         os.sched_setaffinity(0, seat.cores)
     if seat.visible_gpus:
         os.environ[f"{runtime}_VISIBLE_DEVICES"] = ",".join(seat.visible_gpus)
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as planning counts them
     os.environ["OMP_NUM_THREADS"] = str(seat.threads)
 
 

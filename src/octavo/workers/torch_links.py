@@ -16,6 +16,7 @@ from octavo.workers.line import Line
 
 _PATIENCE = timedelta(days=1)  # the engine watches the ranks, and tells a long step from a hang
 _SIOCGIFADDR = 0x8915
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 class _Board(distributed.Store):  # type: ignore[misc]
@@ -75,7 +76,7 @@ class TorchLinks:
         distributed.all_reduce(x, group=self._group)
 
     def gather(self, x: Any, out: Any) -> None:
-        distributed.all_gather_into_tensor(out.view(-1), x.view(-1), group=self._group)
+        _all_gather(out.view(-1), x.view(-1), group=self._group)
 
     def send(self, x: Any) -> None:
         distributed.send(torch.as_tensor(x), self._index + self._width)

@@ -1,0 +1,192 @@
+"""The bodies of the tests that need Ray. `rig.offline` runs each in a process of its own."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from ranks.rig import gap, logprobs, start
+from support import SMOL
+
+from octavo import OctavoError
+
+RAY = {"distributed_executor_backend": "ray"}
+
+
+def local_ray(cases):
+    """Each case is a model, its sizes and its logprobs. The first keeps Ray up for the others."""
+    handler, home = signal.getsignal(signal.SIGTERM), os.environ["HOME"]
+    with ExitStack() as stack:
+        for model, tp, pp, expected in cases:
+            llm = start(model, tp, pp, **RAY)
+            assert gap(logprobs(llm), expected) < 1e-4
+            if model == cases[0][0]:
+                stack.enter_context(llm)
+            else:
+                llm.close()
+        processes = psutil.Process().children(recursive=True)
+        assert sum("OctavoRank" in " ".join(_words(each)) for each in processes) >= 4
+        listening = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+        assert all(each.laddr.ip.endswith("127.0.0.1") for each in listening)
+        assert (signal.getsignal(signal.SIGTERM), os.environ["HOME"]) == (handler, home)
+    _await_end(processes)
+
+
+def _words(process):
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def _await_end(processes):
+    _, alive = psutil.wait_procs(processes, 30, None)
+    assert not [_words(each) for each in alive if _words(each)]  # a zombie has no words
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def _running(command, ready, environment):
+    """Runs a command until the end of the block, from when it has printed `ready`."""
+    from server.harness import eventually
+
+    with tempfile.NamedTemporaryFile("a") as log:
+        process = psutil.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            eventually(
+                lambda: ready in Path(log.name).read_text() or process.poll() is not None, 300
+            )
+            assert process.poll() is None, Path(log.name).read_text()
+            yield process
+        finally:
+            for each in (
+                [process, *process.children(recursive=True)] if process.poll() is None else []
+            ):
+                with suppress(psutil.Error):
+                    each.kill()
+            process.wait()
+
+
+@contextmanager
+def cluster(*others):
+    """A head node, and one more node for each set of environment variables."""
+    from server.harness import ENVIRONMENT
+
+    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        port = _free_port()
+        settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+        hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        node = os.environ | settings | {"HOME": home, "HF_HOME": hub, "PYTHONUNBUFFERED": "1"}
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-gpus=0"]
+        command += ["--node-ip-address=127.0.0.1", '--resources={"TPU": 0}', "--num-cpus=2"]
+        command += ["--object-store-memory=100000000"]
+        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}/ray"]
+        nodes = [stack.enter_context(_running(command + head, "--block", node))]
+        settings["RAY_ADDRESS"] = f"127.0.0.1:{port}"
+        for changes in others:
+            joining = [*command, f"--address=127.0.0.1:{port}"]
+            nodes.append(stack.enter_context(_running(joining, "--block", node | changes)))
+        os.environ.update(settings)
+        ENVIRONMENT.update(settings)
+        yield nodes
+
+
+def two_nodes(model, expected):
+    from ranks.test_failures import check_server_fails
+    from server.harness import Server
+
+    flags = [SMOL, "--load-format", "dummy", "-pp", 2, "--distributed-executor-backend", "ray"]
+    flags += ["--hf-overrides", '{"num_hidden_layers": 2, "hidden_size": 72, "head_dim": 8}']
+    with cluster({}) as nodes:
+        with start(model, 2, 2, **RAY) as llm:
+            assert gap(logprobs(llm), expected) < 1e-4
+        for stop in (False, True):
+            with Server(*flags) as server:
+                pids = re.findall(r"Started rank \d \(pid (\d+)", server.log)
+                ranks = [psutil.Process(int(pid)) for pid in pids]
+                homes = [{n.pid for n in nodes} & {p.pid for p in r.parents()} for r in ranks]
+                assert len(homes[0] | homes[1]) == 2
+                assert all(any("libtorch" in m.path for m in r.memory_maps()) for r in ranks)
+                assert server.chat(max_tokens=8).usage.completion_tokens == 8
+                check_server_fails(server, ranks[1], stop, [server.engine, *ranks])
+
+
+def faulty_node(changes, words):
+    with cluster(changes), pytest.raises(OctavoError, match=words):
+        start(SMOL, pp=2, **RAY)
+
+
+def too_few_gpus(model):
+    from octavo.planning import accelerators
+    from octavo.spec.devices import CHIPS
+
+    accelerators.FINDERS["cuda"] = lambda root: [CHIPS["h100"].device]
+    with cluster(), pytest.raises(OctavoError, match=r"needs 2 GPUs.* nodes have 0"):
+        start(model, tp=2, device="cuda", **RAY)
+
+
+def killed_server():
+    from server.harness import TINY, Server
+
+    with Server(*TINY, "-tp", 3, "--distributed-executor-backend", "ray") as server:
+        assert server.chat(max_tokens=2).choices
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+    _await_end(processes)
+
+
+def replicas():
+    import openai
+    from server.harness import HELLO, TINY, eventually
+
+    def servers():
+        return [each for each in head.children(recursive=True) if "--uds" in _words(each)]
+
+    def chat(_):
+        chunks = client.chat.completions.create(
+            model=SMOL, messages=HELLO, max_tokens=50, temperature=0, stream=True
+        )
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    root = Path(__file__).parents[2]
+    flags = shlex.join([*TINY[1:], "--kv-cache-memory-bytes", "64M"])
+    command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()"]
+    run = ["run", "--app-dir", root, "examples.replicas:build", f"model={SMOL}", f"flags={flags}"]
+    port = _free_port()
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    with cluster() as [head], ExitStack() as stack:
+        subprocess.run([*command, "start", f"--http-port={port}"], check=True)
+        application = stack.enter_context(_running(command + run, "is ready", os.environ))
+        assert len(servers()) == 2
+        with ThreadPoolExecutor(8) as threads:
+            [text] = set(threads.map(chat, range(32)))
+        assert text
+        for server in servers():
+            path = _words(server)[-1]
+            assert _generated(path) > 0
+        with pytest.raises(openai.BadRequestError, match="top_p"):
+            client.completions.create(model=SMOL, prompt="a", top_p=2)
+        processes = servers()
+        application.send_signal(signal.SIGINT)
+        eventually(lambda: not any(map(_words, processes)))
+
+
+def _generated(path):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(path)
+        connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        text = connection.makefile().read()
+    return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", text, re.MULTILINE)[1])
