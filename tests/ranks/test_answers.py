@@ -141,9 +141,10 @@ def test_the_gpu_s_kernels_run_on_ranks_over_gloo(odd, tp, pp, format):
         assert gpu._runner.engine.backend.overlaps == (pp == 1)
 
 
-def test_a_repeated_chat_to_a_qwen2_on_two_ranks_with_fp8_is_a_hit_with_the_same_answer(odd):
+def test_a_repeated_chat_to_a_qwen2_on_two_ranks_with_fp8_hits_and_answers_alike(odd, random_model):
     flags = ["-tp", 2, "--enable-prefix-caching", "--kv-cache-dtype", "fp8", "--max-model-len", 96]
     flags += ["--served-model-name", "Qwen 2.5 72B", "--enable-prompt-tokens-details"]
+    flags += ["--tokenizer", random_model()]  # Qwen2's class of tokenizer cannot hold whole words
     flags += ["--chat-template", "{% for m in messages %}{{ m.content }}{% endfor %}"]
     old_name = [sys.executable, "-O", "-m", "octavo.entrypoints.openai.api_server"]
     chat = [HELLO[0] | {"content": " ".join(f"token_{each}" for each in random_tokens(40))}]

@@ -67,7 +67,9 @@ def test_too_long_a_request_is_refused_with_the_true_counts(tiny_server, stream)
         tiny_server.complete([9] * 10, 60, stream=stream)
 
 
-@pytest.mark.parametrize("format", ["fp8", *FORMATS])
+@pytest.mark.parametrize(
+    "format", ["fp8", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in FORMATS)]
+)
 def test_a_repeated_request_hits_the_cache_and_gets_the_same_answer(format):
     start = [sys.executable, "-O", "-m", "octavo.entrypoints.openai.api_server"]
     flags = ["--model", SMOL, "--enable-prefix-caching", "--kv-cache-dtype", format]

@@ -2,6 +2,7 @@
 
 import time
 
+from octavo.checkpoint.identity import check_profile
 from octavo.checkpoint.scales import with_scales
 from octavo.checkpoint.source import Source
 from octavo.console import log
@@ -69,6 +70,7 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
 def _finish(
     options: EngineOptions, source: Source, plan: Plan, backend: Backend, began: float
 ) -> Engine:
+    check_profile(options, plan, source)
     each = " a rank" * (plan.ranks > 1)
     plan = settle(options, with_scales(options, plan, source), backend.measure())
     backend.allocate(plan)
