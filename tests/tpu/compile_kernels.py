@@ -9,25 +9,26 @@ import numpy as np
 from tpu.rig import plan_for
 
 from octavo.backends.tpu import attention, cache, figures, layout, runtime
-from octavo.backends.tpu.step import Programs
 
 
 def compile_kernel(tiles=None, window=None, **flags):
     plan = plan_for(**flags)
     plan = replace(plan, tiles=plan.tiles._replace(**tiles or {}))
-    programs, config = Programs(plan, runtime.absent_devices(plan)), plan.config
-    tokens, seqs = programs.buckets[-1]
+    chip = jax.sharding.SingleDeviceSharding(*runtime.absent_devices(plan))
+    config, (tokens, seqs) = plan.config, layout.buckets(plan)[-1]
+    pages = tuple(cache.page_of(plan, each) for each in plan.kv_format.layers[0])
 
     def shape(*sizes, dtype=np.int32):
-        return jax.ShapeDtypeStruct(sizes, dtype, sharding=programs.everywhere)
+        return jax.ShapeDtypeStruct(sizes, dtype, sharding=chip)
 
-    def layer(pages, q, k, slots, segments):
-        pages = cache.write(pages, slots, slots, k, k)
-        return pages, attention.attend(plan, q, pages, segments, slots[0], 0.1, window)
+    def layer(stores, static, q, k, slots, segments):
+        held = cache.write(cache.LayerCache(stores, pages, slots[:2], static), slots, slots, k, -k)
+        return held.stores, attention.attend(plan, q, held, segments, 0.1, window)
 
     table = seqs * -(-plan.max_model_len // plan.block_size)
     lowered = jax.jit(layer, donate_argnums=0).lower(
-        programs.state.cache,
+        jax.tree.map(lambda each: shape(*each.shape), cache.shapes(plan)),
+        shape(2, config.kv_heads, dtype=np.float32),
         shape(tokens, config.heads, config.head_size, dtype=np.float32),
         shape(tokens, config.kv_heads, config.head_size, dtype=np.float32),
         shape(tokens),
@@ -37,9 +38,7 @@ def compile_kernel(tiles=None, window=None, **flags):
         found = figures.measure("kernel", lowered.compile())._asdict()
     except jax.errors.JaxRuntimeError as error:
         return {"error": str(error)}
-    bound = layout.vmem_bytes(
-        config, plan.kv_format.layers[0].k, plan.block_size, plan.tiles, plan.device
-    )
+    bound = layout.vmem_bytes(config, plan.kv_format, plan.block_size, plan.tiles, plan.device)
     return found | {"bound_bytes": bound, "cache_bytes": plan.cache_bytes}
 
 

@@ -12,9 +12,11 @@ import pytest
 from octavo import models
 from octavo.planning.planner import make_plan
 from octavo.spec.devices import CHIPS
+from octavo.spec.formats import CACHE_DTYPES
 from octavo.spec.options import EngineOptions
 
 TPUS = ["tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7x"]
+ENCODINGS = list(CACHE_DTYPES)
 OFFLINE = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",

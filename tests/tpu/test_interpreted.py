@@ -10,8 +10,8 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 from server.harness import Server
-from support import DTYPES, FORMATS, SMOL, answer_scores, greedy, load, prompt_scores, random_tokens
-from tpu.rig import case
+from support import DTYPES, SMOL, answer_scores, greedy, load, prompt_scores, random_tokens
+from tpu.rig import ENCODINGS, case
 
 from octavo import SamplingParams
 from octavo.engine.warmup import warm_up
@@ -82,7 +82,7 @@ _QUICK = [("float32", "fp8_e4m3"), ("bfloat16", "float16"), ("float16", "bfloat1
 
 
 @pytest.mark.parametrize(
-    ("dtype", "name"), [case(d, n, quick=(d, n) in _QUICK) for d in DTYPES for n in FORMATS]
+    ("dtype", "name"), [case(d, n, quick=(d, n) in _QUICK) for d in DTYPES for n in ENCODINGS]
 )
 def test_every_dtype_works_with_every_format_on_a_gpt2_of_odd_sizes(random_model, dtype, name):
     flags = {"dtype": dtype, "kv_cache_dtype": name, "max_model_len": 64} | ONE_BUCKET
@@ -102,7 +102,7 @@ def test_the_log_names_the_format_of_the_allocated_cache(random_model, caplog, a
     engine = llm._runner.engine
     assert f"KV cache: {kept}," in caplog.text
     assert "Warmed up" not in caplog.text
-    assert kept.removeprefix("fp8_") in engine.backend.state.cache.codes.dtype.name
+    assert list(engine.backend.state.cache) == [kept]
     assert engine.backend.cache_report().bytes == engine.plan.cache_bytes
 
 
@@ -131,21 +131,21 @@ def test_nothing_is_compiled_once_every_bucket_is(random_model):
         {"n": 3, "top_k": 4, "top_p": 0.5, "min_p": 0.1, "frequency_penalty": 1},
         {"allowed_token_ids": [3, 4], "logit_bias": {3: 1}},
     ]
-    cache = backend.state.cache.codes
+    cache = jax.tree.leaves(backend.state.cache)
     with _compilations() as later:
         warm_up(llm._runner.engine.plan, backend)
         for length, each in zip((40, 3, 17), features, strict=True):
             llm.generate([random_tokens(length)] * 2, SamplingParams(max_tokens=3, **each))
     assert at_start
     assert not later
-    assert cache.is_deleted()  # it was donated
+    assert all(each.is_deleted() for each in cache)  # it was donated
 
 
 @pytest.mark.exhaustive
 def test_an_engine_recovers_from_an_interrupt_that_loses_the_cache(random_model, monkeypatch):
     llm = load(random_model(), max_model_len=64, **TPU | ONE_BUCKET)
     backend, prompt = llm._runner.engine.backend, random_tokens(20)
-    before, step = llm.generate(prompt, greedy(3))[0], backend._step
+    before, step = llm.generate(prompt, greedy(3))[0], backend._programs.step
 
     def interrupted(bucket):
         def run(*inputs):
@@ -155,7 +155,7 @@ def test_an_engine_recovers_from_an_interrupt_that_loses_the_cache(random_model,
         return run
 
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "_step", interrupted)
+        patch.setattr(backend._programs, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(prompt, greedy(3))
     assert llm.generate(prompt, greedy(3))[0].outputs == before.outputs

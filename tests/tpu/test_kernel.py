@@ -3,17 +3,16 @@
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
-from support import FORMATS
-from tpu.rig import case, heads, plan_for
+from tpu.rig import ENCODINGS, case, heads, plan_for
 
-from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
-from octavo.backends.tpu import attention, cache, packing
+from octavo.backends.tpu import attention, cache, decoding, encoding, packing
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.formats import Encoding
@@ -23,12 +22,22 @@ PAGES = 24
 RAGGED = [(0, 1), (70, 1), (21, 19), (31, 1), (0, 5)]
 
 
+def _stored(format, x):
+    store, slots = Store(format, *x.shape), np.arange(len(x))
+    store.write(slots, x)
+    return store.read(slots)
+
+
 def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, **tiles):
     """The kernel's outputs and the reference's. Every byte that is not in use is 0xFF."""
     flags = {"dtype": dtype, "kv_cache_dtype": name, "block_size": page, "max_model_len": 6 * page}
     plan = plan_for("tpu-v6e", heads(*shape), **flags)
-    plan = replace(plan, tiles=plan.tiles._replace(queries=16, pages=2, **tiles))
-    (count, kv_heads, size), encoding, random = shape, Encoding(name), np.random.default_rng(0)
+    plan = replace(plan, tiles=plan.tiles._replace(queries=16, pages=2, **tiles), blocks=PAGES - 1)
+    (count, kv_heads, size), sides, random = (
+        shape,
+        plan.kv_format.layers[0],
+        np.random.default_rng(0),
+    )
     free = random.permutation(np.arange(1, PAGES)).tolist()
     tables = [[free.pop() for _ in range(0, start + n, page)] for start, n in spans]
     whole = [Segment(0, start + n, table) for (start, n), table in zip(spans, tables, strict=True)]
@@ -37,48 +46,56 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
     owners = np.repeat(np.arange(len(whole)), [each.length for each in whole])
     new = positions >= np.array([start for start, _ in spans])[owners]
     qkv = random.normal(size=(len(positions), count + 2 * kv_heads, size)).astype(np.float32)
-    qkv[:, :count] = qkv[:, :count].astype(NUMPY_TYPES[Encoding.BFLOAT16])
+    q, k, v = np.split(qkv, [count, count + kv_heads], axis=1)
+    for each, x in zip(sides, (k, v), strict=True):
+        x[:] = _stored(each, x) if each.scaled else x  # so that no rounding is near a tie
     qkv[owners == spoil] = np.nan
 
-    stores = tuple(Store(encoding, PAGES * page, kv_heads, size) for _ in "kv")
+    static = np.array([random.uniform(0.5, 2, kv_heads) ** each.static for each in sides], "f")
+    stores = [
+        Store(each, PAGES * page, kv_heads, size, tuple(scales))
+        for each, scales in zip(sides, static, strict=True)
+    ]
     oracle = ReferenceOps(replace(plan.config, rotary=None), page, Batch(segments=whole))
     expected = oracle.attend(qkv.reshape(len(qkv), -1), stores, size**-0.5, window)[0][new]
 
-    q, k, v = np.split(qkv, [count, count + kv_heads], axis=1)
-    pages = jax.tree.map(
-        lambda x: np.full(x.size * x.dtype.itemsize, 0xFF, np.uint8).view(x.dtype).reshape(x.shape),
-        cache.shapes(encoding, 2 * PAGES, page, kv_heads, size),
-    )
+    poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))
     blocks = np.array([tables[s][at // page] for s, at in zip(owners, positions, strict=True)])
     _, segments = packing.pack_tokens(plan, Bucket(48, 8), Batch([0] * new.sum(), step))
 
     @jax.jit
-    def run(pages, q, k, v, segments):
-        pages = cache.write(pages, PAGES + blocks, positions % page, k, v)
-        return attention.attend(
-            plan, q, pages, segments, jax.numpy.int32(PAGES), size**-0.5, window
+    def run(stores, q, k, v, segments):
+        pages = tuple(cache.page_of(plan, each) for each in sides)
+        held = cache.LayerCache(
+            stores, pages, *map(jnp.asarray, (cache.first_pages(plan)[0], static))
         )
+        held = cache.write(held, blocks, positions % page, k, v)
+        return attention.attend(plan, q, held, segments, size**-0.5, window)
 
     padded = np.pad(q[new], ((0, 48 - new.sum()), (0, 0), (0, 0)))
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)):
-        out = np.asarray(run(pages, padded, k, v, segments), np.float32).reshape(48, -1)
+        out = np.asarray(run(poisoned, padded, k, v, segments), np.float32).reshape(48, -1)
     assert not interpret_pallas_call.races.races_found
     assert not out[new.sum() :].any()
     return out[: new.sum()], expected
 
 
 def _tolerance(dtype):
-    """In bfloat16 the weights and the output are each rounded to 8 bits, and values reach 4."""
+    """In bfloat16 the operands and the output are each rounded to 8 bits, and values reach 4."""
     return 4 * 2**-7 if dtype == "bfloat16" else 1e-5
+
+
+_PAIRS = [
+    ("k=bfloat16,v=fp8_per_token_head", "float32"),
+    ("k=int8,v=float32", "float32"),
+    ("k=fp8_e5m2,v=int4", "bfloat16"),
+]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [
-        case(name, dtype, quick=dtype == "float32" or name == "fp8_e5m2")
-        for name in FORMATS
-        for dtype in ("float32", "bfloat16")
-    ],
+    [case(*each, quick=True) for each in _PAIRS]
+    + [case(name, dtype, quick=False) for name in ENCODINGS for dtype in ("float32", "bfloat16")],
 )
 def test_every_format_matches_the_reference_on_a_ragged_batch(name, dtype):
     out, expected = _attend(name, dtype, (6, 2, 64))
@@ -88,13 +105,14 @@ def test_every_format_matches_the_reference_on_a_ragged_batch(name, dtype):
 @pytest.mark.parametrize(
     ("shape", "window", "name"),
     [
-        case((3, 3, 80), 7, "int8", quick=True),
-        case((7, 1, 192), 40, "fp8_e4m3", quick=True),
-        *(
-            case(shape, window, name, quick=False)
-            for shape, window in (((4, 1, 128), 1), ((2, 2, 256), None), ((20, 1, 100), 33))
-            for name in FORMATS
-        ),
+        case((3, 3, 80), 7, "k=int4,v=int8", quick=True),
+        case((7, 1, 192), 40, "k=fp8_per_token_head,v=fp8_e4m3", quick=True),
+        case((4, 1, 128), 1, "k=float16,v=bfloat16", quick=False),
+        case((4, 2, 128), None, "int4", quick=False),
+        case((2, 2, 256), None, "k=fp8_e4m3,v=int4", quick=False),
+        case((2, 2, 256), 20, "k=float32,v=fp8_e5m2", quick=False),
+        case((20, 1, 100), 33, "k=int8,v=int4", quick=False),
+        case((3, 3, 48), None, "k=int4,v=float16", quick=False),
     ],
 )
 def test_head_shapes_and_windows_match_the_reference(shape, window, name):
@@ -102,15 +120,27 @@ def test_head_shapes_and_windows_match_the_reference(shape, window, name):
     np.testing.assert_allclose(out, expected, rtol=0, atol=_tolerance("float32"))
 
 
-@pytest.mark.exhaustive
-def test_pages_with_several_rows_of_scales_match_the_reference():
-    out, expected = _attend("int8", "float32", (2, 2, 64), spans=[(700, 1), (250, 9)], page=256)
+@pytest.mark.parametrize(
+    ("page", "shape", "name"),
+    [
+        case(256, (3, 3, 64), "k=int8,v=int4", quick=True),
+        case(128, (4, 4, 128), "k=int4,v=fp8_per_token_head", quick=False),
+        case(64, (5, 5, 64), "k=bfloat16,v=int8", quick=False),
+    ],
+)
+def test_large_pages_match_the_reference(page, shape, name):
+    out, expected = _attend(
+        name, "float32", shape, spans=[(2 * page + 37, 1), (page - 6, 9)], page=page
+    )
     np.testing.assert_allclose(out, expected, rtol=0, atol=_tolerance("float32"))
 
 
-def test_a_sequence_of_nans_harms_no_other_in_its_tile():
+@pytest.mark.parametrize(
+    "name", [case("float16", quick=True), case("int8", quick=False), case("int4", quick=False)]
+)
+def test_a_sequence_of_nans_harms_no_other_in_its_tile(name):
     spans = [(3, 1), (0, 4), (9, 2)]
-    out, expected = _attend("float16", "float32", (2, 1, 64), spans=spans, spoil=1)
+    out, expected = _attend(name, "float32", (2, 1, 64), spans=spans, spoil=1)
     assert np.isnan(out[1:5]).all()
     np.testing.assert_allclose(out, expected, rtol=0, atol=_tolerance("float32"))
 
@@ -129,24 +159,43 @@ def test_the_interpreter_notices_a_missing_wait(monkeypatch):
         assert not np.allclose(out, expected, atol=1e-2)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_writes_saturate_and_round_as_the_reference_does(name):
-    encoding, random = Encoding(name), np.random.default_rng(1)
-    x = random.normal(size=(16, 8, 64)) * 10.0 ** random.integers(-7, 6, (16, 8, 1))
+def _awkward_vectors():
+    random = np.random.default_rng(1)
+    x = random.normal(size=(256, 2, 64)) * 10.0 ** random.integers(-7, 6, (256, 2, 1))
     x[0, 0, :6], x[1] = [-1e5, 449, 6e4, 1e-30, 1.0625, 1.0625 + 2**-20], 0
-    x, slots = x.astype(np.float32), np.arange(16)
-    store = Store(encoding, 16, 8, 64)
-    store.write(slots, x)
-    empty = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), cache.shapes(encoding, 1, 16, 4, 64))
-    written = jax.jit(cache.write)(empty, 0 * slots, slots, x[:, ::2], x[:, 1::2])
-    assert written.encoding is encoding
-    assert np.asarray(written.codes).tobytes() == store.codes.tobytes()
-    if encoding.scaled:
-        np.testing.assert_allclose(written.scales[0, :, :16].T, store.scales[..., 0], rtol=2**-23)
+    return x.astype(np.float32)
+
+
+_encode = jax.jit(encoding.encode, static_argnums=0)
+
+
+@pytest.mark.parametrize("format", [each for each in map(Encoding, ENCODINGS) if not each.rotated])
+def test_writes_saturate_and_round_as_the_reference_does(format):
+    x = _awkward_vectors()
+    store = Store(format, *x.shape)
+    store.write(np.arange(len(x)), x)
+    codes, scales = _encode(format, x)
+    bits = store.codes.view(f"u{store.codes.itemsize}")
+    np.testing.assert_array_equal(np.asarray(codes).view(np.uint32), bits)
+    if format.scaled:
+        np.testing.assert_array_equal(scales, store.scales.view(np.uint16))
+
+
+@pytest.mark.parametrize("format", [Encoding.INT8, Encoding.INT4])
+def test_rotated_writes_differ_from_the_references_only_at_ties(format):
+    """The order of a sum may tip a tie, which changes the error only by a scale's rounding."""
+    x, shift = _awkward_vectors(), 32 - format.bits
+    store, (codes, scales) = Store(format, *x.shape), _encode(format, x)
+    store.codes[:] = codes << shift >> shift
+    store.scales[:] = np.array(scales, np.uint16).view(store.scales.dtype)
+    got, wanted = store.read(np.arange(len(x))), _stored(format, x)
+    assert (got == wanted).all(axis=-1).mean() > 0.99
+    errors = [np.linalg.norm(each - x, axis=-1) for each in (got, wanted)]
+    np.testing.assert_allclose(*errors, rtol=2**-8)
 
 
 def test_every_finite_float16_is_decoded_from_its_bits():
     bits = np.arange(2**16, dtype=np.uint16)
     bits = bits[~np.isinf(bits.view(np.float16))]
-    decoded = jax.jit(cache.decode, static_argnums=1)(bits, np.float32)
+    decoded = jax.jit(decoding.halves)(bits)
     np.testing.assert_array_equal(decoded, bits.view(np.float16).astype(np.float32))

@@ -9,14 +9,18 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FORMATS
-from tpu.rig import LLAMA_8B, TPUS, heads, plan_for, python
+from tpu.rig import ENCODINGS, LLAMA_8B, TPUS, heads, plan_for, python
 
 from octavo import LLM
 from octavo.backends.tpu import backend, layout
 from octavo.cli.main import main
 from octavo.spec.errors import OctavoError
 from octavo.spec.plan import Compiled
+from octavo.spec.rank import Rank
+
+
+def _create(plan):
+    return backend.create(plan, Rank.whole(plan))
 
 
 @pytest.fixture
@@ -28,13 +32,17 @@ def llama(tmp_path):
 @pytest.mark.parametrize("kv_heads", [1, 3, 8])
 @pytest.mark.parametrize("size", [64, 128, 192, 256])
 def test_the_cache_is_not_padded_for_any_number_of_heads(kv_heads, size):
-    plan = plan_for("tpu-v6e", heads(kv_heads, kv_heads, size), kv_cache_dtype="fp8")
-    assert plan.block_bytes == plan.block_size * 2 * kv_heads * size
+    def bits(name):
+        plan = plan_for("tpu-v6e", heads(kv_heads, kv_heads, size), kv_cache_dtype=name)
+        return 8 * plan.block_bytes / (plan.block_size * 2 * kv_heads * size)
+
+    assert [bits("fp8"), bits("k=bfloat16,v=fp8"), bits("int4")] == [8, 12, 4.5]
+    assert bits("int8") == pytest.approx(8 + 16 / size * (kv_heads + kv_heads % 2) / kv_heads)
 
 
 @given(
     st.sampled_from(TPUS),
-    st.sampled_from(FORMATS),
+    st.builds("k={},v={}".format, st.sampled_from(ENCODINGS), st.sampled_from(ENCODINGS)),
     st.tuples(st.integers(1, 16), st.integers(1, 40), st.integers(32, 128)),
 )
 def test_tiles_are_found_for_any_heads_and_do_not_depend_on_the_length(chip, name, shape):
@@ -65,9 +73,9 @@ def test_every_step_has_a_bucket_that_is_whole_tiles(tokens, seqs):
         ("plan --device tpu-v6e --block-size 48", "power of two from 16 on a TPU. Pass 64"),
         ("plan --device tpu-v4 --block-size 4096", "vector memory"),
         ("plan --device tpu-v6e --kv-cache-dtype fp8_5m2", "did you mean fp8_e5m2"),
-        ("plan --device h100 --compile", "--compile is for TPUs"),
-        ("plan --device tpu-v6e -pp 2 --compile", "pipeline parallelism"),
-        ("serve --port 0 --interpret", "such as --device tpu-v6e"),
+        ("plan --device cpu --compile", "--compile is for"),
+        ("plan --device tpu-v6e -pp 2 --compile", "Leave out --pipeline-parallel-size"),
+        ("serve --port 0 --interpret", "such as --device"),
         ("serve --port 0 --device tpu-v6e", "add --interpret"),
     ],
 )
@@ -87,7 +95,7 @@ def test_a_missing_or_old_jax_is_named_before_weights_are_sought(llama, monkeypa
         LLM(llama, device="tpu-v6e", interpret=True, skip_tokenizer_init=True)
 
 
-@pytest.mark.parametrize("start", [backend.create, backend.compile_absent])
+@pytest.mark.parametrize("start", [_create, backend.compile_absent])
 @pytest.mark.parametrize("version", [None, "0.0.9"])
 def test_a_missing_or_old_libtpu_is_named(monkeypatch, start, version):
     def installed(package):
@@ -102,7 +110,7 @@ def test_a_missing_or_old_libtpu_is_named(monkeypatch, start, version):
 
 def test_the_compilers_figures_stand_beside_the_plans(llama, monkeypatch, capsys):
     figures = Compiled("a step", 3 * 2**20, 48 * 2**20, 5 * 2**30, 0, 0)
-    monkeypatch.setattr("octavo.cli.plan.compile_absent", lambda plan: [figures])
+    monkeypatch.setattr(backend, "compile_absent", lambda plan: [figures])
     assert main(["plan", str(llama), "--device", "tpu-v6e", "--compile"]) == 0
     text = capsys.readouterr().out
     peak = re.search(r"Peak +(.*)", text)[1]
@@ -114,12 +122,12 @@ def test_more_ranks_than_devices_are_refused():
 
     count = len(jax.devices())  # which fixes their number
     with pytest.raises(OctavoError, match=f"has {count} devices. Set JAX_NUM_CPU_DEVICES=16"):
-        backend.create(plan_for("tpu-v6e", tensor_parallel_size=16, interpret=True))
+        _create(plan_for("tpu-v6e", tensor_parallel_size=16, interpret=True))
 
 
 def test_a_chip_that_jax_cannot_use_is_refused():
     with pytest.raises(OctavoError, match="JAX cannot use the TPU"):
-        backend.create(plan_for("tpu-v6e"))  # JAX_PLATFORMS is cpu, so libtpu is not loaded
+        _create(plan_for("tpu-v6e"))  # JAX_PLATFORMS is cpu, so libtpu is not loaded
 
 
 def test_planning_for_the_server_does_not_import_jax(llama):

@@ -10,16 +10,19 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.sizes import round_up
-from octavo.backends.tpu import layout
-from octavo.backends.tpu.cache import Cache, decode
-from octavo.backends.tpu.layout import LANES, SUBLANES
+from octavo.backends.tpu.cache import LayerCache, Store
+from octavo.backends.tpu.decoding import Chunk, iota
+from octavo.backends.tpu.encoding import rotate
+from octavo.backends.tpu.layout import LANES, SUBLANES, Page
 from octavo.spec.formats import Encoding
 from octavo.spec.plan import Plan, Tiles
 
@@ -38,8 +41,7 @@ class Segments(NamedTuple):
 
 
 class _Buffers(NamedTuple):
-    codes: Ref  # [slot, key, lane]
-    scales: Ref | None  # [slot, page, row, key]
+    sides: tuple[Store, ...]  # keys and values, as [slot, page, ...]
     arrived: Ref  # a semaphore for each slot
     highest: Ref  # the online softmax's maxima and totals, alike in all lanes
     totals: Ref
@@ -62,65 +64,72 @@ class _Span(NamedTuple):
 @dataclass(frozen=True)
 class _Settings:
     tiles: Tiles
+    pages: tuple[Page, ...]  # of keys and of values
     group: int  # query heads for each KV head
     window: int | None
-    scale: float
-    direct: bool  # the matrix unit takes the codes as they are
+    direct: frozenset[np.dtype]  # types that the matrix unit takes as they are
 
 
 def attend(
-    plan: Plan,
-    q: Array,
-    cache: Cache,
-    segments: Segments,
-    first_page: Array,
-    scale: float,
-    window: int | None,
+    plan: Plan, q: Array, cache: LayerCache, segments: Segments, scale: float, window: int | None
 ) -> Array:
-    """From queries [token, head, channel] to outputs of that shape. Padding gets zeros."""
-    (tokens, heads, size), page = q.shape, plan.block_size
-    cache = cache._replace(codes=cache.codes.reshape(len(cache.codes), page, -1))
+    """From float32 queries [token, head, channel] to outputs of that shape. Padding gets zeros."""
     if plan.tiles is None:
         raise TypeError("the plan is not for a TPU")
+    (tokens, heads, size), (keys, values) = q.shape, cache.pages
     tiles = plan.tiles._replace(queries=min(plan.tiles.queries, tokens))
-    head_lanes, lanes = layout.head_lanes(size), layout.operand_lanes(size)
-    kv_heads, encoding = cache.codes.shape[2] // head_lanes, cache.encoding
-    group = heads // kv_heads
+    kv_heads, group = keys.heads, heads // keys.heads
     # bfloat16 holds every 8-bit code exactly. Wider formats keep their precision in float32.
-    narrow = plan.dtype is Encoding.BFLOAT16 and (encoding is plan.dtype or encoding.bits == 8)
-    direct = narrow and not encoding.scaled and encoding in plan.device.native
+    narrow = plan.dtype is Encoding.BFLOAT16 and all(
+        page.encoding is plan.dtype or page.encoding.bits <= 8 for page in cache.pages
+    )
+    direct = frozenset(NUMPY_TYPES[each] for each in plan.device.native if narrow and each.static)
     if window and window >= plan.max_model_len:
         window = None
 
-    q = q.astype(jnp.bfloat16 if narrow else jnp.float32).reshape(tokens, kv_heads, group, size)
-    q = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, size)
-    q = jnp.pad(q, ((0, 0), (0, 0), (0, lanes - size)))
+    # Static scales and rotations are undone on queries and outputs, and cost the loop nothing.
+    q = q.reshape(tokens, kv_heads, group, size) * (scale * cache.static[0, :, None, None])
+    q = rotate(q) if keys.encoding.rotated else q
+    q = q.astype(jnp.bfloat16 if narrow else jnp.float32).swapaxes(0, 1).reshape(kv_heads, -1, size)
+    q = jnp.pad(q, ((0, 0), (0, 0), (0, keys.width - size)))
+    out = _call(plan, _Settings(tiles, cache.pages, group, window, direct), q, cache, segments)
+    out = out[..., :size].reshape(kv_heads, tokens, group, size).swapaxes(0, 1).astype(jnp.float32)
+    out = rotate(out) if values.encoding.rotated else out
+    return (out * cache.static[1, :, None, None]).reshape(tokens, heads, size)
 
+
+def _call(plan: Plan, settings: _Settings, q: Array, cache: LayerCache, segments: Segments) -> Any:
+    tiles, (kv_heads, count, width) = settings.tiles, q.shape
+    tokens = count // settings.group
     # For each tile, the range of the segments that reach into it.
     edges, bounds = jnp.arange(0, tokens, tiles.queries)[:, None], segments.bounds
     firsts = (bounds[1:] <= edges).sum(axis=1)
     ends = (bounds[:-1] < jnp.minimum(edges + tiles.queries, bounds[-1])).sum(axis=1)
 
-    rows = (tiles.heads, tiles.queries * group)
-    block = pl.BlockSpec((*rows, lanes), lambda heads, tile, *_: (heads, tile, 0))
-    in_hbm = pl.BlockSpec(memory_space=pl.ANY)
-    scales = cache.scales
+    def room(page: Page) -> Store:
+        codes, scales = page._replace(heads=tiles.heads).codes, page.scales
+        return Store(
+            pltpu.VMEM((2, tiles.pages, *codes), jnp.int32),
+            pltpu.VMEM((2, tiles.pages, *scales), jnp.int32) if page.groups else None,
+        )
+
+    rows = (tiles.heads, tiles.queries * settings.group)
+    block = pl.BlockSpec((*rows, width), lambda heads, tile, *_: (heads, tile, 0))
+    stores = tuple(cache.stores[page.encoding.value] for page in cache.pages)
     buffers = _Buffers(
-        pltpu.VMEM((2, tiles.pages * page, tiles.heads * head_lanes), cache.codes.dtype),
-        None if scales is None else pltpu.VMEM((2, tiles.pages, *scales.shape[1:]), scales.dtype),
+        tuple(map(room, cache.pages)),
         pltpu.SemaphoreType.DMA((2,)),
         pltpu.VMEM((*rows, LANES), jnp.float32),
         pltpu.VMEM((*rows, LANES), jnp.float32),
-        pltpu.VMEM((*rows, lanes), jnp.float32),
+        pltpu.VMEM((*rows, width), jnp.float32),
     )
-    settings = _Settings(tiles, group, window, scale, direct)
-    out = pl.pallas_call(
+    return pl.pallas_call(
         lambda *refs: _Program(settings, *refs).run(),
         ShapeDtypeStruct(q.shape, q.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
             grid=(kv_heads // tiles.heads, tokens // tiles.queries),
-            in_specs=[block, Cache(in_hbm, None if scales is None else in_hbm)],
+            in_specs=[block, jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), stores)],
             out_specs=block,
             scratch_shapes=[buffers],
         ),
@@ -129,10 +138,7 @@ def attend(
         ),
         interpret=plan.interpret,
         name=NAME,
-    )(segments, firsts, ends, first_page.reshape(1), q, cache)
-    value = lanes - head_lanes // 2
-    out = out[..., value : value + size].reshape(kv_heads, tokens, group, size)
-    return out.swapaxes(0, 1).reshape(tokens, heads, size)
+    )(segments, firsts, ends, cache.first_pages, q, stores)
 
 
 @dataclass
@@ -143,18 +149,17 @@ class _Program:
     segments: Segments
     firsts: Ref
     ends: Ref
-    first_page: Ref
+    first_pages: Ref
     q: Ref
-    cache: Cache
+    stores: tuple[Store, ...]
     out: Ref
     buffers: _Buffers
 
     def __post_init__(self) -> None:
         self.first_head = pl.program_id(0) * self.settings.tiles.heads
         self.tile = pl.program_id(1)
-        self.page = self.cache.codes.shape[1]
-        self.keys = self.buffers.codes.shape[1]
-        self.head_lanes = self.buffers.codes.shape[2] // self.settings.tiles.heads
+        self.page = self.settings.pages[0]
+        self.keys = self.settings.tiles.pages * self.page.tokens
 
     def run(self) -> None:
         *_, highest, totals, sums = self.buffers
@@ -219,59 +224,48 @@ class _Program:
 
     def fetch(self, span: _Span, chunk: Array, slot: Array | int, wait: bool) -> None:
         """Starts the copies of a chunk's pages, or waits for them."""
-        (_, starts, table), buffers, page = self.segments, self.buffers, self.page
-        pages, width = self.settings.tiles.pages, buffers.codes.shape[2]
-        entry = span.segment * (table.shape[0] // starts.shape[0]) + chunk * pages
-        lanes = pl.ds(pl.multiple_of(self.first_head * self.head_lanes, LANES), width)
+        (_, starts, table), buffers, tiles = self.segments, self.buffers, self.settings.tiles
+        entry = span.segment * (table.shape[0] // starts.shape[0]) + chunk * tiles.pages
+        head = self.page.fold * self.page.width
+        lanes = pl.ds(pl.multiple_of(self.first_head * head, LANES), tiles.heads * head)
+        left = pl.cdiv(span.stop, self.page.tokens) - chunk * tiles.pages
 
-        @pl.loop(0, jnp.minimum(pl.cdiv(span.stop, page) - chunk * pages, pages))
+        @pl.loop(0, jnp.minimum(left, tiles.pages))
         def copy_page(index: Array) -> None:
-            source = self.first_page[0] + table[entry + index]
-            keys = pl.ds(pl.multiple_of(index * page, page), page)
-            pairs = [(self.cache.codes.at[source, :, lanes], buffers.codes.at[slot, keys])]
-            if self.cache.scales is not None and buffers.scales is not None:
-                pairs.append((self.cache.scales.at[source], buffers.scales.at[slot, index]))
-            for pair in pairs:
-                copy = pltpu.make_async_copy(*pair, buffers.arrived.at[slot])
-                (copy.wait if wait else copy.start)()
+            block = table[entry + index]
+            for side, (store, room) in enumerate(zip(self.stores, buffers.sides, strict=True)):
+                source = self.first_pages[side] + block
+                pairs = [(store.codes.at[source, :, lanes], room.codes.at[slot, index])]
+                if store.scales is not None:
+                    scales = pl.ds(source * room.scales.shape[2], room.scales.shape[2])
+                    pairs.append((store.scales.at[scales], room.scales.at[slot, index]))
+                for pair in pairs:
+                    copy = pltpu.make_async_copy(*pair, buffers.arrived.at[slot])
+                    (copy.wait if wait else copy.start)()
 
     def update(self, span: _Span, chunk: Array, slot: Array, row: Array | int, count: int) -> None:
         """Adds a chunk to the softmax of `count` rows. Those of other segments stay as they are."""
-        settings, (codes, scales, _, highest, totals, sums) = self.settings, self.buffers
-        group, lanes, rows = settings.group, self.q.shape[2], pl.ds(row, count)
-        filled = span.stop - chunk * self.keys
-
-        def operand(head: Array, offset: int, mask: bool) -> Array:
-            lane = pl.multiple_of(head * self.head_lanes + offset, LANES)
-            x = codes[slot, :, pl.ds(lane, lanes)]
-            x = _first_rows(x, filled) if mask else x
-            return x if settings.direct else decode(x, self.q.dtype)
-
-        def scale(head: Array, half: int) -> Array | float:
-            if scales is None:
-                return 1.0
-            vector = 2 * (self.first_head + head) + half
-            vectors = 2 * self.cache.codes.shape[2] // self.head_lanes
-            pieces = [
-                scales[slot, page, pl.ds(part * vectors + vector, 1), :][:, : self.page]
-                for page in range(settings.tiles.pages)
-                for part in range(pl.cdiv(self.page, LANES))
-            ]
-            return jnp.where(_iota((1, self.keys), 1) < filled, jnp.concatenate(pieces, axis=1), 0)
+        settings, (sides, _, highest, totals, sums) = self.settings, self.buffers
+        group, rows = settings.group, pl.ds(row, count)
+        keys, values = (
+            Chunk(page, room, slot, self.first_head, span.stop - chunk * self.keys)
+            for page, room in zip(settings.pages, sides, strict=True)
+        )
 
         @pl.loop(0, sums.shape[0])
         def add_head(head: Array) -> None:
             # Positions count in rows from the span's first, which spares a vector division.
-            query = _iota((count, 1), 0) + (row - span.token * group)
-            key = (_iota((1, self.keys), 1) + (chunk * self.keys - span.start)) * group
+            query = iota((count, 1), 0) + (row - span.token * group)
+            key = (iota((1, self.keys), 1) + (chunk * self.keys - span.start)) * group
             own = (query >= 0) & (query < span.count * group)
             age = jnp.where(own, query, -(2**30)) - key
             seen = age >= 0
             if settings.window:
                 seen &= age < settings.window * group
 
-            scores = _dot(self.q[head, rows], operand(head, 0, mask=False), 1)
-            scores = jnp.where(seen, scores * (scale(head, 0) * settings.scale), _LOWEST)
+            k, scales = keys.read(head, masked=False)
+            scores = self.dot(self.q[head, rows], k, 1)
+            scores = jnp.where(seen, scores if scales is None else scores * scales, _LOWEST)
             before = highest[head, rows]
             after = jnp.maximum(before, scores.max(axis=1, keepdims=True))
             weights = jnp.where(seen, jnp.exp(scores - after[:, :1]), 0)
@@ -279,23 +273,13 @@ class _Program:
             highest[head, rows] = after
             totals[head, rows] = decay * totals[head, rows] + weights.sum(axis=1, keepdims=True)
             # Zero times NaN is NaN: hence the mask on the values, and `own` once more.
-            values = operand(head, self.head_lanes - lanes, mask=True)
-            added = _dot((weights * scale(head, 1)).astype(self.q.dtype), values, 0)
+            v, scales = values.read(head, masked=True)
+            added = self.dot(weights if scales is None else weights * scales, v, 0)
             sums[head, rows] = decay[:, :1] * sums[head, rows] + jnp.where(own, added, 0)
 
-
-def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return lax.broadcasted_iota(jnp.int32, shape, axis)
-
-
-def _dot(a: Array, b: Array, axis: int) -> Array:
-    precision = lax.Precision.HIGHEST if a.dtype == np.float32 else lax.Precision.DEFAULT
-    return lax.dot_general(a, b, (((1,), (axis,)), ((), ())), precision, jnp.float32)
-
-
-def _first_rows(x: Array, count: Array) -> Array:
-    """Zeroes the other rows. It works on the 32-bit words that narrow rows are packed into."""
-    bits = 8 * x.dtype.itemsize
-    words = pltpu.bitcast(x, jnp.int32)
-    kept = jnp.clip(count * bits - 32 * _iota(words.shape, 0), 0, 32)
-    return pltpu.bitcast(jnp.where(kept == 32, words, words & ((1 << kept) - 1)), x.dtype)
+    def dot(self, a: Array, b: Array, axis: int) -> Array:
+        dtype = self.q.dtype
+        b = b if b.dtype in self.settings.direct else b.astype(dtype)
+        precision = lax.Precision.HIGHEST if dtype == np.float32 else lax.Precision.DEFAULT
+        axes = (((1,), (axis,)), ((), ()))
+        return lax.dot_general(a.astype(dtype), b, axes, precision, jnp.float32)

@@ -3,9 +3,11 @@
 from octavo.backends.tpu import runtime
 from octavo.spec.batch import Backend
 from octavo.spec.plan import Compiled, Plan
+from octavo.spec.rank import Rank
 
 
-def create(plan: Plan) -> Backend:
+def create(plan: Plan, rank: Rank) -> Backend:
+    """The rank is the whole model, which the back end shares among its own devices."""
     devices = runtime.virtual_devices(plan) if plan.interpret else runtime.present_devices(plan)
     runtime.keep_compilations()
     from octavo.backends.tpu.executor import TpuBackend

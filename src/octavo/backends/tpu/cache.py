@@ -1,69 +1,128 @@
-"""The paged cache of all layers, and how each format is written and decoded."""
+"""The paged cache: a store for each encoding, in which keys and values have pages of their own."""
 
-from typing import NamedTuple
+import math
+from collections import Counter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from octavo.backends.arrays import NUMPY_TYPES
-from octavo.backends.tpu import layout
-from octavo.backends.tpu.layout import LANES
+from octavo.backends.sizes import round_up
+from octavo.backends.tpu.encoding import encode
+from octavo.backends.tpu.layout import LANES, Page
+from octavo.spec.batch import CacheReport
 from octavo.spec.formats import Encoding
-
-# No TPU kernel can load float16, so it is kept as bits.
-STORED_TYPES = NUMPY_TYPES | {Encoding.FLOAT16: np.dtype(np.uint16)}
-
-# XLA would tile a longer axis of bytes by 32 rows, and copy the whole cache to scatter into it.
-_ROWS = 8
+from octavo.spec.plan import Plan
 
 
-class Cache(NamedTuple):
-    """The pages of one layer follow those of the layer before."""
+class Store(NamedTuple):
+    """Arrays of pages, as `layout.Page` describes them. Ranks share the last axis."""
 
-    codes: Array  # [page, token // 8, token % 8, head * (key, value) * channel]
-    scales: Array | None  # [page, token // 128 * head * (key, value), token % 128]
-
-    @property
-    def encoding(self) -> Encoding:
-        return next(each for each, dtype in STORED_TYPES.items() if dtype == self.codes.dtype)
+    codes: Any
+    scales: Any  # None if the encoding has none
 
 
-def shapes(encoding: Encoding, pages: int, page: int, kv_heads: int, head_size: int) -> Cache:
-    row = kv_heads * layout.head_lanes(head_size)
-    codes = jax.ShapeDtypeStruct((pages, page // _ROWS, _ROWS, row), STORED_TYPES[encoding])
-    scales = jax.ShapeDtypeStruct((pages, layout.scale_rows(kv_heads, page), LANES), np.float32)
-    return Cache(codes, scales if encoding.scaled else None)
+class LayerCache(NamedTuple):
+    """Where a layer's keys and values are. All but `stores` have an item for each of the two."""
+
+    stores: dict[str, Store]  # by the encoding's name
+    pages: tuple[Page, ...]
+    first_pages: Array
+    static: Array  # for each KV head, what its values are divided by
 
 
-def write(cache: Cache, pages: Array, offsets: Array, k: Array, v: Array) -> Cache:
+def page_of(plan: Plan, encoding: Encoding) -> Page:
+    config = plan.config.shard(plan.tensor_parallel)
+    return Page(encoding, plan.block_size, config.kv_heads, config.head_size)
+
+
+def shapes(plan: Plan) -> dict[str, Store]:
+    """Of one rank's stores."""
+    stores = {}
+    for encoding, sides in Counter(each for pair in plan.kv_format.layers for each in pair).items():
+        page, count = page_of(plan, encoding), sides * (plan.blocks + 1)
+        codes = jax.ShapeDtypeStruct((count, *page.codes), np.int32)
+        tiles = round_up(count * page.scales[0], 8)  # or XLA copies them to scatter into them
+        scales = jax.ShapeDtypeStruct((tiles, *page.scales[1:]), np.int32)
+        stores[encoding.value] = Store(codes, scales if encoding.scaled else None)
+    return stores
+
+
+def first_pages(plan: Plan) -> np.ndarray:
+    """[layer, side]: where its pages start in the store of its encoding."""
+    sides = [each for pair in plan.kv_format.layers for each in pair]
+    places = [sides[:index].count(each) for index, each in enumerate(sides)]
+    return np.array(places, np.int32).reshape(-1, 2) * (plan.blocks + 1)
+
+
+def static_scales(plan: Plan) -> np.ndarray:
+    """[layer, side, head], with a head once for each rank that holds it."""
+    heads = range(plan.config.kv_heads)
+    scales = np.array([plan.scales(i, heads) for i in range(plan.config.layers)], np.float32)
+    return scales.repeat(max(plan.tensor_parallel // len(heads), 1), axis=2)
+
+
+def report(plan: Plan, stores: dict[str, Store]) -> CacheReport:
+    """For one rank. The few rows that round an array of scales up are left out."""
+    pages = size = 0
+    for name, (codes, scales) in stores.items():
+        pages += len(codes)
+        size += codes.nbytes
+        if scales is not None:
+            tiles = len(codes) * page_of(plan, Encoding(name)).scales[0]
+            size += scales.nbytes // len(scales) * tiles
+    return CacheReport(plan.kv_format, pages // (2 * plan.config.layers), size // plan.ranks)
+
+
+def write(cache: LayerCache, blocks: Array, offsets: Array, k: Array, v: Array) -> LayerCache:
     """Stores float32 keys and values, each [token, head, channel]. Conversion saturates."""
-    (codes, scales), (tokens, _, size) = cache, k.shape
-    x = jnp.stack([k, v], axis=2).reshape(tokens, -1, size)
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, layout.head_lanes(size) // 2 - size)))
-    dtype = NUMPY_TYPES[cache.encoding]
-    if scales is None:
-        limit = float(jnp.finfo(dtype).max)
-    else:
-        limit = 127
-        scale = jnp.abs(x).max(axis=-1) / limit
-        x = jnp.rint(x / jnp.where(scale > 0, scale, 1)[..., None])
-        part, lane = divmod(offsets[:, None], LANES)
-        vectors = part * x.shape[1] + jnp.arange(x.shape[1])
-        scales = scales.at[pages[:, None], vectors, lane].set(scale)
-    rows = x.clip(-limit, limit).astype(dtype).reshape(tokens, -1)
-    rows = lax.bitcast_convert_type(rows, codes.dtype)
-    return Cache(codes.at[pages, *divmod(offsets, _ROWS)].set(rows), scales)
+    stores = dict(cache.stores)
+    for page in dict.fromkeys(cache.pages):
+        sides = [side for side, each in enumerate(cache.pages) if each == page]
+        x = jnp.concatenate([(k, v)[side] / cache.static[side, :, None] for side in sides])
+        pages = jnp.concatenate([cache.first_pages[side] + blocks for side in sides])
+        name = page.encoding.value
+        stores[name] = _write(stores[name], page, pages, jnp.tile(offsets, len(sides)), x)
+    return cache._replace(stores=stores)
 
 
-def decode(codes: Array, dtype: np.dtype) -> Array:
-    """The numbers that codes stand for, before any scale. It can run inside a kernel."""
-    if codes.dtype != STORED_TYPES[Encoding.FLOAT16]:
-        return codes.astype(dtype)
-    bits = codes.astype(jnp.int32)
-    size = bits & 0x7FFF
-    normal = lax.bitcast_convert_type((size << 13) + (112 << 23), jnp.float32)
-    x = jnp.where(size < 0x400, size.astype(jnp.float32) * 2.0**-24, normal)
-    x = jnp.where(size < 0x7C00, x, jnp.nan)  # infinity is never written
-    return jnp.where(bits == size, x, -x).astype(dtype)
+def _write(store: Store, page: Page, pages: Array, offsets: Array, x: Array) -> Store:
+    codes, scales = encode(page.encoding, x)
+    return Store(
+        _write_codes(store.codes, page, pages, offsets, codes),
+        None if scales is None else _write_scales(store.scales, page, pages, offsets, scales),
+    )
+
+
+def _write_codes(array: Array, page: Page, pages: Array, offsets: Array, codes: Array) -> Array:
+    (height, lanes), bits = page.codes, page.encoding.bits
+    half, token = divmod(offsets[:, None], page.tokens // page.fold)
+    row, shift = token // page.packed, token % page.packed * bits
+    codes = jnp.pad(codes, ((0, 0), (0, 0), (0, page.width - page.head_size)))
+    words = jnp.tile(codes, page.fold).reshape(-1, lanes) << shift
+    own = jnp.arange(lanes) // page.width % page.fold == half
+    mask = jnp.where(own, np.uint32(2**bits - 1).view(np.int32) << shift, 0)
+    if height % 8 == 0:
+        return _replace_bits(array, (pages, row[:, 0]), words, mask)
+    # XLA would copy the array to scatter into single rows of such low pages.
+    mask = jnp.where((jnp.arange(height) == row)[..., None], mask[:, None], 0)
+    return _replace_bits(array, pages, words[:, None], mask)
+
+
+def _write_scales(array: Array, page: Page, pages: Array, offsets: Array, scales: Array) -> Array:
+    (tiles, height, _), parts = page.scales, page.tokens // page.part
+    shape, (part, token) = (len(pages), tiles // parts, height, LANES), divmod(offsets, page.part)
+    scales = scales.reshape(len(pages), -1)
+    room = 2 * math.prod(shape[1:]) // page.part
+    scales = jnp.pad(scales, ((0, 0), (0, room - scales.shape[1])))
+    words = (scales[:, ::2] | scales[:, 1::2] << 16).repeat(page.part, axis=1).reshape(shape)
+    mask = jnp.where(jnp.arange(LANES) % page.part == token[:, None, None, None], -1, 0)
+    places = ((pages * parts + part) * shape[1])[:, None] + jnp.arange(shape[1])
+    return _replace_bits(array, places, words, mask)
+
+
+def _replace_bits(array: Array, places: Any, words: Array, mask: Array) -> Array:
+    """Tokens share rows and even words, so each adds the change in its own bits."""
+    return array.at[places].add((words & mask) - (array[places] & mask))

@@ -1,78 +1,113 @@
 """Holds a model on the mesh, and gives each batch to the program of its bucket."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from octavo.backends.tpu import packing, weights
+from octavo.backends.tpu import cache, layout, packing, weights
+from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.sampling import Turn
 from octavo.backends.tpu.step import Programs, State
 from octavo.console import progress
-from octavo.spec.batch import Batch, CacheReport, Picked
-from octavo.spec.formats import KVFormat
+from octavo.spec.batch import INSPECTED_TOKENS, Batch, CacheReport, Inspection, Picked
 from octavo.spec.model import ReadWeight, Weight
 from octavo.spec.plan import Plan
 
 
 class TpuBackend:
+    overlaps = False
+
     def __init__(self, plan: Plan, devices: list[Any]) -> None:
         self.description = f"{len(devices)} x {plan.device.name}"
         self.description += ", interpreted on the CPU" * plan.interpret
-        self._plan = plan
-        self._programs = programs = Programs(plan, devices)
-        self._step = functools.cache(programs.compile_step)
-        self._head = functools.cache(programs.compile_head)
+        self._devices = devices
+        self._planned = self._programs = programs = Programs(plan, devices)
         self._blanks: dict[int, Turn] = {
             rows: jax.device_put(
                 packing.blank_turn(rows, plan.config.vocab_size), programs.everywhere
             )
             for rows in {bucket.picks for bucket in programs.buckets}
         }
-        self.state: State = weights.zeros(programs.state)
+        self.state = State({}, None)
 
     def compile_all(self) -> None:
-        """Nothing is compiled after this. The largest step, the likeliest to fail, goes first."""
-        buckets = self._programs.buckets
-        with progress(f"Compiling {len(buckets)} steps", len(buckets) + 1) as advance:
-            for bucket in reversed(buckets):
-                self._step(bucket)
+        """No step is compiled after this. The largest, the likeliest to fail, goes first."""
+        programs, count = self._programs, len(self._programs.buckets)
+        with progress(f"Compiling {count} steps", count + 1) as advance:
+            for bucket in reversed(programs.buckets):
+                programs.step(bucket)
                 advance(1)
-            self._head()
+            programs.head()
             advance(1)
+        programs.complete = True
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
-        self._parameters = weights.load(self._plan, self._programs.mesh, table, read)
+        self._parameters = weights.load(self._planned.plan, self._planned.mesh, table, read)
+
+    def measure(self) -> None:
+        return None
+
+    def allocate(self, plan: Plan) -> None:
+        """Scales are an input of the programs. Another format or size needs other programs."""
+        for each in jax.tree.leaves(self.state):
+            each.delete()  # the device has no room for both
+        for programs in (self._planned, self._programs):
+            if (programs.plan.kv_format, programs.plan.blocks) == (plan.kv_format, plan.blocks):
+                break
+        else:
+            tiles = layout.tiles(
+                plan.config.shard(plan.ranks), plan.kv_format, plan.block_size, plan.device
+            )
+            programs = Programs(replace(plan, tiles=tiles), self._devices)
+        self._programs = programs
+        self._static = jax.device_put(cache.static_scales(plan), programs.static.sharding)
+        self.state = weights.zeros(programs.state)
 
     def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
-        plan, buckets, vocab = self._plan, self._programs.buckets, self._plan.config.vocab_size
-        if self.state.stream.is_deleted():  # an interrupt fell between a step and its result
-            self.state = weights.zeros(self._programs.state)
+        programs, plan = self._programs, self._programs.plan
+        if not plan.interpret and not programs.complete:
+            self.compile_all()  # in warm-up, if the cache is not the planned one
+        buckets, vocab = programs.buckets, plan.config.vocab_size
         tokens, requests = len(batch.tokens), len(batch.segments)
         bucket = next(b for b in buckets if b.tokens >= tokens and b.requests >= requests)
         first, *later = packing.split_turns(batch.picks, bucket.picks, buckets[-1].picks, vocab)
-        self.state, output = self._step(bucket)(
-            self._parameters,
-            self.state,
-            *packing.pack_tokens(plan, bucket, batch),
-            packing.pack_turn(first, self._blanks[bucket.picks], vocab),
-        )
+        turn = packing.pack_turn(first, self._blanks[bucket.picks], vocab)
+        [output] = self._run(programs.step(bucket), bucket, batch, turn)
         picked: list[Picked] = []
-        for turn in later:
+        for each in later:
             # Reading a turn frees its logits, so that one set is on the device at a time.
             picked += _read(first, *output)
             del output
-            first, packed = turn, packing.pack_turn(turn, self._blanks[buckets[-1].picks], vocab)
-            output = self._head()(self._parameters.outer, self.state.stream, packed)
+            first, turn = each, packing.pack_turn(each, self._blanks[buckets[-1].picks], vocab)
+            output = programs.head()(self._parameters.outer, self.state.stream, turn)
         return lambda: picked + _read(first, *output)
 
+    def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
+        """Its program is compiled on first use, which serving never makes."""
+        programs, config = self._programs, self._programs.plan.config
+        rows = np.zeros(INSPECTED_TOKENS, np.int32)
+        rows[: len(batch.picks)] = [pick.row for pick in batch.picks]
+        logits, insides = self._run(programs.inspection(), programs.inspected, batch, rows)
+        logits = np.asarray(logits)[: len(batch.picks)]
+        if not heads:
+            return Inspection(logits, [])
+        shape = (config.layers, INSPECTED_TOKENS, -1, config.head_size)
+        q, k, v = (np.asarray(each).reshape(shape)[:, : len(batch.tokens)] for each in insides)
+        copies = k.shape[2] // config.kv_heads  # ranks may outnumber the KV heads
+        return Inspection(logits, [*np.concatenate([q, k[:, :, ::copies], v[:, :, ::copies]], 2)])
+
+    def _run(self, program: Any, bucket: Bucket, batch: Batch, picks: Any) -> list[Any]:
+        if self.state.stream.is_deleted():  # an interrupt fell between a step and its result
+            self.state = weights.zeros(self._programs.state)
+        tokens = packing.pack_tokens(self._programs.plan, bucket, batch)
+        self.state, *outputs = program(self._parameters, self._static, self.state, *tokens, picks)
+        return outputs
+
     def cache_report(self) -> CacheReport:
-        cache, layers = self.state.cache, self._plan.config.layers
-        size = sum(each.addressable_shards[0].data.nbytes for each in jax.tree.leaves(cache))
-        return CacheReport(
-            KVFormat.uniform(cache.encoding, layers), len(cache.codes) // layers, size
-        )
+        return cache.report(self._programs.plan, self.state.cache)
 
 
 def _read(turn: list[packing.Edited], results: Any, logits: jax.Array) -> list[Picked]:

@@ -21,7 +21,7 @@ def measure_steps(plan: Plan, devices: list[Any]) -> list[Compiled]:
         for bucket in buckets:
             name = f"step of {bucket.tokens} tokens, {bucket.requests} requests"
             try:
-                found.append(measure(name, programs.compile_step(bucket)))
+                found.append(measure(name, programs.step(bucket)))
             except JaxRuntimeError as error:
                 raise OctavoError(
                     f"the compiler for {plan.device.name} refused the {name}: {first_line(error)}. "

@@ -1,18 +1,17 @@
-"""Sizes on a TPU: of the cache, of the kernel's tiles, and of the steps that are compiled.
+"""Sizes on a TPU: of the cache, of the kernel's tiles, and of the steps that are compiled."""
 
-A token's row in the cache holds each head's key and then its value. The two fill whole registers
-between them, so a head of 64 values is not padded to 128 lanes, whatever the number of heads.
-"""
-
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from octavo.backends import sizes
 from octavo.backends.sizes import round_up
+from octavo.spec.batch import INSPECTED_TOKENS
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import KIB, MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
+from octavo.spec.model import Weight, WeightFormat
 from octavo.spec.plan import Plan, Tiles, format_bytes
 
 LANES = 128
@@ -22,8 +21,6 @@ _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation 
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
 _MOST_HEADS = 16
 _MOST_PICKS = 256
-
-weights_bytes = sizes.plain_weights_bytes
 
 
 class Bucket(NamedTuple):
@@ -83,35 +80,73 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     return page
 
 
-def head_lanes(head_size: int) -> int:
-    """What a head's key and value take of a row. Each starts its half."""
-    return round_up(2 * head_size, LANES)
+class Page(NamedTuple):
+    """The keys, or the values, of one block of one layer. All is in 32-bit words.
+
+    A word of codes holds one channel of consecutive tokens, as the chip packs narrow types. A word
+    of scales holds one token's for two consecutive groups of channels. The shapes are among the
+    few that XLA neither pads nor copies whole to scatter into them.
+    """
+
+    encoding: Encoding
+    tokens: int
+    heads: int
+    head_size: int
+
+    @property
+    def width(self) -> int:
+        return head_width(self.head_size)
+
+    @property
+    def fold(self) -> int:
+        """Where a head would end within a register, the page's second half lies beside it."""
+        return 2 if self.width % LANES else 1
+
+    @property
+    def packed(self) -> int:
+        """The tokens in a word."""
+        return 32 // self.encoding.bits
+
+    @property
+    def groups(self) -> int:
+        return self.encoding.groups(self.head_size)
+
+    @property
+    def rows(self) -> int:
+        return self.tokens // self.packed // self.fold
+
+    @property
+    def codes(self) -> tuple[int, int]:
+        """[row, head * fold * width]"""
+        return max(self.rows, 2), self.heads * self.fold * self.width
+
+    @property
+    def part(self) -> int:
+        """The tokens whose scales lie together, in the order [pair of groups, token]."""
+        return min(self.tokens, LANES)
+
+    @property
+    def scales(self) -> tuple[int, int, int]:
+        """[tile, row, lane], with the same number of tiles for each part."""
+        rows = -(-round_up(self.heads * self.groups, 2) // 2 * self.part // LANES)
+        height = math.gcd(rows, 8)
+        return self.tokens // self.part * rows // height, height, LANES
 
 
-def operand_lanes(head_size: int) -> int:
-    """The whole registers that cover a key from the head's start, or a value from its end."""
-    return round_up(head_lanes(head_size) // 2, LANES)
-
-
-def scale_rows(kv_heads: int, block_size: int) -> int:
-    """Of one page, padded as XLA would. A row has the scales of 128 keys or values of one head:
-    with longer rows, XLA would copy them all to scatter into them."""
-    rows = 2 * kv_heads * -(-block_size // LANES)
-    return min(_power_of_two(rows), round_up(rows, 8))
+def head_width(head_size: int) -> int:
+    return round_up(head_size, LANES // 2)
 
 
 def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
-    codes = block_size * config.kv_heads * head_lanes(config.head_size) // 2
-    scales = 2 * LANES * scale_rows(config.kv_heads, block_size)
-    return sum(codes * each.bits // 8 + scales * each.scaled for each in format)
+    pages = (Page(each, block_size, config.kv_heads, config.head_size) for each in format)
+    return 4 * sum(math.prod(page.codes) + math.prod(page.scales) for page in pages)
 
 
 def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> Tiles:
     """The largest that fit vector memory. The length of the context plays no part."""
-    encoding = max((each for layer in format.layers for each in layer), key=lambda e: e.bits)
     limit = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM)
     for each in _candidates(config, block_size, limit):
-        if (needed := vmem_bytes(config, encoding, block_size, each, device)) <= limit:
+        if (needed := vmem_bytes(config, format, block_size, each, device)) <= limit:
             return each
     mend = "Pass --device reference"
     if block_size > LANES:
@@ -132,29 +167,68 @@ def _candidates(config: ModelConfig, block_size: int, limit: int) -> Iterator[Ti
 
 
 def vmem_bytes(
-    config: ModelConfig, encoding: Encoding, block_size: int, tiles: Tiles, device: Device
+    config: ModelConfig, format: KVFormat, block_size: int, tiles: Tiles, device: Device
 ) -> int:
-    """A bound on what the kernel takes: its buffers, and the values that spill from registers."""
+    """A bound on what any layer's kernel takes: buffers, and values that spill from registers."""
     rows, keys = tiles.queries * config.heads // config.kv_heads, tiles.pages * block_size
-    lanes = operand_lanes(config.head_size)
-    pages = 2 * keys * tiles.heads * head_lanes(config.head_size) * encoding.bits // 8
-    scales = 8 * tiles.pages * LANES * round_up(scale_rows(config.kv_heads, block_size), 8)
+    lanes = round_up(config.head_size, LANES)
+
+    def buffers(encoding: Encoding) -> int:
+        page = Page(encoding, block_size, config.kv_heads, config.head_size)
+        height, row = page._replace(heads=tiles.heads).codes
+        return 8 * tiles.pages * (round_up(height, 8) * row + page.scales[0] * 8 * LANES)
+
+    pages = max(buffers(k) + buffers(v) for k, v in set(format.layers))
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
     # For these two, the compiler spills far more of a float32 product over wide heads.
     scores = 32 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
     spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
-    return pages + scales * encoding.scaled + state + spills
+    return pages + state + spills
+
+
+class Groups(NamedTuple):
+    """How a row of a quantized matrix lies in bytes. Zeros pad a short last group."""
+
+    number: int
+    size: int
+    planes: int  # 2 if the high halves of a group's bytes hold the second half of its codes
+
+    @classmethod
+    def of(cls, format: WeightFormat, columns: int) -> "Groups":
+        return cls(format.groups(columns), min(format.group, columns), 8 // format.codes.bits)
+
+    @property
+    def axis(self) -> int:
+        """Of the groups. With the longer axis second, XLA multiplies with no copy of the codes."""
+        return int(self.number * self.planes > self.size)
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        depth = -(-self.size // self.planes)
+        return (depth, self.number) if self.axis else (self.number, depth)
+
+
+def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
+    size = sizes.plain_weights_bytes(table, dtype)
+    for weight in table:
+        if weight.format and weight.columns:
+            groups = Groups.of(weight.format, weight.columns)
+            size += weight.rows * (math.prod(groups.sides) - -(-weight.columns // groups.planes))
+    return size
 
 
 def working_bytes(
     config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
 ) -> int:
     """A bound on a step's arrays, which are float32 between products."""
-    heads = config.heads * operand_lanes(config.head_size)
+    heads = config.heads * round_up(config.head_size, LANES)
     layer = 4 * config.hidden_size + 2 * config.qkv_size + 2 * heads + 3 * config.mlp_size
-    logits = min(seqs, _MOST_PICKS) * config.vocab_size
-    return 4 * (_most_tokens(tokens) * layer + 5 * logits)
+    step = _most_tokens(tokens) * layer + 5 * min(seqs, _MOST_PICKS) * config.vocab_size
+    inspection = INSPECTED_TOKENS * (
+        layer + config.layers * config.qkv_size + 2 * config.vocab_size
+    )
+    return 4 * max(step, inspection)
 
 
 def resident_bytes(size: int) -> int:

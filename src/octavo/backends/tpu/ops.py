@@ -10,8 +10,10 @@ from jax import Array, lax
 
 from octavo.backends.tpu import attention
 from octavo.backends.tpu.attention import Segments
-from octavo.backends.tpu.cache import Cache, write
+from octavo.backends.tpu.cache import LayerCache, write
+from octavo.backends.tpu.matrices import count_rows, look_up, multiply
 from octavo.spec.config import Activation
+from octavo.spec.model import Tensor
 from octavo.spec.plan import Plan
 
 RANKS = "ranks"  # the mesh's axis
@@ -32,11 +34,6 @@ class Rows(NamedTuple):
     blocks: Array  # that its key and value go to
 
 
-class LayerCache(NamedTuple):
-    whole: Cache
-    first_page: Array
-
-
 class Products:
     """The operations that need to know nothing of the step."""
 
@@ -49,12 +46,8 @@ class Products:
         x = x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self._plan.config.norm_epsilon)
         return x * gain if bias is None else x * gain + bias
 
-    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        native = weight.dtype == jnp.bfloat16
-        dtype = weight.dtype if native else jnp.float32
-        precision = lax.Precision.DEFAULT if native else lax.Precision.HIGHEST
-        axes = (((1,), (1,)), ((), ()))
-        y = lax.dot_general(x.astype(dtype), weight.astype(dtype), axes, precision, jnp.float32)
+    def linear(self, x: Array, weight: Tensor, bias: Array | None = None) -> Array:
+        y = multiply(x, weight, self._plan.dtype)
         return y if bias is None else y + bias
 
 
@@ -66,7 +59,7 @@ class Head(Products):
     def select(self, x: Array) -> Array:
         return x[self._picked]
 
-    def logits(self, x: Array, weight: Array) -> Array:
+    def logits(self, x: Array, weight: Tensor) -> Array:
         logits = lax.all_gather(self.linear(x, weight), RANKS, axis=1, tiled=True)
         return logits[:, : self._plan.config.vocab_size]
 
@@ -77,15 +70,17 @@ class Body(Products):
         self._config = config = plan.config.shard(plan.tensor_parallel)
         self._rows = rows
         self._segments = segments
+        self.heads: list[Array] = []  # the last Q, K and V
         if rotary := config.rotary:
             angles = rows.positions[:, None, None] * jnp.array(rotary.frequencies, jnp.float32)
             self._cos, self._sin = jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
-    def embed(self, tokens: Array, positions: Array | None = None) -> Array:
-        ids = self._rows.tokens - lax.axis_index(RANKS) * len(tokens)
-        here = (ids >= 0) & (ids < len(tokens))
-        x = lax.psum(jnp.where(here[:, None], tokens[ids].astype(jnp.float32), 0), RANKS)
-        return x if positions is None else x + positions[self._rows.positions].astype(x.dtype)
+    def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Array:
+        width, count = self._config.hidden_size, count_rows(tokens)
+        ids = self._rows.tokens - lax.axis_index(RANKS) * count
+        own = ids.clip(0, count - 1)
+        x = lax.psum(jnp.where((own == ids)[:, None], look_up(tokens, own, width), 0), RANKS)
+        return x if positions is None else x + look_up(positions, self._rows.positions, width)
 
     def attend(
         self,
@@ -96,17 +91,18 @@ class Body(Products):
         q_gain: Array | None = None,
         k_gain: Array | None = None,
     ) -> tuple[Array, LayerCache]:
-        plan, config, rows, (whole, first_page) = self._plan, self._config, self._rows, cache
+        plan, config, rows = self._plan, self._config, self._rows
         # Or XLA folds the reshape into the product, and copies the layer's weights to do so.
         heads = lax.optimization_barrier(qkv).reshape(len(qkv), -1, config.head_size)
         q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
         q, k = self._turn(q, q_gain), self._turn(k, k_gain)
-        whole = write(whole, first_page + rows.blocks, rows.positions % plan.block_size, k, v)
-        out = attention.attend(plan, q, whole, self._segments, first_page, scale, window)
-        return out.reshape(len(qkv), -1), LayerCache(whole, first_page)
+        self.heads = [q, k, v]
+        cache = write(cache, rows.blocks, rows.positions % plan.block_size, k, v)
+        out = attention.attend(plan, q, cache, self._segments, scale, window)
+        return out.reshape(len(qkv), -1), cache
 
     def expand(
-        self, x: Array, weight: Array, bias: Array | None, activation: Activation, gated: bool
+        self, x: Array, weight: Tensor, bias: Array | None, activation: Activation, gated: bool
     ) -> Array:
         wide = self.linear(x, weight, bias)
         if not gated:
@@ -114,7 +110,7 @@ class Body(Products):
         gate, up = jnp.split(wide, 2, axis=1)
         return _ACTIVATIONS[activation](gate) * up
 
-    def project(self, x: Array, weight: Array, bias: Array | None, residual: Array) -> Array:
+    def project(self, x: Array, weight: Tensor, bias: Array | None, residual: Array) -> Array:
         y = residual + lax.psum(self.linear(x, weight), RANKS)
         return y if bias is None else y + bias
 

@@ -1,43 +1,72 @@
-"""The weights on the mesh. Those of the layers are stacked, so that one loop runs them all."""
+"""The weights on the mesh. Those of the layers are stacked, so that one loop runs them all.
+
+The ranks' shares lie end to end along the first axis of each array, however a weight is split.
+"""
 
 import functools
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.shards import ShardReader
+from octavo.backends.tpu import matrices
 from octavo.backends.tpu.ops import RANKS
-from octavo.spec.config import ModelConfig
-from octavo.spec.model import ReadWeight, Split, Weight
+from octavo.spec.model import Quantized, ReadWeight, Weight
 from octavo.spec.plan import Plan
+from octavo.spec.rank import Rank
 
 
 class Parameters(NamedTuple):
     outer: dict[str, Any]
-    layers: dict[str, Any]
+    layers: dict[str, Any]  # by `stack_of`
+
+
+def stack_of(weight: Weight) -> str:
+    """Layers may keep a weight in different formats, each of which has a stack."""
+    return f"{weight.name} {weight.format}"
 
 
 def shapes(plan: Plan, mesh: Mesh) -> Parameters:
-    """The ranks' shares lie side by side along the axis that is split."""
-    config = plan.config.shard(mesh.size)
+    table = models.weight_table(plan.config.shard(mesh.size))
+    depths = Counter(stack_of(weight) for weight in table if weight.layer is not None)
     found = Parameters({}, {})
-    for weight in models.family_of(config).weights(config):
-        shape = [weight.rows, weight.columns] if weight.columns else [weight.rows]
-        axes: list[str | None] = [None] * len(shape)
-        if weight.split:
-            axis = int(weight.split is Split.COLUMNS)
-            shape[axis], axes[axis] = shape[axis] * mesh.size, RANKS
-        if weight.layer is not None:
-            shape, axes = [config.layers, *shape], [None, *axes]
-        dtype = NUMPY_TYPES[plan.dtype] if weight.columns else np.float32
-        sharding = NamedSharding(mesh, PartitionSpec(*axes))
-        group = found.outer if weight.layer is None else found.layers
-        group[weight.name] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    for weight in table:
+        if weight.layer is None:
+            found.outer[weight.name] = spread(_share_shape(plan, weight), mesh, 0)
+        elif (name := stack_of(weight)) not in found.layers:
+            stack = jax.tree.map(
+                lambda x, depth=depths[name]: x.update(shape=(depth, *x.shape)),
+                _share_shape(plan, weight),
+            )
+            found.layers[name] = spread(stack, mesh, 0)
     return found
+
+
+def _share_shape(plan: Plan, weight: Weight) -> Any:
+    if weight.columns is None:
+        return jax.ShapeDtypeStruct((weight.rows,), np.float32)
+    if weight.format is None:
+        return jax.ShapeDtypeStruct((weight.rows, weight.columns), NUMPY_TYPES[plan.dtype])
+    return matrices.packed_shapes(weight.format, weight.rows, weight.columns)
+
+
+def spread(shares: Any, mesh: Mesh, axis: int) -> Any:
+    """The shapes of arrays of which each rank has such a share."""
+    sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, RANKS))
+
+    def whole(share: Any) -> Any:
+        shape = [size * mesh.size if i == axis else size for i, size in enumerate(share.shape)]
+        return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding)
+
+    return jax.tree.map(whole, shares)
 
 
 def zeros(shapes: Any) -> Any:
@@ -49,42 +78,50 @@ def zeros(shapes: Any) -> Any:
 
 
 def load(plan: Plan, mesh: Mesh, table: list[Weight], read: ReadWeight) -> Parameters:
-    wanted = shapes(plan, mesh)
+    wanted, depths = shapes(plan, mesh), Counter[str]()
     loaded = Parameters({}, zeros(wanted.layers))
-    for weight in table:
-        name = weight.name
-        shape = (wanted.outer if weight.layer is None else wanted.layers)[name]
-        array = np.asarray(read(weight, 0, weight.rows), shape.dtype)
-        array = _arrange(array, weight, plan.config, mesh.size)
+    for weight, shares in _shares(plan, table, read):
+        name = weight.name if weight.layer is None else stack_of(weight)
         if weight.layer is None:
-            loaded.outer[name] = jax.device_put(array, shape.sharding)
-        else:
-            layer = jax.device_put(array[None], shape.sharding)
-            stack = _insert(loaded.layers[name], layer, weight.layer)
-            loaded.layers[name] = stack.block_until_ready()  # or copies could pile up
+            loaded.outer[name] = jax.tree.map(_join, wanted.outer[name], *shares)
+            continue
+        layer = jax.tree.map(_join, wanted.layers[name], *jax.tree.map(lambda x: x[None], shares))
+        stack = _insert(loaded.layers[name], layer, depths[name], mesh)
+        loaded.layers[name] = jax.block_until_ready(stack)  # or copies could pile up
+        depths[name] += 1
     return loaded
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _insert(stack: jax.Array, layer: jax.Array, index: int) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(stack, layer, index, axis=0)
+def _shares(
+    plan: Plan, table: list[Weight], read: ReadWeight
+) -> Iterator[tuple[Weight, list[Any]]]:
+    """Each weight is read once, and cut for each rank."""
+
+    def held(weight: Weight, start: int, stop: int) -> Any:
+        if not isinstance(whole, Quantized):
+            return whole[start:stop]
+        return jax.tree.map(lambda x: x[start:stop] if x.ndim == 2 else x, whole)
+
+    ranks = [Rank.of(plan, index) for index in range(plan.ranks)]
+    readers = [ShardReader(held, plan.config, rank) for rank in ranks] if ranks[1:] else [held]
+    for weight, share in zip(table, models.weight_table(ranks[0].config), strict=True):
+        whole = read(weight, 0, weight.rows)
+        parts = [reader(share, 0, share.rows) for reader in readers]
+        yield share, [matrices.pack(x, share.format) if share.format else x for x in parts]
 
 
-def _arrange(array: np.ndarray, weight: Weight, config: ModelConfig, ranks: int) -> np.ndarray:
-    """Puts each rank's share in one piece. Zeros make uneven shares equal."""
-    if weight.split is None or ranks == 1:
-        return array
-    axis = int(weight.split is Split.COLUMNS)
-    if weight.split is Split.HEADS:
-        heads = array.reshape(-1, config.head_size, *array.shape[1:])
-        q, k, v = np.split(heads, [config.heads, config.heads + config.kv_heads])
-        copies = max(ranks // config.kv_heads, 1)
-        parts = [q, k.repeat(copies, axis=0), v.repeat(copies, axis=0)]
-        parts = [part.reshape(-1, *array.shape[1:]) for part in parts]
-    else:
-        parts = np.split(array, 2) if weight.gated else [array]
-    shares = []
-    for part in parts:
-        padding = [(0, -size % ranks * (i == axis)) for i, size in enumerate(part.shape)]
-        shares.append(np.split(np.pad(part, padding), ranks, axis))
-    return np.concatenate([share[rank] for rank in range(ranks) for share in shares], axis)
+def _join(like: Any, *shares: np.ndarray) -> jax.Array:
+    return jax.device_put(np.concatenate(shares).astype(like.dtype, copy=False), like.sharding)
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _insert(stack: Any, layer: Any, index: int, mesh: Mesh) -> Any:
+    def insert(stack: Any, layer: Any, index: Any) -> Any:
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), stack, layer
+        )
+
+    own = PartitionSpec(RANKS)
+    return jax.shard_map(insert, mesh=mesh, in_specs=(own, own, PartitionSpec()), out_specs=own)(
+        stack, layer, index
+    )

@@ -1,0 +1,120 @@
+"""The back end alone, with quantized weights and mixed caches, against the reference back end."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from support import random_tokens
+from tpu.rig import case
+
+from octavo import models
+from octavo.backends.reference.backend import ReferenceBackend
+from octavo.backends.tpu import backend as tpu
+from octavo.checkpoint.tensors import open_weights
+from octavo.engine.start import prepare
+from octavo.spec.batch import NO_TOKEN, Batch, Draw, Pick, Segment
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat, LayerScales
+from octavo.spec.options import EngineOptions
+from octavo.spec.rank import Rank
+
+FLAGS = {
+    "device": "tpu-v6e",
+    "interpret": True,
+    "dtype": "float32",
+    "block_size": 16,
+    "num_gpu_blocks_override": 5,
+    "max_model_len": 64,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,
+}
+SEGMENTS = [Segment(0, 19, [4, 2]), Segment(0, 4, [1])]
+BATCH = Batch(random_tokens(23), SEGMENTS, [Pick(row, Draw()) for row in (0, 18, 20, 22)])
+
+
+def _load(model, spoil=None, **flags):
+    """A plan, and the TPU and reference back ends with their weights."""
+    source, plan = prepare(EngineOptions(str(model), **FLAGS | flags))
+    read = open_weights(source, plan.config, flags.get("load_format") == "dummy")
+    backends = [create(plan, Rank.whole(plan)) for create in (tpu.create, ReferenceBackend)]
+    for each in backends:
+        each.load(models.weight_table(plan.config), spoil(read) if spoil else read)
+    return plan, backends
+
+
+def _compare(plan, backends, tolerance=1e-4):
+    for each in backends:
+        each.allocate(plan)
+    got, wanted = (each.inspect(BATCH, heads=True) for each in backends)
+    for ours, theirs in zip([got.logits, *got.heads], [wanted.logits, *wanted.heads], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("ranks", [case(6, quick=False), case(2, quick=True)])
+def test_each_layer_has_its_own_formats_and_static_scales(random_model, ranks):
+    plan, backends = _load(random_model(num_hidden_layers=3), tensor_parallel_size=ranks)
+    backends[0].allocate(plan)
+    first = jax.tree.leaves(backends[0].state)
+    outer = LayerFormat(Encoding.E4M3, Encoding.INT4)
+    format = KVFormat((outer, LayerFormat(Encoding.FLOAT32, Encoding.E4M3), outer))
+    one = (1.0, 1.0)  # 0.002 makes values saturate
+    scales = LayerScales((0.002, 0.3), one), LayerScales(one, (3, 0.002)), LayerScales((7, 1), one)
+    _compare(replace(plan, kv_format=format, kv_scales=scales, blocks=4), backends)
+    assert all(each.is_deleted() for each in first)
+    assert backends[0].cache_report()[:2] == (format, 5)
+
+
+_GROUPED = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
+_FP8 = {
+    "quant_method": "fp8",
+    "weight_block_size": [32, 32],
+    "modules_to_not_convert": ["layers.0.mlp"],
+}
+
+
+def _dummy(quantization):
+    return {"load_format": "dummy", "hf_overrides": {"quantization_config": quantization}}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags", "ranks"),
+    [
+        case("llama", {}, {"quantization": "int4"}, 2, quick=True),
+        case("llama", _GROUPED, _dummy(_GPTQ | {"group_size": 8}), 2, quick=True),
+        case("llama", _GROUPED, _dummy(_GPTQ), 1, quick=False),
+        case("llama", _GROUPED, _dummy(_GPTQ | {"bits": 8, "group_size": -1}), 2, quick=False),
+        case("llama", _GROUPED, _dummy(_FP8), 2, quick=False),
+        case("qwen2", {"tie_word_embeddings": True}, {"quantization": "int8"}, 6, quick=False),
+        case("gpt2", {}, {"quantization": "int4"}, 1, quick=False),
+        case("gpt2", {}, {"quantization": "fp8"}, 3, quick=False),
+    ],
+)
+def test_quantized_weights_stay_so_and_match_the_reference(
+    random_model, family, settings, flags, ranks
+):
+    plan, backends = _load(random_model(family, **settings), tensor_parallel_size=ranks, **flags)
+    _compare(plan, backends)
+    shares = [each.addressable_shards[0].data for each in jax.tree.leaves(backends[0]._parameters)]
+    held = sum(each.nbytes for each in shares)
+    assert held == plan.weights_bytes
+
+
+@pytest.mark.exhaustive
+def test_logits_that_are_not_finite_give_no_token_to_their_sequence_alone(random_model):
+    def spoil(read):
+        def spoilt(weight, start, stop):
+            rows = np.array(read(weight, start, stop))
+            if weight.name == "tokens":
+                rows[BATCH.tokens[1]] = np.nan
+            return rows
+
+        return spoilt
+
+    plan, backends = _load(random_model(), spoil, kv_cache_dtype="k=int8,v=int4")
+    for each in backends:
+        each.allocate(plan)
+    got, wanted = ([pick.token for pick in each.submit(BATCH)()] for each in backends)
+    assert got[1] == NO_TOKEN
+    assert got[2:] == wanted[2:]
+    assert NO_TOKEN not in got[2:]
