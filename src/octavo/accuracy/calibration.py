@@ -1,8 +1,8 @@
 """Chooses each layer's formats for K and V: the most accurate within an average of bits.
 
 Errors in different layers add up in the KL, and each grows with the square of the error that it
-makes in its layer's attention. So one run for each side, in int4, finds how much the model minds
-that error, and the reference codecs tell how much of it each other format would make.
+makes in its layer's attention. So one run for each layer, in int4, finds how much the model minds
+that error, and the reference codecs tell how much of it each format would make on each side.
 """
 
 import math
@@ -30,7 +30,7 @@ _FOREIGN_HALF = 2e-5
 class Calibration(NamedTuple):
     profile: Profile
     kl: float  # of the profile, on the text that it was made from
-    sensitivity: list[tuple[float, float]]  # for each layer, the KL with K and with V in int4
+    sensitivity: list[tuple[float, float]]  # for each layer, the KL that int4 makes in K and in V
 
 
 def calibrate(subject: Subject, bits: float) -> Calibration:
@@ -47,37 +47,39 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
             f"scales. Pass {least:g} or more."
         )
 
-    def only(side: int, encoding: Encoding, rest: Encoding) -> KVFormat:
-        return _format([encoding if each == side else rest for each in range(sides)])
+    def only(layer: int, k: Encoding, v: Encoding) -> KVFormat:
+        plain = subject.unquantized.layers
+        return KVFormat((*plain[:layer], LayerFormat(k, v), *plain[layer + 1 :]))
 
     with (
         tempfile.TemporaryFile() as file,
         subject.loaded(options.quantization) as scorer,
-        progress("Calibrating", (sides + 2) * len(subject.positions)) as advance,
+        progress("Calibrating", (config.layers + 2) * len(subject.positions)) as advance,
     ):
 
         def measure(format: KVFormat) -> float:
             scorer.use(format)
-            return float(
-                np.nan_to_num(baseline.compare(scorer.rows(advance)).kl, nan=_RUINED).mean()
-            )
+            kl = baseline.compare(scorer.rows(advance)).kl
+            return float(np.nan_to_num(kl, nan=_RUINED).mean())
 
         scorer.use(subject.unquantized)
         layers, plan = scorer.watch(), scorer.plan
         baseline = Baseline(file, scorer.rows(advance))
-        measured = [measure(only(side, Encoding.INT4, subject.dtype)) for side in range(sides)]
-        costs = []
-        for side, kl in enumerate(measured):
-            alone = (
-                replace(plan, kv_format=only(side, each, Encoding.FLOAT32)) for each in choices
-            )
-            squares = np.array([layers[side // 2].damage(each).error ** 2 for each in alone])
-            costs.append(kl * squares / (squares[0] or 1) + tolls)
-        format = _format([choices[each] for each in cheapest(costs, sizes, budget)])
+        costs, sensitivity = [], []
+        for index, attention in enumerate(layers):
+            trials = [only(index, each, Encoding.FLOAT32) for each in choices]
+            trials += [only(index, Encoding.FLOAT32, each) for each in choices]
+            errors = [attention.damage(replace(plan, kv_format=each)).error for each in trials]
+            k, v = np.square(errors).reshape(2, -1)
+            gain = measure(only(index, Encoding.INT4, Encoding.INT4)) / (k[0] + v[0] or 1)
+            costs += [gain * k + tolls, gain * v + tolls]
+            sensitivity.append((gain * k[0], gain * v[0]))
+        chosen = [choices[each] for each in cheapest(costs, sizes, budget)]
+        format = KVFormat(tuple(map(LayerFormat, chosen[::2], chosen[1::2])))
         kl = measure(format)
     digest = weights_digest(options, config, subject.source)
     profile = Profile(options.model, shape_of(config), digest, format)
-    return Calibration(profile, kl, list(zip(measured[::2], measured[1::2], strict=True)))
+    return Calibration(profile, kl, sensitivity)
 
 
 def cheapest(costs: Sequence[Sequence[float]], sizes: Sequence[int], budget: int) -> list[int]:
@@ -96,7 +98,3 @@ def cheapest(costs: Sequence[Sequence[float]], sizes: Sequence[int], budget: int
         chosen.append(int(pick[room]))
         room -= extra[chosen[-1]]
     return chosen[::-1]
-
-
-def _format(sides: list[Encoding]) -> KVFormat:
-    return KVFormat(tuple(map(LayerFormat, sides[::2], sides[1::2])))

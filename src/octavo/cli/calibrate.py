@@ -13,7 +13,7 @@ from octavo.spec.flags import Flags, dashed, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.profile import profile_text
 
-_TOKENS = 2048
+_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def run(prog: str, argv: list[str]) -> None:
 def _table(found: Calibration) -> str:
     layers = found.profile.format.layers
     width = max(len(each.value) for layer in layers for each in layer) + 2
-    lines = [f"layer  {'K':{width}}{'V':{width}}KL with K, or V, alone in int4"]
-    for index, ((k, v), kls) in enumerate(zip(layers, found.sensitivity, strict=True)):
-        figures = "".join(f"{1e6 * each:12,.0f}" for each in kls)
+    lines = [f"layer  {'K':{width}}{'V':{width}}KL of int4 in K        in V"]
+    for index, ((k, v), (in_k, in_v)) in enumerate(zip(layers, found.sensitivity, strict=True)):
+        figures = f"{1e6 * in_k:15,.0f}{1e6 * in_v:12,.0f}"
         lines.append(f"{index:5}  {k.value:{width}}{v.value:{width}}{figures}")
     return "\n".join(lines)
