@@ -54,7 +54,7 @@ struct Job {
   }
 
   void finish(const AttentionTask& task, int query, Partial result) const {
-    const float inverse = cache.v.factors[task.head] / result.total();
+    const float inverse = cache.v.factor(task.head) / result.total();
     for (int i = 0; i < heads.size; i += kLanes)
       store(result.sums + i, load(result.sums + i) * inverse);
     if (cache.v.rotated()) hadamard(result.sums, heads.size);
@@ -184,7 +184,7 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
     if (cache.k.rotated()) hadamard(x, cache.head_size);
     for (int i = 0; i < width; i += kLanes)
       queries.put(queries.at(query, i),
-                  load(x + i) * (job.scale * kLog2E * cache.k.factors[task.head]));
+                  load(x + i) * (job.scale * kLog2E * cache.k.factor(task.head)));
     job.partial(merged, query).most() = -kInfinity;
   }
 

@@ -86,7 +86,7 @@ void put_codes(const float* x, int squares, int slot, char* to) {
 // Encodes one token's head vector into its leaf.
 template <bool Key>
 void put(const Side& side, int head, float* x, int size, int slot, char* leaf) {
-  divide(x, size, side.factors[head]);
+  divide(x, size, side.statics[head]);
   if (side.rotated()) hadamard(x, size);
   if (side.format.encoding == Encoding::kInt4) return put_int4<Key>(side, x, slot, leaf);
   if (side.groups) {

@@ -18,8 +18,9 @@ struct Side {
   Format format;
   int squares, groups;      // of a head; `groups` counts its scales
   int codes_at, scales_at;  // in a leaf
-  const float* factors;     // for each head, its static scale
+  const float* statics;     // for each head, its static scale
 
+  float factor(int head) const { return statics[head] * format.factor(); }
   bool rotated() const {
     return format.encoding == Encoding::kInt8 || format.encoding == Encoding::kInt4;
   }

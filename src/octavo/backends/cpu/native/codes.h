@@ -6,7 +6,7 @@
 //
 // Integer codes are words as [depth][output]. Each half of a word holds every other depth, from
 // its top bits down, so that a shift and a mask make a pair of 16-bit numbers. E4M3 codes are
-// bytes as [depth][output].
+// bytes as [depth][output], and their scales include kE4M3Factor.
 #pragma once
 
 #include "matrix.h"
@@ -26,11 +26,8 @@ struct Codes {
   }
 
   static INLINE Vec code(const char* squares, int depth, int column) {
-    if constexpr (kFloat) {
-      Vec x[1];
-      Square<E, false>::read(squares + depth * kPanel + column, 0, 0, x);
-      return x[0];
-    }
+    if constexpr (kFloat)
+      return from_e4m3(squares + depth * kPanel + column / kSide * kSide, column % kSide / kLanes);
     const Bits word = load<Bits>(squares + words_at(depth) + column * 4);
     return to_floats(Ints(word << (32 - kBits - shift(depth))) >> (32 - kBits));
   }

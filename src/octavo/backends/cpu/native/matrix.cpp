@@ -70,10 +70,10 @@ float quantized_unit(const Matrix& w, QuantizedRows row, int count, float* scale
   for (int run = 0; run < count / size; ++run) {
     Vec most{};
     for (int i = run * size; i < (run + 1) * size; i += kLanes) {
-      Vec code[1];
-      Square<C::kFloat ? Encoding::kE4M3 : Encoding::kInt8, false>::read(
-          reinterpret_cast<const char*>(row.codes + i), 0, 0, code);
-      const Vec value = (code[0] - float(row.zeros ? row.zeros[run] : 0)) * scales[run];
+      const auto* codes = reinterpret_cast<const char*>(row.codes);
+      const Vec code = C::kFloat ? from_e4m3(codes + i / kSide * kSide, i % kSide / kLanes)
+                                 : to_floats(widen(load<Chars>(codes + i)));
+      const Vec value = (code - float(row.zeros ? row.zeros[run] : 0)) * scales[run];
       store(x + i, value), most = max(most, abs(value));
     }
     if (max_of(most) == 0) scales[run] = 0;
@@ -102,7 +102,7 @@ void fill_quantized(const Matrix& w, Place place, QuantizedRows row) {
   const int size = w.run * kSide, column = place.column;
   each_slice(w, place.panel, [&](char* to, int, int count) {
     float scales[kMostSliceValues / kSide];
-    std::copy_n(row.scales, count / size, scales);
+    for (int run = 0; run < count / size; ++run) scales[run] = row.scales[run] * w.format.factor();
     const float unit = w.fixed ? quantized_unit<C>(w, row, count, scales) : 1;
     if (w.fixed) store(to + column * 4, unit);
     to += w.units_bytes();

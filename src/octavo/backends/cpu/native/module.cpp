@@ -187,7 +187,7 @@ void bind_buffers(nb::module_& m) {
             cache.data =
                 claim(memory, {block_size, heads, head_size}, [&] { return cache.block_bytes(); });
             cache.blocks = int(std::min<size_t>(memory.size() / cache.block_bytes(), INT32_MAX));
-            cache.k.factors = scales.data(), cache.v.factors = scales.data() + heads;
+            cache.k.statics = scales.data(), cache.v.statics = scales.data() + heads;
             new (self) Cache(cache);
           },
           memory, "dtype"_a, "k"_a, "v"_a, "block_size"_a, "heads"_a, "head_size"_a,

@@ -101,9 +101,15 @@ INLINE Vec swapped(Vec x) {
 
 #ifdef __SSE2__
 // Integer sums may be reordered, and the compiler then runs out of registers. This stops it.
-INLINE Bits pinned(Bits x) {
-  asm("" : "+v"(x));
-  return x;
+INLINE Bits add_in_order(Bits sum, Bits term) {
+#if defined(OCTAVO_EMULATE_AVX512)
+  sum += term;
+#elif defined(__AVX2__)
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));
+#else
+  asm("paddd %1, %0" : "+x"(sum) : "x"(term));
+#endif
+  return sum;
 }
 #endif
 
@@ -124,9 +130,10 @@ INLINE Shorts to_fixed(Vec x) { return Shorts(_mm512_cvtepi32_epi16(_mm512_cvtps
 INLINE Bits multiply_high(Bits a, Bits b) { return Bits(_mm512_mulhrs_epi16(__m512i(a), __m512i(b))); }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #ifdef __AVX512VNNI__
-  return Bits(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic makes GCC spill
+  return sum;
 #else
-  return pinned(sum + Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+  return add_in_order(sum, Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))));
 #endif
 }
 
@@ -146,7 +153,7 @@ INLINE Shorts to_fixed(Vec x) {
 }
 INLINE Bits multiply_high(Bits a, Bits b) { return Bits(_mm256_mulhrs_epi16(__m256i(a), __m256i(b))); }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
-  return pinned(sum + Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+  return add_in_order(sum, Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 
 #elif defined(OCTAVO_NEON)
@@ -182,7 +189,7 @@ INLINE Vec from_halves(Shorts x) {
 INLINE Shorts to_fixed(Vec x) { return __builtin_convertvector(Bits(x + kRounder), Shorts); }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #ifdef __SSE2__
-  return pinned(sum + Bits(_mm_madd_epi16(__m128i(a), __m128i(b))));
+  return add_in_order(sum, Bits(_mm_madd_epi16(__m128i(a), __m128i(b))));
 #else
   return sum + Bits((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16));
 #endif

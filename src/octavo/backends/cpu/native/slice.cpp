@@ -9,7 +9,7 @@ constexpr int kPackedRows = std::min(kRows, 4);
 
 // Adds integer sums, for the outputs from `column` on, to the slice's floats.
 template <int R, int V>
-INLINE void add_fixed(const Slice& slice, int column, const Vec (&sums)[R][V]) {
+INLINE void add_fixed(const Slice& slice, int column, const Bits (&sums)[R][V]) {
   const char* weights = slice.weights;
   const float* units = slice.units;
   float* out = slice.sums + column;
@@ -26,18 +26,25 @@ NOINLINE void multiply(const Slice& slice) {
   constexpr int C = std::min(tile_width(R), 2);
   constexpr bool kFixed = S::kEncoding == Encoding::kInt16;
   const char *ahead = slice.ahead, *weights = slice.weights + (kFixed ? kPanel * 4 : 0);
-  const int stride = ceil_div(C * S::kStepBytes * R, 2 * slice.all_rows);
+  const int stride = ceil_div(C * S::kStepBytes * R, C * slice.all_rows);
   for (int half = 0; half < 2; half += C) {
     const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
     const char* a = slice.operand;
     Tile<S, R, C> tile;
-    slice.resume && !kFixed ? tile.resume(slice.sums + half * kSide, kPanel) : tile.clear();
+    tile.clear();
+    if constexpr (!kFixed) {
+      if (slice.resume) tile.resume(slice.sums + half * kSide, kPanel);
+    }
     for (int square = 0; square < slice.depth; ++square, a += tile.kOperandBytes) {
       tile.template add<2>(a, squares, size_t(square) * 2 * S::kBytes, [&](int) {
-        for (int i = 0; R > 2 && i < 2; ++i, ahead += stride) __builtin_prefetch(ahead, 0, 2);
+        for (int i = 0; R > 2 && i < C; ++i, ahead += stride) __builtin_prefetch(ahead, 0, 2);
       });
     }
-    kFixed ? add_fixed(slice, half * kSide, tile.sums) : tile.save(slice.sums + half * kSide, kPanel);
+    if constexpr (kFixed) {
+      add_fixed(slice, half * kSide, tile.sums);
+    } else {
+      tile.save(slice.sums + half * kSide, kPanel);
+    }
   }
 }
 
@@ -48,7 +55,7 @@ NOINLINE void multiply_packed(const Slice& slice) {
   const int run = slice.matrix.run, header_bytes = slice.matrix.header_bytes();
   for (int column = 0; column < kPanel; column += V * kLanes) {
     const char *a = slice.operand, *from = slice.weights + kPanel * 4;
-    Vec sums[R][V] = {};
+    Bits sums[R][V] = {};
     for (int done = 0; done < slice.depth; done += run) {
       typename C::Fixed readers[V];
       UNROLL for (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);

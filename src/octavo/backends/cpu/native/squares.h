@@ -69,6 +69,21 @@ alignas(kLine) constexpr std::array<uint8_t, 256> kBfloat16Table = [] {
   return table;
 }();
 
+// E4M3's bits are moved into a float16, whose exponent has another bias. Callers make up for it.
+constexpr float kE4M3Factor = 256;
+
+// One vector of 16 codes, over kE4M3Factor.
+INLINE Vec from_e4m3(const char* codes, int part) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Both vectors at once, which the compiler shares between them.
+  const Halves both = Halves(_mm256_cvtepi8_epi16(load<__m128i>(codes))) << 7 & 0xbfff;
+  return from_halves(Shorts(part ? _mm256_extracti128_si256(__m256i(both), 1)
+                                 : _mm256_castsi256_si128(__m256i(both))));
+#else
+  return from_halves(to_shorts(load<Chars>(codes + part * kLanes)) * 128 & int16_t(~0x4000));
+#endif
+}
+
 // With `Paired`, a lane holds two 16-bit numbers of neighbouring depths; without, one float.
 template <Encoding E, bool Paired>
 struct Square {
@@ -79,6 +94,7 @@ struct Square {
   static constexpr int kStepBytes = kBytes / kSteps;
   using Code = std::conditional_t<kValueBytes == 4, uint32_t,
                                   std::conditional_t<kValueBytes == 2, uint16_t, uint8_t>>;
+  using Sum = std::conditional_t<E == Encoding::kInt16, Bits, Vec>;
   using Plain = Square<Paired ? Encoding::kBfloat16 : Encoding::kFloat32, Paired>;
 
   static constexpr int index(int depth, int column) {
@@ -119,7 +135,7 @@ struct Square {
     } else if constexpr (E == Encoding::kFloat16) {
       out[0] = from_halves(load<Shorts>(at));
     } else if constexpr (E == Encoding::kE4M3) {
-      out[0] = from_halves(to_shorts(load<Chars>(at)) * 128 & int16_t(~0x4000)) * 256;
+      out[0] = from_e4m3(square + step * kStepBytes, part);
     } else if constexpr (E == Encoding::kE5M2) {
       out[0] = from_halves(to_shorts(load<Chars>(at)) * 256);
     } else {
@@ -127,10 +143,15 @@ struct Square {
     }
   }
 
+  static INLINE Bits dot(Vec a, Vec b, Bits sum) { return add_pairs(Bits(a), Bits(b), sum); }
+
   static INLINE Vec dot(Vec a, Vec b, Vec sum) {
-    if constexpr (E == Encoding::kInt16) return Vec(add_pairs(Bits(a), Bits(b), Bits(sum)));
 #ifdef __AVX512BF16__
     if constexpr (Paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+    // In place and in order: with 16 registers, what the compiler prefers ends in spills.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 #endif
     return fma(a, b, sum);
   }
@@ -153,6 +174,12 @@ struct Format {
       if (paired) return f(Square<Last, true>{});
     }
     f(Square<Last, false>{});
+  }
+
+  // What the results of `Square::read` must be multiplied by.
+  float factor() const {
+    const bool e4m3 = encoding == Encoding::kE4M3 || encoding == Encoding::kScaledE4M3;
+    return e4m3 && !paired ? kE4M3Factor : 1;
   }
 
   Format plain() const { return {paired ? Encoding::kBfloat16 : Encoding::kFloat32, paired}; }

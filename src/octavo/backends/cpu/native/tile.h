@@ -74,10 +74,10 @@ template <class S, int R, int C>
 struct Tile {
   static constexpr int kVectors = C * kParts;
   static constexpr int kOperandBytes = kRows * S::kSteps * 4;
-  Vec sums[R][kVectors];
+  typename S::Sum sums[R][kVectors];
 
   INLINE void clear() {
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{};
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = typename S::Sum{};
   }
 
   INLINE void resume(const float* from, int stride) {
@@ -94,15 +94,30 @@ struct Tile {
   // `Pitch` apart. Calls fetch(bytes) as it reads so many, since prefetches in bursts stall.
   template <int Pitch = 1, class Fetch>
   INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
-    _Pragma("GCC unroll 2") for (int step = 0; step < S::kSteps; step += S::kBurst) {
-      fetch(C * S::kBurst * S::kStepBytes);
-      Vec right[kVectors][S::kBurst];
-      UNROLL for (int v = 0; v < kVectors; ++v)
-        S::read(b[v / kParts] + offset, step * Pitch, v % kParts, right[v]);
+    constexpr int kBytes = C * S::kBurst * S::kStepBytes;
+    constexpr int kUnrolled = kLanes == 8 ? 4 : 2;  // a step is short there, and a loop's cost shows
+    _Pragma("GCC unroll 1") for (int step = 0; step < S::kSteps; step += kUnrolled * S::kBurst) {
+      UNROLL for (int i = 0; i < kUnrolled; ++i) {
+        if (i * kBytes % kLine == 0) fetch(std::clamp(kLine, kBytes, kUnrolled * kBytes));
+        add_step<Pitch>(a, b, offset, step + i * S::kBurst);
+      }
+    }
+  }
+
+ private:
+  template <int Pitch>
+  INLINE void add_step(const char*& a, const char* const* b, size_t offset, ptrdiff_t step) {
+    // With few registers, one square's vectors are held at a time.
+    constexpr int kHeld = kAccumulators < 24 ? kParts : kVectors;
+    UNROLL for (int first = 0; first < kVectors; first += kHeld) {
+      Vec right[kHeld][S::kBurst];
+      UNROLL for (int v = first; v < first + kHeld; ++v)
+        S::read(b[v / kParts] + offset, step * Pitch, v % kParts, right[v - first]);
       UNROLL for (int i = 0; i < S::kBurst; ++i) UNROLL for (int r = 0; r < R; ++r) {
         Vec left = Vec(Bits{} + load<uint32_t>(a + (r * S::kSteps + step + i) * 4));
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = S::dot(left, right[v][i], sums[r][v]);
+        UNROLL for (int v = first; v < first + kHeld; ++v) sums[r][v] = S::dot(left, right[v - first][i], sums[r][v]);
       }
+      if constexpr (kHeld < kVectors) asm("" : "+r"(a));  // so that `left` is loaded again
     }
   }
 };
