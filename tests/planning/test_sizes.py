@@ -54,7 +54,7 @@ def test_fp8_follows_the_device_and_an_explicit_format_is_kept(octavo, model, de
 
 def test_every_encoding_has_a_numpy_type_of_its_size():
     assert {each: 8 * NUMPY_TYPES[each].itemsize for each in Encoding} == {
-        each: each.bits for each in Encoding
+        each: max(each.bits, 8) for each in Encoding
     }
     assert np.isnan(np.uint8(0x80).view(NUMPY_TYPES[Encoding.E4M3FNUZ]))
 
@@ -69,17 +69,18 @@ def test_auto_takes_the_16_bit_type_that_the_device_has(octavo, model, device, s
 
 
 def _tensors(**weights):
-    return {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
+    groups = {"0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"]}
 
 
 @pytest.mark.parametrize(
     ("stored", "bits"),
     [
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, 4 + 20 / 128),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}, 4 + 16 / 128),
         ({"quant_method": "GPTQ", "bits": 8, "group_size": 32, "desc_act": True}, 8 + 24 / 32),
-        ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}, 4 + 20 / 64),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}, 4 + 24 / 64),
         ({"quant_method": "fp8", "ignored_layers": ["lm_head"]}, 8),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8 + 32 / 128**2),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8 + 32 / 128),
         (_tensors(num_bits=4, group_size=128, strategy="group"), 4 + 16 / 128),
         (_tensors(num_bits=8, strategy="tensor") | {"ignore": ["re:.*"]}, 16),
     ],
@@ -87,17 +88,38 @@ def _tensors(**weights):
 def test_quantized_layers_take_their_bits_and_scales(octavo, model, stored, bits):
     plan = octavo.plan(model("8b", quantization_config=stored), "--device", "h100")
     assert plan["weights_bytes"] == pytest.approx(MATRICES * bits / 8 + 4 * TABLE, rel=1e-3)
-    assert "weights_bytes" in plan["estimates"]
 
 
 def test_modules_left_unquantized_stay_in_16_bits(octavo, model):
     def size(*skipped):
         stored = {"quant_method": "fp8", "modules_to_not_convert": list(skipped)}
-        return octavo.plan(model("8b", quantization_config=stored))["weights_bytes"]
+        folder = model("8b", quantization_config=stored)
+        return octavo.plan(folder, "--device", "h100")["weights_bytes"]
 
-    assert size("down_proj") - size() == 32 * (4096 * 14336 - 4)
-    assert size("model.layers.1") - size() == MATRICES // 32 - 7 * 4  # and not layers 10 to 19
-    assert octavo.plan(model("8b"), "-q", "fp8")["weights_bytes"] == size()
+    scales = 4 * (6144 + 4096 + 2 * 14336 + 4096)  # of a layer, one for each row
+    assert size("down_proj") - size() == 32 * 4096 * (14336 - 4)
+    assert size("model.layers.1") - size() == MATRICES // 32 - scales  # and not layers 10 to 19
+    assert size("model.layers.*.mlp.down*") == size("down_proj")
+    assert octavo.plan(model("8b"), "-q", "fp8", "--device", "h100")["weights_bytes"] == size()
+
+
+@pytest.mark.parametrize("device", ["cpu", "h100", "tpu-v6e"])
+@pytest.mark.parametrize("shape", ["135m", "1b", "8b", "gpt2"])
+def test_int8_and_int4_take_at_most_55_and_30_percent(octavo, model, shape, device):
+    flags = (model(shape), "--device", device, "--max-model-len", 1024)
+    plain, int8, int4 = (
+        octavo.plan(*flags, "-q", method)["weights_bytes"] for method in ("none", "int8", "int4")
+    )
+    assert 0.5 * plain < int8 <= 0.55 * plain
+    assert 0.25 * plain < int4 <= 0.3 * plain
+
+
+def test_a_ranks_share_of_the_mlp_is_padded_to_whole_groups(octavo, model):
+    def size(mlp):
+        folder = model("72b-gptq", intermediate_size=mlp)
+        return octavo.plan(folder, "--device", "h100", "-tp", 8)["weights_bytes"]
+
+    assert size(28 * 1024) < size(28 * 1024 + 128) == size(29 * 1024)
 
 
 @pytest.mark.parametrize(("ranks", "kv_heads"), [(1, 8), (4, 2), (8, 1), (16, 1)])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.resources import files
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -53,6 +54,14 @@ def test_no_value_is_further_than_a_step_from_its_code(rows, columns, power, see
     assert (np.abs(rounded(values, Encoding.INT8) - values) <= peak / 127 * 0.51).all()
     assert (np.abs(rounded(values, Encoding.INT4) - values) <= peak / 4).all()
     assert (np.abs(rounded(values, Encoding.E4M3) - values) <= abs(values) / 16 + peak / 4e5).all()
+
+
+def test_fp8_codes_are_those_of_ml_dtypes():
+    values = np.random.default_rng(0).normal(size=(300, 500)) * 2.0 ** np.arange(-18, 7).repeat(20)
+    values = values.clip(-448, 448).astype(np.float32)
+    values[:, :4] = 448, 17, 19, 17.000002  # a scale of 1, two ties, and what is just beyond one
+    rows = quantize(values, WeightFormat(Encoding.E4M3, 500, Encoding.FLOAT32))
+    assert rows.codes.tobytes() == values.astype(ml_dtypes.float8_e4m3fn).tobytes()
 
 
 def test_the_search_of_int4_beats_scaling_by_the_largest_value():

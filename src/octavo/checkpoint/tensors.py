@@ -1,4 +1,7 @@
-"""Reads the weights of a table, in the table's formats, from safetensors files or from thin air."""
+"""Reads the weights of a table, in the table's formats, from safetensors files or made up."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -91,7 +94,7 @@ class _Reader:
             if weight.format and weight.format.reordered:
                 self._check_orders(weight)
 
-    def __call__(self, weight: Weight, start: int, stop: int) -> np.ndarray | Quantized:
+    def __call__(self, weight: Weight, start: int, stop: int) -> Any:
         order = self._mlp_orders.get(weight.layer) if weight.split is Split.ROWS else None
         pieces, offset = [], 0
         for part in weight.parts:
@@ -107,7 +110,7 @@ class _Reader:
         zero_points = _stack(zeros) if weight.format.zero_points else None
         return Quantized(_stack(codes), _stack(scales), zero_points, orders[0])
 
-    def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray | Quantized:
+    def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> Any:
         stored, format = self._formats.get(part.source), weight.format
         if stored is None:
             return self._parts.plain(weight, part, rows)
@@ -128,8 +131,8 @@ class _Reader:
         return self._formats[weight.parts[0].source].reordered
 
     def _check_orders(self, weight: Weight) -> None:
-        first, *others = (self._parts.order(weight, part) for part in weight.parts)
-        if not all(np.array_equal(first, order) for order in others):
+        orders = np.array([self._parts.order(weight, part) for part in weight.parts])
+        if (orders != orders[0]).any():
             modules = ", ".join(part.source.removesuffix(".weight") for part in weight.parts)
             raise OctavoError(
                 f"{self._name}: {modules} take the same input, but each in an order of its own, "
@@ -137,6 +140,6 @@ class _Reader:
             )
 
 
-def _stack(pieces: list[np.ndarray]) -> np.ndarray:
+def _stack(pieces: Sequence[np.ndarray]) -> np.ndarray:
     mixed = len({piece.dtype for piece in pieces}) > 1
     return np.concatenate([piece.astype(np.float32) for piece in pieces] if mixed else pieces)

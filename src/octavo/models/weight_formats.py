@@ -21,7 +21,8 @@ _MOST_PADDING = 128  # columns of a rank's MLP
 
 def at_load(method: str, table: list[Weight]) -> Quantization:
     """Integers take the token table and the head too. FP8, with one scale a row, leaves them."""
-    codes, storage = AT_LOAD[method], {}
+    codes = AT_LOAD[method]
+    storage: dict[str, Storage] = {}
     for weight in table:
         if weight.columns is None or weight.name == "positions":
             continue
