@@ -116,7 +116,7 @@ def test_every_cache_format_is_shared_out(random_model, format):
 
 
 def test_quantized_weights_are_shared_out(random_model):
-    model = random_model(hidden_size=64, head_dim=32, intermediate_size=96)
+    model = random_model(hidden_size=96, head_dim=32, intermediate_size=96)
     with start(model, quantization="int4") as one, start(model, 2, quantization="int4") as two:
         assert gap(logprobs(two), logprobs(one)) < 1e-4
 

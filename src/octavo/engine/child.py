@@ -1,5 +1,6 @@
 """The engine's process in a server. It lives exactly as long as its socket stays open."""
 
+import gc
 import os
 import queue
 import signal
@@ -146,6 +147,7 @@ def main() -> None:
     except OctavoError as error:
         link.send(OctavoError(str(error)))
         return
+    gc.freeze()  # or each full collection walks all that the libraries have loaded
     link.send(engine.plan)
     try:
         loop.run()

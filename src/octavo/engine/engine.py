@@ -1,5 +1,6 @@
 """Joins the scheduler to a back end."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -62,6 +63,16 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Submits as many steps as may be in flight, and waits for the oldest."""
+        # A step's tuples form no cycles. Collections would keep them, and then walk all sequences.
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            return self._step()
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _step(self) -> list[Event]:
         while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
             self._flights.append(self._submit(step))
         if not self._flights:

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
@@ -80,8 +81,6 @@ def _start(plan: Plan) -> None:
     # Unless it finds this file in its home, Ray looks for a cloud's metadata server.
     home = Path(_opened.enter_context(tempfile.TemporaryDirectory(prefix="octavo-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (tokens := Path.home() / ".ray").mkdir(0o700, exist_ok=True)
-    (home / ".ray").symlink_to(tokens)
     settings = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -91,6 +90,11 @@ def _start(plan: Plan) -> None:
     }
     if "ray" not in sys.modules:  # which reads it once
         os.environ.setdefault("RAY_AUTH_MODE", "token")
+    # Ray keeps the first token that it sees, so any later Ray of this process needs the same.
+    if (usual := Path.home() / ".ray/auth_token").exists():
+        settings["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(usual))
+    elif "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     try:
         with _environment(settings):
             _init(
