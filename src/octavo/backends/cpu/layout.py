@@ -17,7 +17,7 @@ _SLICE = 768  # the most columns that share a unit in fixed point
 _TILE_ROWS = 12  # a multiple of every instruction set's
 _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
-_SPLIT_ATTENTION_BYTES = 16 * 2**20  # the most that the partial results of long contexts take
+_SPLIT_ATTENTION_BYTES = 2**20  # of long contexts' partial results, for each of 16 threads or more
 
 tiles = sizes.no_tiles
 
@@ -109,8 +109,9 @@ def working_bytes(
 
     body = buffers(tokens, config.hidden_size, config.qkv_size, config.head_size)
     head = buffers(picked_rows(tokens, seqs), config.hidden_size, config.vocab_size)
-    scratch = (device.threads if device else 1) * (2**20 + 8 * config.vocab_size)
-    return body + head + scratch + _SPLIT_ATTENTION_BYTES
+    threads = device.threads if device else 1
+    scratch = threads * (2**20 + 8 * config.vocab_size) + max(threads, 16) * _SPLIT_ATTENTION_BYTES
+    return body + head + scratch
 
 
 def resident_bytes(size: int) -> int:

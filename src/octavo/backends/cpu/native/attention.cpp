@@ -231,10 +231,9 @@ void merge_task(const Job& job, const AttentionTask& task) {
 
 void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache, float scale,
             int window, bool picked_only, Operand out) {
-  const int partial_size = (round_up(cache.v.squares, kWidestTile) + 1) * kSide;
-  const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window, partial_size,
-                             picked_only};
-  const Partition parts = partition(step, shape, pool.threads());
+  const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window,
+                             partial_size(cache.head_size), picked_only};
+  const AttentionPartition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
   const Job job{heads, cache, shape, scale, out, split_memory.get<float>(parts.partial_floats)};
   // Where there are plenty, a thread takes a few tasks at once, and so knows what to fetch next.
@@ -243,7 +242,7 @@ void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache
     const bool more = (i + 1) % grain && i + 1 < count;
     run_task(job, parts.tasks[i], i % grain == 0, more ? &parts.tasks[i + 1] : nullptr);
   });
-  pool.run(int(parts.merges.size()), 4, [&](int i) { merge_task(job, parts.merges[i]); });
+  pool.run(int(parts.merges.size()), [&](int i) { merge_task(job, parts.merges[i]); });
 }
 
 }  // namespace OCTAVO_ISA

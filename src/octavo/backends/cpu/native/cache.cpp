@@ -158,7 +158,8 @@ void write_cache(Pool& pool, const Step& step, const Heads& heads, const Cache& 
     for (int at = s.start, end = s.start + s.length; at < end; at = runs.back().stop)
       runs.push_back({&s, at, std::min(end, round_up(at + 1, kSide))});
 
-  pool.run(int(runs.size()), 4, [&](int index) {
+  const int grain = runs.size() * 4 > step.tokens.size() ? 4 : 1;  // single tokens are too cheap
+  pool.run(int(runs.size()), grain, [&](int index) {
     const auto [segment, start, stop] = runs[index];
     alignas(kLine) float x[kMaxHeadSize];
     for (int head = 0; head < cache.heads; ++head) {

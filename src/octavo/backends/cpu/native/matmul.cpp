@@ -3,16 +3,11 @@
 #include <cmath>
 
 #include "codes.h"
+#include "partition.h"
 #include "slice.h"
 
 namespace OCTAVO_ISA {
 namespace {
-
-// A task's share of the operand, a slice of one panel and its sums stay in a level 2 cache.
-constexpr int kTaskRows = kLanes > 8 ? 192 : 96;
-constexpr int kTaskPanels = 8;
-constexpr int kTasksPerThread = 4;
-constexpr size_t kLeastTaskBytes = 1 << 20;  // of weights, summed over tiles: streams start slowly
 
 // For each row of each panel, calls fetch(row, panel), then makes the sums, then calls
 // finish(row, panel, sums).
@@ -22,16 +17,10 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
   if (rows == 0) return;
   const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows);
   const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1);
-  const int depth = w.depth(), panels = w.panels(), blocks = ceil_div(rows, kTaskRows);
-  const int block_rows = round_up(ceil_div(rows, blocks), kRows);
+  const int depth = w.depth(), panels = w.panels();
   const int slice_depth = rows <= kRows && !w.fixed && !w.run ? depth : w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
-  const int widest = kTaskPanels * kTaskRows / block_rows;
-  const size_t worth = panels * panel_bytes * ceil_div(rows, kRows) / kLeastTaskBytes;
-  const int tasks =
-      int(std::clamp<size_t>(worth, pool.threads(), pool.threads() * kTasksPerThread));
-  const int wanted = std::max(ceil_div(tasks, blocks), ceil_div(panels, widest));
-  const int groups = std::min(panels, round_up(wanted, blocks == 1 ? pool.threads() : 1));
+  const ProductPartition parts = partition(rows, panels, panel_bytes, pool.threads());
   auto weights = [&](int panel, int index) {
     return w.data + panel * panel_bytes + index * slice_bytes;
   };
@@ -61,10 +50,8 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
     }
   };
 
-  pool.run(blocks * groups, [&](int task) {
-    const int top = task / groups * block_rows, bottom = std::min(rows, top + block_rows);
-    const int left = int64_t(task % groups) * panels / groups;
-    const int right = int64_t(task % groups + 1) * panels / groups;
+  pool.run(parts.count(), [&](int task) {
+    const auto [top, bottom, left, right] = parts.task(task);
     const int slices = ceil_div(depth, slice_depth);
     thread_local Scratch scratch;
     float* sums = scratch.get<float>(kTaskRows * kTaskPanels * kPanel);
@@ -76,7 +63,8 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
           const char* next = panel + 1 < first + band ? weights(panel + 1, index)
                              : index + 1 < slices     ? weights(first, index + 1)
                                                       : nullptr;
-          run_slice(top, bottom, panel, index, next, sums + (panel - first) * block_rows * kPanel);
+          run_slice(top, bottom, panel, index, next,
+                    sums + (panel - first) * parts.block_rows * kPanel);
         }
       }
     }

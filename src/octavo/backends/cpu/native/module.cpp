@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "partition.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -122,6 +123,33 @@ std::vector<std::string> supported() {
 #endif
   sets.push_back("portable");
   return sets;
+}
+
+// For tests: how work would be cut for any number of threads.
+void bind_partitions(nb::module_& m) {
+  m.def("product_tasks", [](int rows, int outputs, int inputs, int threads) {
+    require(std::min({rows, outputs, inputs, threads}) > 0, "a size is out of range");
+    const auto parts =
+        partition(rows, ceil_div(outputs, kPanel), size_t(inputs) * kPanel * 2, threads);
+    nb::list tasks;
+    for (int i = 0; i < parts.count(); ++i) {
+      const auto [top, bottom, left, right] = parts.task(i);
+      tasks.append(nb::make_tuple(top, bottom, left * kPanel, std::min(right * kPanel, outputs)));
+    }
+    return tasks;
+  });
+  m.def("attention_tasks",
+        [](int start, int length, int kv_heads, int group, int head_size, int threads) {
+          require(start >= 0 && std::min({length, kv_heads, group, head_size, threads}) > 0,
+                  "a size is out of range");
+          const Step step{std::vector<int>(length), {}, {{0, start, length, {}}}, {}, {}};
+          const AttentionShape shape{kv_heads, group, INT32_MAX, partial_size(head_size), false};
+          nb::list tasks;
+          for (const AttentionTask& t : partition(step, shape, threads).tasks)
+            tasks.append(nb::make_tuple(t.head, t.start, t.stop, t.first_span * kSpan,
+                                        (t.last_span + 1) * kSpan));
+          return tasks;
+        });
 }
 
 void bind_buffers(nb::module_& m) {
@@ -292,6 +320,7 @@ NAMED_MODULE(OCTAVO_ISA, m) {
       .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh)
       .value("RELU", Activation::kRelu);
+  bind_partitions(m);
   bind_buffers(m);
   bind_program(m);
 }

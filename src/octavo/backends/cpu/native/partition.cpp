@@ -4,7 +4,8 @@ namespace OCTAVO_ISA {
 namespace {
 
 constexpr int kTasksPerThread = 4;
-constexpr int64_t kMostPartialFloats = 4 << 20;
+constexpr size_t kLeastTaskBytes = 1 << 20;  // of weights, summed over tiles: streams start slowly
+constexpr int64_t kPartialFloats = 1 << 18;  // for each thread, and for at least 16
 
 std::vector<AttentionTask> by_queries(const Step& step, const AttentionShape& shape, int tokens) {
   std::vector<AttentionTask> tasks;
@@ -23,7 +24,23 @@ std::vector<AttentionTask> by_queries(const Step& step, const AttentionShape& sh
 
 }  // namespace
 
-Partition partition(const Step& step, const AttentionShape& shape, int threads) {
+ProductPartition partition(int rows, int panels, size_t panel_bytes, int threads) {
+  const int block_rows = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kRows);
+  const int blocks = ceil_div(rows, block_rows), widest = kTaskPanels * kTaskRows / block_rows;
+  const size_t worth = panels * panel_bytes * ceil_div(rows, kRows) / kLeastTaskBytes;
+  const int tasks = threads * int(std::clamp<size_t>(worth / threads, 1, kTasksPerThread));
+  const int least = std::min(panels, std::max({tasks / blocks, ceil_div(panels, widest), 1}));
+  // Of a few counts from there on, the one that leaves the fewest threads idle at the end.
+  auto duration = [&](int groups) {
+    return int64_t(ceil_div(blocks * groups, threads)) * ceil_div(panels, groups);
+  };
+  int best = least;
+  for (int groups = least + 1; groups < least + threads && groups <= panels; ++groups)
+    if (duration(groups) < duration(best)) best = groups;
+  return {rows, panels, block_rows, best};
+}
+
+AttentionPartition partition(const Step& step, const AttentionShape& shape, int threads) {
   const int wanted = threads == 1 ? 1 : threads * kTasksPerThread;
   const int64_t queries = int64_t(step.tokens.size()) * shape.kv_heads * shape.group;
   const int each =
@@ -34,12 +51,13 @@ Partition partition(const Step& step, const AttentionShape& shape, int threads) 
   int64_t total = 0;
   for (const AttentionTask& task : whole) total += task.cost();
   const int64_t fair = std::max<int64_t>(total / wanted, 1);
-  Partition result;
+  AttentionPartition result;
   for (AttentionTask task : whole) {
     const int spans = task.last_span - task.first_span + 1;
     const int pieces = int(std::min<int64_t>(spans, (task.cost() + fair - 1) / fair));
     const int64_t per_span = int64_t(task.stop - task.start) * shape.group * shape.partial_size;
-    if (pieces == 1 || result.partial_floats + spans * per_span > kMostPartialFloats) {
+    if (pieces == 1 ||
+        result.partial_floats + spans * per_span > kPartialFloats * std::max(threads, 16)) {
       result.tasks.push_back(task);
       continue;
     }

@@ -1,4 +1,4 @@
-// Cuts a step's attention into tasks.
+// Cuts products and attention into tasks for threads.
 #pragma once
 
 #include "span.h"
@@ -6,13 +6,39 @@
 
 namespace OCTAVO_ISA {
 
+// A task's share of the operand, a slice of one panel and its sums stay in a level 2 cache.
+constexpr int kTaskRows = kLanes > 8 ? 192 : 96;
+constexpr int kTaskPanels = 8;  // at that many rows
+
+// Blocks of rows by groups of panels.
+struct ProductPartition {
+  int rows, panels, block_rows, groups;
+
+  int count() const { return ceil_div(rows, block_rows) * groups; }
+
+  // The rows and the panels of a task, each as start and stop.
+  std::array<int, 4> task(int index) const {
+    const int top = index / groups * block_rows;
+    const int64_t group = index % groups;
+    return {top, std::min(rows, top + block_rows), int(group * panels / groups),
+            int((group + 1) * panels / groups)};
+  }
+};
+
+ProductPartition partition(int rows, int panels, size_t panel_bytes, int threads);
+
 constexpr int kTaskQueries = 192;  // enough to make decoding a span cheap beside using it
+
+// Floats in one query's result for one span: whole tiles of channels, and a line of totals.
+constexpr int partial_size(int head_size) {
+  return round_up(head_size, kWidestTile * kSide) + kSide;
+}
 
 struct AttentionShape {
   int kv_heads, group;  // `group` query heads share a KV head
   int window;           // tokens that a query sees, with its own
-  int partial_size;     // floats in one query's result for one span
-  bool picked_only;     // nobody reads the other rows
+  int partial_size;
+  bool picked_only;  // nobody reads the other rows
 
   int first_seen(int position) const { return std::max(position - window + 1, 0); }
 };
@@ -29,12 +55,12 @@ struct AttentionTask {
   int64_t cost() const { return int64_t(stop - start + 1) * (last_span - first_span + 1); }
 };
 
-struct Partition {
+struct AttentionPartition {
   std::vector<AttentionTask> tasks;   // the longest first
   std::vector<AttentionTask> merges;  // split tasks, whole
   int64_t partial_floats = 0;
 };
 
-Partition partition(const Step& step, const AttentionShape& shape, int threads);
+AttentionPartition partition(const Step& step, const AttentionShape& shape, int threads);
 
 }  // namespace OCTAVO_ISA

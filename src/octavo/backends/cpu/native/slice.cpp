@@ -31,9 +31,10 @@ NOINLINE void multiply(const Slice& slice) {
     const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
     const char* a = slice.operand;
     Tile<S, R, C> tile;
-    tile.clear();
-    if constexpr (!kFixed) {
-      if (slice.resume) tile.resume(slice.sums + half * kSide, kPanel);
+    if constexpr (kFixed) {
+      tile.clear();
+    } else {
+      slice.resume ? tile.resume(slice.sums + half * kSide, kPanel) : tile.clear();
     }
     for (int square = 0; square < slice.depth; ++square, a += tile.kOperandBytes) {
       tile.template add<2>(a, squares, size_t(square) * 2 * S::kBytes, [&](int) {

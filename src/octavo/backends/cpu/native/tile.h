@@ -95,7 +95,8 @@ struct Tile {
   template <int Pitch = 1, class Fetch>
   INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
     constexpr int kBytes = C * S::kBurst * S::kStepBytes;
-    constexpr int kUnrolled = kLanes == 8 ? 4 : 2;  // a step is short there, and a loop's cost shows
+    // With 16 registers, a longer body of floats gets its accumulators spilled.
+    constexpr int kUnrolled = kAccumulators >= 24 ? 2 : S::kEncoding == Encoding::kInt16 ? 8 : ceil_div(kLine, kBytes);
     _Pragma("GCC unroll 1") for (int step = 0; step < S::kSteps; step += kUnrolled * S::kBurst) {
       UNROLL for (int i = 0; i < kUnrolled; ++i) {
         if (i * kBytes % kLine == 0) fetch(std::clamp(kLine, kBytes, kUnrolled * kBytes));
