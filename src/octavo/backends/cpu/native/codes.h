@@ -85,7 +85,7 @@ INLINE void visit_codes(const Matrix& w, F&& f) {
   f(Codes<Encoding::kE4M3, false>{});
 }
 
-// Writes a quantized slice as a slice of `w.unpacked()`. Calls for as many bytes from `ahead`.
-void unpack(const Matrix& w, const char* slice, int depth, char* to, const char* ahead);
+// Writes a quantized slice as a slice of `w.unpacked()`.
+void unpack(const Matrix& w, const char* slice, int depth, char* to);
 
 }  // namespace OCTAVO_ISA

@@ -18,7 +18,8 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
   const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows);
   const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1);
   const int depth = w.depth(), panels = w.panels();
-  const int slice_depth = rows <= kRows && !w.fixed && !w.run ? depth : w.slice_depth();
+  const int slice_depth =
+      rows <= kRows && tile_width(rows) > 1 && !w.fixed && !w.run ? depth : w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
   const ProductPartition parts = partition(rows, panels, panel_bytes, pool.threads());
   auto weights = [&](int panel, int index) {
@@ -28,18 +29,18 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
   // One slice of one panel, for the rows from `top` to `bottom`. `next` is the slice after it.
   auto run_slice = [&](int top, int bottom, int panel, int index, const char* next, float* sums) {
     const int from = index * slice_depth, to = std::min(depth, from + slice_depth);
-    // The tiles of a slice share the fetching of the next. A lone tile looks just ahead.
     const char* here = weights(panel, index);
-    const char* ahead = bottom - top > kRows && next ? next : here + kLookAhead;
-    Slice slice{w, nullptr, here, nullptr, to - from, ahead, bottom - top, from > 0, sums};
-    size_t tile_share = w.slice_bytes(to - from) * kRows / (bottom - top);
+    const int bytes = int(std::min<size_t>(w.slice_bytes(to - from), kSliceBytes * 2));
+    const int share = ceil_div(bytes * std::min(kRows, bottom - top), bottom - top);
+    Slice slice{w,        nullptr, here, nullptr, to - from, next, share, bottom - top <= kRows,
+                from > 0, sums};
     if (w.run && !packed) {
       thread_local Scratch scratch;
       char* plain = scratch.get<char>(kSliceBytes + w.units_bytes());
-      unpack(w, here, to - from, plain, ahead);
-      slice.weights = slice.ahead = plain, slice.all_rows = 1 << 20, tile_share = 0;
+      unpack(w, here, to - from, plain);
+      slice.weights = plain, slice.alone = false;
     }
-    for (int row = top; row < bottom; row += kRows, slice.ahead += tile_share) {
+    for (int row = top; row < bottom; row += kRows, slice.ahead += share) {
       const int done = to == depth ? std::min(kRows, bottom - row) : 0;
       for (int r = 0; r < done; ++r) fetch(row + r, panel);
       slice.operand = x.at(row, from * kSide);
@@ -62,7 +63,7 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
         for (int panel = first; panel < first + band; ++panel) {
           const char* next = panel + 1 < first + band ? weights(panel + 1, index)
                              : index + 1 < slices     ? weights(first, index + 1)
-                                                      : nullptr;
+                                                      : weights(panel + 1, 0);
           run_slice(top, bottom, panel, index, next,
                     sums + (panel - first) * parts.block_rows * kPanel);
         }

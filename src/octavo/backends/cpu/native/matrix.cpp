@@ -126,18 +126,14 @@ void fill_quantized(const Matrix& w, Place place, QuantizedRows row) {
 }
 
 template <class C, class Reader, int Steps>
-void unpack_runs(const Matrix& w, const char* from, int depth, char* to, const char* ahead) {
+void unpack_runs(const Matrix& w, const char* from, int depth, char* to) {
   const int run = w.run, header_bytes = w.header_bytes();
-  const ptrdiff_t lead = ahead - from;
   for (int done = 0; done < depth; done += run) {
     Reader readers[kPanel / kLanes];
     UNROLL for (int i = 0; i < kPanel; i += kLanes) readers[i / kLanes].start(from, i);
-    __builtin_prefetch(from + lead, 0, 2);
     from += header_bytes;
     for (int square = 0; square < run; ++square, from += C::kPairBytes) {
       UNROLL for (int step = 0; step < Steps; ++step, to += kPanel * 4) {
-        constexpr int each = C::kPairBytes / Steps;
-        if (step * each % kLine == 0) __builtin_prefetch(from + lead + step * each, 0, 2);
         UNROLL for (int i = 0; i < kPanel; i += kLanes)
           store(to + i * 4, readers[i / kLanes].read(from, step, i));
       }
@@ -224,12 +220,12 @@ void Matrix::add_row(int row, float* to) const {
   });
 }
 
-void unpack(const Matrix& w, const char* slice, int depth, char* to, const char* ahead) {
+void unpack(const Matrix& w, const char* slice, int depth, char* to) {
   const int units = w.units_bytes();
   std::memcpy(to, slice, units);
   visit_codes(w, [&]<class C>(C) {
     (w.fixed ? unpack_runs<C, typename C::Fixed, kSide / 2> : unpack_runs<C, typename C::Exact, kSide>)(
-        w, slice + units, depth, to + units, ahead);
+        w, slice + units, depth, to + units);
   });
 }
 

@@ -5,6 +5,7 @@
 namespace OCTAVO_ISA {
 namespace {
 
+constexpr int kLookAhead = 4096;  // bytes, for a lone tile that reads its slice in one pass
 constexpr int kPackedRows = std::min(kRows, 4);
 
 // Adds integer sums, for the outputs from `column` on, to the slice's floats.
@@ -25,8 +26,10 @@ template <class S, int R>
 NOINLINE void multiply(const Slice& slice) {
   constexpr int C = std::min(tile_width(R), 2);
   constexpr bool kFixed = S::kEncoding == Encoding::kInt16;
-  const char *ahead = slice.ahead, *weights = slice.weights + (kFixed ? kPanel * 4 : 0);
-  const int stride = ceil_div(C * S::kStepBytes * R, C * slice.all_rows);
+  const char* weights = slice.weights + (kFixed ? kPanel * 4 : 0);
+  const bool streams = C == 2 && slice.alone;
+  const char* ahead = streams ? weights + kLookAhead : slice.ahead;
+  const int stride = streams ? S::kStepBytes : ceil_div(slice.ahead_bytes, 2 * S::kSteps * slice.depth);
   for (int half = 0; half < 2; half += C) {
     const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
     const char* a = slice.operand;
@@ -54,17 +57,20 @@ NOINLINE void multiply_packed(const Slice& slice) {
   // As many vectors side by side as leave registers for their scales.
   constexpr int V = std::min(kPanel / kLanes, (R + 2) * 4 <= kAccumulators ? 4 : 2);
   const int run = slice.matrix.run, header_bytes = slice.matrix.header_bytes();
+  constexpr int kPasses = kPanel / kLanes / V, kFetched = C::kPairBytes / kPasses;
+  const char* ahead = kPasses == 1 ? slice.weights + kLookAhead : slice.ahead;
   for (int column = 0; column < kPanel; column += V * kLanes) {
     const char *a = slice.operand, *from = slice.weights + kPanel * 4;
     Bits sums[R][V] = {};
     for (int done = 0; done < slice.depth; done += run) {
       typename C::Fixed readers[V];
       UNROLL for (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);
-      from += header_bytes;
+      __builtin_prefetch(ahead, 0, 2);
+      from += header_bytes, ahead += header_bytes / kPasses;
       for (int square = 0; square < run; ++square, from += C::kPairBytes, a += kRows * kSide * 2) {
         UNROLL for (int step = 0; step < kSide / 2; ++step) {
-          constexpr int each = C::kPairBytes / (kSide / 2);
-          if (step * each % kLine == 0) __builtin_prefetch(from + kLookAhead + step * each, 0, 2);
+          constexpr int each = kFetched / (kSide / 2);
+          if (step * each % kLine == 0) __builtin_prefetch(ahead + step * each, 0, 2);
           UNROLL for (int v = 0; v < V; ++v) {
             const Vec right = readers[v].read(from, step, column + v * kLanes);
             UNROLL for (int r = 0; r < R; ++r) {
@@ -73,6 +79,7 @@ NOINLINE void multiply_packed(const Slice& slice) {
             }
           }
         }
+        ahead += kFetched;
       }
     }
     add_fixed(slice, column, sums);

@@ -5,16 +5,15 @@
 
 namespace OCTAVO_ISA {
 
-constexpr int kLookAhead = 4096;  // bytes
-
 // Some of the depth of one panel, for one tile of rows.
 struct Slice {
   const Matrix& matrix;
   const char *operand, *weights;
   const float* units;  // of the operand's rows, in fixed point
   int depth;
-  const char* ahead;  // weights to fetch meanwhile: the tile's share, among `all_rows`
-  int all_rows;
+  const char* ahead;  // the tile's share of the next slice, to fetch meanwhile
+  int ahead_bytes;
+  bool alone;  // no other tile reads these weights
   bool resume;
   float* sums;  // [row][kPanel]
 };
