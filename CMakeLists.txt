@@ -10,11 +10,16 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS src/octavo/backends/cpu/native/*.cpp)
+# Reading the headers takes most of a file's time, so the kernels are compiled a few at once.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 7)
+set_source_files_properties(src/octavo/backends/cpu/native/module.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # One module for each instruction set. They share no object code, so the linker cannot hand a
 # processor an inline function that was compiled for a later one.
 function(add_kernels isa)
   nanobind_add_module(_${isa} NOMINSIZE NOSTRIP ${sources})
+  set_target_properties(_${isa} PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(_${isa} PRIVATE OCTAVO_ISA=_${isa})
   # Contraction would let a sum's rounding depend on how the compiler arranged each loop.
   target_compile_options(_${isa} PRIVATE ${ARGN} -ffp-contract=off -fno-math-errno

@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+SITE = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 NATIVE = $(wildcard src/octavo/backends/cpu/native/*)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why do leaves change colour in autumn?
 
-.PHONY: run test test-tpu lint format sanitize serve soak served harness
+.PHONY: test-accuracy test-gpu test-ranks test-tpu test-weights
+.PHONY: run serve test test-avx512 test-neon lint format sanitize soak served harness
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
@@ -16,9 +18,18 @@ serve: $(VENV)/.octavo
 test: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pytest -q
 
-# Every chip, format and length. It needs no TPU.
-test-tpu: $(VENV)/.octavo $(VENV)/.group-test
-	$(BIN)/pytest -q tests/tpu -m ""
+# One area's tests with the slow ones, such as every chip and format. None needs special hardware.
+test-accuracy test-gpu test-ranks test-tpu test-weights: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/pytest -q tests/$(@:test-%=%) -m ""
+
+# The kernels of processors that are not here.
+test-avx512: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/pip install --no-deps --upgrade --target build/emulated . \
+		-C build-dir=build/emulate -C cmake.define.OCTAVO_EMULATE_AVX512=ON
+	PYTHONPATH=build/emulated:$(SITE) $(BIN)/python -S -m pytest -q tests/cpu -k avx512
+
+test-neon: $(VENV)/.pip
+	tests/cpu/neon.sh $(BIN)/python -k neon
 
 lint: $(VENV)/.octavo $(VENV)/.group-lint
 	$(BIN)/ruff check .
@@ -36,7 +47,7 @@ format: $(VENV)/.group-lint
 sanitize: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pip install --no-deps --upgrade --target build/sanitized . \
 		-C build-dir=build/sanitize -C cmake.define.OCTAVO_SANITIZE=ON
-	PYTHONPATH=build/sanitized:$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])') \
+	PYTHONPATH=build/sanitized:$(SITE) \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -S -m pytest -q --capture=sys tests/cpu
 

@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -18,6 +19,7 @@ class Rig:
         self.encoding = Encoding(dtype)
         self.dtype = native.Encoding[self.encoding.name]
         self.program = native.Program(threads)
+        self.memory = {}
 
     def rows(self, values):
         """A buffer that holds the values, and a view of it."""
@@ -28,24 +30,25 @@ class Rig:
 
     def operand(self, count, width):
         memory = np.zeros(layout.buffer_bytes(count, width), np.uint8)
-        return self.native.Operand(memory, count, width, self.dtype)
+        operand = self.native.Operand(memory, count, width, self.dtype)
+        self.memory[id(operand)] = memory
+        return operand
 
     def vector(self, values):
         return np.pad(values, (0, -len(values) % 32)).astype(np.float32)
 
-    def matrix(self, values, gated=False, format=None, dtype=None):
+    def matrix(self, values, gated=False, format=None):
         """`values` is an array or, with a format, `Quantized`."""
         outputs, inputs = (values.codes if format else values).shape
         weight = Weight("w", (Part("w", outputs),), inputs, gated=gated, format=format)
-        dtype = dtype or self.encoding
-        memory = np.zeros(layout.weight_bytes(weight, dtype), np.uint8)
+        memory = np.zeros(layout.weight_bytes(weight, self.encoding), np.uint8)
 
         def read(_, start, stop):
             if format is None:
                 return values[start:stop]
             return Quantized(*(x if x is None else x[start:stop] for x in values[:3]), values.order)
 
-        return Packer(self.native, self.program, dtype).pack(weight, read, memory)
+        return Packer(self.native, self.program, self.encoding).pack(weight, read, memory)
 
     def staged(self, operand, matrix, count):
         if matrix.staged is None:
@@ -65,13 +68,19 @@ class Rig:
         return self.native.Cache(memory, self.dtype, *kv, block_size, heads, head_size, scales)
 
     def watch(self, operand, count):
-        """A view that holds the operand's values after each run."""
-        out, view = self.rows(np.zeros((count, operand.width)))
-        eye = self.matrix(np.eye(operand.width))
-        if eye.staged is not None:  # fixed point would round
-            eye = self.matrix(np.eye(operand.width), dtype=Encoding.FLOAT32)
-        self.program.linear(operand, eye, None, out)
-        return view
+        """An array that holds the operand's values after each run."""
+        seen, tile = np.zeros((count, operand.width), np.float32), self.native.TILE_ROWS
+        values = self.memory[id(operand)].view(ml_dtypes.bfloat16 if operand.paired else np.float32)
+        padded = layout.round_up(operand.width, 16)
+
+        def copy(rows):
+            tiles = values[: layout.round_up(rows, tile) * padded].reshape(
+                -1, padded // 16, tile, 16
+            )
+            seen[:rows] = tiles.swapaxes(1, 2).reshape(-1, padded)[:rows, : seen.shape[1]]
+
+        self.program.call(copy)
+        return seen
 
     def run(self, count):
         self.program.run([0] * count, [Segment(0, count, [])], [])

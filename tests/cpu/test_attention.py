@@ -28,7 +28,7 @@ def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, sca
         inputs = np.concatenate([x for _, x in live])
         staged[: len(inputs)] = inputs
         r.program.run([0] * len(inputs), [Segment(start, len(x), tables[i]) for i, x in live], [])
-        parts = np.split(seen.copy(), np.cumsum([len(x) for _, x in live]))
+        parts = np.split(seen[: len(inputs)].copy(), np.cumsum([len(x) for _, x in live]))
         for (i, _), part in zip(live, parts, strict=False):
             results[i].append(part)
     return np.concatenate([part for parts in results for part in parts])

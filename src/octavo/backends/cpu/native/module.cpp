@@ -176,7 +176,8 @@ void bind_buffers(nb::module_& m) {
             new (self) Operand{data, rows, width, fixed || pairs(dtype), fixed};
           },
           memory, "rows"_a, "width"_a, "dtype"_a, keep)
-      .def_ro("width", &Operand::width);
+      .def_ro("width", &Operand::width)
+      .def_ro("paired", &Operand::paired);
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
@@ -305,6 +306,7 @@ NAMED_MODULE(OCTAVO_ISA, m) {
   using namespace OCTAVO_ISA;
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
   m.def("supported", supported);
+  m.attr("TILE_ROWS") = kRows;
   nb::enum_<Encoding>(m, "Encoding")
       .value("FLOAT32", Encoding::kFloat32)
       .value("BFLOAT16", Encoding::kBfloat16)
