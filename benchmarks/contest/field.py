@@ -88,11 +88,11 @@ PEERS = ("vllm", "openvino", "llama.cpp")
 def peers(rates: Mapping[str, float]) -> list[Contestant]:
     """Each peer with the settings that could be its best on a processor with these rates."""
     bfloat16 = "avx512bf16.float" in rates
-    vllm = [{"dtype": "bfloat16", "kv_cache_dtype": "auto"}]
-    if "avx512.float" in rates:  # below it vLLM refuses an 8-bit cache
-        vllm.insert(0, {"dtype": "bfloat16", "kv_cache_dtype": "fp8"})
-    if not bfloat16:
-        vllm.insert(0, {"dtype": "float32", "kv_cache_dtype": "auto"})
+    vllm = [] if bfloat16 else [{"dtype": "float32", "kv_cache_dtype": "auto"}]
+    # Without AVX-512 vLLM refuses an 8-bit cache, and torch multiplies a batch five times slower
+    # in 16 bits than in float32.
+    if "avx512.float" in rates:
+        vllm += ({"dtype": "bfloat16", "kv_cache_dtype": cache} for cache in ("fp8", "auto"))
     openvino = [
         {"cache": cache, "batched_tokens": tokens}
         for cache in ("u8", "bf16" if bfloat16 else "f16")
