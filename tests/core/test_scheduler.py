@@ -212,6 +212,18 @@ def test_a_pipeline_has_an_equal_step_in_flight_for_each_stage(stages):
     assert set(steady) == {(12 // stages, 0, stages)}
 
 
+@pytest.mark.parametrize(("stages", "fit", "sizes"), [(2, 4, {2}), (3, 4, {1, 2})])
+def test_a_pipeline_stays_full_when_the_cache_holds_few_of_the_requests(stages, fit, sizes):
+    engine = engine_for(pipeline_parallel=stages, blocks=fit)
+    for name in range(40):
+        engine.add(request(name, [1], max_tokens=SIZE - 1))
+    for _ in range(stages):
+        engine.step()
+    steps = engine.backend.history[1 : 1 + stages]
+    assert {count for count, _, _ in steps} == sizes
+    assert steps[-1][2] == stages
+
+
 def test_the_chunks_of_one_prompt_follow_each_other_through_a_pipeline():
     engine = engine_for(pipeline_parallel=3, max_num_batched_tokens=8)
     engine.add(request("a", [1] * 40))

@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -35,8 +36,10 @@ def local_ray(cases):
                 llm.close()
         processes = psutil.Process().children(recursive=True)
         assert sum("OctavoRank" in " ".join(_words(each)) for each in processes) >= 4
-        listening = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
-        assert all(each.laddr.ip.endswith("127.0.0.1") for each in listening)
+        ours = {os.getpid(), *(each.pid for each in processes)}
+        listening = [c for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in ours]
+        exposed = [c for c in listening if not c.laddr.ip.endswith("127.0.0.1")]
+        assert not [(c.laddr, _words(psutil.Process(c.pid))[:3]) for c in exposed], exposed
         assert (signal.getsignal(signal.SIGTERM), os.environ["HOME"]) == (handler, home)
     _await_end(processes)
 
@@ -81,28 +84,29 @@ def _running(command, ready, environment):
 
 @contextmanager
 def cluster(*others):
-    """A head node, and one more node for each set of environment variables."""
+    """A head node, and one more for each set of environment variables. Yields their raylets."""
     from server.harness import ENVIRONMENT
 
-    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
+    os.environ.update(settings)
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    from ray.cluster_utils import Cluster
+
+    sizes = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}
+    nodes, raylets = Cluster(), []
+    with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        port = _free_port()
-        settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-        hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
-        node = os.environ | settings | {"HOME": home, "HF_HOME": hub, "PYTHONUNBUFFERED": "1"}
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-gpus=0"]
-        command += ["--node-ip-address=127.0.0.1", '--resources={"TPU": 0}', "--num-cpus=2"]
-        command += ["--object-store-memory=100000000"]
-        head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}/ray"]
-        nodes = [stack.enter_context(_running(command + head, "--block", node))]
-        settings["RAY_ADDRESS"] = f"127.0.0.1:{port}"
-        for changes in others:
-            joining = [*command, f"--address=127.0.0.1:{port}"]
-            nodes.append(stack.enter_context(_running(joining, "--block", node | changes)))
-        os.environ.update(settings)
-        ENVIRONMENT.update(settings)
-        yield nodes
+        try:
+            for changes in ({}, *others):
+                with mock.patch.dict(os.environ, changes, HOME=home):
+                    node = nodes.add_node(node_ip_address="127.0.0.1", **sizes)
+                raylets.append(psutil.Process(node.all_processes["raylet"][0].process.pid))
+            os.environ["RAY_ADDRESS"] = nodes.address
+            ENVIRONMENT.update(settings, RAY_ADDRESS=nodes.address)
+            yield raylets
+        finally:
+            nodes.shutdown()
 
 
 def two_nodes(model, expected):

@@ -73,7 +73,9 @@ class Engine:
                 gc.enable()
 
     def _step(self) -> list[Event]:
-        while len(self._flights) < self._depth and (step := self.scheduler.schedule()):
+        while (room := self._depth - len(self._flights)) and (
+            step := self.scheduler.schedule(room)
+        ):
             self._flights.append(self._submit(step))
         if not self._flights:
             return []

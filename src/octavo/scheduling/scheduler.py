@@ -66,11 +66,10 @@ class Scheduler:
             self._waiting = [each for each in self._waiting if not each.finished]
             heapq.heapify(self._waiting)
 
-    def schedule(self) -> list[Work]:
-        """Plans a step, and counts it as computed: the caller must submit it."""
+    def schedule(self, room: int = 1) -> list[Work]:
+        """Plans one of `room` steps that may be submitted now, and counts it as computed."""
         budget = self._plan.max_num_batched_tokens
-        # Each stage of a pipeline is to have a step of its own to work on.
-        seats = -(-min(self._unfinished, self._plan.max_num_seqs) // self._plan.pipeline_parallel)
+        seats, with_new = self._seats(room)
         preemptions, size = self.preemptions, self._plan.block_size
         step: list[Work] = []
         for sequence in self.running:  # preemption pops only those that are not reached yet
@@ -90,7 +89,7 @@ class Scheduler:
             elif (count := self._share(count, budget)) and self._make_room(sequence, count):
                 step.append(self._advance(sequence, count))
                 budget -= count
-        while budget and len(step) < seats and self.preemptions == preemptions:
+        while budget and len(step) < with_new and self.preemptions == preemptions:
             if not (work := self._admit(budget)):
                 break
             step.append(work)
@@ -103,6 +102,18 @@ class Scheduler:
         if sequence.shares and not rest:
             name = sequence.block_name(full - 1, self._plan.block_size)
             self.pool.publish(sequence.blocks[full - 1], name)
+
+    def _seats(self, room: int) -> tuple[int, int]:
+        """How many running sequences a step takes, and how many with those that it admits.
+
+        Each stage of a pipeline is to have an equal step of its own to work on.
+        """
+        most, stages = self._plan.max_num_seqs, self._plan.pipeline_parallel
+        if stages == 1:
+            return most, most
+        idle = sum(not sequence.drawing for sequence in self.running)
+        seats = min(-(-len(self.running) // stages), -(-idle // room))
+        return seats, -(-min(self._unfinished, most) // stages)
 
     def _share(self, pending: int, budget: int) -> int:
         if pending <= budget:

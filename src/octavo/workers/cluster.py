@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -61,11 +62,13 @@ class Cluster:
         address, key = listener.getsockname()[:2], secrets.token_bytes(door.KEY_BYTES)
         home = os.path.expanduser("~") if local else None
         actors = ray.remote(num_cpus=_CPU, num_gpus=self._gpus)(OctavoRank)
-        self._held.callback(self._await_end)
+        self._at_end(
+            lambda: ray.wait(self._runs, num_returns=len(self._runs), timeout=_END_SECONDS)
+        )
         for index in range(plan.ranks):
             strategy = PlacementGroupSchedulingStrategy(group, index // plan.tensor_parallel)
             actor = actors.options(scheduling_strategy=strategy).remote()
-            self._held.callback(ray.kill, actor)
+            self._at_end(ray.kill, actor)
             self._runs.append(actor.run.remote(address, key, index, home))
         deadline = time.monotonic() + _JOIN_SECONDS
         joined = door.admit(listener, key, range(plan.ranks), lambda m: self._check(m, deadline))
@@ -94,7 +97,7 @@ class Cluster:
         bundle = {"CPU": round(_CPU * width, 2)} | ({"GPU": width} if self._gpus else {})
         # GPUs of one node have the fastest links. A CPU stage gains most from a node of its own.
         group = ray.util.placement_group([bundle] * stages, "PACK" if self._gpus else "SPREAD")
-        self._held.callback(ray.util.remove_placement_group, group)
+        self._at_end(ray.util.remove_placement_group, group)
         deadline = time.monotonic() + PLACE_SECONDS
         while not group.wait(1):  # in short waits, which Ctrl-C can come between
             if time.monotonic() > deadline:
@@ -125,11 +128,13 @@ class Cluster:
             if time.monotonic() > deadline:
                 raise RankError(f"{name} did not start in {_JOIN_SECONDS} s. See Ray's log.")
 
-    def _await_end(self) -> None:
+    def _at_end(self, call: Callable[..., Any], *arguments: Any) -> None:
         import ray
 
-        if self._runs and ray.is_initialized():
-            ray.wait(self._runs, num_returns=len(self._runs), timeout=_END_SECONDS)
+        @self._held.callback
+        def end() -> None:
+            if ray.is_initialized():  # else the ranks are gone, and the call would start a Ray
+                call(*arguments)
 
 
 def _node(facts: dict[str, Any], local: bool) -> Node:

@@ -1,5 +1,6 @@
 """One back end that stands for all the ranks."""
 
+import atexit
 import secrets
 import weakref
 from collections.abc import Callable
@@ -38,9 +39,10 @@ class Ranks:
             open_weights(source, plan.config, model.dummy)  # downloads and checks them once
             launcher = Children(plan)
         self._crew = crew.Crew(launcher)
-        weakref.finalize(self, self._crew.close)  # also at exit
+        finalizer = weakref.finalize(self, self._crew.close)
         try:
             hellos = self._crew.start()
+            atexit.register(finalizer)  # after Ray's own, so that it runs first
             seats = seating.seat(plan, launcher.nodes, hellos, options.cpu_threads)
             self._announce(seats)
             nodes, key = [node.id for node in launcher.nodes], secrets.token_bytes(door.KEY_BYTES)
