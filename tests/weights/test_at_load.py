@@ -160,14 +160,19 @@ def float32_logprobs():
     import transformers
 
     text = files("octavo.accuracy").joinpath("evaluation.txt").read_text()
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text[:9000]).input_ids[:512]
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text[:9000]).input_ids[:1024]
     oracle = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     with torch.no_grad():
         return tokens, oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
 
 @pytest.mark.parametrize(
-    ("method", "most"), [("int8", 0.003), pytest.param("int4", 0.35, marks=pytest.mark.exhaustive)]
+    ("method", "most"),
+    [
+        ("int8", 0.003),
+        pytest.param("fp8", 0.03, marks=pytest.mark.exhaustive),
+        pytest.param("int4", 0.35, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
     import torch
@@ -175,12 +180,13 @@ def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
     tokens, expected = float32_logprobs
     runner = Runner(EngineOptions(model=SMOL, quantization=method, kv_cache_memory_bytes="32M"))
     runner.start()
-    blocks, size = list(range(1, runner.plan.blocks + 1)), INSPECTED_TOKENS
+    blocks, size = list(range(1, 1 + len(tokens) // runner.plan.block_size)), INSPECTED_TOKENS
     picks, logits = [Pick(row, 0) for row in range(size)], []
     for start in range(0, len(tokens), size):
-        batch = Batch(tokens[start : start + size], [Segment(start, size, blocks[:32])], picks)
+        batch = Batch(tokens[start : start + size], [Segment(start, size, blocks)], picks)
         logits.append(torch.tensor(runner.engine.backend.inspect(batch).logits))
     divergence = (expected.exp() * (expected - torch.cat(logits).log_softmax(-1))).sum(-1).mean()
+    print(f"{method}: {divergence:.5f} nats in {runner.plan.weights_bytes / 2**20:.1f} MiB")
     assert 0 < divergence <= most
 
 

@@ -60,6 +60,13 @@ def test_so_do_other_ranks(name, tensor, pipeline):
     assert_as_the_tool(name, tensor_parallel_size=tensor, pipeline_parallel_size=pipeline)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", ["h100", "tpu-v6e"])
+@pytest.mark.parametrize("name", ["gptq-int4-act-order", "gptq-dynamic", "fp8-block"])
+def test_so_do_the_accelerators_kernels_interpreted(name, device):
+    assert_as_the_tool(name, device=device, interpret=True, max_model_len=64)
+
+
 @pytest.mark.parametrize("cache", CACHE_DTYPES)
 @pytest.mark.parametrize("name", few(QUANTIZED, "gptq-int8", "awq", "fp8-block"))
 def test_every_cache_format_works_with_them(name, cache):

@@ -5,11 +5,13 @@ import logging
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import edit_json
-from weights.made import FIXTURES, assert_as_the_tool, copy, edit_tensors, scores
+from weights.made import FIXTURES, NAMES, assert_as_the_tool, copy, edit_tensors, scores
 
-from octavo import OctavoError
+from octavo import OctavoError, models
 
 Q, K = (f"model.layers.0.self_attn.{each}_proj" for each in "qk")
 DOWN = "model.layers.1.mlp.down_proj"
@@ -106,6 +108,8 @@ def test_the_log_says_that_activations_are_not_quantized(caplog, name, count):
         (GPTQ | {"is_marlin_format": True}, "'marlin'"),
         (GPTQ | {"pack_dtype": "int16"}, "'int16'"),
         (GPTQ | {"adapter": {"name": "lora"}}, "adapter"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "'inverse'"),
         ({"quant_method": "awq", "version": "GEMV"}, "'gemv'"),
         ({"quant_method": "awq", "bits": 8}, "awq in 8 bits"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "'mx-fp'"),
@@ -161,6 +165,7 @@ def test_a_config_that_does_not_fit_its_tensors_is_named(tmp_path, name, changes
         ("awq", lambda t: t.pop(f"{Q}.qzeros"), "lacks the tensor.*q_proj.qzeros"),
         ("awq", lambda t: t.pop(f"{Q}.qweight"), "lacks the tensor.*q_proj.qweight"),
         ("awq", lambda t: t[f"{DOWN}.scales"][1].fill_(torch.nan), "down_proj.scales holds NaN"),
+        ("awq", lambda t: t.update({"h.0.mlp.act.scales": torch.ones(9)}), "scales an activation"),
         ("fp8-tensor", lambda t: t.pop(f"{Q}.weight_scale_inv"), "q_proj.weight is quantized"),
         ("gptq-int4-act-order", lambda t: t.pop(f"{DOWN}.g_idx"), "lacks.*down_proj.g_idx"),
         ("gptq-int4-act-order", lambda t: t[f"{DOWN}.g_idx"][:1].fill_(-9), "g_idx does not fit"),
@@ -183,3 +188,34 @@ def test_quantized_tensors_without_their_scheme_are_not_taken_for_numbers(tmp_pa
     edit_json(folder / "config.json", quantization_config=None)
     with pytest.raises(OctavoError, match=r"is quantized \(F8_E4M3\)"):
         scores(folder)
+
+
+ODD = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers(-2, 40) | st.text("re:(*+-", max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("a(", max_size=1), inner),
+    max_leaves=3,
+)
+
+
+def places(value):
+    """Every container within a JSON value, with each of its keys."""
+    keys = value if isinstance(value, dict) else range(len(value) if type(value) is list else 0)
+    return [each for key in keys for each in [(value, key), *places(value[key])]]
+
+
+@settings(max_examples=400)
+@given(name=st.sampled_from(NAMES), at=st.integers(0, 999), value=ODD, ranks=st.integers(1, 2))
+def test_any_value_anywhere_in_a_scheme_gives_formats_or_a_refusal(name, at, value, ranks):
+    raw = json.loads((FIXTURES / name / "config.json").read_text())
+    raw["quantization_config"].pop("meta", None)
+    found = places(raw["quantization_config"])
+    container, key = found[at % len(found)]
+    container[key] = value
+    try:
+        table = models.weight_table(models.with_formats(models.read_config(raw, name), None, ranks))
+    except OctavoError as error:
+        refusal = str(error)
+    else:
+        assert all(0 < each.format.group <= each.columns for each in table if each.format)
+        return
+    assert name in refusal

@@ -35,6 +35,8 @@ class _Parts:
         self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
         self._open: dict[Part, Matrix] = {}
         tensors = self._files.tensors
+        if scaled := next((v for k, v in tensors.items() if k.endswith(".act.scales")), None):
+            raise scaled.error("scales an activation, which Octavo cannot. Use a GPTQ checkpoint.")
         if config.tied and "lm_head.weight" in tensors:  # of the two, a checkpoint may keep either
             tensors.setdefault(table[0].parts[0].source, tensors["lm_head.weight"])
         for weight in table:

@@ -43,6 +43,19 @@ class Fields:
 
         return self._checked(key, default, "a number above 0 that float32 holds", valid)
 
+    def word(self, *keys: str) -> str:
+        """The first of some synonyms that is there, in lower case and with dashes, or nothing."""
+        words = (self.get(key, str, "") for key in keys)
+        return str(next(filter(None, words), "")).strip().lower().replace("_", "-")
+
+    def section(self, key: str) -> "Fields":
+        return Fields(self.get(key, dict, {}), self.origin)
+
+    def sections(self, key: str) -> list["Fields"]:
+        """The objects within an object."""
+        outer = self.section(key)
+        return [outer.section(name) for name in outer.raw]
+
     def activation(self, key: str, default: str) -> Activation:
         name = self.get(key, str, default).lower()
         if name not in _ACTIVATIONS:

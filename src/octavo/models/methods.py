@@ -1,22 +1,13 @@
 """Reads the `quantization_config` of each tool."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from octavo.models.fields import Fields
+from octavo.models.modules import Module, matcher, regex
 from octavo.spec.config import Packing, Storage, WeightFormat
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.formats import Encoding
-
-
-class Module(NamedTuple):
-    """A matrix as Transformers knows it."""
-
-    name: str
-    kind: str  # its class
-    columns: int
-    layer: int | None
 
 
 class Method(NamedTuple):
@@ -31,7 +22,8 @@ class _UnsupportedError(Exception):
 
 
 _INTEGERS = {4: Encoding.INT4, 8: Encoding.INT8}
-_SKIP_LISTS = "modules_to_not_convert ignored_layers ignore exclude exclude_modules"
+_BY_GROUP = ("true", "group", "dynamic")  # the kinds of `actorder` that reorder the columns
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
 
 
 def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
@@ -48,7 +40,7 @@ def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
         except _UnsupportedError as error:
             refuse(f"{name} {error}")
 
-    name = _word(fields, "quant_method", "method").removesuffix("-marlin").removeprefix("intel/")
+    name = fields.word("quant_method", "method").removesuffix("-marlin").removeprefix("intel/")
     if not name and all(key.startswith("kv_cache") for key in fields.raw):
         return _UNQUANTIZED
     if name not in _READERS:
@@ -57,26 +49,24 @@ def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
         method = _READERS[name](fields, dtype)
     except _UnsupportedError as error:
         refuse(f"{name} {error}")
-    skipped = _names(fields, *_SKIP_LISTS.split())
+    skipped = matcher(fields, (str(n) for key in _SKIP_LISTS for n in fields.get(key, list, [])))
     return method._replace(
         covers=lambda module: method.covers(module) and not skipped(module), storage=storage
     )
 
 
 def _gptq(fields: Fields, dtype: Encoding) -> Method:
-    layout = _word(fields, "checkpoint_format", "format") or "gptq"
+    layout = fields.word("checkpoint_format", "format") or "gptq"
     if fields.get("is_marlin_format", bool, False):
         layout = "marlin"
     _require("the layout", layout, "gptq", "gptq-v2")
-    _require("pack_dtype", _word(fields, "pack_dtype").removeprefix("torch."), "", "int32")
-    if fields.raw.get("adapter"):
-        raise _UnsupportedError("and an adapter")
+    _require("pack_dtype", fields.word("pack_dtype").removeprefix("torch."), "", "int32")
     return _groupwise("gptq", fields, Packing.GPTQ if layout == "gptq" else Packing.GPTQ_V2)
 
 
 def _awq(fields: Fields, dtype: Encoding) -> Method:
-    _require("the layout", _word(fields, "version", "checkpoint_format", "format"), "", "gemm")
-    if _word(fields, "backend") == "llm-awq":
+    _require("the layout", fields.word("version", "checkpoint_format", "format"), "", "gemm")
+    if fields.word("backend") == "llm-awq":
         raise _UnsupportedError("in the layout 'llm-awq'")
     older = {"bits": fields.raw.get("w_bit"), "group_size": fields.raw.get("q_group_size")}
     sym = {"sym": not fields.get("zero_point", bool, True), "desc_act": False}
@@ -84,7 +74,7 @@ def _awq(fields: Fields, dtype: Encoding) -> Method:
 
 
 def _auto_round(fields: Fields, dtype: Encoding) -> Method:
-    layout = _word(fields, "packing_format", "backend") or "auto-round:auto-gptq"
+    layout = fields.word("packing_format", "backend") or "auto-round:auto-gptq"
     packings = {
         "auto-round": Packing.GPTQ_V2,
         "auto-round:gptqmodel": Packing.GPTQ_V2,
@@ -92,19 +82,22 @@ def _auto_round(fields: Fields, dtype: Encoding) -> Method:
         "auto-round:auto-awq": Packing.AWQ,
     }
     _require("the layout", layout, *packings)
-    _require("data_type", _word(fields, "data_type"), "", "int")
+    _require("data_type", fields.word("data_type"), "", "int")
     return _groupwise("awq" if layout.endswith("awq") else "gptq", fields, packings[layout])
 
 
 def _groupwise(name: str, fields: Fields, packing: Packing) -> Method:
     """GPTQ and AWQ. GPTQModel's `dynamic` and AutoRound's `extra_config` override by module."""
-    dynamic, extra = (_section(fields, key) for key in ("dynamic", "extra_config"))
-    left = [_regex(fields, key[2:]) for key in dynamic.raw if key.startswith("-:")]
+    for key in ("adapter", "rotation", "rotation_config"):
+        if fields.raw.get(key):  # each needs operations of its own in the model
+            raise _UnsupportedError(f"and {key} set")
+    dynamic, extra = (fields.section(key) for key in ("dynamic", "extra_config"))
+    left = [regex(fields, key[2:]) for key in dynamic.raw if key.startswith("-:")]
     overrides = [
-        (_regex(fields, key.removeprefix("+:")).match, dynamic.get(key, dict, {}))
+        (regex(fields, key.removeprefix("+:")).match, dynamic.get(key, dict, {}))
         for key in dynamic.raw
         if not key.startswith("-:")
-    ] + [(_regex(fields, key).fullmatch, extra.get(key, dict, {})) for key in extra.raw]
+    ] + [(regex(fields, key).fullmatch, extra.get(key, dict, {})) for key in extra.raw]
     listed = fields.get("modules_in_block_to_quantize", list, [])
     inner = [each for item in listed for each in (item if isinstance(item, list) else [item])]
     endings = tuple(f".{each}" for each in inner) or ("",)
@@ -140,33 +133,33 @@ def _groupwise(name: str, fields: Fields, packing: Packing) -> Method:
 
 
 def _compressed_tensors(fields: Fields, dtype: Encoding) -> Method:
-    _require("the sparse layout", _word(_section(fields, "sparsity_config"), "format"), "", "dense")
-    for transform in _sections(_section(fields, "transform_config"), "config_groups"):
+    _require("the sparse layout", fields.section("sparsity_config").word("format"), "", "dense")
+    for transform in fields.section("transform_config").sections("config_groups"):
         for step in transform.get("apply", list, []):
             if not isinstance(step, dict) or not str(step.get("location")).startswith("weight"):
                 raise _UnsupportedError("and transforms that run with the model")
-    groups = _sections(fields, "config_groups")
+    groups = fields.sections("config_groups")
     # A module's own name goes before a pattern, and that before its class.
     targets = [(str(t), group) for group in groups for t in group.get("targets", list, ["Linear"])]
     targets.sort(key=lambda pair: (pair[0] in ("Linear", "Embedding"), pair[0].startswith("re:")))
-    tests = [(_matcher(fields, [target]), group) for target, group in targets]
+    tests = [(matcher(fields, [target]), group) for target, group in targets]
 
     def storage(module: Module) -> Storage | None:
         group = next((group for test, group in tests if test(module)), None)
-        if group is None or not (weights := _section(group, "weights")).raw:
+        if group is None or not (weights := group.section("weights")).raw:
             return None
-        layout = _word(group, "format") or _word(fields, "format")
+        layout = group.word("format") or fields.word("format")
         if layout == "dense":
             return None
-        bits, kind = weights.size("num_bits", 8), _word(weights, "type") or "int"
+        bits, kind = weights.size("num_bits", 8), weights.word("type") or "int"
         if layout in ("", "mixed-precision"):
-            activations = _section(group, "input_activations").raw
+            activations = group.section("input_activations").raw
             layout = "naive-quantized" if activations or kind == "float" else "pack-quantized"
         layouts = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
         _require("the layout", layout, *layouts)
         if kind != "int" and (kind, bits) != ("float", 8):
             raise _UnsupportedError(f"in {bits}-bit numbers of the type {shown(kind)}")
-        strategy = _word(weights, "strategy")
+        strategy = weights.word("strategy")
         _require("the strategy", strategy, "", "tensor", "channel", "group", "block")
         rows, size = _block(weights, "block_structure", module)
         if strategy in ("", "group"):
@@ -185,11 +178,10 @@ def _compressed_tensors(fields: Fields, dtype: Encoding) -> Method:
     return Method("compressed-tensors", lambda module: True, storage, activations)
 
 
-_BY_GROUP = ("true", "group", "dynamic")  # the kinds of `actorder` that reorder the columns
-
-
 def _fp8(fields: Fields, dtype: Encoding) -> Method:
-    _require("the type", _word(fields, "fmt"), "", "e4m3")
+    _require("the type", fields.word("fmt"), "", "e4m3")
+    # GPTQModel's scales have the same names as everyone's, but divide.
+    _require("weight_scale_semantics", fields.word("weight_scale_semantics"), "")
 
     def storage(module: Module) -> Storage:
         rows, group = _block(fields, "weight_block_size", module)
@@ -202,7 +194,7 @@ def _fp8(fields: Fields, dtype: Encoding) -> Method:
 
 
 def _modelopt(fields: Fields, dtype: Encoding) -> Method:
-    algorithm = _word(fields, "quant_algo").replace("none", "")
+    algorithm = fields.word("quant_algo").replace("none", "")
     if not algorithm and not any(key.startswith("kv_cache") for key in fields.raw):
         raise _UnsupportedError("and no quant_algo")
     _require("the algorithm", algorithm, "", "fp8", "fp8-per-channel-per-token")
@@ -210,14 +202,14 @@ def _modelopt(fields: Fields, dtype: Encoding) -> Method:
 
 
 def _quark(fields: Fields, dtype: Encoding) -> Method:
-    scheme = _section(fields, "global_quant_config")
-    for each in (scheme, *_sections(fields, "layer_quant_config")):
-        if weight := _section(each, "weight").raw:
+    scheme = fields.section("global_quant_config")
+    for each in (scheme, *fields.sections("layer_quant_config")):
+        if weight := each.section("weight").raw:
             _require("the type", weight.get("dtype"), "fp8_e4m3")
             _require("the scheme", weight.get("qscheme"), "per_tensor", "per_channel")
     if not scheme.raw and not fields.raw.get("layer_quant_config"):
         raise _UnsupportedError("and no global_quant_config")
-    fake = _word(_section(fields, "export"), "weight_format") == "fake-quantized"
+    fake = fields.section("export").word("weight_format") == "fake-quantized"
     if fake or not scheme.raw.get("weight"):
         return _UNQUANTIZED
     return _fp8(fields, dtype)._replace(activations=bool(scheme.raw.get("input_tensors")))
@@ -246,21 +238,6 @@ def _integers(bits: int, *supported: int) -> Encoding:
     return _INTEGERS[bits]
 
 
-def _word(fields: Fields, *keys: str) -> str:
-    """The first of some synonyms that is there, in one spelling."""
-    words = (fields.get(key, str, "") for key in keys)
-    return str(next(filter(None, words), "")).strip().lower().replace("_", "-")
-
-
-def _section(fields: Fields, key: str) -> Fields:
-    return Fields(fields.get(key, dict, {}), fields.origin)
-
-
-def _sections(fields: Fields, key: str) -> list[Fields]:
-    outer = _section(fields, key)
-    return [_section(outer, name) for name in outer.raw]
-
-
 def _group(fields: Fields, module: Module, default: int) -> int:
     size: int = fields.size("group_size", default, low=-1)
     return min(size, module.columns) if size > 0 else module.columns
@@ -271,35 +248,3 @@ def _block(fields: Fields, key: str, module: Module) -> tuple[int, int]:
     if len(block) != 2 or not all(type(side) is int and 0 < side < 2**62 for side in block):
         fields.refuse(f"{key} must be two whole numbers above 0, not {shown(block)}")
     return block[0], min(block[1], module.columns)
-
-
-def _names(fields: Fields, *keys: str) -> Callable[[Module], bool]:
-    return _matcher(fields, (str(name) for key in keys for name in fields.get(key, list, [])))
-
-
-def _matcher(fields: Fields, names: Iterable[str]) -> Callable[[Module], bool]:
-    """A name is a class, some dotted parts with `*` for anything or, after `re:`, a pattern."""
-    plain, patterns = set(), []
-    for name in names:
-        if name.startswith("re:"):
-            patterns.append(_regex(fields, name[3:], name))
-        elif "*" in name:
-            pieces = map(re.escape, re.split(r"\.?\*+", name))
-            patterns.append(re.compile(rf"(.*\.)?{'.*'.join(pieces)}(\.|$)"))
-        else:
-            plain.add(name)
-
-    def matches(module: Module) -> bool:
-        parts = module.name.split(".")
-        runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
-        named = module.kind in plain or not plain.isdisjoint(runs)
-        return named or any(pattern.match(module.name) for pattern in patterns)
-
-    return matches
-
-
-def _regex(fields: Fields, pattern: str, written: str = "") -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, OverflowError, RecursionError):
-        fields.refuse(f"{shown(written or pattern)} is no regular expression")

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from octavo.models.fields import Fields
-from octavo.models.methods import Module, read_method
+from octavo.models.methods import read_method
+from octavo.models.modules import Module
 from octavo.spec.config import ModelConfig, Quantization
 from octavo.spec.model import Family
 
