@@ -100,7 +100,7 @@ class Bench:
         flags = {"num_gpu_blocks_override": count * each, "max_model_len": context}
         _, plan = self.plan(layers=1, kv_cache_dtype=format, **flags)
         cache, config = LayerCache(runtime, plan, Rank.whole(plan), 0), plan.config
-        packer = Packer(config, 16, cache.tiles.prefill.rows, runtime.processors)
+        packer = Packer(config, 16, cache.tiles, runtime.processors)
         tables = (np.random.default_rng(0).permutation(count * each) + 1).reshape(count, each)
 
         def write(segments: list[Segment]) -> tuple[Step, Any]:

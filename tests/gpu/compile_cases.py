@@ -6,9 +6,6 @@ Prints a line of JSON for each case.
 
 import json
 import sys
-from pathlib import Path
-
-sys.path[0] = str(Path(__file__).parents[1])
 
 from gpu import rig
 

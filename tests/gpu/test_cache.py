@@ -38,7 +38,7 @@ class Layer:
         self.runtime = rig.runtime_for(plan)
         self.cache = LayerCache(self.runtime, plan, Rank.whole(plan), 0)
         self.cache.bytes.fill_(0xFF)
-        self.packer = Packer(config, plan.block_size, self.cache.tiles.prefill.rows, processors)
+        self.packer = Packer(config, plan.block_size, self.cache.tiles, processors)
         self.expected = self._stores(Store)
         self.written = []
 

@@ -1,6 +1,7 @@
 """Compiles for the GPUs of the device table, none of which need be here."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -19,7 +20,9 @@ exhaustive = pytest.mark.exhaustive
 
 
 def run(*arguments):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    command = [sys.executable, *map(str, arguments)]
+    paths = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, capture_output=True, text=True, env=paths)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 

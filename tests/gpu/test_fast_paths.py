@@ -9,7 +9,7 @@ from gpu import rig
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo import OctavoError, models
-from octavo.backends.gpu import graphs
+from octavo.backends.gpu import graphs, layout
 from octavo.backends.gpu.executor import GpuBackend
 from octavo.backends.gpu.interpreted import Interpreted
 from octavo.backends.gpu.packing import Packer
@@ -152,7 +152,8 @@ def test_stages_talk_outside_their_graphs():
 
 def test_a_bucket_holds_any_contexts():
     plan, generator = rig.plan_for(rig.config()), np.random.default_rng(0)
-    packer, table = Packer(plan.config, 16, 128, 132), list(range(8192))
+    tiles = layout.attention_tiles(22, plan.kv_format.layers, plan.dtype, plan.device)
+    packer, table = Packer(plan.config, 16, tiles, 132), list(range(8192))
     for bucket in graphs.buckets(256):
         shapes = set()
         for longest in (2, 500, 2**17):

@@ -47,9 +47,8 @@ class LayerCache:
         def side(encoding: Encoding, operand: Encoding) -> Side:
             row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
             turns = (size & -size).bit_length() - 1 if encoding.rotated else 0
-            return Side(
-                Code.of(encoding, device), row, encoding.groups(size), turns, TYPES[operand]
-            )
+            types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
+            return Side(Code.of(encoding, device), row, encoding.groups(size), turns, *types)
 
         k, v = map(side, format, operands)
         self._heads = Heads(

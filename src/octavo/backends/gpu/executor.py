@@ -1,5 +1,6 @@
 """Holds a rank's share of a model, and queues each batch's work on its device."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -31,9 +32,16 @@ class GpuBackend:
         self.description = runtime.description
         self.overlaps = plan.pipeline_parallel == 1  # else tokens are drawn on another device
         self.graphs: Graphs | None = None
-        self._eager, self._rank, self._runtime = plan.eager, rank, runtime
+        self._graphs_failed, self._rank, self._runtime = False, rank, runtime
         with runtime.active():
             self.model = Model(runtime, plan, rank)
+
+    def __del__(self) -> None:
+        """torch would keep the memory, and the next plan would find the GPU full."""
+        if not sys.is_finalizing():
+            runtime = self._runtime
+            vars(self).clear()
+            runtime.release()
 
     def load(self, table: list[Weight], read: ReadWeight | None) -> None:
         with self._runtime.active():
@@ -85,8 +93,9 @@ class GpuBackend:
         self.graphs, model.caches, model.plan = None, [], plan
         runtime.release()
         model.caches = [LayerCache(runtime, plan, rank, layer) for layer in rank.layers]
-        rows = model.caches[0].tiles.prefill.rows
-        self._packer = Packer(rank.config, plan.block_size, rows, runtime.processors)
+        self._packer = Packer(
+            rank.config, plan.block_size, model.caches[0].tiles, runtime.processors
+        )
 
     def rehearse(self, label: str) -> None:
         """Launches every kernel, and nothing that other stages would have to take part in."""
@@ -163,7 +172,7 @@ class GpuBackend:
     def _take_fast_paths(self) -> None:
         """Each is kept only if it gives what the plain path gives."""
         plan = self.model.plan
-        capture = None if self._eager else self._runtime.capturer()
+        capture = None if plan.eager or self._graphs_failed else self._runtime.capturer()
         if capture is not None:
             problem = "a replay differs from the plain step"
             try:
@@ -173,7 +182,7 @@ class GpuBackend:
             if self._all(graphs is not None) and graphs:
                 self.graphs = graphs if self._all(rehearsal.graphs_agree(plan, graphs)) else None
             if self.graphs is None:
-                self._eager = True
+                self._graphs_failed = True
                 log.warning(
                     "CUDA graphs are off, so decoding is slower: %s. Pass --enforce-eager to "
                     "start without trying them.",

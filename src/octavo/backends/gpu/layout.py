@@ -90,6 +90,12 @@ def operands(format: LayerFormat, dtype: Encoding, device: Device) -> LayerForma
     return LayerFormat(operand(k, k is Encoding.INT4), operand(v, v.scaled))
 
 
+def scaling_type(result: Encoding, device: Device) -> Encoding:
+    """In which to multiply codes by scales of the result's type. AMD's would emulate bfloat16."""
+    fast = device.isa.startswith("sm_") and Encoding.BFLOAT16 in device.native
+    return result if fast or result is not Encoding.BFLOAT16 else Encoding.FLOAT32
+
+
 def has_matrix_units(device: Device, operand: Encoding) -> bool:
     """Triton uses those of the chips that have bfloat16. True float32 does without them."""
     return Encoding.BFLOAT16 in device.native and operand is not Encoding.FLOAT32
@@ -102,7 +108,6 @@ def attention_tiles(
     width = padded(head_size)
     pairs = [(each, operands(each, dtype, device)) for each in set(formats)]
     stored = max(encoding.bits for format, _ in pairs for encoding in format)
-    stages = 3 if device.isa.startswith("sm_") else 1  # only NVIDIA's copy without registers
 
     def largest(tiles: list[Tile]) -> Tile:
         for tile in tiles:
@@ -116,12 +121,18 @@ def attention_tiles(
     small = [Tile(LEAST_ROWS, 16, 8 if width > 128 else 4, 1)]
     if not all(has_matrix_units(device, each) for _, types in pairs for each in types):
         return AttentionTiles(largest(small), largest(small))
-    # A thread has registers for 128 sums. A decode is bound by memory, and wants 16 KiB a read.
-    rows = [each for each in (128, 64, 32) if each * width <= 128 * 128]
-    prefill = [Tile(r, k, 8 if r * width > 8192 else 4, stages) for r in rows for k in (64, 32)]
-    most = min(128, 2**17 // (width * max(stored, 8))) // (1 if stages > 1 else 2)
-    # Block numbers take half of the stages, so five keep two tiles of codes in flight.
-    decode = [Tile(LEAST_ROWS, k, 4, 2 * stages - 1) for k in (128, 64, 32, 16) if k <= most]
+    rows = [each for each in (128, 64, 32) if each * width <= 128 * 128]  # sums are in registers
+    if device.isa.startswith("sm_"):
+        prefill = [Tile(r, k, 8 if r * width > 8192 else 4, 3) for r in rows for k in (64, 32)]
+        # A decode is bound by memory, and reads 16 KiB of keys at a time. Block numbers take half
+        # of the stages, so five keep two tiles in flight.
+        most = 2**17 // (width * max(stored, 8))
+        decode = [Tile(LEAST_ROWS, keys, 4, 5) for keys in (128, 64, 32, 16) if keys <= most]
+    else:
+        # Each warp takes 16 rows and converts all the keys for itself, with no copies in flight.
+        keys = 32 if device.isa.startswith("gfx9") and width <= 128 else 16
+        prefill = [Tile(each, keys, each // 16, 1) for each in rows]
+        decode = [Tile(LEAST_ROWS, keys, 2, 1)]
     return AttentionTiles(largest(prefill + small), largest(decode + small))
 
 

@@ -39,8 +39,8 @@ class Model:
         self.links = rank.links if plan.tensor_parallel > 1 else None  # of its tensor group
         self.drawn = runtime.empty(plan.max_num_batched_tokens, dtype=torch.int32).zero_()
         self.head: Matrix  # known once a step has run
-        rotary = rank.config.rotary
-        self.frequencies = rotary and torch.tensor(rotary.frequencies, device=runtime.device)
+        frequencies = rank.config.rotary.frequencies if rank.config.rotary else ()
+        self.frequencies = torch.tensor(frequencies, dtype=torch.float32, device=runtime.device)
 
     def forward(
         self, step: Step, incoming: Tensor | None, seen: list[Tensor] | None = None

@@ -10,7 +10,7 @@ from octavo.spec.batch import NULL_BLOCK, Batch
 from octavo.spec.config import ModelConfig
 from octavo.spec.model import Tensor
 
-_PROGRAMS_EACH = 8  # for a processor: a few run at once, and several rounds even out their ends
+_WARPS_EACH = 32  # for a processor: some run at once, and several rounds even out their ends
 _LEAST_PART = 128  # tokens
 _MOST_PARTS = 128
 
@@ -29,11 +29,12 @@ class Step(NamedTuple):
 
 
 class Packer:
-    def __init__(self, config: ModelConfig, block_size: int, rows: int, processors: int) -> None:
-        """`rows` is that of a prefill's tiles."""
-        self._block_size, self._rows = block_size, rows
+    def __init__(
+        self, config: ModelConfig, block_size: int, tiles: layout.AttentionTiles, processors: int
+    ) -> None:
+        self._block_size, self._rows = block_size, tiles.prefill.rows
         self._group = config.heads // config.kv_heads
-        programs = min(_PROGRAMS_EACH * processors, layout.MOST_PROGRAMS)
+        programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
         self._parts = max(programs // config.kv_heads, 2)
 
     def pack(self, batch: Batch, bucket: int | None = None) -> Step:

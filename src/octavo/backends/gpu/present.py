@@ -83,11 +83,11 @@ class Present(Runtime):
         return capture
 
     def taken_bytes(self) -> int:
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self.device)
         return self._free - torch.cuda.mem_get_info(self.device.index)[0]
 
     def release(self) -> None:
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self.device)
         gc.collect()
         torch.cuda.empty_cache()
 

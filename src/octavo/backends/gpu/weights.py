@@ -9,7 +9,7 @@ from triton import cdiv
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import matrices
-from octavo.backends.gpu.kernels.numbers import Code
+from octavo.backends.gpu.kernels.numbers import TYPES, Code
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.spec.devices import KIB
 from octavo.spec.formats import Encoding
@@ -40,7 +40,9 @@ class Matrix:
                 self.order = runtime.empty(columns, dtype=torch.int32)
         group = format.group if format and format.group < columns else layout.power_of_two(columns)
         code = Code.of(format.codes if format else plan.dtype, plan.device)
-        self.shape = matrices.Shape(code, rows, columns, self.codes.shape[1], group, group & -group)
+        scaling = TYPES[layout.scaling_type(format.scales if format else plan.dtype, plan.device)]
+        row = self.codes.shape[1]
+        self.shape = matrices.Shape(code, rows, columns, row, group, group & -group, scaling)
 
     @property
     def nbytes(self) -> int:

@@ -107,15 +107,19 @@ def _add_tile(
 ) -> tl.tensor:
     k_codes, k_scales, v_codes, v_scales, table, kv_head = cache
     k: tl.constexpr = heads.k
+    k_code: tl.constexpr = k.code
     v: tl.constexpr = heads.v
     block = tl.load(table + column // heads.block_size).to(tl.int64)
     vector = (block * heads.kv + kv_head) * heads.block_size + column % heads.block_size
 
-    keys = load_rows(k_codes + vector * k.row, 0, heads.padded, heads.size, k.code, k.operand)
-    if k.code.bits == 4:
-        keys *= _group_scales(k_scales, vector, heads.padded, k, heads)
+    rows = k_codes + vector * k.row
+    if k_code.bits == 4:
+        keys = load_rows(rows, 0, heads.padded, heads.size, k_code, k.scaling)
+        keys = (keys * _group_scales(k_scales, vector, heads.padded, k, heads)).to(k.operand)
+    else:
+        keys = load_rows(rows, 0, heads.padded, heads.size, k_code, k.operand)
     scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * factor[:, None]
-    if k.groups and k.code.bits == 8:
+    if k.groups and k_code.bits == 8:
         scores *= tl.load(k_scales + vector).to(tl.float32)[None, :]
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
@@ -145,7 +149,7 @@ def _group_scales(
     if side.groups * _GROUP < heads.padded:
         group = tl.minimum(group, side.groups - 1)
     found = tl.load(scales + vector[:, None] * side.groups + group[None, :])
-    return spread(found.to(side.operand), width)
+    return spread(found.to(side.scaling), width)
 
 
 @triton.jit
@@ -155,22 +159,21 @@ def _load_values(
     """A matrix unit takes values transposed, and shared memory transposes only 16-bit words. So
     smaller codes are read as words, and come in planes: the first code of every word, the second
     of every word, and so on."""
-    bits: tl.constexpr = v.code.bits
+    code: tl.constexpr = v.code
+    bits: tl.constexpr = code.bits
     if bits > 8:
-        planes = (
-            load_rows(codes + vector * v.row, 0, heads.padded, heads.size, v.code, v.operand),
-        )
+        planes = (load_rows(codes + vector * v.row, 0, heads.padded, heads.size, code, v.operand),)
     else:
         width: tl.constexpr = heads.padded * bits // 16
         rows = codes.to(tl.pointer_type(tl.uint16)) + vector * (v.row // 2)
         words, planes = load_within(rows, 0, width, v.row // 2), ()
         if bits == 8:
             for shift in tl.static_range(0, 16, 8):
-                planes += (decode((words >> shift).to(tl.uint8), v.code, v.operand),)
+                planes += (decode((words >> shift).to(tl.uint8), code, v.operand),)
         else:
             scale = _group_scales(scales, vector, width, v, heads)
             for shift in tl.static_range(0, 16, 4):
-                planes += (decode((words >> shift) & 15, v.code, v.operand) * scale,)
+                planes += ((decode((words >> shift) & 15, code, v.scaling) * scale).to(v.operand),)
     return planes
 
 

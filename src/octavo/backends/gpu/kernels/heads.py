@@ -15,6 +15,7 @@ class Side:
     groups: int  # scales for each head vector
     turns: int  # stages of the Hadamard transform
     operand: Any  # the type in which attention multiplies them
+    scaling: Any  # that in which 4-bit codes get their scales
 
 
 @dataclass(frozen=True)

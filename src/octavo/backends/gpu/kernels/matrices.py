@@ -1,6 +1,7 @@
 """The kernels that read weights: a product with quantized ones, and the lookup of rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -18,6 +19,7 @@ class Shape:
     row: int  # elements of the array
     group: int
     run: int  # a power of two: so many inputs in a row always share their scale
+    scaling: Any  # a type that holds the scales exactly
 
 
 @triton.jit
@@ -32,16 +34,16 @@ def _dequantize(
     dtype: tl.constexpr,
 ) -> tl.tensor:
     """Some inputs of some outputs' weights, rounded once."""
+    code: tl.constexpr = shape.code
     rows = codes + output.to(tl.int64) * shape.row
     if scales is None:
-        weights = load_rows(rows, start, width, shape.inputs, shape.code, dtype)
+        weights = load_rows(rows, start, width, shape.inputs, code, dtype)
     else:
-        # Codes less their zero points are exact in any type, but a scale is only in its own.
-        exact: tl.constexpr = dtype if scales.dtype.element_ty == dtype else tl.float32
+        exact: tl.constexpr = dtype if shape.scaling == dtype else tl.float32
         run: tl.constexpr = min(shape.run, width)
         first = tl.minimum(start + tl.arange(0, width // run) * run, shape.inputs - 1)
         place = (first // shape.group * shape.outputs)[None, :] + output[:, None]
-        weights = load_rows(rows, start, width, shape.inputs, shape.code, exact)
+        weights = load_rows(rows, start, width, shape.inputs, code, exact)
         if zeros is not None:
             weights -= spread(tl.load(zeros + place).to(exact), width)
         weights *= spread(tl.load(scales + place).to(exact), width)

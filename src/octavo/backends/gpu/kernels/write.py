@@ -39,6 +39,8 @@ def write(
     Q goes to `queries`, and what turns its product with a key's codes into a score to `factors`.
     If the step is watched, `seen` gets all three as they are before the cache's format.
     """
+    k: tl.constexpr = heads.k
+    v: tl.constexpr = heads.v
     q_programs = tl.cdiv(tokens * heads.queries, rows)
     kv_programs = tl.cdiv(tokens * heads.kv, rows)
     program = tl.program_id(0) - q_programs
@@ -51,13 +53,13 @@ def write(
         token, head = _place(program, heads.kv, rows)
         at = head + heads.queries
         x = _read(qkv, cos, sin, k_gain, seen, watched, token, at, tokens, epsilon, heads)
-        _write_cache(x, k_codes, k_scales, static, slots, token, head, tokens, heads.k, heads)
+        _write_cache(x, k_codes, k_scales, static, slots, token, head, tokens, k, heads)
     else:
         token, head = _place(program - kv_programs, heads.kv, rows)
         at = head + heads.queries + heads.kv
         x = _read(qkv, None, None, None, seen, watched, token, at, tokens, epsilon, heads)
         v_static = static + heads.kv
-        _write_cache(x, v_codes, v_scales, v_static, slots, token, head, tokens, heads.v, heads)
+        _write_cache(x, v_codes, v_scales, v_static, slots, token, head, tokens, v, heads)
 
 
 @triton.jit
@@ -137,22 +139,23 @@ def _write_cache(
     side: tl.constexpr,
     heads: tl.constexpr,
 ) -> None:
+    code: tl.constexpr = side.code
     live = token < tokens
     slot = tl.load(slots + token, live, other=0)
     block, offset = slot // heads.block_size, slot % heads.block_size
     vector = (block * heads.kv + head) * heads.block_size + offset
     x = hadamard(x, side.turns)
-    if side.code.bits == 4:
+    if code.bits == 4:
         stored, fitted = _search_int4(x, side.groups, heads.size)
         group = tl.arange(0, fitted.shape[1])[None, :]
         tl.store(scales + vector * side.groups + group, fitted, live & (group < side.groups))
     elif side.groups:
         largest = tl.max(tl.abs(x), 1, keep_dims=True) + _nan_if_broken(x)
-        scale = tl.div_rn(largest, side.code.largest).to(tl.bfloat16)
+        scale = tl.div_rn(largest, code.largest).to(tl.bfloat16)
         tl.store(scales + vector, scale, live)
-        stored = encode(_divide(x, scale.to(tl.float32)), side.code)
+        stored = encode(_divide(x, scale.to(tl.float32)), code)
     else:
-        stored = encode(_divide(x, tl.load(static + head)), side.code)
+        stored = encode(_divide(x, tl.load(static + head)), code)
     column = tl.arange(0, stored.shape[1])[None, :]
     tl.store(codes + vector * side.row + column, stored, live & (column < side.row))
 
