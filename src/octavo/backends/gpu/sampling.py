@@ -99,7 +99,7 @@ def _bias(runtime: Runtime, logits: Tensor, draws: list[Draw]) -> None:
     pairs = [(row * vocab + t, bias) for row, each in enumerate(draws) for t, bias in each.bias]
     if pairs:
         places, biases = zip(*pairs, strict=True)
-        arrays = [np.array(places, np.int64), np.array(biases, np.float32)]
+        arrays = np.array(places, np.int64), np.array(biases, np.float32)
         logits.view(-1).index_add_(0, *runtime.upload(arrays))
 
 

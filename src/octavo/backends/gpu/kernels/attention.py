@@ -4,6 +4,9 @@ A tile's rows are the query heads of one KV head, token after token, so they sha
 host lists the tiles of a step. A decode's context is split into parts, which `merge` joins.
 """
 
+# A kernel grows its tuples as it is unrolled.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
