@@ -37,8 +37,8 @@ def check(kernels):
 
 def compile_and_check(chip, cases):
     """With `-rP`, pytest shows the spills."""
-    if chip == "mi50" and triton.__version__.startswith("3.6"):
-        pytest.skip("Triton 3.6 has no gfx906")
+    if chip == "mi50" and triton.__version__.startswith(("3.6", "3.7", "3.8")):
+        pytest.skip("needs Triton 3.9")
     results = [json.loads(line) for line in run(SCRIPT, chip, *cases).splitlines()]
     assert [each["case"] for each in results] == cases
     for each in results:

@@ -20,6 +20,11 @@ from octavo.spec.rank import Rank
 SMALL = rig.config(num_attention_heads=1, num_key_value_heads=1)
 
 
+@pytest.fixture(autouse=True)
+def _only_warnings(caplog):
+    caplog.set_level("WARNING", "octavo")
+
+
 class Recording(TorchDispatchMode):
     """Like a graph, it keeps each operation's arguments and memory, and cannot read a value."""
 

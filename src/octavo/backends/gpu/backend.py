@@ -9,10 +9,11 @@ from octavo.spec.plan import CompiledKernel, Plan
 from octavo.spec.rank import Rank
 
 _OLDEST = {"torch": (2, 9), "triton": (3, 6)}
+_OLDEST_FOR = {"gfx906": {"triton": (3, 9)}}  # 3.6 cannot compile for it
 
 
 def create(plan: Plan, rank: Rank) -> Backend:
-    _check_packages()
+    _check_packages(None if plan.interpret else plan.device.isa)
     from octavo.backends.gpu.executor import GpuBackend
 
     if plan.interpret:
@@ -26,14 +27,14 @@ def create(plan: Plan, rank: Rank) -> Backend:
 
 def compile_absent(plan: Plan) -> list[CompiledKernel]:
     """Compiles every kernel that the plan would launch. Its GPU need not be here."""
-    _check_packages()
+    _check_packages(plan.device.isa)
     from octavo.backends.gpu.absent import compile_kernels
 
     return compile_kernels(plan)
 
 
-def _check_packages() -> None:
-    for package, oldest in _OLDEST.items():
+def _check_packages(target: str | None) -> None:
+    for package, oldest in (_OLDEST | _OLDEST_FOR.get(target or "", {})).items():
         try:
             version = importlib.import_module(package).__version__
         except (ImportError, OSError) as error:  # the second from a library that does not load
@@ -44,7 +45,7 @@ def _check_packages() -> None:
             problem = f"{version} is installed"
         raise OctavoError(
             f"the GPU back end needs {package} {oldest[0]}.{oldest[1]} or newer, but {problem}. "
-            'Run: pip install "octavo[gpu]"'
+            f'Run: pip install "octavo[gpu]" "{package}>={oldest[0]}.{oldest[1]}"'
         )
     if importlib.import_module("triton").knobs.runtime.interpret:
         raise OctavoError("TRITON_INTERPRET is set. Unset it: --interpret does that job here.")

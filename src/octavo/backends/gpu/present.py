@@ -92,14 +92,14 @@ class Present(Runtime):
         torch.cuda.empty_cache()
 
     def _check_triton(self) -> None:
-        ones = torch.ones(16, device=self.device)
         try:
+            ones = torch.ones(16, device=self.device)
             self.launch(turn, (1,), ones, torch.empty_like(ones), 1, stages=4, rows=1)
         except Exception as error:  # of any kind: it runs compilers and loads what they make
             raise OctavoError(
                 f"Triton cannot run a kernel on {self.description} ({first_line(error)}). It needs "
-                "a C compiler and Python's headers (such as gcc and python3-dev), and a driver "
-                "that is recent enough for it."
+                "a C compiler and Python's headers (such as gcc and python3-dev), and a GPU and "
+                "a driver that are recent enough for it. Or pass --device cpu."
             ) from None
 
     def _can_widen(self, dtype: Any) -> bool:

@@ -104,7 +104,7 @@ class Matrix:
     def look_up(self, ids: Tensor, drawn: Tensor, first: int = 0) -> Tensor:
         shape, count = self.shape, len(ids)
         out = self._runtime.empty(count, shape.inputs)
-        columns = min(layout.power_of_two(shape.inputs + 1), 512)
+        columns = min(layout.padded(shape.inputs), 512)
         rows = 2048 // columns
         self._runtime.launch(
             matrices.lookup,
