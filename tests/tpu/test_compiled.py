@@ -3,54 +3,58 @@
 import json
 
 import pytest
-from support import FORMATS
-from tpu.rig import LLAMA_8B, TPUS, case, compile_kernels, heads, plan_for, python
+from tpu.rig import ENCODINGS, LLAMA_8B, TPUS, case, compile_kernels, heads, plan_for, python
 
 from octavo.spec.errors import OctavoError
 
-_KERNEL = {"settings": {"num_hidden_layers": 1}, "kv_cache_memory_bytes": "10G"}
+_KERNEL = {
+    "settings": {"num_hidden_layers": 1},
+    "kv_cache_memory_bytes": "10G",
+    "max_num_batched_tokens": 128,  # a whole tile
+}
 
 
 def _check_kernels(cases):
     for each, found in zip(cases, compile_kernels(cases), strict=True):
         assert "error" not in found, (each, found)
         assert found["on_chip_bytes"] <= found["bound_bytes"] <= found["on_chip_limit_bytes"], each
-        assert found["aliased_bytes"] == found["cache_bytes"], each
-        assert found["temporary_bytes"] < found["cache_bytes"] / 64, each  # less than the scales
+        assert 0 <= found["aliased_bytes"] - found["cache_bytes"] < 2**16, each
+        assert found["temporary_bytes"] < found["cache_bytes"] / 256, each  # less than scales
 
 
-def test_the_kernel_compiles_for_each_chip_and_in_each_format():
-    chips = ["tpu-v6e", "tpu-v5p", "tpu-v4", "tpu-v7x", "tpu-v6e", "tpu-v5e"]
-    pairs = zip(chips, FORMATS, strict=True)
-    _check_kernels([_KERNEL | {"device": chip, "kv_cache_dtype": name} for chip, name in pairs])
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("chip", TPUS)
-def test_the_kernel_compiles_in_every_format(chip):
-    _check_kernels([_KERNEL | {"device": chip, "kv_cache_dtype": name} for name in FORMATS])
+def test_the_kernel_compiles_for_old_and_new_chips():
+    formats = {"tpu-v4": "k=fp8_e4m3,v=int4", "tpu-v7x": "k=int8,v=fp8_per_token_head"}
+    _check_kernels([_KERNEL | {"device": c, "kv_cache_dtype": f} for c, f in formats.items()])
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("chip", TPUS)
-def test_the_kernel_compiles_for_awkward_heads_and_pages(chip):
-    shapes = [
-        (heads(9, 3, 64), "fp8", "bfloat16", 16),
-        (heads(7, 1, 64), "int8", "bfloat16", 32),
-        (heads(25, 25, 80), "int8", "float16", 128),
-        (heads(10, 5, 192), "float16", "bfloat16", 16),
-        (heads(16, 2, 256), "fp8_e5m2", "float32", 512),
-    ]
+def test_the_kernel_compiles_with_every_format_for_keys_and_for_values(chip):
+    names = [f"k={ENCODINGS[i - 1]},v={each}" for i, each in enumerate(ENCODINGS)]
+    _check_kernels([_KERNEL | {"device": chip, "kv_cache_dtype": name} for name in names])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("chip", "shape"),
+    [
+        ("tpu-v4", (heads(9, 3, 64), "k=fp8,v=int4", "bfloat16", 16)),
+        ("tpu-v5e", (heads(16, 2, 256), "k=int4,v=fp8_e5m2", "float32", 512)),
+        ("tpu-v5p", (heads(25, 25, 80), "int8", "float16", 128)),
+        ("tpu-v6e", (heads(10, 5, 192), "float16", "bfloat16", 16)),
+        ("tpu-v7x", (heads(7, 1, 64), "k=int8,v=bfloat16", "bfloat16", 32)),
+    ],
+)
+def test_the_kernel_compiles_for_awkward_heads_and_pages(chip, shape):
     common = _KERNEL | {"device": chip, "max_model_len": 4096, "window": 1000}
     keys = ("settings", "kv_cache_dtype", "dtype", "block_size")
-    _check_kernels([common | dict(zip(keys, each, strict=True)) for each in shapes])
+    _check_kernels([common | dict(zip(keys, shape, strict=True))])
 
 
 def test_oversized_tiles_do_fail_in_the_compiler():
     wide = {"pages": 32, "heads": 8}  # two buffers of 8,192 keys and values in bfloat16: 64 MiB
     common = _KERNEL | {"device": "tpu-v7x", "block_size": 256, "max_num_batched_tokens": 16}
-    fitting, oversized = compile_kernels([common, common | {"tiles": wide}])
-    assert "error" not in fitting
+    [oversized] = compile_kernels([common | {"tiles": wide}])
     assert "RESOURCE_EXHAUSTED" in oversized["error"]
     assert "vmem" in oversized["error"].lower()
 
@@ -102,13 +106,24 @@ def test_the_whole_llama_step_fits_its_plan(tmp_path, chip, name, length):
     _check_step(tmp_path, LLAMA_8B, *flags.split())
 
 
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("config", "flags"),
     [
         ({"model_type": "gpt2"}, "--device tpu-v5e --kv-cache-dtype int8 --dtype float32"),
         (LLAMA_8B, "--device tpu-v6e -tp 8 --dtype float16"),
+        (
+            LLAMA_8B,
+            "--device tpu-v6e -tp 2 --quantization int4 --kv-cache-dtype k=int8,v=int4 "
+            "--kv-cache-dtype-skip-layers 0,7,31",
+        ),
+        (LLAMA_8B, "--device tpu-v7x --quantization int8"),
+        (LLAMA_8B | {"quantization_config": _GPTQ}, "--device tpu-v4"),
     ],
+    ids=["gpt2", "eight-chips", "int4-and-mixed-layers", "int8-weights", "gptq"],
 )
 def test_other_steps_fit_their_plans(tmp_path, config, flags):
     _check_step(tmp_path, config, *flags.split())

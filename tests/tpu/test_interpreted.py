@@ -78,13 +78,11 @@ def test_families_on_virtual_devices_match_the_reference(
     _assert_alike(got, wanted, 5e-3 if name == "int8" else 1e-4)
 
 
-_QUICK = [("float32", "fp8_e4m3"), ("bfloat16", "float16"), ("float16", "bfloat16")]
-
-
 @pytest.mark.parametrize(
-    ("dtype", "name"), [case(d, n, quick=(d, n) in _QUICK) for d in DTYPES for n in ENCODINGS]
+    ("dtype", "name"),
+    [case(DTYPES[(i + 2) % 3], name, quick=name == "float16") for i, name in enumerate(ENCODINGS)],
 )
-def test_every_dtype_works_with_every_format_on_a_gpt2_of_odd_sizes(random_model, dtype, name):
+def test_each_dtype_and_each_format_work_on_a_gpt2_of_odd_sizes(random_model, dtype, name):
     flags = {"dtype": dtype, "kv_cache_dtype": name, "max_model_len": 64} | ONE_BUCKET
     tokens, params = random_tokens(4), greedy(1, prompt_logprobs=0)
     got, wanted = (

@@ -85,17 +85,16 @@ def _tolerance(dtype):
     return 4 * 2**-7 if dtype == "bfloat16" else 1e-5
 
 
-_PAIRS = [
-    ("k=bfloat16,v=fp8_per_token_head", "float32"),
-    ("k=int8,v=float32", "float32"),
-    ("k=fp8_e5m2,v=int4", "bfloat16"),
-]
-
-
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [case(*each, quick=True) for each in _PAIRS]
-    + [case(name, dtype, quick=False) for name in ENCODINGS for dtype in ("float32", "bfloat16")],
+    [
+        case("k=bfloat16,v=fp8_per_token_head", "float32", quick=True),
+        case("k=fp8_e5m2,v=int4", "bfloat16", quick=True),
+        case("k=int8,v=bfloat16", "bfloat16", quick=False),
+        # With the other tests, each format holds keys and holds values.
+        case("float32", "float32", quick=False),
+        case("int8", "float32", quick=False),
+    ],
 )
 def test_every_format_matches_the_reference_on_a_ragged_batch(name, dtype):
     out, expected = _attend(name, dtype, (6, 2, 64))
@@ -123,7 +122,7 @@ def test_head_shapes_and_windows_match_the_reference(shape, window, name):
 @pytest.mark.parametrize(
     ("page", "shape", "name"),
     [
-        case(256, (3, 3, 64), "k=int8,v=int4", quick=True),
+        case(256, (3, 3, 64), "k=int8,v=int4", quick=False),
         case(128, (4, 4, 128), "k=int4,v=fp8_per_token_head", quick=False),
         case(64, (5, 5, 64), "k=bfloat16,v=int8", quick=False),
     ],

@@ -30,7 +30,7 @@ class Chunk:
             spans = [GROUP] * (page.groups - 1)
             spans.append(page.width - sum(spans))
             rows = [jnp.broadcast_to(x, (n, x.size)) for x, n in zip(scales, spans, strict=True)]
-            return _nibbles(words) * jnp.concatenate(rows).T, None
+            return nibbles(words) * jnp.concatenate(rows).T, None
         if masked:
             kept = jnp.clip(self.filled * page.encoding.bits - 32 * iota(words.shape, 0), 0, 32)
             words = jnp.where(kept == 32, words, words & ((1 << kept) - 1))
@@ -66,7 +66,8 @@ def iota(shape: tuple[int, ...], axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, axis)
 
 
-def _nibbles(words: Array) -> Array:
+def nibbles(words: Array) -> Array:
+    """The signed 4-bit numbers in each row of words, as eight rows of float32."""
     rows, width = words.shape
     words = jnp.broadcast_to(words[:, None], (rows, 8, width)).reshape(8 * rows, width)
     return (words << 28 - 4 * (iota(words.shape, 0) & 7) >> 28).astype(jnp.float32)

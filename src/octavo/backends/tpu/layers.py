@@ -3,12 +3,11 @@
 import functools
 from typing import Any, NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo import models
-from octavo.backends.tpu import cache
+from octavo.backends.tpu import cache, matrices
 from octavo.backends.tpu.cache import LayerCache, Store
 from octavo.backends.tpu.ops import Body
 from octavo.backends.tpu.weights import Parameters, stack_of
@@ -42,7 +41,7 @@ def run(
     def weight_of(stack: str, index: Array) -> Any:
         members = [stack in each.values() for each in stacks]
         depth = index if all(members) else jnp.array(members).cumsum()[index] - 1
-        return jax.tree.map(lambda x: x[depth], parameters.layers[stack])
+        return matrices.take(parameters.layers[stack], depth)
 
     def layer(like: int, index: Array, carried: Carried) -> Carried:
         w = {name: weight_of(stack, index) for name, stack in stacks[like].items()}

@@ -187,34 +187,39 @@ def vmem_bytes(
     return pages + state + spills
 
 
-class Groups(NamedTuple):
-    """How a row of a quantized matrix lies in bytes. Zeros pad a short last group."""
+class Grid(NamedTuple):
+    """How a quantized matrix lies in 32-bit words."""
 
-    number: int
-    size: int
-    planes: int  # 2 if the high halves of a group's bytes hold the second half of its codes
-
-    @classmethod
-    def of(cls, format: WeightFormat, columns: int) -> "Groups":
-        return cls(format.groups(columns), min(format.group, columns), 8 // format.codes.bits)
+    format: WeightFormat
+    rows: int
+    columns: int
 
     @property
-    def axis(self) -> int:
-        """Of the groups. With the longer axis second, XLA multiplies with no copy of the codes."""
-        return int(self.number * self.planes > self.size)
+    def groups(self) -> int:
+        return self.format.groups(self.columns)
 
     @property
-    def sides(self) -> tuple[int, int]:
-        depth = -(-self.size // self.planes)
-        return (depth, self.number) if self.axis else (self.number, depth)
+    def group(self) -> int:
+        return min(self.format.group, self.columns)
+
+    @property
+    def stride(self) -> int:
+        """What zeros pad a group to, so that tiles of whole registers hold whole groups."""
+        return round_up(self.group, LANES if self.group > LANES and self.groups > 1 else SUBLANES)
+
+    @property
+    def words(self) -> tuple[int, int]:
+        """[word, row], in whole registers."""
+        count = self.groups * self.stride * self.format.codes.bits // 32
+        return round_up(count, 8), round_up(self.rows, LANES)
 
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     size = sizes.plain_weights_bytes(table, dtype)
     for weight in table:
-        if weight.format and weight.columns:
-            groups = Groups.of(weight.format, weight.columns)
-            size += weight.rows * (math.prod(groups.sides) - -(-weight.columns // groups.planes))
+        if (format := weight.format) and (columns := weight.columns):
+            plain = weight.rows * -(-columns * format.codes.bits // 8)
+            size += 4 * math.prod(Grid(format, weight.rows, columns).words) - plain
     return size
 
 
@@ -228,7 +233,9 @@ def working_bytes(
     inspection = INSPECTED_TOKENS * (
         layer + config.layers * config.qkv_size + 2 * config.vocab_size
     )
-    return 4 * max(step, inspection)
+    # A quantized product widens its scales and zero points first. Few groups are below 32 columns.
+    factors = 2 * max(config.vocab_size, 2 * config.mlp_size) * config.hidden_size // 32
+    return 4 * (max(step, inspection) + factors * bool(config.quantization))
 
 
 def resident_bytes(size: int) -> int:

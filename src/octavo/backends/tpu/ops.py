@@ -47,7 +47,7 @@ class Products:
         return x * gain if bias is None else x * gain + bias
 
     def linear(self, x: Array, weight: Tensor, bias: Array | None = None) -> Array:
-        y = multiply(x, weight, self._plan.dtype)
+        y = multiply(self._plan, x, weight)
         return y if bias is None else y + bias
 
 
@@ -76,11 +76,11 @@ class Body(Products):
             self._cos, self._sin = jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
     def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Array:
-        width, count = self._config.hidden_size, count_rows(tokens)
+        count = count_rows(tokens)
         ids = self._rows.tokens - lax.axis_index(RANKS) * count
         own = ids.clip(0, count - 1)
-        x = lax.psum(jnp.where((own == ids)[:, None], look_up(tokens, own, width), 0), RANKS)
-        return x if positions is None else x + look_up(positions, self._rows.positions, width)
+        x = lax.psum(jnp.where((own == ids)[:, None], look_up(tokens, own), 0), RANKS)
+        return x if positions is None else x + look_up(positions, self._rows.positions)
 
     def attend(
         self,
