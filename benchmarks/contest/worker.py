@@ -5,6 +5,7 @@ greedy, ignores the end token and caches no prefix.
 """
 
 import json
+import logging
 import os
 import sys
 import time
@@ -114,6 +115,7 @@ class LlamaCpp(Engine):
         import llama_cpp as api
         import numpy
 
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # or it logs every graph
         api.llama_backend_init()
         self._api, self._as_array, self._flash = api, numpy.ctypeslib.as_array, flash_attention
         path = f"{model}/{weights}.gguf".encode()
