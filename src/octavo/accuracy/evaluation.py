@@ -11,14 +11,13 @@ import numpy as np
 from octavo.accuracy.scoring import Baseline, Scorer, Scores, Subject
 from octavo.checkpoint.identity import check_profile
 from octavo.console import progress
-from octavo.engine.damage import Attention
 from octavo.planning import report
 from octavo.planning.formats import cache_format
-from octavo.planning.planner import make_plan
 from octavo.spec.formats import KVFormat
 from octavo.spec.plan import format_bytes
 
-USUAL = ("auto", "int8", "fp8_per_token_head", "fp8", "fp8_e5m2", "k=int8,v=int4", "int4")
+USUAL: tuple[str, ...] = ("auto", "int8", "fp8_per_token_head", "fp8", "fp8_e4m3", "fp8_e5m2")
+USUAL += ("k=int8,v=int4", "int4")
 
 _BINS = 16  # of positions
 
@@ -56,10 +55,10 @@ def evaluate(subject: Subject, names: Sequence[str], skipped: Sequence[Any]) -> 
     work = len(subject.positions) * len(settings)
     with tempfile.TemporaryFile() as file:
         with subject.loaded(None) as scorer:
-            check_profile(options, make_plan(*subject.inputs), subject.source)
+            check_profile(options, replace(scorer.plan, config=config), subject.source)
             with progress("Measuring", len(subject.positions) if asked else work) as advance:
                 scorer.use(plain)
-                layers: list[Attention] = scorer.watch()
+                layers = scorer.watch()
                 baseline = Baseline(file, scorer.rows(advance))
                 add(scorer, baseline.scores, None)
                 compare(scorer, [] if asked else list(settings)[1:], advance)

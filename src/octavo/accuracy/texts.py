@@ -55,12 +55,11 @@ def _documents(path: str | Path) -> Iterator[tuple[str, Any]]:
     """Each with its place, for messages."""
     text, suffix = read_text(path), Path(path).suffix.lower()
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    sniffed = suffix != ".txt" and lines and isinstance(_parsed(lines[0][1]), dict)
     if suffix == ".json" and text.lstrip().startswith("["):
         for number, item in enumerate(read_json(path, list), 1):
             yield f"{path} item {number}", item
-    elif suffix in (".json", ".jsonl", ".ndjson") or (
-        lines and isinstance(_parsed(lines[0][1]), dict)
-    ):
+    elif suffix in (".json", ".jsonl", ".ndjson") or sniffed:
         for number, line in lines:
             if (document := _parsed(line)) is None:
                 raise OctavoError(

@@ -1,0 +1,129 @@
+"""Edited checkpoints, the commands, and Transformers with a rounded cache as the oracle."""
+
+import contextlib
+import io
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (safetensors needs its bfloat16)
+import numpy as np
+from safetensors.numpy import load_file, save_file
+from support import edit_json
+
+from octavo.checkpoint.source import Source
+from octavo.cli.main import main
+from octavo.text.tokenizer import FILES
+
+# Heads of 32 values are rotated whole.
+SMALL = {"head_dim": 32, "num_hidden_layers": 4}
+OUTLIERS = {30: 110, 31: 395, 62: 250, 63: 180}  # by channel: a key bias like Qwen2's
+VERSION_1 = Path(__file__).with_name("profile-v1.json")  # for SmolLM2, of 6.5 bits
+
+
+def edited(model, folder, change=None, **config):
+    """A copy of a model. `change` may alter the dictionary of its tensors."""
+    source = Source(str(model))
+    folder.mkdir(exist_ok=True)
+    for file in source.find_all(FILES):
+        shutil.copyfile(file, folder / file.name)
+    tensors = load_file(source.find("model.safetensors"))
+    if change:
+        change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", **config)
+    return folder
+
+
+def with_key_bias(model, folder, biases):
+    """A Llama as a Qwen2, with {layer: {channel: value}} added to its keys before rotary."""
+
+    def change(tensors):
+        for name, weight in list(tensors.items()):
+            if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+                bias = np.zeros(len(weight), weight.dtype)
+                if "k_proj" in name:
+                    for channel, value in biases.get(int(name.split(".")[2]), {}).items():
+                        bias[channel] = value
+                tensors[name.replace("weight", "bias")] = bias
+
+    return edited(model, folder, change, architectures=["Qwen2ForCausalLM"], model_type="qwen2")
+
+
+def octavo(*arguments):
+    """The status, the output and the errors of a command, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main([str(each) for each in arguments])
+    return status, out.getvalue(), err.getvalue()
+
+
+def as_json(*arguments):
+    status, out, err = octavo(*arguments, "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def refusal(*arguments):
+    status, out, err = octavo(*arguments)
+    assert (status, out) == (2, ""), err
+    return err.splitlines()[-1]
+
+
+def save_ids(path, *documents):
+    Path(path).write_text("".join(json.dumps({"prompt_token_ids": d}) + "\n" for d in documents))
+    return path
+
+
+def fp8(x, scale=1.0):
+    import torch
+
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def int8(x):
+    import torch
+
+    turn = torch.ones(1, 1)
+    while len(turn) < x.shape[-1]:
+        turn = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, turn)
+    x = x @ turn
+    step = (x.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
+    return (x / step).round().clamp(-127, 127) * step @ turn
+
+
+class Oracle:
+    """Transformers in float32."""
+
+    def __init__(self, model):
+        import torch
+        import transformers
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        def attend(module, q, k, v, *arguments, store=None, **keywords):
+            k, v = store(module.layer_idx, k, v) if store else (k, v)
+            return sdpa_attention_forward(module, q, k, v, *arguments, **keywords)
+
+        transformers.AttentionInterface.register("rounded", attend)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="rounded"
+        )
+
+    def logprobs(self, tokens, store=None, last=0):
+        """After each token but the last, or the `last` of those.
+
+        `store(layer, k, v)` gives what a cache would return for [1, heads, tokens, channels].
+        """
+        import torch
+
+        with torch.no_grad():
+            found = self._model(torch.tensor([tokens[:-1]]), store=store, logits_to_keep=last)
+        return found.logits[0].log_softmax(-1).numpy()
+
+
+def divergence(true, other):
+    """The KL of each row. `other` may be logits."""
+    import torch
+
+    true, other = (torch.tensor(each).double().log_softmax(-1) for each in (true, other))
+    return (true.exp() * (true - other)).sum(-1).numpy()
