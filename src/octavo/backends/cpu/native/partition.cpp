@@ -43,8 +43,14 @@ ProductPartition partition(int rows, int panels, size_t panel_bytes, int threads
 AttentionPartition partition(const Step& step, const AttentionShape& shape, int threads) {
   const int wanted = threads == 1 ? 1 : threads * kTasksPerThread;
   const int64_t queries = int64_t(step.tokens.size()) * shape.kv_heads * shape.group;
-  const int each =
-      int(std::clamp<int64_t>(queries / wanted / kRows * kRows, 4 * kRows, kTaskQueries));
+  const int64_t room = kPartialFloats * std::max(threads, 16);
+  // Where the context is too long to be split within that room, tasks take fewer queries.
+  int64_t needed = 0;
+  for (const Segment& s : step.segments)
+    needed += int64_t(s.length) * ceil_div(s.start + s.length, kSpan);
+  needed *= shape.kv_heads * shape.group * shape.partial_size;
+  const int least = (needed > room ? 2 : 4) * kRows;
+  const int each = int(std::clamp<int64_t>(queries / wanted / kRows * kRows, least, kTaskQueries));
   const std::vector<AttentionTask> whole = by_queries(step, shape, std::max(each / shape.group, 1));
 
   // A task that would keep the other threads waiting is split along the context.
@@ -56,8 +62,7 @@ AttentionPartition partition(const Step& step, const AttentionShape& shape, int 
     const int spans = task.last_span - task.first_span + 1;
     const int pieces = int(std::min<int64_t>(spans, (task.cost() + fair - 1) / fair));
     const int64_t per_span = int64_t(task.stop - task.start) * shape.group * shape.partial_size;
-    if (pieces == 1 ||
-        result.partial_floats + spans * per_span > kPartialFloats * std::max(threads, 16)) {
+    if (pieces == 1 || result.partial_floats + spans * per_span > room) {
       result.tasks.push_back(task);
       continue;
     }
