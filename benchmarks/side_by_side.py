@@ -2,7 +2,7 @@
 
 The first run installs the peers from PyPI, converts the models and chooses each peer's settings by
 a short trial; later runs reuse all that. It needs Linux, a C++ compiler and a quiet machine. The
-results are written as they come: as JSON, a Markdown table and a chart.
+results are saved as JSON as they come, and at the end as a Markdown table and a chart.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"unknown workload {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
     if not all(each >= 1 for each in (args.rounds, args.behind, args.cut_off)):
         parser.error("--rounds, --behind and --cut-off must each be at least 1")
-    name = args.output or args.folder / ("smoke" if args.smoke else "results")
+    usual = args.redraw[0] if args.redraw else args.folder / ("smoke" if args.smoke else "results")
+    name = args.output or usual
     args.output = str(name.with_suffix("") if name.suffix == ".json" else name)
     return args
 
@@ -100,7 +101,8 @@ def main() -> None:
             results = Results.load(args.redraw)
         except (OSError, ValueError) as error:
             sys.exit(f"Cannot redraw: {error}")
-        results.save(Path(f"{args.output}.json"))
+        if not (merged := Path(f"{args.output}.json")).exists():
+            results.save(merged)
         return publish(results, args.output)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results = Results(f"{len(cores())} threads of {processor()}")

@@ -32,7 +32,7 @@ def draw(results: Results, path: Path) -> None:
         for axes, (name, race) in zip(panels, races.items(), strict=True):
             _panel(axes, name, race)
         panels[0].set_ylim(0, max(1.0, panels[0].get_ylim()[1]))
-        panels[0].set_ylabel("speed, as a share of the machine's limit", color=_FAINT)
+        panels[0].set_ylabel("speed over the machine's limit", color=_FAINT)
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
         names = {entry.name for race in races.values() for entry in race.entries}
         keys = [Patch(color=colour, label=n) for n, colour in _COLOURS.items() if n in names]
@@ -48,7 +48,7 @@ def _panel(axes: Axes, name: str, race: Race) -> None:
         _bar(axes, place, entry)
     if ratios := race.ratios(race.best_peer()):
         name += f"\n{statistics.median(ratios):.2f}× the best peer"  # noqa: RUF001
-    axes.set_title(name, size=10)
+    axes.set_title(name, size=9)
     axes.set_xlabel(str(race.size), color=_FAINT)
     axes.set(xticks=[], xlim=(-0.7, len(entries) - 0.3), axisbelow=True)
     axes.tick_params(length=0)
