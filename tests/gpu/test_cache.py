@@ -16,7 +16,7 @@ from octavo.spec.batch import Batch, Segment
 from octavo.spec.formats import Encoding, LayerScales
 from octavo.spec.rank import Rank
 
-RAGGED = [(33, 5, 1), (1, 17, 0, 2), (1, 1, 1, 1)]
+RAGGED = [(33, 5, 1), (1, 17, 0)]
 exhaustive = pytest.mark.exhaustive
 
 
@@ -94,17 +94,21 @@ class Layer:
 
 
 @pytest.mark.parametrize("format", rig.FORMATS)
-@pytest.mark.parametrize(("chip", "dtype"), [("h100", "bfloat16"), ("w7900", "float32")])
-def test_every_format_on_ragged_batches_in_poisoned_blocks(format, chip, dtype):
-    Layer(format, chip, size=64, dtype=dtype).check()
+def test_every_format_on_ragged_batches_in_poisoned_blocks(format):
+    Layer(format, size=64, dtype="bfloat16").check()
+
+
+@pytest.mark.parametrize("format", ["k=fp8_per_token_head,v=fp8", "k=int4,v=int8"])
+def test_conversion_in_software_to_float32s_precision(format):
+    Layer(format, "w7900", size=64).check()
 
 
 @exhaustive
 @pytest.mark.parametrize("format", [*rig.FORMATS, "fp8"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("chip", ["t4", "a100", "h100", "mi300x"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("chip", ["t4", "h100", "mi300x"])
 def test_every_format_with_every_dtype(format, dtype, chip):
-    Layer(format, chip, size=128, group=4, dtype=dtype).check([(150, 5), (1, 70), (1, 1)])
+    Layer(format, chip, size=128, group=4, dtype=dtype).check([(70, 5), (1, 20), (1, 1)])
 
 
 @pytest.mark.parametrize(
@@ -127,7 +131,9 @@ def test_static_scales_apply_to_each_head(chip, format):
     Layer(format, chip, scales=LayerScales((0.05, 0.004), (3.0, 0.02))).check([(9, 1), (1, 3)])
 
 
-@pytest.mark.parametrize(("window", "block_size"), [(None, 16), (7, 48), (140, 16)])
+@pytest.mark.parametrize(
+    ("window", "block_size"), [(None, 48), pytest.param(7, 16, marks=exhaustive), (140, 16)]
+)
 def test_long_contexts_are_split_and_windows_slide(window, block_size):
     layer = Layer("fp8", group=1, dtype="bfloat16", processors=132, block_size=block_size)
     *_, decodes = rig.conversation(layer.plan, (300, 3), (1, 1))

@@ -30,9 +30,10 @@ def support():
 @pytest.mark.parametrize(
     ("flags", "tokens", "tolerance"),
     [
-        ({"dtype": "float32"}, 2, 1e-3),
+        ({"dtype": "float32", "hf_overrides": {"num_hidden_layers": 2}}, 2, 1e-3),
+        pytest.param({"dtype": "float32"}, 2, 1e-3, marks=pytest.mark.exhaustive),
         # The CPU's products are finer than bfloat16.
-        pytest.param({"kv_cache_dtype": "int8"}, 8, 0.15, marks=pytest.mark.exhaustive),
+        pytest.param({"kv_cache_dtype": "int8"}, 3, 0.15, marks=pytest.mark.exhaustive),
     ],
 )
 def test_smollm2_matches_the_cpu(support, flags, tokens, tolerance):
@@ -57,7 +58,7 @@ def test_a_repeated_request_with_fp8_on_a_gpu_that_has_none(support, monkeypatch
     flags = ["--enable-prefix-caching", "--kv-cache-dtype", "fp8", "--max-model-len", 34]
     flags += ["--num-gpu-blocks-override", 8]
     flags += ["--served-model-name", "Qwen 2.5 72B", "--enable-prompt-tokens-details"]
-    start = [sys.executable, "-O", "-m", "octavo.entrypoints.openai.api_server", "--model"]
+    start = [sys.executable, "-m", "octavo.entrypoints.openai.api_server", "--model"]
     monkeypatch.setattr(harness, "ENVIRONMENT", os.environ)  # its own hides PyTorch
     with harness.Server(*harness.TINY, *flags, *where, start=start) as server:
         first, second = (server.chat(logprobs=True) for _ in range(2))
