@@ -35,7 +35,7 @@ def convert(x, encoding, native, dtype=None):
     with runtime.active():
         [there] = runtime.upload([np.resize(x, size)])
         out = runtime.empty(size, dtype=torch.uint8 if dtype is None else torch.float32)
-        code = code if native else replace(code, native=None)
+        code = code if native else replace(code, native=None, rounds=False)
         runtime.launch(_convert, (1,), there, out, code=code, dtype=dtype, size=size)
     return out.cpu().numpy()[: len(x)]
 

@@ -68,7 +68,10 @@ class Budget:
         self._layout = layout = cast(Layout, module)
         shard = shards.shard(config, options.tensor_parallel_size)
         stages = shards.stages(shard, options.pipeline_parallel_size, layout, dtype)
-        self._step_config = replace(shard, vocab_size=config.vocab_size)  # logits are gathered
+        logits = config.vocab_size  # they are gathered
+        if device.backend == "cpu" and options.tensor_parallel_size > 1:
+            logits += shard.vocab_size + config.vocab_size  # a rank's own, and the gather's buffer
+        self._step_config = replace(shard, vocab_size=logits)
         self._runtime = overheads.runtime_bytes(options, config, device)
         self._measured = measured
         if measured is not None:

@@ -37,6 +37,7 @@ class Code:
     mantissa: int = 0  # of FP8, and 0 for all else
     bias: int = 0
     native: Any = None  # the FP8 type, if the chip converts it
+    rounds: bool = False  # whether Triton's conversion to that type is exact too
 
     @classmethod
     def of(cls, encoding: Encoding, device: Device) -> "Code":
@@ -44,7 +45,10 @@ class Code:
         if encoding not in _FP8:
             return cls(encoding.bits, _LARGEST[encoding])
         largest, mantissa, bias, native = _FP8[encoding]
-        return cls(8, largest, mantissa, bias, native if encoding in device.native else None)
+        if encoding not in device.native:
+            return cls(8, largest, mantissa, bias)
+        # For sm_89, Triton 3.6 cuts float32 down to float16 first, and so rounds twice.
+        return cls(8, largest, mantissa, bias, native, rounds=device.isa != "sm_89")
 
 
 @triton.jit
@@ -67,7 +71,7 @@ def encode(x: tl.tensor, code: tl.constexpr) -> tl.tensor:
         result = x
     elif code.mantissa == 0:
         result = rint(x).to(tl.int8).to(tl.uint8, bitcast=True)
-    elif code.native is not None:
+    elif code.rounds:
         result = x.to(code.native).to(tl.uint8, bitcast=True)
     else:
         result = _to_fp8(x, code.mantissa, code.bias)
