@@ -118,7 +118,7 @@ def llmcompressor(base, out, modifier="QuantizationModifier", lazy=False, **sett
 
 
 def llmcompressor_2025(base, out, **settings):
-    """Later releases cannot write act-order."""
+    """Later releases cannot write act-order, or load a scheme for the cache alone."""
     return llmcompressor(base, out, lazy=True, **settings)
 
 

@@ -9,7 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import edit_json
-from weights.made import FIXTURES, NAMES, assert_as_the_tool, copy, edit_tensors, scores
+from weights.made import (
+    EXACT,
+    FIXTURES,
+    NAMES,
+    assert_as_the_tool,
+    config_of,
+    copy,
+    edit_tensors,
+    matrices,
+    scheme_of,
+    scores,
+)
 
 from octavo import OctavoError, models
 
@@ -82,6 +93,23 @@ def test_a_quantized_head_is_used_although_the_config_ties_it(tmp_path):
     folder = copy("gptq-v2-head", tmp_path)
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_as_the_tool("gptq-v2-head", folder)
+
+
+def test_a_token_table_may_be_quantized_as_a_head_is(tmp_path):
+    def copy_the_head(tensors):
+        del tensors["model.embed_tokens.weight"]
+        for key in [key for key in tensors if key.startswith("lm_head")]:
+            tensors[key.replace("lm_head", "model.embed_tokens")] = tensors[key].clone()
+
+    groups = scheme_of(FIXTURES / "tensors-mixed")["config_groups"]
+    next(g for g in groups.values() if "lm_head" in g["targets"])["targets"].append("Embedding")
+    folder = copy("tensors-mixed", tmp_path, config_groups=groups)
+    edit_tensors(folder, copy_the_head)
+    found = matrices(folder, config_of(folder))
+    assert (found[None, "tokens"] == found[None, "head"]).all()
+    assert scores(folder, **EXACT) == pytest.approx(
+        scores(folder, device="reference", **EXACT), 1e-5
+    )
 
 
 def test_the_flag_may_name_the_checkpoints_method_and_no_other():
