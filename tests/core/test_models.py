@@ -88,7 +88,9 @@ def test_the_old_spelling_of_a_config_means_the_same(random_model, tmp_path):
 
 
 def test_chat_answers_a_question_on_an_fp8_cache(smol):
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    question = [
+        {"role": "user", "content": "What is the capital of France? Answer in one short sentence."}
+    ]
     in_parts = [{"role": "user", "content": [{"type": "text", "text": question[0]["content"]}]}]
     first, second = smol.chat([question, in_parts], greedy(100))
     expected = smol.get_tokenizer().apply_chat_template(question, add_generation_prompt=True)

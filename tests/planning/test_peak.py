@@ -1,6 +1,5 @@
 """The plan's promise on the CPU, measured in processes of their own."""
 
-import importlib
 import json
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from support import FORMATS, GPT2, SMOL
 
 from octavo.engine.start import prepare
 from octavo.spec.options import EngineOptions
+from octavo.workers.launch import launch
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/memory.py"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -43,10 +43,13 @@ def measure(*arguments):
 @pytest.mark.parametrize("format", FORMATS)
 def test_planned_cache_bytes_are_the_allocated_ones(model, device, shape, format):
     flags = {"device": device, "kv_cache_dtype": format, "kv_cache_memory_bytes": "32M"}
-    _, plan = prepare(
-        EngineOptions(model=model(shape, vocab_size=99, intermediate_size=8), **flags)
-    )
-    backend = importlib.import_module(f"octavo.backends.{device}.backend").create(plan)
+    # Small weights, with each shape's heads.
+    sizes = {"vocab_size": 99, "intermediate_size": 8, "hidden_size": 32, "head_dim": 64}
+    folder = model(shape, **sizes, n_layer=1, n_inner=8)
+    options = EngineOptions(model=folder, load_format="dummy", **flags)
+    source, plan = prepare(options)
+    backend = launch(options, plan, source)
+    backend.allocate(plan)
     assert backend.cache_report() == (plan.kv_format, plan.blocks + 1, plan.cache_bytes)
     assert 2**25 - plan.block_bytes < plan.cache_bytes <= 2**25
 
