@@ -1,34 +1,37 @@
 #include "fixed.h"
 
 namespace OCTAVO_ISA {
+namespace {
+
+// Writes one row in fixed point. read(square, offset) gives a vector of it.
+template <class Read>
+INLINE void put_fixed(int depth, int slice, int row, Operand out, Read read) {
+  char* to = out.at(row, 0);
+  for (int start = 0; start < depth; start += slice) {
+    const int count = std::min(slice, depth - start);
+    const float unit =
+        fixed_unit(count, [=](int square, int at) { return read(start + square, at); });
+    out.units(start / slice)[row] = unit;
+    const float inverse = unit > 0 ? 1 / unit : 0;
+    for (int square = start; square < start + count; ++square, to += kRows * kSide * 2) UNROLL for (int at = 0; at < kSide; at += kLanes) store(to + 2 * at, to_fixed(read(square, at) * inverse));
+  }
+}
+
+}  // namespace
 
 void stage(Pool& pool, int rows, Operand x, const Matrix& w, Operand out) {
-  const int inputs = round_up(w.inputs, kSide), width = w.depth() * kSide;
-  const int slice = w.slice_depth() * kSide;
-  pool.run(rows, kRows, [=](int row) {
-    thread_local Scratch scratch;
-    float *values = scratch.get<float>(inputs + 1 + width), *ordered = values + inputs + 1;
-    const char* from = x.at(row, 0);
-    for (int i = 0; i < inputs; i += kSide, from += x.square_bytes())
-      for (int j = 0; j < kSide; j += kLanes) store(values + i + j, x.get(from, j));
-    if (w.order) {
-      for (int i = 0; i < width; ++i)
-        ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
-      values = ordered;
-    } else {
-      std::fill(values + w.inputs, values + inputs, 0.0f);
-    }
-    if (!w.fixed) return out.write(row, 0, values, width);
+  const int depth = w.depth(), slice = w.slice_depth(), pitch = x.square_bytes();
+  pool.run(rows, 2 * kRows, [=](int row) {
+    auto read = [=, from = x.at(row, 0)](int square, int at) { return x.get(from + square * pitch, at); };
+    if (!w.order) return put_fixed(depth, slice, row, out, read);
 
-    char* to = out.at(row, 0);
-    for (int start = 0; start < width; start += slice) {
-      const int stop = std::min(width, start + slice);
-      const float unit = out.units(start / slice)[row] = fixed_unit(values + start, stop - start);
-      const float inverse = unit > 0 ? 1 / unit : 0;
-      for (int i = start; i < stop; i += kSide, to += out.square_bytes())
-        for (int j = 0; j < kSide; j += kLanes)
-          store(to + 2 * j, to_fixed(load(values + i + j) * inverse));
-    }
+    thread_local Scratch scratch;
+    const int inputs = round_up(w.inputs, kSide);
+    float *values = scratch.get<float>(inputs + depth * kSide), *ordered = values + inputs;
+    for (int i = 0; i < inputs; i += kLanes) store(values + i, read(i / kSide, i % kSide));
+    for (int i = 0; i < depth * kSide; ++i) ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
+    if (!w.fixed) return out.write(row, 0, ordered, depth * kSide);
+    put_fixed(depth, slice, row, out, [=](int square, int at) { return load(ordered + square * kSide + at); });
   });
 }
 

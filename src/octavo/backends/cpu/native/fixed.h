@@ -12,23 +12,28 @@
 
 namespace OCTAVO_ISA {
 
-// What 1 is worth when these values become integers: 0 if all are zero, NaN if one is not finite.
-// `count` is a multiple of 16.
-INLINE float fixed_unit(const float* x, int count) {
+// What 1 is worth when some values become integers: 0 if all are zero, and not finite if one is
+// not. read(square, offset) gives a vector of them.
+template <class Read>
+INLINE float fixed_unit(int squares, Read read) {
   constexpr float kLongest = 46000, kLargest = 32700;  // with room for rounding
-  Vec most[2] = {}, squares[2] = {};
-  for (int i = 0; i < count; i += kSide)
-    for (int p = 0; p < kParts; ++p) most[p % 2] = max(most[p % 2], abs(load(x + i + p * kLanes)));
-  const float largest = max_of(max(most[0], most[1]));
-  const float inverse = largest > 1e-30f ? 1 / largest : 0;
-  for (int i = 0; i < count; i += kSide) {
-    for (int p = 0; p < kParts; ++p) {
-      const Vec each = load(x + i + p * kLanes) * inverse;
-      squares[p % 2] = fma(each, each, squares[p % 2]);
+  Vec most[kParts] = {}, sums[kParts] = {};
+  for (int square = 0; square < squares; ++square) {
+  UNROLL for (int p = 0; p < kParts; ++p) {
+      const Vec x = read(square, p * kLanes);
+      most[p] = max(most[p], abs(x)), sums[p] = fma(x, x, sums[p]);
     }
   }
-  const float length = std::sqrt(sum_of(squares[0] + squares[1]));
-  return length == 0 ? 0 : largest * std::max(length / kLongest, 1 / kLargest);
+  for (int p = 1; p < kParts; ++p) most[0] = max(most[0], most[p]), sums[0] += sums[p];
+  const float largest = max_of(most[0]);
+  float length = std::sqrt(sum_of(sums[0]));
+  // Where squares leave the range of floats, a bound stands in.
+  if (length == length && (largest < 1e-15f || largest > 1e15f)) length = largest * std::sqrt(float(squares * kSide));
+  return length < 1e-30f ? 0 : std::max(length / kLongest, largest / kLargest);
+}
+
+INLINE float fixed_unit(const float* x, int count) {
+  return fixed_unit(count / kSide, [x](int square, int at) { return load(x + square * kSide + at); });
 }
 
 // Copies activations into the form that `w` multiplies: in its order, and in fixed point if it is.

@@ -95,7 +95,8 @@ void Program::norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out)
 }
 
 void Program::stage(Operand x, Matrix w, Operand out) {
-  require(x.width == w.inputs && !x.fixed && x.data != out.data, "a product's shapes do not match");
+  require(x.width == w.inputs && !x.fixed && (w.fixed || w.order) && x.data != out.data,
+          "a product's shapes do not match");
   check_product(out, w, w.results());
   record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::stage(pool_, rows_, x, w, out); });
 }

@@ -221,10 +221,12 @@ INLINE Vec exp2(Vec x) {
 #ifdef __AVX512F__
   Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
 #else
-  x = max(splat(-127), -max(splat(-127), -x));
+  x = max(splat(-127), x);
 #ifdef __AVX2__
+  x = _mm256_min_ps(splat(127), x);
   const Vec whole = _mm256_floor_ps(x), f = x - whole;
 #else
+  x = -max(splat(-127), -x);
   const Vec whole = rounded(x) > x ? rounded(x) - 1 : rounded(x), f = x - whole;
 #endif
 #endif

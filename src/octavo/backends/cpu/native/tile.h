@@ -39,7 +39,8 @@ struct Operand {
   }
 
   INLINE Vec get(const char* row, int depth) const {
-    return paired ? from_bfloat16(load<Shorts>(row + depth * 2)) : load(row + depth * 4);
+    return kHasPairs && paired ? from_bfloat16(load<Shorts>(row + depth * 2))
+                               : load(row + depth * 4);
   }
 
   INLINE void put(char* to, Vec x) const {
