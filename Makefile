@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 SITE = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 NATIVE = $(wildcard src/octavo/backends/cpu/native/*)
+CPP = $(NATIVE) tests/cpu/avx512.h benchmarks/contest/peak.cpp
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why do leaves change colour in autumn?
 
 .PHONY: test-accuracy test-gpu test-ranks test-tpu test-weights
-.PHONY: run serve test test-avx512 test-neon lint format sanitize soak served harness
+.PHONY: run serve test test-avx512 test-neon lint format sanitize bench soak served harness
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
@@ -20,7 +21,7 @@ test: $(VENV)/.octavo $(VENV)/.group-test
 
 # One area's tests with the slow ones, such as every chip and format. None needs special hardware.
 test-accuracy test-gpu test-ranks test-tpu test-weights: $(VENV)/.octavo $(VENV)/.group-test
-	$(BIN)/pytest -q tests/$(@:test-%=%) -m ""
+	$(BIN)/pytest -q tests/$(@:test-%=%) -m "" -rP
 
 # The kernels of processors that are not here.
 test-avx512: $(VENV)/.octavo $(VENV)/.group-test
@@ -34,14 +35,14 @@ test-neon: $(VENV)/.pip
 lint: $(VENV)/.octavo $(VENV)/.group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: $(VENV)/.group-lint
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(CPP)
 
 # The kernels' tests under ASan and UBSan (GCC), on a copy of the package that is built with them.
 sanitize: $(VENV)/.octavo $(VENV)/.group-test
@@ -50,6 +51,9 @@ sanitize: $(VENV)/.octavo $(VENV)/.group-test
 	PYTHONPATH=build/sanitized:$(SITE) \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -S -m pytest -q --capture=sys tests/cpu
+
+bench: $(VENV)/.octavo $(VENV)/.group-test
+	$(BIN)/python benchmarks/side_by_side.py
 
 soak served: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/python benchmarks/$@.py

@@ -65,8 +65,8 @@ def edit_json(path, **changes):
 
 
 def load(model, **flags):
-    """An LLM with a small cache."""
-    return LLM(model, **{"kv_cache_memory_bytes": "256M"} | flags)
+    """An LLM with a small cache, on the CPU even where there is a GPU."""
+    return LLM(model, **{"device": "cpu", "kv_cache_memory_bytes": "256M"} | flags)
 
 
 def random_tokens(count, seed=0, vocab=VOCAB):
