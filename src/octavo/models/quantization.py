@@ -22,7 +22,8 @@ def read_quantization(
     if not raw:
         return config
     raw = raw | Fields(raw, fields.origin).get("quantization", dict, {})  # as ModelOpt nests it
-    method = read_method(Fields(raw, fields.origin), config.stored_dtype, model)
+    origin = f"the quantization config of {model}"  # which may be in a file of its own
+    method = read_method(Fields(raw, origin), config.stored_dtype, model)
     found = _found(fields.get(TENSOR_NAMES, list, []), family.PREFIX)
     if found.get(_HEAD):  # it then differs from the token table
         config = replace(config, tied=False)
