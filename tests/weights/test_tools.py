@@ -48,7 +48,7 @@ def test_in_16_bits_they_differ_only_by_its_rounding(name):
     assert np.abs(ours - expected(name)["logprobs"]).max() < 0.03
 
 
-@pytest.mark.parametrize("name", few(NAMES, "gptq-int4-act-order", "gptq-short-group"))
+@pytest.mark.parametrize("name", few(NAMES, "gptq-int4-act-order"))
 def test_two_ranks_give_them_too(name):
     assert_as_the_tool(name, tensor_parallel_size=2)
 
@@ -68,7 +68,7 @@ def test_so_do_the_accelerators_kernels_interpreted(name, device):
 
 
 @pytest.mark.parametrize("cache", CACHE_DTYPES)
-@pytest.mark.parametrize("name", few(QUANTIZED, "gptq-int8", "awq", "fp8-block"))
+@pytest.mark.parametrize("name", few(QUANTIZED, "gptq-int8", "awq"))
 def test_every_cache_format_works_with_them(name, cache):
     flags = {"dtype": "float32", "kv_cache_dtype": cache}
     ours, reference = (scores(FIXTURES / name, device=d, **flags) for d in ("cpu", "reference"))

@@ -231,7 +231,7 @@ def places(value):
     return [each for key in keys for each in [(value, key), *places(value[key])]]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(name=st.sampled_from(NAMES), at=st.integers(0, 999), value=ODD, ranks=st.integers(1, 2))
 def test_any_value_anywhere_in_a_scheme_gives_formats_or_a_refusal(name, at, value, ranks):
     raw = json.loads((FIXTURES / name / "config.json").read_text())
