@@ -118,7 +118,8 @@ class Bench:
     def decode(self) -> Iterator[Row]:
         source = self.runtime.empty(64 if self.smoke else 2**28).normal_()
         target = torch.empty_like(source)
-        bandwidth = 2 * source.nbytes / self.seconds(lambda: target.copy_(source))
+        copies = lambda: target.copy_(source), lambda: torch.neg(source, out=target)
+        bandwidth = 2 * source.nbytes / min(map(self.seconds, copies))  # the driver's or a kernel's
         yield {"copy GB/s, read plus written": bandwidth / 1e9}
         for count, context in [(2, 16)] if self.smoke else DECODES:
             times = {}

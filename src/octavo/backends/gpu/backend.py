@@ -1,6 +1,7 @@
 """The back end's door. It imports PyTorch and Triton only once it has checked them."""
 
 import importlib
+import os
 import re
 
 from octavo.spec.batch import Backend
@@ -34,6 +35,8 @@ def compile_absent(plan: Plan) -> list[CompiledKernel]:
 
 
 def _check_packages(target: str | None) -> None:
+    # --interpret does this variable's job, and with it nothing could be compiled.
+    os.environ.pop("TRITON_INTERPRET", None)
     for package, oldest in (_OLDEST | _OLDEST_FOR.get(target or "", {})).items():
         try:
             version = importlib.import_module(package).__version__
@@ -47,5 +50,6 @@ def _check_packages(target: str | None) -> None:
             f"the GPU back end needs {package} {oldest[0]}.{oldest[1]} or newer, but {problem}. "
             f'Run: pip install "octavo[gpu]" "{package}>={oldest[0]}.{oldest[1]}"'
         )
-    if importlib.import_module("triton").knobs.runtime.interpret:
-        raise OctavoError("TRITON_INTERPRET is set. Unset it: --interpret does that job here.")
+    triton = importlib.import_module("triton")
+    if target and not isinstance(triton.language.sum, triton.JITFunction):
+        raise OctavoError("Triton was imported with TRITON_INTERPRET set. Unset it.")

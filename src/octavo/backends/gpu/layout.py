@@ -123,7 +123,10 @@ def attention_tiles(
         return AttentionTiles(largest(small), largest(small))
     rows = [each for each in (128, 64, 32) if each * width <= 128 * 128]  # sums are in registers
     if device.isa.startswith("sm_"):
-        prefill = [Tile(r, k, 8 if r * width > 8192 else 4, 3) for r in rows for k in (64, 32)]
+        # Only these chips multiply from shared memory. Elsewhere converted keys take registers.
+        roomy = device.isa.startswith(("sm_9", "sm_10")) or all(old == new for old, new in pairs)
+        counts = (64, 32) if roomy else (32,)
+        prefill = [Tile(r, k, 8 if r * width > 8192 else 4, 3) for r in rows for k in counts]
         # A decode is bound by memory, and reads 16 KiB of keys at a time. Block numbers take half
         # of the stages, so five keep two tiles in flight.
         most = 2**17 // (width * max(stored, 8))
