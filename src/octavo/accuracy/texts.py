@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from octavo.spec.errors import OctavoError, RequestError
-from octavo.spec.files import read_json, read_text
+from octavo.spec.files import read_text
 from octavo.text.tokenizer import Tokenizer
 
 EVALUATION = Path(__file__).with_name("evaluation.txt")
 CALIBRATION = Path(__file__).with_name("calibration.txt")
 
+_JSON = (".json", ".jsonl", ".ndjson")
 _TEXT_KEYS = ("text", "prompt", "content")
 _CHARACTERS_A_TOKEN = 32  # more than any text has, so that a huge file is not tokenized whole
 
@@ -56,10 +57,11 @@ def _documents(path: str | Path) -> Iterator[tuple[str, Any]]:
     text, suffix = read_text(path), Path(path).suffix.lower()
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     sniffed = suffix != ".txt" and lines and isinstance(_parsed(lines[0][1]), dict)
-    if suffix == ".json" and text.lstrip().startswith("["):
-        for number, item in enumerate(read_json(path, list), 1):
+    whole = _parsed(text) if suffix in _JSON else None
+    if isinstance(whole, list) and not all(type(each) is int for each in whole):
+        for number, item in enumerate(whole, 1):
             yield f"{path} item {number}", item
-    elif suffix in (".json", ".jsonl", ".ndjson") or sniffed:
+    elif suffix in _JSON or sniffed:
         for number, line in lines:
             if (document := _parsed(line)) is None:
                 raise OctavoError(
