@@ -134,13 +134,13 @@ def faulty_node(changes, words):
         start(SMOL, pp=2, **RAY)
 
 
-def too_few_gpus(model):
+def too_few_gpus():
     from octavo.planning import accelerators
     from octavo.spec.devices import CHIPS
 
     accelerators.FINDERS["cuda"] = lambda root: [CHIPS["h100"].device]
-    with cluster(), pytest.raises(OctavoError, match=r"needs 2 GPUs.* nodes have 0"):
-        start(model, tp=2, device="cuda", **RAY)
+    with cluster(), pytest.raises(OctavoError, match=r"needs 3 GPUs.* nodes have 0"):
+        start(SMOL, tp=3, device="cuda", **RAY)
 
 
 def killed_server():

@@ -60,8 +60,8 @@ def test_a_node_with_another_octavo_or_none_is_named(tmp_path, code, words):
 
 
 @pytest.mark.exhaustive
-def test_a_cluster_with_too_few_gpus_is_refused(odd):
-    offline(on_ray.too_few_gpus, odd[0])
+def test_a_cluster_with_too_few_gpus_is_refused():
+    offline(on_ray.too_few_gpus)
 
 
 @pytest.mark.exhaustive
