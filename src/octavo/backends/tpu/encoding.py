@@ -67,7 +67,7 @@ def _int4(x: Array) -> tuple[Array, Array]:
         return codes.reshape(x.shape), scales[..., 0]
     last = size - GROUP - size % GROUP  # that group takes the rest too
     parts = [_int4(x[..., :last])] if last else []
-    codes, scales = zip(*parts, _search(x[..., last:]), strict=True)  # type: ignore[assignment]
+    codes, scales = zip(*parts, _search(x[..., last:]), strict=True)
     return jnp.concatenate(codes, axis=-1), jnp.concatenate(scales, axis=-1)
 
 
