@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.accuracy.scoring import Baseline, Subject
-from octavo.checkpoint.identity import shape_of, weights_digest
+from octavo.checkpoint.identity import weights_digest
 from octavo.console import progress
+from octavo.planning.profiles import shape_of
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.profile import Profile
@@ -72,7 +73,7 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
             errors = [attention.damage(replace(plan, kv_format=each)).error for each in trials]
             k, v = np.square(errors).reshape(2, -1)
             gain = measure(only(index, Encoding.INT4, Encoding.INT4)) / (k[0] + v[0] or 1)
-            costs += [gain * k + tolls, gain * v + tolls]
+            costs += (list(gain * side + tolls) for side in (k, v))
             sensitivity.append((gain * k[0], gain * v[0]))
         chosen = [choices[each] for each in cheapest(costs, sizes, budget)]
         format = KVFormat(tuple(map(LayerFormat, chosen[::2], chosen[1::2])))

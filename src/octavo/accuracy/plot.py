@@ -20,7 +20,9 @@ def plot_file(value: Any) -> str:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise ValueError('needs matplotlib. Run: pip install "octavo[plot]"') from None
+        raise ValueError(
+            'needs matplotlib. Install octavo[plot]: in a clone, pip install ".[plot]"'
+        ) from None
     return path
 
 

@@ -30,6 +30,12 @@ class Profile:
     weights: str | None  # a digest of the checkpoint; None fits any weights of that shape
     format: KVFormat
 
+    def refusal(self, path: str | None, model: str, difference: str) -> OctavoError:
+        return OctavoError(
+            f"the profile {path} was made for {self.model!r}, and {model} is another model: "
+            f"{difference}. Make one for it with `octavo calibrate`."
+        )
+
 
 def profile_text(profile: Profile, notes: Mapping[str, Any]) -> str:
     """JSON with a line for each layer."""
