@@ -66,7 +66,8 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
         scorer.use(subject.unquantized)
         layers, plan = scorer.watch(), scorer.plan
         baseline = Baseline(file, scorer.rows(advance))
-        costs, sensitivity = [], []
+        costs: list[list[float]] = []
+        sensitivity = []
         for index, attention in enumerate(layers):
             trials = [only(index, each, Encoding.FLOAT32) for each in choices]
             trials += [only(index, Encoding.FLOAT32, each) for each in choices]
