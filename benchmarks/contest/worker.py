@@ -52,8 +52,16 @@ class Octavo(Engine):
 
 class Vllm(Engine):
     def __init__(self, model: str, **settings: str) -> None:
+        import torch
         import vllm
 
+        def load(*args: Any, _load: Any = torch.compiler.load_compiled_function, **kw: Any) -> Any:
+            # On a CPU vLLM rejects its own compile cache for want of this hook, and traces anew.
+            loaded = _load(*args, **kw)
+            vars(loaded._artifacts.compiled_fn).setdefault("finalize_loading", lambda config: None)
+            return loaded
+
+        torch.compiler.load_compiled_function = load
         self._api = vllm
         self._engine = vllm.LLM(**shared_options(model), **settings).llm_engine
 
