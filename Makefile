@@ -7,8 +7,10 @@ CPP = $(NATIVE) tests/cpu/avx512.h benchmarks/contest/peak.cpp
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why do leaves change colour in autumn?
 
-.PHONY: test-accuracy test-gpu test-ranks test-tpu test-weights
-.PHONY: run serve test test-avx512 test-neon lint format sanitize bench soak served harness
+AREAS = test-accuracy test-gpu test-ranks test-server test-tpu test-weights
+
+.PHONY: $(AREAS)
+.PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served harness
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
@@ -20,7 +22,7 @@ test: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pytest -q
 
 # One area's tests with the slow ones, such as every chip and format. None needs special hardware.
-test-accuracy test-gpu test-ranks test-tpu test-weights: $(VENV)/.octavo $(VENV)/.group-test
+$(AREAS): $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pytest -q tests/$(@:test-%=%) -m "" -rP
 
 # The kernels of processors that are not here.
@@ -55,7 +57,7 @@ sanitize: $(VENV)/.octavo $(VENV)/.group-test
 bench: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/python benchmarks/side_by_side.py
 
-soak served: $(VENV)/.octavo $(VENV)/.group-test
+overheads soak served: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/python benchmarks/$@.py
 
 harness: $(VENV)/.octavo build/harness/.installed
