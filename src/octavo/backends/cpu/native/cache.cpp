@@ -78,7 +78,7 @@ void put_codes(const float* x, int squares, int slot, char* to) {
   for (int square = 0; square < squares; ++square, x += kSide, codes += kSide * kSide) {
     uint32_t encoded[kSide];
     for (int i = 0; i < kSide; i += kLanes) store(encoded + i, S::encode(load(x + i)));
-  UNROLL for (int i = 0; i < kSide; ++i)
+    UNROLLED (int i = 0; i < kSide; ++i)
       codes[Key ? S::index(i, 0) : S::index(0, i)] = typename S::Code(encoded[i]);
   }
 }
@@ -114,10 +114,11 @@ void decode_int4(const Side& side, const char* leaf, char* to) {
         const Vec code = to_floats(Ints(word << (28 - depth % 8 * 4)) >> 28);
         return code * (Key ? load(scales + column) : splat(scales[depth]));
       };
-      UNROLL for (int step = 0; step < Plain::kSteps; ++step) {
+      UNROLLED (int step = 0; step < Plain::kSteps; ++step) {
         char* at = to + step * Plain::kStepBytes + column * 4;
         if constexpr (Paired) {
-          const Bits low = Bits(value(2 * step)) + 0x8000, high = Bits(value(2 * step + 1)) + 0x8000;
+          const Bits low = Bits(value(2 * step)) + 0x8000,
+                     high = Bits(value(2 * step + 1)) + 0x8000;
           store(at, low >> 16 | (high & 0xffff0000));
         } else {
           store(at, value(step));

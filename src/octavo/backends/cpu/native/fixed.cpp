@@ -13,7 +13,9 @@ INLINE void put_fixed(int depth, int slice, int row, Operand out, Read read) {
         fixed_unit(count, [=](int square, int at) { return read(start + square, at); });
     out.units(start / slice)[row] = unit;
     const float inverse = unit > 0 ? 1 / unit : 0;
-    for (int square = start; square < start + count; ++square, to += kRows * kSide * 2) UNROLL for (int at = 0; at < kSide; at += kLanes) store(to + 2 * at, to_fixed(read(square, at) * inverse));
+    for (int square = start; square < start + count; ++square, to += kRows * kSide * 2)
+      UNROLLED (int at = 0; at < kSide; at += kLanes)
+        store(to + 2 * at, to_fixed(read(square, at) * inverse));
   }
 }
 
@@ -22,16 +24,20 @@ INLINE void put_fixed(int depth, int slice, int row, Operand out, Read read) {
 void stage(Pool& pool, int rows, Operand x, const Matrix& w, Operand out) {
   const int depth = w.depth(), slice = w.slice_depth(), pitch = x.square_bytes();
   pool.run(rows, 2 * kRows, [=](int row) {
-    auto read = [=, from = x.at(row, 0)](int square, int at) { return x.get(from + square * pitch, at); };
+    auto read = [=, from = x.at(row, 0)](int square, int at) {
+      return x.get(from + square * pitch, at);
+    };
     if (!w.order) return put_fixed(depth, slice, row, out, read);
 
     thread_local Scratch scratch;
     const int inputs = round_up(w.inputs, kSide);
     float *values = scratch.get<float>(inputs + depth * kSide), *ordered = values + inputs;
     for (int i = 0; i < inputs; i += kLanes) store(values + i, read(i / kSide, i % kSide));
-    for (int i = 0; i < depth * kSide; ++i) ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
+    for (int i = 0; i < depth * kSide; ++i)
+      ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
     if (!w.fixed) return out.write(row, 0, ordered, depth * kSide);
-    put_fixed(depth, slice, row, out, [=](int square, int at) { return load(ordered + square * kSide + at); });
+    put_fixed(depth, slice, row, out,
+              [=](int square, int at) { return load(ordered + square * kSide + at); });
   });
 }
 

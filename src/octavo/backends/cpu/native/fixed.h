@@ -19,7 +19,7 @@ INLINE float fixed_unit(int squares, Read read) {
   constexpr float kLongest = 46000, kLargest = 32700;  // with room for rounding
   Vec most[kParts] = {}, sums[kParts] = {};
   for (int square = 0; square < squares; ++square) {
-  UNROLL for (int p = 0; p < kParts; ++p) {
+    UNROLLED (int p = 0; p < kParts; ++p) {
       const Vec x = read(square, p * kLanes);
       most[p] = max(most[p], abs(x)), sums[p] = fma(x, x, sums[p]);
     }
@@ -28,12 +28,14 @@ INLINE float fixed_unit(int squares, Read read) {
   const float largest = max_of(most[0]);
   float length = std::sqrt(sum_of(sums[0]));
   // Where squares leave the range of floats, a bound stands in.
-  if (length == length && (largest < 1e-15f || largest > 1e15f)) length = largest * std::sqrt(float(squares * kSide));
+  if (length == length && (largest < 1e-15f || largest > 1e15f))
+    length = largest * std::sqrt(float(squares * kSide));
   return length < 1e-30f ? 0 : std::max(length / kLongest, largest / kLargest);
 }
 
 INLINE float fixed_unit(const float* x, int count) {
-  return fixed_unit(count / kSide, [x](int square, int at) { return load(x + square * kSide + at); });
+  return fixed_unit(count / kSide,
+                    [x](int square, int at) { return load(x + square * kSide + at); });
 }
 
 // Copies activations into the form that `w` multiplies: in its order, and in fixed point if it is.

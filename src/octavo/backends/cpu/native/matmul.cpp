@@ -97,9 +97,9 @@ void linear(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Rows o
   auto fetch = [=](int row, int panel) {
     prefetch(out.row(row) + panel * kPanel, kPanel * sizeof(float));
   };
-product(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
+  product(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
     float* to = out.row(row) + panel * kPanel;
-UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+    UNROLLED (int i = 0; i < kPanel; i += kLanes) {
       Vec y = biased(sums + i, bias, panel * kPanel + i);
       store(to + i, add ? load(to + i) + y : y);
     }
@@ -110,7 +110,9 @@ void expand(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Activa
             Operand out) {
   const int step = w.gated ? kSide : kPanel, padded = round_up(out.width, kSide);
   auto fetch = [=](int row, int panel) { prefetch(out.at(row, panel * step), kLine); };
-product(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) { for (int i = 0, column = panel * step; i < step && column < padded; i += kLanes, column += kLanes) {
+  product(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
+    for (int i = 0, column = panel * step; i < step && column < padded;
+         i += kLanes, column += kLanes) {
       Vec y = activate(activation, biased(sums + i, bias, column));
       if (w.gated) y *= biased(sums + kSide + i, bias, padded + column);
       out.put(out.at(row, column), y);

@@ -90,7 +90,7 @@ void put_codes(const int8_t* codes, int count, char* to, int column) {
     constexpr int each = 32 / C::kBits;
     for (int i = 0; i < count; i += each) {
       uint32_t word = 0;
-  UNROLL for (int j = 0; j < each; ++j)
+      UNROLLED (int j = 0; j < each; ++j)
         word |= (uint32_t(codes[i + j]) & ((1 << C::kBits) - 1)) << C::shift(j);
       store(to + C::words_at(i) + column * 4, word);
     }
@@ -130,11 +130,11 @@ void unpack_runs(const Matrix& w, const char* from, int depth, char* to) {
   const int run = w.run, header_bytes = w.header_bytes();
   for (int done = 0; done < depth; done += run) {
     Reader readers[kPanel / kLanes];
-    UNROLL for (int i = 0; i < kPanel; i += kLanes) readers[i / kLanes].start(from, i);
+    UNROLLED (int i = 0; i < kPanel; i += kLanes) readers[i / kLanes].start(from, i);
     from += header_bytes;
     for (int square = 0; square < run; ++square, from += C::kPairBytes) {
-      UNROLL for (int step = 0; step < Steps; ++step, to += kPanel * 4) {
-        UNROLL for (int i = 0; i < kPanel; i += kLanes)
+      UNROLLED (int step = 0; step < Steps; ++step, to += kPanel * 4) {
+        UNROLLED (int i = 0; i < kPanel; i += kLanes)
           store(to + i * 4, readers[i / kLanes].read(from, step, i));
       }
     }
@@ -162,7 +162,8 @@ void read_row(const Matrix& w, const char* slice, int column, int count, float* 
       w.fixed ? fixed.start(from, first) : exact.start(from, first);
       from += w.header_bytes();
       for (int square = 0; square < w.run; ++square, from += C::kPairBytes) {
-        for (int i = 0; w.fixed && i < kSide / 2; ++i) put_pair(Bits(fixed.read(from, i, first))[lane]);
+        for (int i = 0; w.fixed && i < kSide / 2; ++i)
+          put_pair(Bits(fixed.read(from, i, first))[lane]);
         for (int i = 0; !w.fixed && i < kSide; ++i) *out++ = exact.read(from, i, first)[lane];
       }
     }
@@ -179,8 +180,9 @@ void Matrix::fill(Pool& pool, int first, int count, const char* rows) const {
     format.visit<Encoding::kFloat16>([&, size = inputs]<class S>(S) {
       auto* to = first_code<S>(place.panel, place.column);
       for (int k = 0; k < size; k += kSide, to += kSide * kPanel)
-        UNROLL for (int j = 0; j < kSide; ++j)
-          if (k + j < size) to[distance<S>(j)] = load<typename S::Code>(from + (k + j) * S::kValueBytes);
+        UNROLLED (int j = 0; j < kSide; ++j)
+          if (k + j < size)
+            to[distance<S>(j)] = load<typename S::Code>(from + (k + j) * S::kValueBytes);
     });
   });
 }
@@ -210,7 +212,7 @@ void Matrix::add_row(int row, float* to) const {
     const auto* from = first_code<S>(place.panel, place.column);
     for (int k = 0; k < inputs; k += kSide, from += kSide * kPanel) {
       typename S::Code codes[kSide];
-      UNROLL for (int j = 0; j < kSide; ++j) codes[j] = from[distance<S>(j)];
+      UNROLLED (int j = 0; j < kSide; ++j) codes[j] = from[distance<S>(j)];
       for (int part = 0; part < kParts; ++part, to += kLanes) {
         Vec x[1];
         Square<S::kEncoding, false>::read(reinterpret_cast<const char*>(codes), 0, part, x);
@@ -224,8 +226,8 @@ void unpack(const Matrix& w, const char* slice, int depth, char* to) {
   const int units = w.units_bytes();
   std::memcpy(to, slice, units);
   visit_codes(w, [&]<class C>(C) {
-    (w.fixed ? unpack_runs<C, typename C::Fixed, kSide / 2> : unpack_runs<C, typename C::Exact, kSide>)(
-        w, slice + units, depth, to + units);
+    (w.fixed ? unpack_runs<C, typename C::Fixed, kSide / 2>
+             : unpack_runs<C, typename C::Exact, kSide>)(w, slice + units, depth, to + units);
   });
 }
 

@@ -17,7 +17,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 16") for
 
 namespace OCTAVO_ISA {
 
@@ -73,7 +73,8 @@ INLINE void store(void* to, T value) {
 }
 
 INLINE void prefetch(const void* from, int bytes) {
-  UNROLL for (int at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(from) + at);
+  UNROLLED (int at = 0; at < bytes; at += kLine)
+    __builtin_prefetch(static_cast<const char*>(from) + at);
 }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
@@ -127,7 +128,9 @@ INLINE Ints widen(Chars x) { return Ints(_mm512_cvtepi8_epi32(__m128i(x))); }
 INLINE Shorts to_shorts(Chars x) { return Shorts(_mm256_cvtepi8_epi16(__m128i(x))); }
 INLINE Vec from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
 INLINE Shorts to_fixed(Vec x) { return Shorts(_mm512_cvtepi32_epi16(_mm512_cvtps_epi32(x))); }
-INLINE Bits multiply_high(Bits a, Bits b) { return Bits(_mm512_mulhrs_epi16(__m512i(a), __m512i(b))); }
+INLINE Bits multiply_high(Bits a, Bits b) {
+  return Bits(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #ifdef __AVX512VNNI__
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic makes GCC spill
@@ -151,7 +154,9 @@ INLINE Shorts to_fixed(Vec x) {
   const __m256i whole = _mm256_cvtps_epi32(x);
   return Shorts(_mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1)));
 }
-INLINE Bits multiply_high(Bits a, Bits b) { return Bits(_mm256_mulhrs_epi16(__m256i(a), __m256i(b))); }
+INLINE Bits multiply_high(Bits a, Bits b) {
+  return Bits(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
   return add_in_order(sum, Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
@@ -162,11 +167,15 @@ INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
 INLINE bool any_at_least(Vec a, float b) { return vmaxvq_u32(vcgeq_f32(a, splat(b))); }
 INLINE Ints widen(Shorts x) { return vmovl_s16(x); }
-INLINE Shorts to_shorts(Chars x) { return vget_low_s16(vmovl_s8(vcreate_s8(std::bit_cast<uint32_t>(x)))); }
+INLINE Shorts to_shorts(Chars x) {
+  return vget_low_s16(vmovl_s8(vcreate_s8(std::bit_cast<uint32_t>(x))));
+}
 INLINE Ints widen(Chars x) { return widen(to_shorts(x)); }
 INLINE Vec from_halves(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_s16(x)); }
 INLINE Shorts to_fixed(Vec x) { return vmovn_s32(vcvtnq_s32_f32(x)); }
-INLINE Bits multiply_high(Bits a, Bits b) { return Bits(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b))); }
+INLINE Bits multiply_high(Bits a, Bits b) {
+  return Bits(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
   const Ints low = vmlal_s16(Ints(sum), vmovn_s32(Ints(a)), vmovn_s32(Ints(b)));
   return Bits(vmlal_s16(low, vshrn_n_s32(Ints(a), 16), vshrn_n_s32(Ints(b), 16)));
@@ -176,7 +185,9 @@ INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
-INLINE bool any_at_least(Vec a, float b) { return a[0] >= b || a[1] >= b || a[2] >= b || a[3] >= b; }
+INLINE bool any_at_least(Vec a, float b) {
+  return a[0] >= b || a[1] >= b || a[2] >= b || a[3] >= b;
+}
 INLINE Ints widen(Shorts x) { return __builtin_convertvector(x, Ints); }
 INLINE Ints widen(Chars x) { return __builtin_convertvector(x, Ints); }
 INLINE Shorts to_shorts(Chars x) { return __builtin_convertvector(x, Shorts); }
@@ -191,7 +202,8 @@ INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #ifdef __SSE2__
   return add_in_order(sum, Bits(_mm_madd_epi16(__m128i(a), __m128i(b))));
 #else
-  return sum + Bits((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) + Bits((Ints(a) >> 16) * (Ints(b) >> 16));
+  return sum + Bits((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) +
+         Bits((Ints(a) >> 16) * (Ints(b) >> 16));
 #endif
 }
 INLINE Bits multiply_high(Bits a, Bits b) {

@@ -15,11 +15,12 @@ INLINE void add_fixed(const Slice& slice, int column, const Bits (&sums)[R][V]) 
   const float* units = slice.units;
   float* out = slice.sums + column;
   const bool resume = slice.resume;
-  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
-    float* to = out + r * kPanel + v * kLanes;
-    const Vec y = to_floats(Ints(sums[r][v])) * load(weights + (column + v * kLanes) * 4);
-    store(to, fma(y, splat(units[r]), resume ? load(to) : Vec{}));
-  }
+  UNROLLED (int r = 0; r < R; ++r)
+    UNROLLED (int v = 0; v < V; ++v) {
+      float* to = out + r * kPanel + v * kLanes;
+      const Vec y = to_floats(Ints(sums[r][v])) * load(weights + (column + v * kLanes) * 4);
+      store(to, fma(y, splat(units[r]), resume ? load(to) : Vec{}));
+    }
 }
 
 template <class S, int R>
@@ -29,7 +30,8 @@ NOINLINE void multiply(const Slice& slice) {
   const char* weights = slice.weights + (kFixed ? kPanel * 4 : 0);
   const bool streams = C == 2 && slice.alone;
   const char* ahead = streams ? weights + kLookAhead : slice.ahead;
-  const int stride = streams ? S::kStepBytes : ceil_div(slice.ahead_bytes, 2 * S::kSteps * slice.depth);
+  const int stride =
+      streams ? S::kStepBytes : ceil_div(slice.ahead_bytes, 2 * S::kSteps * slice.depth);
   for (int half = 0; half < 2; half += C) {
     const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
     const char* a = slice.operand;
@@ -64,16 +66,16 @@ NOINLINE void multiply_packed(const Slice& slice) {
     Bits sums[R][V] = {};
     for (int done = 0; done < slice.depth; done += run) {
       typename C::Fixed readers[V];
-      UNROLL for (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);
+      UNROLLED (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);
       __builtin_prefetch(ahead, 0, 2);
       from += header_bytes, ahead += header_bytes / kPasses;
       for (int square = 0; square < run; ++square, from += C::kPairBytes, a += kRows * kSide * 2) {
-        UNROLL for (int step = 0; step < kSide / 2; ++step) {
+        UNROLLED (int step = 0; step < kSide / 2; ++step) {
           constexpr int each = kFetched / (kSide / 2);
           if (step * each % kLine == 0) __builtin_prefetch(ahead + step * each, 0, 2);
-          UNROLL for (int v = 0; v < V; ++v) {
+          UNROLLED (int v = 0; v < V; ++v) {
             const Vec right = readers[v].read(from, step, column + v * kLanes);
-            UNROLL for (int r = 0; r < R; ++r) {
+            UNROLLED (int r = 0; r < R; ++r) {
               const Vec left = Vec(Bits{} + load<uint32_t>(a + (r * kSide + 2 * step) * 2));
               sums[r][v] = Square<Encoding::kInt16, true>::dot(left, right, sums[r][v]);
             }
@@ -93,7 +95,8 @@ Kernel plain_kernel(const Matrix& w, int rows) {
   auto choose = [&]<class S>(S) {
     with_rows<kRows>(rows, [&](auto r) { kernel = multiply<S, r()>; });
   };
-  w.fixed ? choose(Square<Encoding::kInt16, true>{}) : w.unpacked().visit<Encoding::kFloat16>(choose);
+  w.fixed ? choose(Square<Encoding::kInt16, true>{})
+          : w.unpacked().visit<Encoding::kFloat16>(choose);
   return kernel;
 }
 

@@ -26,7 +26,7 @@ class Fetcher {
       if (next_ == last_) return;
       at_ = *next_++, end_ = at_ + leaf_bytes_;
     }
-    UNROLL for (int i = 0; i < bytes; i += kLine) __builtin_prefetch(at_ + i, 0, 2);
+    UNROLLED (int i = 0; i < bytes; i += kLine) __builtin_prefetch(at_ + i, 0, 2);
     at_ += bytes;
   }
 

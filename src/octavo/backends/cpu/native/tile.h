@@ -78,17 +78,18 @@ struct Tile {
   typename S::Sum sums[R][kVectors];
 
   INLINE void clear() {
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = typename S::Sum{};
+    UNROLLED (int r = 0; r < R; ++r)
+      UNROLLED (int v = 0; v < kVectors; ++v) sums[r][v] = typename S::Sum{};
   }
 
   INLINE void resume(const float* from, int stride) {
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = load(from + r * stride + v * kLanes);
+    UNROLLED (int r = 0; r < R; ++r)
+      UNROLLED (int v = 0; v < kVectors; ++v) sums[r][v] = load(from + r * stride + v * kLanes);
   }
 
   INLINE void save(float* to, int stride) const {
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
+    UNROLLED (int r = 0; r < R; ++r)
+      UNROLLED (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
   }
 
   // Adds 16 of depth: the operand's at `a` times the squares at b[c] + offset, whose steps lie
@@ -97,9 +98,11 @@ struct Tile {
   INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
     constexpr int kBytes = C * S::kBurst * S::kStepBytes;
     // With 16 registers, a longer body of floats gets its accumulators spilled.
-    constexpr int kUnrolled = kAccumulators >= 24 ? 2 : S::kEncoding == Encoding::kInt16 ? 8 : ceil_div(kLine, kBytes);
+    constexpr int kUnrolled = kAccumulators >= 24                ? 2
+                              : S::kEncoding == Encoding::kInt16 ? 8
+                                                                 : ceil_div(kLine, kBytes);
     _Pragma("GCC unroll 1") for (int step = 0; step < S::kSteps; step += kUnrolled * S::kBurst) {
-      UNROLL for (int i = 0; i < kUnrolled; ++i) {
+      UNROLLED (int i = 0; i < kUnrolled; ++i) {
         if (i * kBytes % kLine == 0) fetch(std::clamp(kLine, kBytes, kUnrolled * kBytes));
         add_step<Pitch>(a, b, offset, step + i * S::kBurst);
       }
@@ -111,14 +114,16 @@ struct Tile {
   INLINE void add_step(const char*& a, const char* const* b, size_t offset, ptrdiff_t step) {
     // With few registers, one square's vectors are held at a time.
     constexpr int kHeld = kAccumulators < 24 ? kParts : kVectors;
-    UNROLL for (int first = 0; first < kVectors; first += kHeld) {
+    UNROLLED (int first = 0; first < kVectors; first += kHeld) {
       Vec right[kHeld][S::kBurst];
-      UNROLL for (int v = first; v < first + kHeld; ++v)
+      UNROLLED (int v = first; v < first + kHeld; ++v)
         S::read(b[v / kParts] + offset, step * Pitch, v % kParts, right[v - first]);
-      UNROLL for (int i = 0; i < S::kBurst; ++i) UNROLL for (int r = 0; r < R; ++r) {
-        Vec left = Vec(Bits{} + load<uint32_t>(a + (r * S::kSteps + step + i) * 4));
-        UNROLL for (int v = first; v < first + kHeld; ++v) sums[r][v] = S::dot(left, right[v - first][i], sums[r][v]);
-      }
+      UNROLLED (int i = 0; i < S::kBurst; ++i)
+        UNROLLED (int r = 0; r < R; ++r) {
+          Vec left = Vec(Bits{} + load<uint32_t>(a + (r * S::kSteps + step + i) * 4));
+          UNROLLED (int v = first; v < first + kHeld; ++v)
+            sums[r][v] = S::dot(left, right[v - first][i], sums[r][v]);
+        }
       if constexpr (kHeld < kVectors) asm("" : "+r"(a));  // so that `left` is loaded again
     }
   }
