@@ -13,7 +13,7 @@ from octavo import models
 from octavo.spec.config import ModelConfig
 
 # Each instruction set has those of the ones before it.
-_SETS = ("portable", "avx2", "avx512", "avx512bf16")
+_SETS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
 
 
 class Peaks(NamedTuple):

@@ -105,6 +105,12 @@ int main(int count, char** arguments) {
     return _mm512_add_epi32(sum, _mm512_madd_epi16(x, x));
   });
 #endif
+#ifdef __AVX512VNNI__
+  report<__m512i>("avx512vnni.int16", 2, [](__m512i sum, __m512i x) {
+    asm("vpdpwssd %1, %1, %0" : "+v"(sum) : "v"(x));  // the intrinsic makes GCC spill
+    return sum;
+  });
+#endif
 #ifdef __AVX512BF16__
   report<__m512>("avx512bf16.float", 2, [](__m512 sum, __m512 x) {
     return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x);

@@ -20,7 +20,8 @@ from octavo.spec.values import (
 
 LONGEST_THAT_FITS = -1
 MOST_RANKS = 1024
-INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "portable")  # the fastest first
+# The fastest first.
+INSTRUCTION_SETS = ("avx512bf16", "avx512vnni", "avx512", "avx2", "neon", "portable")
 
 
 def _length(value: Any) -> int:

@@ -108,14 +108,15 @@ std::vector<Picked> run(Program& program, std::vector<int> tokens,
 std::vector<std::string> supported() {
   std::vector<std::string> sets;
 #if defined(OCTAVO_EMULATE_AVX512)
-  sets = {"avx512bf16", "avx512"};
+  sets = {"avx512bf16", "avx512vnni", "avx512"};
 #elif defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
   const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
   const bool avx512 =
       avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  if (avx512 && HAS("avx512bf16") && HAS("avx512vbmi") && HAS("avx512vnni"))
-    sets.push_back("avx512bf16");
+  const bool vnni = avx512 && HAS("avx512vnni");
+  if (vnni && HAS("avx512bf16") && HAS("avx512vbmi")) sets.push_back("avx512bf16");
+  if (vnni) sets.push_back("avx512vnni");
   if (avx512) sets.push_back("avx512");
   if (avx2) sets.push_back("avx2");
 #elif defined(__aarch64__)

@@ -39,7 +39,9 @@ constexpr bool kHasPairs = false;
 #endif
 
 // Whether 16-bit integers multiply faster than floats, so that bfloat16 weights become them.
-#if defined(__SSE2__) && !defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
+constexpr bool kPrefersFixed = !kHasPairs;
+#elif defined(__SSE2__) && !defined(__AVX512F__)
 constexpr bool kPrefersFixed = true;
 #else
 constexpr bool kPrefersFixed = false;
@@ -132,7 +134,7 @@ INLINE Bits multiply_high(Bits a, Bits b) {
   return Bits(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
 }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
-#ifdef __AVX512VNNI__
+#if defined(__AVX512VNNI__) && !defined(OCTAVO_EMULATE_AVX512)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic makes GCC spill
   return sum;
 #else
