@@ -15,33 +15,37 @@ template <class Fetch, class Finish>
 void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetch& fetch,
              const Finish& finish) {
   if (rows == 0) return;
-  const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows);
-  const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1);
-  const int depth = w.depth(), panels = w.panels();
-  const int slice_depth =
-      rows <= kRows && tile_width(rows) > 1 && !w.fixed && !w.run ? depth : w.slice_depth();
+  const int depth = w.depth(), panels = w.panels(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
   const ProductPartition parts = partition(rows, panels, panel_bytes, pool.threads());
+  const int tiles = std::min(rows, parts.block_rows) / kRows;
+  const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows, tiles);
+  const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1, tiles);
   auto weights = [&](int panel, int index) {
     return w.data + panel * panel_bytes + index * slice_bytes;
   };
 
+  // The whole of a slice, to be fetched.
+  auto all_of = [&](int panel, int index) {
+    const int squares = std::min(slice_depth, depth - index * slice_depth);
+    const int bytes = int(w.slice_bytes(squares)) / kStreams;
+    return Ahead{weights(panel, index), bytes, bytes};
+  };
+
   // One slice of one panel, for the rows from `top` to `bottom`. `next` is the slice after it.
-  auto run_slice = [&](int top, int bottom, int panel, int index, const char* next, float* sums) {
+  auto run_slice = [&](int top, int bottom, int panel, int index, Ahead next, float* sums) {
     const int from = index * slice_depth, to = std::min(depth, from + slice_depth);
     const char* here = weights(panel, index);
-    const int bytes = int(std::min<size_t>(w.slice_bytes(to - from), kSliceBytes * 2));
-    const int share = ceil_div(bytes * std::min(kRows, bottom - top), bottom - top);
-    Slice slice{w,        nullptr, here, nullptr, to - from, next, share, bottom - top <= kRows,
-                from > 0, sums};
+    Slice slice{w, nullptr, here, nullptr, to - from, next, from > 0, sums};
     if (w.run && !packed) {
       thread_local Scratch scratch;
       char* plain = scratch.get<char>(kSliceBytes + w.units_bytes());
       unpack(w, here, to - from, plain);
-      slice.weights = plain, slice.alone = false;
+      slice.weights = plain;
     }
-    for (int row = top; row < bottom; row += kRows, slice.ahead += share) {
-      const int done = to == depth ? std::min(kRows, bottom - row) : 0;
+    for (int row = top; row < bottom; row += kRows, slice.ahead.start += slice.ahead.bytes) {
+      const int count = std::min(kRows, bottom - row), done = to == depth ? count : 0;
+      slice.ahead.bytes = ceil_div(next.bytes * count, bottom - top);
       for (int r = 0; r < done; ++r) fetch(row + r, panel);
       slice.operand = x.at(row, from * kSide);
       if (w.fixed) slice.units = x.units(index) + row;
@@ -61,9 +65,10 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
     for (int first = left; first < right; first += band) {
       for (int index = 0; index < slices; ++index) {
         for (int panel = first; panel < first + band; ++panel) {
-          const char* next = panel + 1 < first + band ? weights(panel + 1, index)
-                             : index + 1 < slices     ? weights(first, index + 1)
-                                                      : weights(panel + 1, 0);
+          const Ahead next = panel + 1 < first + band ? all_of(panel + 1, index)
+                             : index + 1 < slices     ? all_of(first, index + 1)
+                             : panel + 1 < right      ? all_of(panel + 1, 0)
+                                                      : Ahead{x.data, 0, 0};
           run_slice(top, bottom, panel, index, next,
                     sums + (panel - first) * parts.block_rows * kPanel);
         }

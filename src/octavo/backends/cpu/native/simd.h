@@ -50,7 +50,8 @@ constexpr bool kPrefersFixed = false;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504088896341f;
-constexpr int kLine = 64;  // bytes in a cache line
+constexpr int kLine = 64;    // bytes in a cache line
+constexpr int kStreams = 4;  // hardware keeps more lines in flight for several than for one
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
@@ -135,7 +136,7 @@ INLINE Bits multiply_high(Bits a, Bits b) {
 }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #if defined(__AVX512VNNI__) && !defined(OCTAVO_EMULATE_AVX512)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic makes GCC spill
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // the intrinsic spills
   return sum;
 #else
   return add_in_order(sum, Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))));

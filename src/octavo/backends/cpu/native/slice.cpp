@@ -5,8 +5,26 @@
 namespace OCTAVO_ISA {
 namespace {
 
-constexpr int kLookAhead = 4096;  // bytes, for a lone tile that reads its slice in one pass
 constexpr int kPackedRows = std::min(kRows, 4);
+
+// Spreads a tile's fetches evenly over so many calls.
+class Streams {
+ public:
+  Streams(Ahead ahead, int calls) : stride_(ceil_div(ahead.bytes * kStreams, calls)) {
+    for (int i = 0; i < kStreams; ++i) at_[i] = ahead.start + i * ahead.pitch;
+  }
+
+  INLINE void fetch() {
+    const char* line = at_[0];
+    __builtin_prefetch(line, 0, 2);
+    UNROLLED (int i = 1; i < kStreams; ++i) at_[i - 1] = at_[i];
+    at_[kStreams - 1] = line + stride_;
+  }
+
+ private:
+  const char* at_[kStreams];
+  ptrdiff_t stride_;
+};
 
 // Adds integer sums, for the outputs from `column` on, to the slice's floats.
 template <int R, int V>
@@ -23,28 +41,44 @@ INLINE void add_fixed(const Slice& slice, int column, const Bits (&sums)[R][V]) 
     }
 }
 
-template <class S, int R>
-NOINLINE void multiply(const Slice& slice) {
+// A `Crowded` tile is one of many on its slice, and so has little to fetch.
+template <class S, int R, bool Crowded = false>
+NOINLINE __attribute__((flatten)) void multiply(const Slice& slice) {
   constexpr int C = std::min(tile_width(R), 2);
   constexpr bool kFixed = S::kEncoding == Encoding::kInt16;
   const char* weights = slice.weights + (kFixed ? kPanel * 4 : 0);
-  const bool streams = C == 2 && slice.alone;
-  const char* ahead = streams ? weights + kLookAhead : slice.ahead;
-  const int stride =
-      streams ? S::kStepBytes : ceil_div(slice.ahead_bytes, 2 * S::kSteps * slice.depth);
+  constexpr int kPairBytes = 2 * S::kBytes;
+  Streams streams(slice.ahead, slice.depth * (Crowded ? kStreams * 2 / C : kPairBytes / kLine));
   for (int half = 0; half < 2; half += C) {
     const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
-    const char* a = slice.operand;
     Tile<S, R, C> tile;
     if constexpr (kFixed) {
       tile.clear();
     } else {
       slice.resume ? tile.resume(slice.sums + half * kSide, kPanel) : tile.clear();
     }
-    for (int square = 0; square < slice.depth; ++square, a += tile.kOperandBytes) {
-      tile.template add<2>(a, squares, size_t(square) * 2 * S::kBytes, [&](int) {
-        for (int i = 0; R > 2 && i < C; ++i, ahead += stride) __builtin_prefetch(ahead, 0, 2);
-      });
+    auto add = [&](int square, auto&& fetch) {
+      tile.template add<2>(slice.operand + square * tile.kOperandBytes, squares,
+                           size_t(square) * kPairBytes, [&](int bytes) {
+                             UNROLLED (int i = 0; i < bytes; i += kLine) fetch();
+                           });
+    };
+    if constexpr (kFixed && R <= 2) {
+      // Few rows only wait for memory, and integers add up in any order: this slice is the streams.
+      const int length = ceil_div(slice.depth, kStreams);
+      for (int i = 0; i < length; ++i)
+        for (int square = i; square < slice.depth; square += length) {
+          const char* line = i + 1 < length ? weights + (square + 1) * kPairBytes
+                                            : slice.ahead.start + (square - i) * kPairBytes;
+          add(square, [&] { __builtin_prefetch(std::exchange(line, line + kLine), 0, 2); });
+        }
+    } else {
+      for (int square = 0; square < slice.depth; ++square) {
+        UNROLLED (int i = 0; i < Crowded * kStreams; ++i) streams.fetch();
+        add(square, [&] {
+          if constexpr (R > 2 && !Crowded) streams.fetch();
+        });
+      }
     }
     if constexpr (kFixed) {
       add_fixed(slice, half * kSide, tile.sums);
@@ -60,19 +94,20 @@ NOINLINE void multiply_packed(const Slice& slice) {
   constexpr int V = std::min(kPanel / kLanes, (R + 2) * 4 <= kAccumulators ? 4 : 2);
   const int run = slice.matrix.run, header_bytes = slice.matrix.header_bytes();
   constexpr int kPasses = kPanel / kLanes / V, kFetched = C::kPairBytes / kPasses;
-  const char* ahead = kPasses == 1 ? slice.weights + kLookAhead : slice.ahead;
+  Streams streams(slice.ahead,
+                  slice.depth * C::kPairBytes / kLine + slice.depth / run * kPasses * kStreams);
   for (int column = 0; column < kPanel; column += V * kLanes) {
     const char *a = slice.operand, *from = slice.weights + kPanel * 4;
     Bits sums[R][V] = {};
     for (int done = 0; done < slice.depth; done += run) {
       typename C::Fixed readers[V];
       UNROLLED (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);
-      __builtin_prefetch(ahead, 0, 2);
-      from += header_bytes, ahead += header_bytes / kPasses;
+      UNROLLED (int i = 0; i < kStreams; ++i) streams.fetch();
+      from += header_bytes;
       for (int square = 0; square < run; ++square, from += C::kPairBytes, a += kRows * kSide * 2) {
         UNROLLED (int step = 0; step < kSide / 2; ++step) {
           constexpr int each = kFetched / (kSide / 2);
-          if (step * each % kLine == 0) __builtin_prefetch(ahead + step * each, 0, 2);
+          if (step * each % kLine == 0) streams.fetch();
           UNROLLED (int v = 0; v < V; ++v) {
             const Vec right = readers[v].read(from, step, column + v * kLanes);
             UNROLLED (int r = 0; r < R; ++r) {
@@ -81,7 +116,6 @@ NOINLINE void multiply_packed(const Slice& slice) {
             }
           }
         }
-        ahead += kFetched;
       }
     }
     add_fixed(slice, column, sums);
@@ -90,10 +124,12 @@ NOINLINE void multiply_packed(const Slice& slice) {
 
 }  // namespace
 
-Kernel plain_kernel(const Matrix& w, int rows) {
+Kernel plain_kernel(const Matrix& w, int rows, int tiles) {
   Kernel kernel = nullptr;
   auto choose = [&]<class S>(S) {
     with_rows<kRows>(rows, [&](auto r) { kernel = multiply<S, r()>; });
+    const bool crowded = tiles * kStreams * kLine >= 2 * S::kBytes;  // a line a stream and square
+    if (rows == kRows && crowded) kernel = multiply<S, kRows, true>;
   };
   w.fixed ? choose(Square<Encoding::kInt16, true>{})
           : w.unpacked().visit<Encoding::kFloat16>(choose);

@@ -15,29 +15,33 @@ constexpr int kFusedRows = std::min(kRows, 8);
 // The keys or the values of a span's leaves. The last is repeated to fill a tile.
 using Leaves = std::array<const char*, kSpanLeaves + kWidestTile>;
 
-// Brings the leaves of the next span from memory, in order, at the pace at which this one is read.
+// Brings the leaves of the next span from memory, at the pace at which this one is read. Each
+// quarter of them is a stream, and the streams take turns.
 class Fetcher {
  public:
   Fetcher(const char* const* leaves, int count, int leaf_bytes)
-      : next_(leaves), last_(leaves + count), leaf_bytes_(leaf_bytes) {}
+      : leaves_(leaves),
+        count_(count),
+        pitch_(ceil_div(count, kStreams)),
+        leaf_bytes_(leaf_bytes) {}
 
   INLINE void operator()(int bytes) {
-    if (at_ >= end_) {
-      if (next_ == last_) return;
-      at_ = *next_++, end_ = at_ + leaf_bytes_;
-    }
-    UNROLLED (int i = 0; i < bytes; i += kLine) __builtin_prefetch(at_ + i, 0, 2);
-    at_ += bytes;
+    if (first_ == pitch_) return;
+    UNROLLED (int i = 0; i < bytes; i += kLine) __builtin_prefetch(leaves_[leaf_] + at_ + i, 0, 2);
+    if ((leaf_ += pitch_) < count_) return;
+    if ((at_ += bytes) >= leaf_bytes_) at_ = 0, ++first_;
+    leaf_ = first_;
   }
 
   void finish() {
-    while (next_ != last_ || at_ < end_) (*this)(kLine);
+    while (first_ != pitch_) (*this)(kLine);
   }
 
  private:
-  const char *const *next_, *const *last_;
-  const char *at_ = nullptr, *end_ = nullptr;
-  int leaf_bytes_;
+  const char* const* leaves_;
+  int count_, pitch_, leaf_bytes_;
+  int first_ = 0, leaf_ = 0,
+      at_ = 0;  // the first stream's leaf, the next to fetch, and where in it
 };
 
 struct SpanProduct {
