@@ -80,6 +80,7 @@ struct Span {
 struct Squares {
   Format format;
   Leaves leaves;
+  alignas(kLine) float scales[kSpan];  // if each token has one
 
   // A few queries decode the cache as they read it. More share one decoded copy, at `to`.
   Squares(const Side& side, bool keys, const Span& span, int queries, char* to)
@@ -92,13 +93,17 @@ struct Squares {
       leaves[i] = copied ? to : span.leaves[i] + side.codes_at;
     }
     std::fill(leaves.begin() + span.count, leaves.end(), leaves[span.count - 1]);
+    for (int i = 0, count = side.scaled_by_token() * span.count; i < count; ++i) {
+      const char* from = span.leaves[i] + side.scales_at;
+      UNROLLED (int j = 0; j < kSide; j += kLanes)
+        store(scales + i * kSide + j, from_bfloat16(load<Shorts>(from + j * 2)));
+    }
   }
 };
 
 // Turns one query's scores into weights, and notes their highest score and their sum.
 template <bool Paired, bool Scaled>
-void softmax(const float* scores, int leaves, const char* const* stored, int scales_at,
-             char* weights, Partial result) {
+void softmax(const float* scores, int leaves, const float* scales, char* weights, Partial result) {
   const Operand operand{nullptr, 0, 0, Paired};
   Vec most[kParts];
   for (Vec& each : most) each = splat(-kInfinity);
@@ -112,7 +117,7 @@ void softmax(const float* scores, int leaves, const char* const* stored, int sca
     for (int i = 0; i < kSide; i += kLanes) {
       Vec weight = exp2<Paired>(load(scores + leaf * kSide + i) - highest);
       total += weight;
-      if constexpr (Scaled) weight *= from_bfloat16(load<Shorts>(stored[leaf] + scales_at + i * 2));
+      if constexpr (Scaled) weight *= load(scales + leaf * kSide + i);
       operand.put(weights + i * (Paired ? 2 : 4), weight);
     }
   }
@@ -138,13 +143,12 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
          fetcher});
 
   const int origin = span.start + low * kSide, size = count * kSide;
+  const int scaled_keys = cache.k.scaled_by_token() * size;
+  const float* key_scales = keys.scales + low * kSide;
   for (int r = 0; r < rows; ++r) {
     float* row = scores + r * kScoreStride;
-    for (int i = 0; cache.k.scaled_by_token() && i < size; i += kSide) {
-      const char* scales = span.leaves[low + i / kSide] + cache.k.scales_at;
-      for (int j = 0; j < kSide; j += kLanes)
-        store(row + i + j, load(row + i + j) * from_bfloat16(load<Shorts>(scales + j * 2)));
-    }
+    UNROLLED (int i = 0; i < scaled_keys; i += kLanes)
+      store(row + i, load(row + i) * load(key_scales + i));
     const int position = job.position(task, first + r);
     std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
     std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
@@ -154,8 +158,8 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
                              ? (scaled ? softmax<kHasPairs, true> : softmax<kHasPairs, false>)
                              : (scaled ? softmax<false, true> : softmax<false, false>);
   for (int r = 0; r < rows; ++r)
-    weigh_row(scores + r * kScoreStride, count, &span.leaves[low], cache.v.scales_at,
-              weights.at(r, 0), job.partial(results, r));
+    weigh_row(scores + r * kScoreStride, count, values.scales + low * kSide, weights.at(r, 0),
+              job.partial(results, r));
   weigh(values.format, rows,
         {weights.data, &values.leaves[low], count, cache.v.squares, results, job.shape.partial_size,
          fetcher});
