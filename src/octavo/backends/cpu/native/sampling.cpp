@@ -57,6 +57,24 @@ double mass_from(Floats x, float floor) {
   return sum(x.size(), [&](size_t i) { return load(&x[i]) >= floor ? load(&x[i]) : Vec{}; });
 }
 
+// Copies the values that are at least `floor`, padded to whole vectors. `to` may be x's own memory.
+Floats keep_from(Floats x, float floor, float* to) {
+  size_t count = 0;
+  for (size_t i = 0; i < x.size(); i += kLanes) {
+    const Vec each = load(&x[i]);
+#if defined(__AVX512F__) && !defined(OCTAVO_EMULATE_AVX512)
+    const __mmask16 kept = _mm512_cmp_ps_mask(each, splat(floor), _CMP_GE_OQ);
+    store(to + count, _mm512_maskz_compress_ps(kept, each));
+    count += std::popcount(kept);
+#else
+    if (!any_at_least(each, floor)) continue;
+    UNROLLED (int j = 0; j < kLanes; ++j) to[count] = each[j], count += each[j] >= floor;
+#endif
+  }
+  while (count % kLanes) to[count++] = 0;
+  return {to, count};
+}
+
 // The highest floor in [low, 1] at which `measure` still reaches `target`. It bisects the bits of
 // the floor instead of sorting, and drops the weights that are out of the race as it goes.
 float find_floor(Floats weights, float low, double target, double (*measure)(Floats, float)) {
@@ -68,12 +86,8 @@ float find_floor(Floats weights, float low, double target, double (*measure)(Flo
     const float floor = std::bit_cast<float>(middle);
     const bool enough = measure(weights, floor) >= target;
     (enough ? good : bad) = middle;
-    if (enough && weights.size() > kChunk && 4 * count_from(weights, floor) < weights.size()) {
-      int count = 0;
-      each_at_least(weights, floor, [&](int i) { kept[count++] = weights[i]; });
-      while (count % kLanes) kept[count++] = 0;
-      weights = Floats(kept, count);
-    }
+    if (enough && weights.size() > kChunk && 2 * count_from(weights, floor) < weights.size())
+      weights = keep_from(weights, floor, kept);
   }
   return std::bit_cast<float>(good);
 }
