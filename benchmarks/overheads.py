@@ -8,6 +8,7 @@ cores. Engine flags, such as `--quantization int8`, are laid over bfloat16 weigh
 
 import argparse
 import dataclasses
+import gc
 import itertools
 import json
 import logging
@@ -170,19 +171,20 @@ def steps(flags: Flags, rounds: int) -> Figures:
 def start(flags: Flags, rounds: int) -> Figures:
     """From a new process to its first token."""
 
-    def first_token(prompt: str | list[int], **more: bool) -> float:
+    def first_token(prompt: str | list[int], **more: bool | str) -> float:
         command = [sys.executable, "-c", FIRST_TOKEN, json.dumps([prompt, flags | more])]
         began, done = time.time(), subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
         return float(done.stdout) - began
 
-    for _ in range(min(rounds, 3)):
+    for _ in range(rounds):
         bare = first_token(tokens(1), skip_tokenizer_init=True)
         yield "start to first token without a tokenizer, s", bare
         if not flags.get("skip_tokenizer_init"):
             yield "start to first token, s", (whole := first_token("Hello"))
-            yield "start to first token, over the same without a tokenizer", whole / bare
+            plain = first_token("Hello", kv_cache_dtype="auto")
+            yield "start to first token, over the same with no cache format to check", whole / plain
 
 
 class Instant:
@@ -216,6 +218,7 @@ def scheduling(flags: Flags, rounds: int) -> Figures:
     filled = {times: engine(32, 10_000 * times) for times in (1, 10)}
     for each in filled.values():
         per_token(each, each.plan.blocks * plan.block_size // 1000 + 32, 1008, 1)
+    gc.freeze()  # as a server's engine does, or a walk over the libraries falls on some one case
     cases: dict[str, Callable[[int], float]] = {
         "100 running requests": lambda n: per_token(engine(100 * n, 10**5), 1000, 32, 32),
         "a queue of 500": lambda n: per_token(engine(32, 1000), 500 * n, 32, 16),
