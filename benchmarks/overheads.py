@@ -2,7 +2,7 @@
 
     python benchmarks/overheads.py [PART ...] [--rounds 5] [--model NAME] [ENGINE FLAG VALUE ...]
 
-The parts are kernels, attention, steps, start and scheduling. All take about two minutes on two
+The parts are kernels, attention, steps, start and scheduling. All take a few minutes on two
 cores. Engine flags, such as `--quantization int8`, are laid over bfloat16 weights and an fp8 cache.
 """
 
