@@ -1,5 +1,6 @@
 import functools
 import json
+import signal
 
 import hypothesis
 import pytest
@@ -7,6 +8,8 @@ from support import GPT2, SMOL, load, save_random_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
