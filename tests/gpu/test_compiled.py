@@ -105,3 +105,10 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
         backend.model.forward(Step(*runtime.upload(backend._packer.pack(batch, 8))), None, seen=[])
     assert asked
     assert set(asked) <= at_the_start
+
+
+@pytest.mark.parametrize("chip", rig.GPUS)
+def test_every_format_gets_tiles_for_heads_of_256(chip):
+    for format in rig.FORMATS:
+        plan = rig.plan_for(rig.config(head_dim=256), chip, absent=True, kv_cache_dtype=format)
+        assert plan.tiles.queries > 0

@@ -143,10 +143,14 @@ def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerForma
     """A bound on what Triton allots: the queries, the codes in flight, converted copies of them
     and the weights; or, at the end, the result on its way out."""
     operand = max(each.bits for each in types) // 8
-    codes = sum(each.bits for each in format) * tile.keys * width // 8
-    copies = sum(new.bits for old, new in zip(format, types, strict=True) if old is not new) // 8
+    sides = [
+        min(tile.stages, 2) * old.bits + new.bits * (old is not new)
+        for old, new in zip(format, types, strict=True)
+    ]
+    # A float32 product has no copies in flight, so keys and values take turns in one place.
+    bits = max(sides) if Encoding.FLOAT32 in types else sum(sides)
     loop = tile.rows * (width + tile.keys) * operand + 16 * tile.keys
-    loop += min(tile.stages, 2) * codes + copies * tile.keys * width
+    loop += bits * tile.keys * width // 8
     return max(loop, 4 * tile.rows * width)
 
 
