@@ -10,7 +10,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 from server.harness import Server
-from support import DTYPES, SMOL, answer_scores, greedy, load, prompt_scores, random_tokens
+from support import SMOL, answer_scores, greedy, load, prompt_scores, random_tokens
 from tpu.rig import ENCODINGS, case
 
 from octavo import SamplingParams
@@ -78,9 +78,14 @@ def test_families_on_virtual_devices_match_the_reference(
     _assert_alike(got, wanted, 5e-3 if name == "int8" else 1e-4)
 
 
+# Rounding an operand to bfloat16 flips a coarse format's codes, which says nothing of the kernel.
+_DTYPE_FOR = {"float32": "float16", "bfloat16": "float32", "float16": "bfloat16"}
+_DTYPE_FOR |= {"fp8_e4m3": "float16", "int8": "bfloat16"}
+
+
 @pytest.mark.parametrize(
     ("dtype", "name"),
-    [case(DTYPES[(i + 2) % 3], name, quick=name == "float16") for i, name in enumerate(ENCODINGS)],
+    [case(_DTYPE_FOR.get(name, "float32"), name, quick=name == "float16") for name in ENCODINGS],
 )
 def test_each_dtype_and_each_format_work_on_a_gpt2_of_odd_sizes(random_model, dtype, name):
     flags = {"dtype": dtype, "kv_cache_dtype": name, "max_model_len": 64} | ONE_BUCKET
