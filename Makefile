@@ -19,7 +19,7 @@ serve: $(VENV)/.octavo
 	$(BIN)/octavo serve $(MODEL) --kv-cache-dtype fp8
 
 test: $(VENV)/.octavo $(VENV)/.group-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # One area's tests with the slow ones, such as every chip and format. None needs special hardware.
 $(AREAS): $(VENV)/.octavo $(VENV)/.group-test
