@@ -79,6 +79,9 @@ inline Bytes interleave(Bytes a, Bytes b, int from) {
 
 #define __AVX512F__ 1
 #define OCTAVO_EMULATE_AVX512
+#ifdef OCTAVO_EMULATE_VNNI
+#define __AVX512VNNI__ 1  // only now, or the header above would want the real ones
+#endif
 #define AS(type, x) emulated::type(x)
 #define CONVERT(from, to, x) \
   __builtin_convertvector((emulated::Vector<from, 16>)(x), emulated::Vector<to, 16>)
