@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from octavo import models
 from octavo.spec.config import ModelConfig
+from octavo.spec.options import INSTRUCTION_SETS
 
 # Each instruction set has those of the ones before it.
-_SETS = ("portable", "avx2", "avx512", "avx512vnni", "avx512bf16")
+_SETS = INSTRUCTION_SETS[::-1]
 
 
 class Peaks(NamedTuple):
