@@ -51,6 +51,16 @@ class Source:
     def find_all(self, files: Iterable[str]) -> list[Path]:
         return [path for file in files if (path := self.find(file))]
 
+    def find_folder(self, name: str) -> list[Path]:
+        """The files in a sub-folder, downloaded if need be. A missing folder has none."""
+        root = self._folder
+        if root is None:
+            from huggingface_hub import snapshot_download
+
+            where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
+            root = Path(snapshot_download(self._repository, allow_patterns=f"{name}/*", **where))
+        return sorted(path for path in (root / name).glob("*") if path.is_file())
+
     def config(self, fresh: bool = True) -> dict[str, Any]:
         """`config.json`, with what other files say of the weights' quantization.
 
