@@ -5,7 +5,7 @@ from octavo.spec.request import Grammar
 
 class Guide:
     def __init__(self, grammar: Grammar) -> None:
-        self._matcher = grammar.matcher.deep_copy()
+        self._matcher = grammar.matcher.matcher()
         self._thinking = grammar.thinking
         self._free = bool(grammar.thinking and grammar.thinking.begun)
         self._first = True
@@ -13,15 +13,13 @@ class Guide:
     @property
     def complete(self) -> bool:
         """Whether only an end token can follow."""
-        return not self._free and self._matcher.is_stopped()
+        return not self._free and self._matcher.complete
 
     def mask(self) -> bytes | None:
         """The tokens that may come next: None for all, and none if the matcher gave up."""
         if self._free:
             return None
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            return bytes(len(mask))
+        mask = self._matcher.mask()
         if self._first and self._thinking:
             bits = int.from_bytes(mask, "little") | 1 << self._thinking.start
             return bits.to_bytes(len(mask), "little")
@@ -33,5 +31,5 @@ class Guide:
         elif self._thinking and self._first and token == self._thinking.start:
             self._free = True
         else:
-            self._matcher.consume_token(token)
+            self._matcher.advance(token)
         self._first = False

@@ -1,0 +1,96 @@
+"""What a grammar may cost, and what it is told when it costs more."""
+
+import re
+from typing import Any
+
+from octavo.grammars.lark import split_schemas
+from octavo.spec.errors import RequestError
+
+PARAM = "structured_outputs"
+
+MAX_BYTES = 256 * 1024
+STACK_BYTES = 256 * 2**20  # for a thread that compiles: llguidance recurses along chains of rules
+CACHE_BYTES = 96 * 2**20  # of `compile_bytes`, for the grammars that no request uses
+TOKEN_BYTES = 512  # by which a matcher grows with each token
+MASK_SECONDS = 2.0  # of processor time; an ambiguous grammar takes longer with each token
+
+_LEXER_STATES = 32_768
+# Keywords whose cost does not follow from their length.
+_COSTLY = re.compile(r'"(?:pattern|patternProperties|multipleOf|allOf)"\s*:')
+_COUNTED = re.compile(r'"m(?:in|ax)Length"\s*:')
+# Lark with no regex, no count and no terminal but that of a list of choices.
+_PLAIN_LARK = re.compile(r"(?:[a-z\d_:|()*\s]++|CHOICE)*+")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+
+_LEAST_COUNT = re.compile(r"[{~]\s*0*([1-9]\d{0,17})")
+_FORCED_BYTES = 100_000
+
+_TOO_MUCH = {
+    "too many expressions|too many states|fuel|lexer configuration": (
+        "a regex or terminal in it has too many ways to match. Avoid large counts, and repeats "
+        "within repeats"
+    ),
+    "Too many items|Current row has": (
+        "the parser has too many ways to go on. Make the rules less ambiguous, or join them in "
+        "terminals"
+    ),
+    "schema too large|grammar size|stack level": "it expands to too many rules. Make it smaller",
+}
+
+
+def compile_bytes(source: str) -> int:
+    """An upper estimate of the memory for compiling a grammar, and for its lexer as it grows."""
+    rest, schemas = ([], [source]) if source.startswith("{") else split_schemas(source)
+    text = "".join(schemas)
+    if _COSTLY.search(text) or not _PLAIN_LARK.fullmatch(_STRING.sub("", "".join(rest))):
+        return 80 * 2**20 + 1500 * len(source)
+    return (24 if _COUNTED.search(text) else 8) * 2**20 + 500 * len(source)
+
+
+def matcher_bytes(source: str) -> int:
+    """An upper estimate of one choice's memory, to which each token adds `TOKEN_BYTES`."""
+    return 256 * 1024 + 4 * len(source)
+
+
+def may_force_much(text: str) -> bool:
+    """Whether counts such as `a{999}` could fix a text so long that it must not be read ahead."""
+    length = len(text)
+    for count in _LEAST_COUNT.finditer(text):
+        if int(count[1]) > 1 and (length := length * int(count[1])) > _FORCED_BYTES:
+            return True
+    return False
+
+
+def parser_limits(source: str) -> Any:
+    """llguidance's own limits, which the estimates above rest on."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(
+        initial_lexer_fuel=300_000 + 4 * len(source),
+        step_lexer_fuel=10_000_000,  # about a second; counted repeats of \w need millions
+        max_lexer_states=_LEXER_STATES,
+        max_items_in_row=2000 + len(source) // 2,  # every optional property can come first
+        precompute_large_lexemes=False,
+        verbose_errors=False,
+    )
+
+
+def bounded(text: str) -> str:
+    if (size := len(text.encode())) > MAX_BYTES:
+        raise RequestError(
+            f"the schema or grammar has {size} bytes, and the limit is {MAX_BYTES}.", PARAM
+        )
+    return text
+
+
+def explain(problem: str) -> str:
+    """Our message for one of llguidance's."""
+    for pattern, cause in _TOO_MUCH.items():
+        if re.search(pattern, problem.partition("\n")[0]):
+            return f"the schema or grammar is too complex: {cause}."
+    gist = " ".join(problem.replace("<non-verbose/>", "").split())[:300].rstrip(".")
+    return f"the schema or grammar is not valid: {gist}."
+
+
+def invalid(problem: str) -> RequestError:
+    return RequestError(explain(problem), PARAM)

@@ -1,0 +1,66 @@
+"""Translates each kind of structured output into the text that llguidance compiles."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from octavo.grammars import gbnf
+from octavo.grammars.limits import bounded, invalid, may_force_much
+from octavo.spec.errors import RequestError
+from octavo.spec.sampling import StructuredOutputsParams
+
+# Room to indent, but a model that likes whitespace cannot write it for ever.
+_JSON_STYLE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
+
+
+def source_of(wanted: StructuredOutputsParams) -> str:
+    kind, value = next(item for item in vars(wanted).items() if item[1] not in (None, False))
+    if kind == "json_object":
+        kind, value = "json", {"type": "object"}
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return _translate(kind, bounded(text))
+    except RequestError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise invalid(str(error)) from None
+
+
+def calls_grammar(tools: Mapping[str, Mapping[str, Any]], several: bool) -> str:
+    """A Lark grammar for a JSON list of calls. Each schema stays a root, so its `$ref`s hold."""
+    more = '(", " call)*' if several else ""
+    rules = [f'start: "[" call {more} "]"']
+    rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(tools))))
+    for index, (name, schema) in enumerate(tools.items()):
+        head = _quote(f'{{"name": {_quote(name)}, "arguments": ')
+        rules.append(f'call_{index}: {head} arguments_{index} "}}"')
+        rules.append(
+            f"arguments_{index}: %json {json.dumps({'x-guidance': _JSON_STYLE, **schema})}"
+        )
+    return "\n".join(rules)
+
+
+@functools.lru_cache(maxsize=8)  # the prompts of a request share their grammar
+def _translate(kind: str, text: str) -> str:
+    from llguidance import LLMatcher, regex_to_lark
+
+    if kind == "choice":  # one terminal, which is far cheaper than a rule with as many branches
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, json.loads(text)))
+    if kind == "regex":
+        return _guarded(f"start: /{regex_to_lark(text, '')}/")
+    text = text.removeprefix("\ufeff")
+    if kind == "json":
+        return LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+    text = text.replace("\r\n", "\n")
+    if text.lstrip().startswith("{"):
+        raise invalid("it is JSON, not Lark or GBNF. Pass a schema as json")
+    return _guarded(gbnf.to_lark(text) if gbnf.is_gbnf(text) else text)
+
+
+def _guarded(lark: str) -> str:
+    return lark + '\n%llguidance {"no_forcing": true}' if may_force_much(lark) else lark
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
