@@ -10,6 +10,8 @@ from octavo.spec.files import read_json
 from octavo.spec.flags import Flags, flag
 from octavo.spec.values import choice, integer, text
 
+_HUMANS = ("human", "user")
+
 
 class Sample(NamedTuple):
     prompt: list[int]
@@ -92,14 +94,22 @@ def _sharegpt(
             break
     if not samples:
         raise OctavoError(
-            f'{path} has no usable conversation. Each needs "conversations" with two turns, whose '
-            '"value" has 4 to 1024 tokens.'
+            f'{path} has no usable conversation. Each needs "conversations" with a human turn and '
+            'its answer, whose "value" has 4 to 1024 tokens.'
         )
     return [samples[index % len(samples)] for index in range(options.num_prompts)]
 
 
 def _first_turns(entry: Any) -> tuple[str, str] | None:
-    match entry:
-        case {"conversations": [{"value": str(question)}, {"value": str(answer)}, *_]}:
-            return question, answer
+    """The first human turn and the answer to it. Turns that name no speaker alternate."""
+    turns = entry.get("conversations") if isinstance(entry, dict) else None
+    question = None
+    for turn in turns if isinstance(turns, list) else ():
+        if not isinstance(turn, dict) or not isinstance(turn.get("value"), str):
+            return None
+        speaker = str(turn.get("from") or turn.get("role") or "").strip().lower()
+        if question is None and speaker in ("", *_HUMANS):
+            question = turn["value"]
+        elif question is not None and speaker not in ("system", *_HUMANS):
+            return question, turn["value"]
     return None

@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from octavo.spec import values
 from octavo.spec.errors import OctavoError, shown, suggest
-from octavo.spec.files import read_yaml
+from octavo.spec.files import Setting, read_yaml
 from octavo.spec.flags import Flag, Flags, dashed
 
 
@@ -30,7 +31,9 @@ class Parser(argparse.ArgumentParser):
         )
         self.words: list[str] = []
         self.add_argument("words", nargs="*", default=[], help=argparse.SUPPRESS)
-        self.add_argument("--config", metavar="FILE", help="YAML whose keys are long flags")
+        self.add_argument(
+            "--config", action="append", metavar="FILE", help="YAML whose keys are long flags"
+        )
         self._spellings = {"--config": "config", "--help": "help"}
         for name, spec in self._flags.items():
             self._add(name, spec)
@@ -39,11 +42,13 @@ class Parser(argparse.ArgumentParser):
         raise OctavoError(f"{message}. See {self.prog} --help.")
 
     def read(self, argv: Sequence[str]) -> list[Any]:
-        """An instance of each set. The command line wins over the file."""
+        """An instance of each set. The command line wins over files, and later files win."""
         end = argv.index("--") if "--" in argv else len(argv)
         given = vars(self.parse_intermixed_args([self._respell(word) for word in argv[:end]]))
         self.words = [*given.pop("words"), *argv[end + 1 :]]
-        stored = self._read_file(given.pop("config")) if "config" in given else {}
+        stored: dict[str, Any] = {}
+        for path in given.pop("config", []):
+            stored |= self._read_file(path)
         # A lone word is the prompt if the file has the model.
         spare = len(self.words) > (self._takes_words and "model" in stored)
         if "model" in self._flags and "model" not in given and spare:
@@ -84,14 +89,29 @@ class Parser(argparse.ArgumentParser):
 
     def _read_file(self, path: str) -> dict[str, Any]:
         stored: dict[str, Any] = {}
-        for key, value in read_yaml(path):
-            spelling = dashed(str(key).strip().lstrip("-").lower())
+        for setting in read_yaml(path):
+            key = setting.key
+            spelling = dashed(key.strip().lstrip("-").lower())
             name = self._spellings.get(spelling, "")
             if name not in self._flags:
                 hint = suggest(spelling[2:], (dashed(each)[2:] for each in self._flags))
                 raise OctavoError(f"{path} has the unknown key {shown(key)}; {hint}")
             if name in stored:
                 raise OctavoError(f"{path} sets {dashed(name)[2:]} twice. Remove one.")
-            negated = spelling.startswith("--no-") and isinstance(value, bool)
-            stored[name] = not value if negated else value
+            spec = self._flags[name]
+            if setting.value is None and spec.guards:
+                raise OctavoError(f"{path} leaves {spelling[2:]} empty. Fill it in, or remove it.")
+            stored[name] = _value(setting, spec)
+            if spelling == f"--no-{dashed(name)[2:]}" and setting.value is not None:
+                with suppress(ValueError):  # which the flag then reports
+                    stored[name] = not values.boolean(setting.value)
         return stored
+
+
+def _value(setting: Setting, spec: Flag) -> Any:
+    """What was typed, as on the command line. YAML's reading serves where that will not do."""
+    if setting.value is not None:
+        with suppress(ValueError):
+            spec.parse(setting.typed)
+            return setting.typed
+    return setting.value

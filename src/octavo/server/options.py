@@ -15,9 +15,13 @@ from octavo.text.tools import FORMATS
 
 
 def _texts(value: Any) -> list[str]:
-    """One word or several. YAML reads a word of digits as a number."""
-    words = value if isinstance(value, list) and value else [value]
-    return [text(str(word) if type(word) in (int, float) else word) for word in words]
+    """One word or several."""
+    return [text(word) for word in (value if isinstance(value, list) and value else [value])]
+
+
+def _keys(value: Any) -> list[str]:
+    """A header cannot bear the spaces around a key, nor the line end of a file of secrets."""
+    return [key.strip() for key in _texts(value)]
 
 
 def _origins(value: Any) -> list[str]:
@@ -75,15 +79,23 @@ class ApiOptions(Flags):
 class HttpOptions(Flags):
     host: str = flag("127.0.0.1", text, "the address to listen on; 0.0.0.0 for every one")
     port: int = flag(8000, integer(0, 65535), "0 takes any that is free")
-    uds: str | None = flag(None, text, "a Unix socket to listen on instead")
+    uds: str | None = flag(None, text, "a Unix socket to listen on instead", guards=True)
     api_key: list[str] | None = flag(
-        None, _texts, "keys of which a request must bear one (default: $VLLM_API_KEY)", many=True
+        None,
+        _keys,
+        "keys of which a request must bear one (default: $VLLM_API_KEY)",
+        many=True,
+        guards=True,
     )
     allowed_origins: list[str] | None = flag(
-        None, _origins, "web origins that may call the server (default: all)", many=True
+        None,
+        _origins,
+        "web origins that may call the server (default: all)",
+        many=True,
+        guards=True,
     )
-    ssl_keyfile: str | None = flag(None, text, "the private key, for HTTPS")
-    ssl_certfile: str | None = flag(None, text, "the certificate, for HTTPS")
+    ssl_keyfile: str | None = flag(None, text, "the private key, for HTTPS", guards=True)
+    ssl_certfile: str | None = flag(None, text, "the certificate, for HTTPS", guards=True)
     root_path: str | None = flag(None, text, "the path under which a proxy offers the server")
     uvicorn_log_level: str = flag(
         "info",
@@ -92,6 +104,12 @@ class HttpOptions(Flags):
     )
     disable_uvicorn_access_log: bool = flag(False, boolean, "log no line for each request")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(self.keys):
+            raise OctavoError("VLLM_API_KEY is set, but empty. Give it a key, or unset it.")
+
     @property
     def keys(self) -> list[str]:
-        return self.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+        inherited = os.environ.get("VLLM_API_KEY")
+        return self.api_key or ([] if inherited is None else [inherited.strip()])

@@ -3,7 +3,7 @@
 import codecs
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo.spec.errors import OctavoError, first_line
 
@@ -35,16 +35,38 @@ def read_json(path: str | Path, kind: type = dict) -> Any:
     return value
 
 
-def read_yaml(path: str | Path) -> list[tuple[Any, Any]]:
-    """The keys and values of a YAML mapping, with any repeats."""
+class Setting(NamedTuple):
+    key: str
+    value: Any  # as YAML reads it, for which 0123 is 83 and 3.10 is 3.1
+    typed: Any  # the same, with a lone word or a list's words as they stand in the file
+
+
+def read_yaml(path: str | Path) -> list[Setting]:
+    """The lines of a YAML mapping, with any repeats."""
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """No option takes a date, so a word that looks like one is text."""
+
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+    def typed(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [typed(each) for each in node.value]
+        return node.value if isinstance(node, yaml.ScalarNode) else value(node)
+
+    def value(node: yaml.Node) -> Any:
+        return loader.construct_object(node, deep=True)
+
     try:
-        loader = yaml.SafeLoader(read_text(path))
+        loader = Loader(read_text(path))
         root = loader.get_single_node()
         if isinstance(root, yaml.MappingNode | None):
-            return loader.construct_pairs(root, deep=True) if root else []
-    except yaml.YAMLError as error:
+            pairs = root.value if root else []
+            return [Setting(str(typed(key)), value(node), typed(node)) for key, node in pairs]
+    except OctavoError:
+        raise
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or first_line(error)

@@ -16,6 +16,7 @@ class Flag:
     aliases: tuple[str, ...] = ()
     many: bool = False  # takes several words on the command line
     inert: bool = False  # accepted for vLLM's sake, and cannot change a result
+    guards: bool = False  # its default lets more in, so a file may not leave it empty
 
 
 def flag(default: Any, parse: Parser, help: str, *aliases: str, **traits: bool) -> Any:
