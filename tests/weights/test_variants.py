@@ -23,12 +23,19 @@ from weights.made import (
 )
 
 from octavo import OctavoError, models
+from octavo.checkpoint.source import Source
+from octavo.checkpoint.tensors import open_weights
 
 Q, K = (f"model.layers.0.self_attn.{each}_proj" for each in "qk")
 DOWN = "model.layers.1.mlp.down_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 HEAD = {"lm_head": {"bits": 8, "group_size": 32, "sym": True}}
 QUARK_FP8 = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}}
+QUARK = {"quant_method": "quark", "global_quant_config": QUARK_FP8}
+BY_LAYER = {"quant_method": "quark", "layer_quant_config": {"*_proj": QUARK_FP8}}
+ROTATION = {"name": "rotation", "r1": True, "r2": True, "r3": False, "online_r1_rotation": False}
+BY_COLUMN = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1}
+MODELOPT = {"producer": {"name": "modelopt", "version": "0.29"}}
 
 
 def tensors(format="pack-quantized", **weights):
@@ -52,6 +59,11 @@ def tensors(format="pack-quantized", **weights):
         ("tensors-fp8-tensor", {"quant_method": "fp8", "activation_scheme": "static"}),
         ("tensors-fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}),
         ("tensors-fp8-tensor", {"quant_method": "quark", "global_quant_config": QUARK_FP8}),
+        ("tensors-fp8-tensor", BY_LAYER),
+        ("tensors-fp8-tensor", QUARK | {"algo_config": [ROTATION, {"name": "smooth"}]}),
+        ("tensors-fp8-tensor", MODELOPT | {"quant_algo": "FP8", "ignore": ["lm_head"]}),
+        ("tensors-fp8-tensor", MODELOPT | {"quantization": {"quant_algo": "FP8"}}),
+        ("tensors-fp8-rows", {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),
         ("tensors-cache-only", {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}),
         ("tensors-cache-only", {"quant_method": "quark", "global_quant_config": {"weight": None}}),
         ("tensors-cache-only", {"kv_cache_scheme": {"type": "float", "num_bits": 8}}),
@@ -76,6 +88,26 @@ def test_a_scheme_may_be_in_a_file_of_its_own_saved_on_windows(tmp_path, name, f
     edit_json(folder / "config.json", quantization_config=None)
     (folder / file).write_text(json.dumps(scheme, indent=1), "utf-8-sig", newline="\r\n")
     assert_as_the_tool(name, folder)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_all_that_the_tools_write_is_understood(name, caplog):
+    config = config_of(FIXTURES / name)
+    open_weights(Source(str(FIXTURES / name)), config, dummy=False)
+    assert (config.warnings, caplog.text) == ((), "")
+
+
+def test_an_unknown_setting_of_a_scheme_is_named(tmp_path):
+    (warning,) = config_of(copy("gptq-int8", tmp_path, outlier_columns=4)).warnings
+    assert "'outlier_columns'" in warning
+
+
+def test_quarks_schemes_for_layers_are_planned_from_the_config_alone():
+    raw = json.loads((FIXTURES / "awq/config.json").read_text())
+    layers = {"*down_proj": {"weight": None}, "*.1.mlp.*": QUARK_FP8}
+    raw["quantization_config"] = BY_LAYER | {"layer_quant_config": layers}
+    stored = models.read_config(raw, "m").quantization.storage
+    assert set(stored) == {f"layers.1.mlp.{each}_proj.weight" for each in ("gate", "up")}
 
 
 def test_a_modules_tensors_may_lie_in_different_files(tmp_path):
@@ -144,6 +176,14 @@ def test_the_log_says_that_activations_are_not_quantized(caplog, name, count):
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'nvfp4'"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, "'fp4'"),
+        (MODELOPT | {"quant_algo": "W4A8_AWQ"}, "'w4a8-awq'"),
+        (QUARK | {"algo_config": [ROTATION | {"online_r1_rotation": True}]}, "online 'rotation'"),
+        (QUARK | {"algo_config": ROTATION | {"r4": True}}, "online 'rotation' in algo_config"),
+        (QUARK | {"algo_config": [{"name": "quarot"}]}, "'quarot'"),
+        (QUARK | {"online_config": {"online_rotation_layers": ["a"]}}, "online_config"),
+        (QUARK | {"layer_type_quant_config": {"Linear": {"weight": {"dtype": "int4"}}}}, "'int4'"),
+        (QUARK | {"global_quant_config": {"weight": BY_COLUMN}}, "ch_axis '1'"),
+        ({"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "spinquant_config"),
         (tensors("nvfp4-pack-quantized", num_bits=4, type="float"), "'nvfp4-pack-quantized'"),
         (tensors(num_bits=6), "in 6 bits"),
         (tensors(num_bits=4, strategy="tensor_group"), "'tensor-group'"),
@@ -194,6 +234,8 @@ def test_a_config_that_does_not_fit_its_tensors_is_named(tmp_path, name, changes
         ("awq", lambda t: t.pop(f"{Q}.qweight"), "lacks the tensor.*q_proj.qweight"),
         ("awq", lambda t: t[f"{DOWN}.scales"][1].fill_(torch.nan), "down_proj.scales holds NaN"),
         ("awq", lambda t: t.update({"h.0.mlp.act.scales": torch.ones(9)}), "scales an activation"),
+        ("fp8-tensor", lambda t: t.update({f"{Q}.pre_quant_scale": torch.ones(9)}), "scales an"),
+        ("fp8-tensor", lambda t: t.update({f"{Q}.input_rotation": torch.ones(9)}), "rotates an"),
         ("fp8-tensor", lambda t: t.pop(f"{Q}.weight_scale_inv"), "q_proj.weight is quantized"),
         ("gptq-int4-act-order", lambda t: t.pop(f"{DOWN}.g_idx"), "lacks.*down_proj.g_idx"),
         ("gptq-int4-act-order", lambda t: t[f"{DOWN}.g_idx"][:1].fill_(-9), "g_idx does not fit"),

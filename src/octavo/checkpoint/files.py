@@ -1,16 +1,15 @@
 """The tensors in a model's safetensors files."""
 
-import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from octavo.checkpoint.source import INDEX, SINGLE, Source
-from octavo.spec.errors import OctavoError, first_line, shown
-from octavo.spec.files import read_json
+from octavo.checkpoint.header import read_header
+from octavo.checkpoint.source import Source
+from octavo.spec.errors import OctavoError, first_line
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -50,11 +49,18 @@ class TensorFiles:
 
     def __init__(self, source: Source, prefix: str) -> None:
         self.name = source.name
-        self.tensors = {
-            each.key.removeprefix(prefix): each
-            for file in _files(source)
-            for each in _contents(file)
-        }
+        self.tensors: dict[str, Stored] = {}
+        self.repeated: list[str] = []
+        self._used: set[Stored] = set()
+        for stored in (each for file in source.weights() for each in _contents(file)):
+            key = stored.key.removeprefix(prefix)
+            if key in self.tensors:
+                self.repeated.append(stored.key)
+            self.tensors[key] = stored
+
+    def unused(self) -> list[Stored]:
+        """The tensors that were never `checked`."""
+        return [each for each in self.tensors.values() if each not in self._used]
 
     def checked(self, key: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Stored:
         """A tensor that must be of one of the types and shapes."""
@@ -69,47 +75,19 @@ class TensorFiles:
         elif stored.shape not in shapes:
             has, wanted = f"has the shape {list(stored.shape)}", str(list(shapes[0]))
         else:
+            self._used.add(stored)
             return stored
         raise stored.error(
             f"{has}, but config.json calls for {wanted}. Check that the two belong together."
         )
 
 
-def _files(source: Source) -> list[Path]:
-    index = source.find(INDEX)
-    if index is None:
-        if single := source.find(SINGLE):
-            return [single]
-        raise OctavoError(
-            f"{source.name} has no {SINGLE}. Octavo reads no other format: convert the "
-            "weights, or pass --load-format dummy for random ones."
-        )
-    shards: Any = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise OctavoError(f"{index} has no weight_map. Download the model again.")
-    files = []
-    for shard in sorted({str(each) for each in shards.values()}):
-        file = source.find(shard) if Path(shard).name == shard else None
-        if file is None:
-            raise OctavoError(
-                f"{source.name} lacks {shown(shard)}, which {INDEX} lists. "
-                "Download the model again."
-            )
-        files.append(file)
-    return files
-
-
 def _contents(path: Path) -> list[Stored]:
     try:
-        with safe_open(path, "np"), path.open("rb") as file:  # the first checks the header
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(size))
+        with safe_open(path, "np"):  # which checks the header
+            header = read_header(path)
     except (SafetensorError, OSError) as error:
         raise OctavoError(
             f"{path} is truncated or damaged ({first_line(error)}). Download it again."
         ) from None
-    return [
-        Stored(path, key, tuple(each["shape"]), each["dtype"], 8 + size + each["data_offsets"][0])
-        for key, each in header.items()
-        if key != "__metadata__"
-    ]
+    return [Stored(path, key, each.shape, each.dtype, each.start) for key, each in header.items()]

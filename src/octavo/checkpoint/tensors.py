@@ -10,6 +10,7 @@ from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.dummy import Dummy
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
+from octavo.checkpoint.leftovers import refuse_operations, warn_of_leftovers
 from octavo.checkpoint.matrices import LAYOUTS, Matrix
 from octavo.checkpoint.rounding import quantize
 from octavo.checkpoint.source import Source
@@ -34,14 +35,15 @@ class _Parts:
         storage = config.quantization.storage if config.quantization else {}
         self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
         self._open: dict[Part, Matrix] = {}
+        refuse_operations(self._files)
         tensors = self._files.tensors
-        if scaled := next((v for k, v in tensors.items() if k.endswith(".act.scales")), None):
-            raise scaled.error("scales an activation, which Octavo cannot. Use a GPTQ checkpoint.")
-        if config.tied and "lm_head.weight" in tensors:  # of the two, a checkpoint may keep either
-            tensors.setdefault(table[0].parts[0].source, tensors["lm_head.weight"])
+        # Planning unties a head that differs. Of two equals, a checkpoint may keep either or both.
+        if config.tied and (head := tensors.pop("lm_head.weight", None)):
+            tensors.setdefault(table[0].parts[0].source, head)
         for weight in table:
             for part in weight.parts:
                 (self._matrix if part.source in self._packed else self._tensor)(weight, part)
+        warn_of_leftovers(self._files, source.unread_weights())
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
         array = self._tensor(weight, part).array()

@@ -21,7 +21,7 @@ from octavo.workers.launch import launch
 
 
 def prepare(options: EngineOptions) -> tuple[Source, Plan]:
-    """Reads `config.json` alone. Options that cannot work are refused here."""
+    """Options that cannot work are refused here, before the weights load."""
     source, inputs = gather(options)
     plan = make_plan(*inputs)
     if options.device in CHIPS and not options.interpret:

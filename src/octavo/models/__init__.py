@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from octavo.models import gpt2, llama, weight_formats
+from octavo.models import gpt2, keys, llama, weight_formats
 from octavo.models.cache_scheme import wants_fp8_cache
 from octavo.models.fields import Fields
 from octavo.models.quantization import read_quantization
@@ -32,17 +32,29 @@ _ARCHITECTURES = {
 def read_config(raw: Mapping[str, Any], model: str) -> ModelConfig:
     """Interprets the `config.json` of `model`."""
     fields = Fields(raw, f"config.json of {model}")
-    named = fields.get("architectures", list, [])
-    for name, architecture in _ARCHITECTURES.items():
-        if name in named or (not named and raw.get("model_type") == architecture.model_type):
-            break
-    else:
-        raise OctavoError(
-            f"{model} is of the architecture {shown(named[0] if named else raw.get('model_type'))}"
-            f", which Octavo cannot run. Choose one of {', '.join(_ARCHITECTURES)}."
-        )
+    name = _architecture(fields, model)
+    architecture = _ARCHITECTURES[name]
+    keys.refuse_impossible(fields)
     config = replace(architecture.read(name, fields), fp8_cache=wants_fp8_cache(fields))
-    return with_formats(read_quantization(fields, config, architecture.family, model))
+    config = with_formats(read_quantization(fields, config, architecture.family, model))
+    fields.warn_of_unread(keys.HARMLESS_IN_CONFIG)
+    return replace(config, warnings=tuple(fields.warnings))
+
+
+def _architecture(fields: Fields, model: str) -> str:
+    """Where the two disagree, `model_type` wins over `architectures`, as in Transformers."""
+    named, kind = fields.get("architectures", list, []), fields.raw.get("model_type")
+    by_name = next((name for name in _ARCHITECTURES if name in named), None)
+    by_type = next((name for name, each in _ARCHITECTURES.items() if each.model_type == kind), None)
+    name = by_type or by_name
+    if name is None or (named and by_name is None):
+        raise OctavoError(
+            f"{model} is of the architecture {shown(named[0] if named else kind)}, which Octavo "
+            f"cannot run. Choose one of {', '.join(_ARCHITECTURES)}."
+        )
+    if kind and by_name and by_name != by_type:
+        fields.warn(f"model_type {shown(kind)} does not go with {by_name}. It runs as {name}")
+    return name
 
 
 def family_of(config: ModelConfig) -> Family:

@@ -1,5 +1,6 @@
 """Typed access to `config.json`, so that a bad value is named before it is used."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -8,11 +9,15 @@ from octavo.spec.errors import OctavoError, shown
 from octavo.spec.formats import Encoding
 
 _REQUIRED: Any = object()
+_MOST_NAMED = 20
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 _ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
     "gelu": Activation.GELU,
+    "gelu_python": Activation.GELU,
+    "gelu_accurate": Activation.GELU_TANH,
+    "gelu_python_tanh": Activation.GELU_TANH,
     "gelu_new": Activation.GELU_TANH,
     "gelu_fast": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
@@ -26,6 +31,24 @@ class Fields:
     def __init__(self, raw: Mapping[str, Any], origin: str) -> None:
         self.raw = raw
         self.origin = origin
+        self.warnings: list[str] = []
+        self._read: set[str] = set()
+
+    def within(self, raw: Mapping[str, Any], origin: str | None = None) -> "Fields":
+        """Other fields, whose warnings join these."""
+        inner = Fields(raw, origin or self.origin)
+        inner.warnings = self.warnings
+        return inner
+
+    def warn(self, problem: str) -> None:
+        self.warnings.append(f"{self.origin}: {problem}.")
+
+    def warn_of_unread(self, harmless: re.Pattern[str]) -> None:
+        """Names the keys that are switched on, and that nobody has read or knows."""
+        keys = (key for key, value in self.raw.items() if value and key not in self._read)
+        if unread := [shown(key) for key in keys if not harmless.fullmatch(str(key))]:
+            named = ", ".join(unread[:_MOST_NAMED]) + " and more" * (len(unread) > _MOST_NAMED)
+            self.warn(f"Octavo ignores {named}. If the model depends on that, answers are wrong")
 
     def refuse(self, problem: str) -> NoReturn:
         raise OctavoError(f"{self.origin}: {problem}. Mend the file or pass --hf-overrides.")
@@ -49,7 +72,7 @@ class Fields:
         return str(next(filter(None, words), "")).strip().lower().replace("_", "-")
 
     def section(self, key: str) -> "Fields":
-        return Fields(self.get(key, dict, {}), self.origin)
+        return self.within(self.get(key, dict, {}))
 
     def sections(self, key: str) -> list["Fields"]:
         """The objects within an object."""
@@ -68,6 +91,7 @@ class Fields:
         return halves.get(name.lower(), Encoding.FLOAT32)
 
     def _checked(self, key: str, default: Any, wanted: str, valid: Any) -> Any:
+        self._read.add(key)
         value = self.raw.get(key)
         if value is None:
             return self.refuse(f"{key} is missing") if default is _REQUIRED else default

@@ -10,10 +10,13 @@ _SPLITS = {"qkv": Split.HEADS, "out": Split.COLUMNS, "expand": Split.ROWS, "down
 
 
 def read_config(architecture: str, fields: Fields) -> ModelConfig:
-    hidden, heads = fields.size("n_embd", 768), fields.size("n_head", 12)
-    layers = fields.size("n_layer", 12, high=4096)
+    # Transformers takes other families' names too, and lets them win.
+    hidden = fields.size("hidden_size", fields.size("n_embd", 768))
+    heads = fields.size("num_attention_heads", fields.size("n_head", 12))
+    layers = fields.size("num_hidden_layers", fields.size("n_layer", 12, high=4096), high=4096)
     if hidden % heads:
         fields.refuse(f"n_embd ({hidden}) must be a multiple of n_head ({heads})")
+    fields.get("rope_parameters", dict, None)  # some tools add it to every config
     scale = (hidden // heads) ** -0.5 if fields.get("scale_attn_weights", bool, True) else 1.0
     by_depth = fields.get("scale_attn_by_inverse_layer_idx", bool, False)
     return ModelConfig(
@@ -26,7 +29,7 @@ def read_config(architecture: str, fields: Fields) -> ModelConfig:
         heads=heads,
         kv_heads=heads,
         head_size=hidden // heads,
-        max_length=fields.size("n_positions", 1024),
+        max_length=fields.size("max_position_embeddings", fields.size("n_positions", 1024)),
         norm_epsilon=fields.number("layer_norm_epsilon", 1e-5),
         activation=fields.activation("activation_function", "gelu_new"),
         tied=fields.get("tie_word_embeddings", bool, True),

@@ -3,21 +3,29 @@
 from octavo.models.fields import Fields
 from octavo.models.rotary import read_rotary
 from octavo.spec.config import ModelConfig
+from octavo.spec.errors import shown
 from octavo.spec.model import Ops, Part, Split, Tensor, Weight, Weights
 
 PREFIX = "model."
+
+_DEFAULT_LENGTHS = {"Llama": 2048, "Mistral": 131072, "Qwen2": 32768, "Qwen3": 32768}
+_DEFAULT_KV_HEADS = {"Mistral": 8, "Qwen2": 32, "Qwen3": 32}
+_LAYER_TYPES = ("full_attention", "attention", "sliding_attention")
 
 
 def read_config(architecture: str, fields: Fields) -> ModelConfig:
     kind = architecture.removesuffix("ForCausalLM")
     hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     layers = fields.size("num_hidden_layers", high=4096)
-    kv_heads = fields.size("num_key_value_heads", heads)
+    usual = _DEFAULT_KV_HEADS.get(kind, heads)
+    one_each = "num_key_value_heads" in fields.raw or heads % usual
+    kv_heads = fields.size("num_key_value_heads", heads if one_each else usual)
     head_size = fields.size("head_dim", 128 if kind == "Qwen3" else hidden // heads, high=4096)
     if heads % kv_heads or not head_size:
         fields.refuse(f"{heads} heads do not fit {kv_heads} KV heads and hidden_size {hidden}")
-    rotary, length = read_rotary(fields, head_size, fields.size("max_position_embeddings", 2048))
-    bias = kind in ("Llama", "Qwen3") and fields.get("attention_bias", bool, False)
+    length = fields.size("max_position_embeddings", _DEFAULT_LENGTHS[kind])
+    rotary, length = read_rotary(fields, head_size, length)
+    bias = kind != "Mistral" and fields.get("attention_bias", bool, False)
     return ModelConfig(
         architecture=architecture,
         stored_dtype=fields.dtype(),
@@ -37,18 +45,25 @@ def read_config(architecture: str, fields: Fields) -> ModelConfig:
         rotary=rotary,
         qk_norm=kind == "Qwen3",
         qkv_bias=bias or kind == "Qwen2",
-        out_bias=bias,
+        out_bias=bias and kind != "Qwen2",
         mlp_bias=kind == "Llama" and fields.get("mlp_bias", bool, False),
     )
 
 
 def _windows(kind: str, fields: Fields, layers: int) -> tuple[int | None, ...]:
+    types = fields.get("layer_types", list, [])
+    if types and len(types) < layers:
+        fields.refuse(f"layer_types has {len(types)} items for {layers} layers")
+    if unknown := [each for each in types if each not in _LAYER_TYPES]:
+        fields.refuse(f"layer_types has {shown(unknown[0])}, not full or sliding attention")
     if kind != "Mistral" and (kind == "Llama" or not fields.get("use_sliding_window", bool, False)):
+        if kind != "Llama":  # Qwen's configs give a size even when it is off
+            fields.size("sliding_window", None, low=-1)
+        if "sliding_attention" in types:
+            fields.warn("layer_types has sliding_attention, but no window is in use")
         return (None,) * layers
     window = fields.size("sliding_window", None if "sliding_window" in fields.raw else 4096)
-    if types := fields.get("layer_types", list, None):
-        if len(types) < layers:
-            fields.refuse(f"layer_types has {len(types)} items for {layers} layers")
+    if types:
         return tuple(window if each == "sliding_attention" else None for each in types[:layers])
     first = 0 if kind == "Mistral" else fields.size("max_window_layers", 28, low=0)
     return tuple(window if index >= first else None for index in range(layers))

@@ -1,6 +1,8 @@
 """Reads the `quantization_config` of each tool."""
 
+import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, NoReturn
 
 from octavo.models.fields import Fields
@@ -24,6 +26,10 @@ class _UnsupportedError(Exception):
 _INTEGERS = {4: Encoding.INT4, 8: Encoding.INT8}
 _BY_GROUP = ("true", "group", "dynamic")  # the kinds of `actorder` that reorder the columns
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
+# Each needs operations of its own in the model.
+_OPERATIONS = ("adapter", "rotation", "rotation_config", "spinquant_config", "hadamard_config")
+_ONLINE = re.compile("online|^r[34]$")  # the rotations that Quark cannot fold into weights
+_QUARK_OFFLINE = ("awq", "gptq", "gptaq", "qronos", "smooth", "smoothquant", "autosmoothquant")
 
 
 def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
@@ -41,11 +47,15 @@ def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
             refuse(f"{name} {error}")
 
     name = fields.word("quant_method", "method").removesuffix("-marlin").removeprefix("intel/")
+    if not name and (fields.raw.get("quant_algo") or "modelopt" in str(fields.raw.get("producer"))):
+        name = "modelopt"
     if not name and all(key.startswith("kv_cache") for key in fields.raw):
         return _UNQUANTIZED
     if name not in _READERS:
         refuse(shown(name) if name else "no quant_method")
     try:
+        for key in filter(fields.raw.get, _OPERATIONS):
+            raise _UnsupportedError(f"and {key} set")
         method = _READERS[name](fields, dtype)
     except _UnsupportedError as error:
         refuse(f"{name} {error}")
@@ -88,9 +98,6 @@ def _auto_round(fields: Fields, dtype: Encoding) -> Method:
 
 def _groupwise(name: str, fields: Fields, packing: Packing) -> Method:
     """GPTQ and AWQ. GPTQModel's `dynamic` and AutoRound's `extra_config` override by module."""
-    for key in ("adapter", "rotation", "rotation_config"):
-        if fields.raw.get(key):  # each needs operations of its own in the model
-            raise _UnsupportedError(f"and {key} set")
     dynamic, extra = (fields.section(key) for key in ("dynamic", "extra_config"))
     left = [regex(fields, key[2:]) for key in dynamic.raw if key.startswith("-:")]
     overrides = [
@@ -193,6 +200,10 @@ def _fp8(fields: Fields, dtype: Encoding) -> Method:
     return Method("fp8", covers, storage, "activation_scheme" in fields.raw)
 
 
+def _fbgemm(fields: Fields, dtype: Encoding) -> Method:
+    return _fp8(fields, dtype)._replace(activations=True)
+
+
 def _modelopt(fields: Fields, dtype: Encoding) -> Method:
     algorithm = fields.word("quant_algo").replace("none", "")
     if not algorithm and not any(key.startswith("kv_cache") for key in fields.raw):
@@ -202,17 +213,47 @@ def _modelopt(fields: Fields, dtype: Encoding) -> Method:
 
 
 def _quark(fields: Fields, dtype: Encoding) -> Method:
-    scheme = fields.section("global_quant_config")
-    for each in (scheme, *fields.sections("layer_quant_config")):
-        if weight := each.section("weight").raw:
+    _check_quark_algorithms(fields)
+    whole = fields.section("global_quant_config")
+    by_name, by_class = map(fields.section, ("layer_quant_config", "layer_type_quant_config"))
+    if not (whole.raw or by_name.raw or by_class.raw):
+        raise _UnsupportedError("and no global_quant_config")
+    schemes = [whole, *(each.section(key) for each in (by_name, by_class) for key in each.raw)]
+    for scheme in schemes:
+        if scheme.raw.get("bias"):
+            raise _UnsupportedError("and quantized biases")
+        if weight := scheme.section("weight").raw:
             _require("the type", weight.get("dtype"), "fp8_e4m3")
             _require("the scheme", weight.get("qscheme"), "per_tensor", "per_channel")
-    if not scheme.raw and not fields.raw.get("layer_quant_config"):
-        raise _UnsupportedError("and no global_quant_config")
-    fake = fields.section("export").word("weight_format") == "fake-quantized"
-    if fake or not scheme.raw.get("weight"):
+            if weight["qscheme"] == "per_channel":
+                _require("ch_axis", str(weight.get("ch_axis") or 0), "0", "-2")
+    if fields.section("export").word("weight_format") == "fake-quantized":
         return _UNQUANTIZED
-    return _fp8(fields, dtype)._replace(activations=bool(scheme.raw.get("input_tensors")))
+
+    def covers(module: Module) -> bool:
+        """A module's name goes before its class, and that before the global scheme."""
+        if own := next((key for key in by_name.raw if fnmatchcase(module.name, key)), None):
+            return module.kind == "Linear" and bool(by_name.section(own).raw.get("weight"))
+        scheme = by_class.section(module.kind) if module.kind in by_class.raw else whole
+        return fp8.covers(module) and bool(scheme.raw.get("weight"))
+
+    fp8 = _fp8(fields, dtype)
+    activations = any(scheme.raw.get("input_tensors") for scheme in schemes)
+    return fp8._replace(covers=covers, activations=activations)
+
+
+def _check_quark_algorithms(fields: Fields) -> None:
+    """Only those may pass whose whole effect is in the stored weights."""
+    if any(fields.section("online_config").raw.values()):
+        raise _UnsupportedError("and online_config set")
+    for key in ("algo_config", "pre_quant_opt_config"):
+        many = isinstance(fields.raw.get(key), list)
+        for each in filter(None, fields.get(key, list) if many else [fields.get(key, dict, {})]):
+            step = fields.within(each if isinstance(each, dict) else {"name": str(each)})
+            name = step.word("name")
+            online = any(on for switch, on in step.raw.items() if _ONLINE.search(switch))
+            if online or name not in (*_QUARK_OFFLINE, "rotation"):
+                raise _UnsupportedError(f"and {'an online ' * online}{shown(name)} in {key}")
 
 
 _UNQUANTIZED = Method("", lambda module: False, lambda module: None)
@@ -222,6 +263,7 @@ _READERS = {
     "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "fbgemm-fp8": _fbgemm,
     "modelopt": _modelopt,
     "quark": _quark,
 }

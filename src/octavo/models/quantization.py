@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from octavo.models.fields import Fields
+from octavo.models.keys import KNOWN_IN_QUANTIZATION
 from octavo.models.methods import read_method
 from octavo.models.modules import Module
 from octavo.spec.config import ModelConfig, Quantization
@@ -18,13 +19,16 @@ def read_quantization(
     fields: Fields, config: ModelConfig, family: Family, model: str
 ) -> ModelConfig:
     """The tensors' names say which modules are quantized. Failing them, the config's lists do."""
+    names = fields.get(TENSOR_NAMES, list, [])
     raw = fields.get("quantization_config", dict, None)
     if not raw:
         return config
     raw = raw | Fields(raw, fields.origin).get("quantization", dict, {})  # as ModelOpt nests it
     origin = f"the quantization config of {model}"  # which may be in a file of its own
-    method = read_method(Fields(raw, origin), config.stored_dtype, model)
-    found = _found(fields.get(TENSOR_NAMES, list, []), family.PREFIX)
+    settings = fields.within(raw, origin)
+    method = read_method(settings, config.stored_dtype, model)
+    settings.warn_of_unread(KNOWN_IN_QUANTIZATION)
+    found = _found(names, family.PREFIX)
     if found.get(_HEAD):  # it then differs from the token table
         config = replace(config, tied=False)
     storage = {}

@@ -3,28 +3,51 @@
 import math
 
 from octavo.models.fields import Fields
+from octavo.models.keys import HARMLESS_IN_ROTARY
 from octavo.spec.config import Rotary
 from octavo.spec.errors import shown
+
+_THETA = 10_000.0
 
 
 def read_rotary(fields: Fields, head_size: int, length: int) -> tuple[Rotary, int]:
     """Returns the frequencies, and the context length that they reach."""
-    # Transformers 5 writes `rope_parameters`; earlier ones, `rope_scaling` and `rope_theta`.
-    given = fields.get("rope_parameters", dict, {}) | fields.get("rope_scaling", dict, {})
-    rope = Fields(given, fields.origin)
-    theta = rope.number("rope_theta", None) or fields.number("rope_theta", 10_000.0)
+    rope = _settings(fields)
+    found = _read(fields, rope, head_size, length)
+    rope.warn_of_unread(HARMLESS_IN_ROTARY)
+    return found
+
+
+def _settings(fields: Fields) -> Fields:
+    """Transformers 5 writes `rope_parameters`; earlier ones, `rope_scaling`, which wins."""
+    new, old = fields.get("rope_parameters", dict, {}), fields.get("rope_scaling", dict, {})
+    given = new | old
+    if old.keys() & {"rope_type", "type"}:
+        given = {"rope_theta": new.get("rope_theta")} | old
+    theta = new.get("rope_theta")
+    if old and "rope_theta" not in old and theta not in (None, fields.number("rope_theta", _THETA)):
+        fields.warn("rope_theta is kept from rope_parameters, which rope_scaling would replace")
+    if nested := [key for key, value in given.items() if isinstance(value, dict)]:
+        fields.refuse(f"rotary settings for {shown(nested[0])} alone are not supported")
+    return fields.within(given, f"the rotary settings in {fields.origin}")
+
+
+def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Rotary, int]:
+    theta = rope.number("rope_theta", fields.number("rope_theta", _THETA))
     if rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1)) != 1:
         fields.refuse("partial_rotary_factor must be 1")
     if head_size % 2 or theta <= 1:
         fields.refuse("rotary embeddings need an even head size and rope_theta above 1")
     plain = [theta ** (-i / head_size) for i in range(0, head_size, 2)]
 
-    kinds = (rope.get(key, str, "default").lower() for key in ("rope_type", "type"))
-    kind = next((each for each in kinds if each != "default"), "default")
-    if kind == "default":
+    kind = rope.word("rope_type", "type") or "default"
+    if kind == "dynamic":
+        # It sets in only beyond `length`, and would there change the keys that are in the cache.
+        rope.number("factor")
+    if kind in ("default", "dynamic"):
         return Rotary(tuple(plain)), length
     if kind not in ("linear", "llama3", "yarn"):
-        fields.refuse(f"rotary scaling {shown(kind)} is not one of linear, llama3, yarn")
+        fields.refuse(f"rotary scaling {shown(kind)} is not one of dynamic, linear, llama3, yarn")
 
     key = "original_max_position_embeddings"
     trained = fields.size(key, None) or rope.size(key, length)

@@ -1,9 +1,11 @@
-"""Gathers what `make_plan` needs. Of the model's files, only `config.json` is read."""
+"""Gathers what `make_plan` needs. Weights are read only to tell whether a head is tied."""
 
 from typing import NamedTuple
 
 from octavo import models
+from octavo.checkpoint.head import with_stored_head
 from octavo.checkpoint.source import Source
+from octavo.console import log
 from octavo.planning import host, profiles
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
@@ -19,7 +21,14 @@ class Inputs(NamedTuple):
 def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
     profile = profiles.named_profile(options)
     source = Source(options.model, options.revision, options.download_dir)
-    config = models.read_config(source.config(fresh) | (options.hf_overrides or {}), source.name)
+    raw, overrides = source.config(fresh), options.hf_overrides or {}
+    if "architectures" in overrides:  # else the file's model_type would win
+        raw.pop("model_type", None)
+    config = models.read_config(raw | overrides, source.name)
+    if options.load_format != "dummy":
+        config = with_stored_head(source, config, download=fresh)
+    for warning in config.warnings:
+        log.warning("%s", warning)
     if profile:
         config = profiles.with_profile(options, config, profile)
     device = host.probe(options)

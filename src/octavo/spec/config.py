@@ -102,6 +102,7 @@ class ModelConfig:
     quantization: Quantization | None = None
     fp8_cache: bool = False  # the checkpoint was made for an FP8 cache, which `auto` then is
     cache_profile: Profile | None = None  # what --kv-cache-profile names, once it is read
+    warnings: tuple[str, ...] = field(default=(), compare=False)  # about the checkpoint
 
     @property
     def qkv_size(self) -> int:

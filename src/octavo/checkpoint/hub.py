@@ -1,0 +1,247 @@
+"""One commit of a model on the Hugging Face hub, which may fail in any way."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, NoReturn, TypeVar
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from octavo.checkpoint.folder import CONFIG, weight_names
+from octavo.checkpoint.snapshots import COMMIT, Snapshot
+from octavo.console import log
+from octavo.spec.errors import OctavoError, first_line
+from octavo.spec.files import read_json
+
+T = TypeVar("T")
+
+_SECONDS = 3  # that the hub has for an answer which the cache can do without
+_PATIENT_SECONDS = 60
+_SMALL_FILES = (".json", ".jinja", ".txt", ".model")
+
+
+class Repository:
+    """A file is absent only if the hub has said so, now or before.
+
+    A cache that is whole outlives the hub: the files that it knows nothing of go to `unchecked`.
+    Any other waits as long as the hub client does, and then fails.
+    """
+
+    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+        self.name, self._id = name, name.rstrip("/")
+        self._revision, self._cache = revision or "main", cache
+        self._root = Path(cache or constants.HF_HUB_CACHE, f"models--{self._id.replace('/', '--')}")
+        self.snapshot = Snapshot.of(name, self._root, self._revision)
+        self.needs_weights = False  # else a tokenizer makes the cache whole
+        self.unchecked: list[str] = []
+        self.down = False
+        self._opened = self._listed = False
+        self._unlisted: str | None = None  # why there is no listing
+
+    def has(self, file: str) -> bool:
+        self._open()
+        if self.snapshot is None:  # there is no config.json to name the commit
+            return self._download(file) is not None
+        if self.snapshot.knows(file) is None:
+            self._list()
+        known = self.snapshot.knows(file)
+        return self._ask(self.snapshot, file) if known is None else known
+
+    def find(self, file: str) -> Path | None:
+        if not self.has(file):
+            return None
+        path = self.snapshot and self.snapshot.find(file)
+        return path or self._download(file) or self._refuse(file, "it has a name but no content")
+
+    def names(self, folder: str = "") -> list[str]:
+        self._open()
+        failure = self._list()
+        if self.snapshot is None:
+            return []
+        if (listing := self.snapshot.listing) is not None:
+            return sorted(n for n in listing if PurePosixPath(n).parent == PurePosixPath(folder))
+        if folder and (failure or self.down):
+            if failure and not self.whole():
+                self._refuse(f"{folder}/", failure)
+            self._doubt(f"{folder}/")
+        return self.snapshot.names(folder)
+
+    def tensor_names(self, file: str) -> list[str]:
+        """From the header of a file that need not be downloaded."""
+        parse = hub.parse_safetensors_file_metadata
+        header = _within(_PATIENT_SECONDS, lambda: parse(self._id, file, revision=self._at))
+        return list(header.tensors)
+
+    def whole(self) -> bool:
+        if self.snapshot and not self.needs_weights:
+            return any(name.startswith(("tokenizer", "vocab")) for name in self.snapshot.names())
+        with suppress(OctavoError):
+            return self.snapshot is not None and bool(weight_names(self.snapshot))
+        return False
+
+    @property
+    def _at(self) -> str:
+        return self.snapshot.commit if self.snapshot else self._revision
+
+    def _open(self) -> None:
+        """Settles the commit, so that all files come from the same."""
+        if self._opened:
+            return
+        self._opened, self.down = True, constants.HF_HUB_OFFLINE
+        cached = self.snapshot
+        if cached is None:
+            self._download(CONFIG)
+        elif not self.down and not COMMIT.fullmatch(self._revision):
+            try:
+                if (latest := self._probe(cached, self._revision)) != cached.commit:
+                    self._update(cached, Snapshot(self.name, self._root, latest))
+            except Exception as error:  # the hub client passes on those of its HTTP library
+                self.snapshot = cached
+                self._give_up(error)
+
+    def _probe(self, cached: Snapshot, revision: str) -> str:
+        """Asks for a file that is known to exist, so that even a 404 is a failure."""
+        return self._look(CONFIG if cached.has(CONFIG) else cached.names()[0], revision, _SECONDS)
+
+    def _update(self, old: Snapshot, new: Snapshot) -> None:
+        """The revision moves on only when the new commit is as complete as the old."""
+        weights = self.needs_weights and self.whole()
+        self.snapshot = new
+        if old.has(CONFIG):  # quickly, to learn whether downloads work at all
+            read_json(_within(_SECONDS, lambda: self._fetch(CONFIG, new.commit)))
+        for file in old.names():
+            if file.endswith(_SMALL_FILES):
+                self.find(file)
+        for file in weight_names(self) if weights else ():
+            self.find(file)
+        new.stand_for(self._revision)
+
+    def _list(self) -> str | None:
+        """Asks for all names at once, which some mirrors cannot give. Returns any failure."""
+        snapshot = self.snapshot
+        if snapshot and snapshot.listing is None and not (self.down or self._listed):
+            self._listed = True
+            seconds = _SECONDS if self.whole() else _PATIENT_SECONDS
+            try:
+                files = _within(seconds, lambda: hub.list_repo_files(self._id, revision=self._at))
+                if set(snapshot.names()) <= set(files):
+                    snapshot.note_listing(files)
+            except Exception as error:
+                self._unlisted = None if _status(error) == 404 else _reason(error)
+        return self._unlisted
+
+    def _ask(self, snapshot: Snapshot, file: str) -> bool:
+        whole = self.whole()
+        if constants.HF_HUB_OFFLINE or (self.down and whole):
+            return self._doubt(file)
+        try:
+            return bool(self._look(file, self._at, _SECONDS if whole else _PATIENT_SECONDS))
+        except Exception as error:
+            if _not_found(error):
+                snapshot.note_absent(file)
+                return False
+            failure = error
+        if not whole:  # the client tries again, for as long as the hub asks it to
+            return self._download(file) is not None
+        try:
+            self._probe(snapshot, self._at)
+        except Exception as error:
+            self._give_up(error)
+            return self._doubt(file)
+        self._refuse(file, failure)  # the hub works, and withholds this file alone
+
+    def _doubt(self, file: str) -> bool:
+        if not constants.HF_HUB_OFFLINE and file not in self.unchecked:
+            self.unchecked.append(file)
+        return False
+
+    def _give_up(self, error: Exception) -> None:
+        self.down = True
+        log.warning(
+            "The hub failed for %s (%s). Using commit %.7s from the cache.",
+            self.name,
+            _reason(error),
+            self._at,
+        )
+
+    def _look(self, file: str, revision: str, seconds: float) -> str:
+        """The commit that has a file. One request, with no retry."""
+        url = hub.hf_hub_url(self._id, file, revision=revision)
+        metadata = hub.get_hf_file_metadata
+        commit = _within(seconds, lambda: metadata(url, timeout=seconds)).commit_hash
+        if not commit or not COMMIT.fullmatch(commit):
+            raise ValueError("its answer names no commit")
+        return commit
+
+    def _fetch(self, file: str, revision: str) -> Path:
+        where: dict[str, Any] = {"revision": revision, "cache_dir": self._cache}
+        return Path(hub.hf_hub_download(self._id, file, **where))
+
+    def _download(self, file: str) -> Path | None:
+        try:
+            path = self._fetch(file, self._at)
+        except Exception as error:
+            if not _not_found(error):
+                self._refuse(file, error)
+            return None
+        if self.snapshot is None:
+            self.snapshot = Snapshot(self.name, self._root, path.parents[file.count("/")].name)
+        return path
+
+    def _refuse(self, file: str, error: Exception | str) -> NoReturn:
+        if isinstance(error, errors.GatedRepoError):
+            problem = "it is gated. Accept its terms on the hub, then set HF_TOKEN"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            problem = f"it has no revision {self._revision}. Check --revision"
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            problem = (
+                "no folder and no model on the hub has that name. "
+                "Check the spelling; for a private model, set HF_TOKEN"
+            )
+        else:
+            problem = (
+                f"{file} is not in the local cache, and the hub did not provide it "
+                f"({error if isinstance(error, str) else _reason(error)}). "
+                "Check the name and the network and try again, or pass a folder"
+            )
+        raise OctavoError(f"cannot load {self.name}: {problem}.") from None
+
+
+def _within(seconds: float, work: Callable[[], T]) -> T:
+    """HTTP's timeouts bound neither a name's look-up nor an answer that trickles."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)  # an executor's would hold up the exit
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError(f"no answer in {seconds} s")
+    return outcome.result()
+
+
+def _cause(error: Exception) -> BaseException:
+    wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+    return (error.__cause__ or error) if wrapped else error
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(_cause(error), "response", None), "status_code", None)
+
+
+def _not_found(error: Exception) -> bool:
+    """Of the file, and not of its repository or commit. Mirrors send a bare 404."""
+    wider = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+    return _status(error) == 404 and not isinstance(_cause(error), wider)
+
+
+def _reason(error: Exception) -> str:
+    return f"HTTP {status}" if (status := _status(error)) else first_line(_cause(error))
