@@ -25,7 +25,8 @@ class Frontend:
         if not options.skip_tokenizer_init:
             if options.tokenizer:
                 source = Source(options.tokenizer, cache=options.download_dir)
-            self.tokenizer = tokenizer.Tokenizer(source.name, source.find_all(tokenizer.FILES))
+            files = source.find_all(tokenizer.FILES)
+            self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
             eos.append(self.tokenizer.hf.eos_token_id)
         ids = [each for ids in eos for each in (ids if isinstance(ids, list) else [ids])]
         self.intake = Intake(options, plan, self.tokenizer, [i for i in ids if type(i) is int])

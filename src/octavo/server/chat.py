@@ -7,7 +7,7 @@ from octavo.server.schemas import ChatBody
 from octavo.spec.errors import RequestError
 from octavo.spec.outputs import Logprob
 from octavo.spec.request import Thinking
-from octavo.text.reasoning import TAGS, ReasoningParser
+from octavo.text.reasoning import find_thought
 
 
 class Chat(Answer):
@@ -29,20 +29,18 @@ class Chat(Answer):
 
         tokenizer = model.intake.tokenizer("messages")
         markers = list(calling.format.markers) if calling.format else []
-        tags, begun, thinking = TAGS.get(model.options.reasoning_parser or ""), False, None
-        if tags and prompt.rstrip().endswith(tags[1]):  # the template has turned thinking off
-            tags = None
-        if tags:
-            markers += tags
-            begun = prompt.rstrip().endswith(tags[0])
-            start, end = map(tokenizer.added_token, tags)
+        thought = find_thought(model.options.reasoning_parser, prompt, calling.format)
+        thinking = None
+        if thought:
+            markers += thought.tags
+            start, end = map(tokenizer.added_token, thought.tags)
             if start is not None and end is not None:
-                thinking = Thinking(start, end, begun)
+                thinking = Thinking(start, end, thought.begun)
         ids = [token for token in map(tokenizer.added_token, markers) if token is not None]
         self.replies = [model.accept(prompt, body, params, thinking, ids)]
 
         choices = range(params.n)
-        self._thoughts = [ReasoningParser(tags, begun) for _ in choices] if tags else []
+        self._thoughts = [thought.parser() for _ in choices] if thought else []
         self._calls = [Calls(calling, calling.format) for _ in choices] if calling.format else []
         self._forced = bool(forced)
         self._echo = _last_answer(body) if body.echo else ""

@@ -12,8 +12,10 @@ from octavo.spec.plan import Plan
 from octavo.spec.request import Thinking
 from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
 from octavo.text.reply import Reply
+from octavo.text.template import ChatPrompt
+from octavo.text.windows import Reserve
 
-_LONGEST_TOKEN = 256  # characters; a text that cannot fit even so is refused untokenized
+_TOKENIZED = 2**20  # most tokens from /tokenize, unless the context is longer
 
 
 class ServedModel:
@@ -32,7 +34,12 @@ class ServedModel:
             raise ApiError(404, f"there is no model {shown(body.model)}. Use {served}.", "model")
         return body.model or self.names[0]
 
-    def render(self, messages: list[schemas.Message], body: schemas.Conversation) -> str:
+    def render(
+        self,
+        messages: list[schemas.Message],
+        body: schemas.Conversation,
+        reserve: Reserve | None = None,
+    ) -> ChatPrompt:
         if body.add_generation_prompt and body.continue_final_message:
             raise RequestError(
                 "add_generation_prompt and continue_final_message cannot both be true.",
@@ -47,7 +54,9 @@ class ServedModel:
         prompted = body.add_generation_prompt is not False and not body.continue_final_message
         return self.intake.tokenizer("messages").render_chat(
             [message.model_dump(exclude_none=True) for message in messages],
-            (self.options.default_chat_template_kwargs or {}) | variables,
+            variables,
+            defaults=self.options.default_chat_template_kwargs,
+            reserve=reserve,
             tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()] or None,
             add_generation_prompt=prompted,
             continue_final_message=body.continue_final_message,
@@ -68,22 +77,15 @@ class ServedModel:
         params: SamplingParams,
         thinking: Thinking | None = None,
         markers: Collection[int] = (),
+        reserve: Reserve | None = None,
     ) -> Reply:
         keep = body.truncate_prompt_tokens
         if keep == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
-        if not keep and isinstance(prompt, str) and len(prompt) > _LONGEST_TOKEN * self.max_length:
-            raise RequestError(
-                f"the prompt has {len(prompt)} characters, but the maximum context length is "
-                f"{self.max_length} tokens. Shorten the prompt.",
-                "prompt",
-            )
-        text, tokens = self.intake.tokenize(prompt, body.add_special_tokens)
         asked = params.max_tokens if body.max_tokens else None  # a default is cut to fit
         if keep == -1:
             keep = max(self.max_length - (asked or 1), 1)
-        if keep and len(tokens) > keep:
-            text, tokens = None, tokens[-keep:]
+        text, tokens = self.intake.tokenize(prompt, body.add_special_tokens, keep, reserve)
         if asked and len(tokens) < self.max_length < len(tokens) + asked:
             raise RequestError(
                 f"the maximum context length is {self.max_length} tokens, but the prompt has "
@@ -96,13 +98,19 @@ class ServedModel:
         )
         return Reply(request, text, self.frontend.tokenizer, markers)
 
-    def tokenize(self, body: schemas.TokenizeBody) -> dict[str, Any]:
+    def tokenize(
+        self, body: schemas.TokenizeBody, reserve: Reserve | None = None
+    ) -> dict[str, Any]:
         tokenizer = self.intake.tokenizer("/tokenize")
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages.", "prompt")
-        text = self.render(body.messages, body) if body.messages else body.prompt or ""
+        text = self.render(body.messages, body, reserve) if body.messages else body.prompt or ""
         special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        tokens = tokenizer.encode(text, special)
+        most = max(_TOKENIZED, self.max_length)
+        tokens = tokenizer.encode_within(text, most, special, reserve)
+        if tokens is None or len(tokens) > most:
+            param = "messages" if body.messages else "prompt"
+            raise RequestError(f"the text has over {most} tokens. Send it in parts.", param)
         pieces = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return {
             "count": len(tokens),

@@ -64,6 +64,9 @@ class EngineOptions(Flags):
     revision: str | None = flag(None, text, "the model's branch, tag or commit on the hub")
     download_dir: str | None = flag(None, text, "where downloads are kept")
     skip_tokenizer_init: bool = flag(False, boolean, "take and give token ids only")
+    allow_control_tokens: bool = flag(
+        False, boolean, "let the text of a chat's messages make tokens such as <|im_end|>"
+    )
     load_format: str = flag(
         "auto",
         choice(["auto", "dummy"], safetensors="auto"),

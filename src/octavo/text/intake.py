@@ -13,6 +13,7 @@ from octavo.spec.plan import Plan
 from octavo.spec.request import Grammar, Request, Thinking
 from octavo.spec.sampling import SamplingParams, token_ids, valid_text, whole
 from octavo.text.tokenizer import Tokenizer
+from octavo.text.windows import Reserve
 
 
 class Intake:
@@ -43,9 +44,16 @@ class Intake:
         return grammars.Compiler(self.vocabulary())
 
     def tokenize(
-        self, prompt: Any, add_special_tokens: bool = True
+        self,
+        prompt: Any,
+        add_special_tokens: bool = True,
+        keep: int | None = None,
+        reserve: Reserve | None = None,
     ) -> tuple[str | None, list[int]]:
-        """Takes text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`."""
+        """Takes text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`.
+
+        With `keep`, a longer prompt loses its start, and then has no text.
+        """
         if isinstance(prompt, Mapping):
             if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
                 raise RequestError(f"a prompt cannot have {shown(unknown.pop())}.", "prompt")
@@ -53,10 +61,17 @@ class Intake:
                 return prompt.get("prompt"), token_ids("prompt", prompt["prompt_token_ids"])
             prompt = prompt.get("prompt")
         if isinstance(prompt, list):
-            return None, token_ids("prompt", prompt)
+            return None, token_ids("prompt", prompt[-keep:] if keep else prompt)
         if not valid_text("prompt", prompt):
-            return prompt, []  # even if the tokenizer would add a start token
-        return prompt, self.tokenizer("a text prompt").encode(prompt, add_special_tokens)
+            return "", []  # even if the tokenizer would add a start token
+        tokenizer, most = self.tokenizer("a text prompt"), self._plan.max_model_len
+        if keep and keep < most:  # to keep more cannot make a prompt fit
+            kept, cut = tokenizer.encode_last(prompt, keep, add_special_tokens, reserve)
+            return None if cut else str(prompt), kept
+        tokens = tokenizer.encode_within(prompt, most, add_special_tokens, reserve)
+        if tokens is None:
+            raise self._too_long(f"over {most}")
+        return str(prompt), tokens
 
     def request(
         self,
@@ -94,19 +109,22 @@ class Intake:
         )
 
     def _check_prompt(self, prompt: list[int]) -> None:
-        plan = self._plan
         if not prompt:
             raise RequestError("the prompt is empty. Send at least one token.", "prompt")
-        if len(prompt) >= plan.max_model_len:
-            limit = f"the maximum context length is {plan.max_model_len} tokens"
-            if plan.max_model_len == plan.cache_tokens:
-                limit += ", the capacity of the KV cache"
-            raise RequestError(
-                f"the prompt has {len(prompt)} tokens, but {limit}, and the answer needs at least "
-                "one. Shorten the prompt.",
-                "prompt",
-            )
+        if len(prompt) >= self._plan.max_model_len:
+            raise self._too_long(str(len(prompt)))
         self._check_ids("prompt", prompt)
+
+    def _too_long(self, count: str) -> RequestError:
+        plan = self._plan
+        limit = f"the maximum context length is {plan.max_model_len} tokens"
+        if plan.max_model_len == plan.cache_tokens:
+            limit += ", the capacity of the KV cache"
+        return RequestError(
+            f"the prompt has {count} tokens, but {limit}, and the answer needs at least one. "
+            "Shorten the prompt.",
+            "prompt",
+        )
 
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):

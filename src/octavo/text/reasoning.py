@@ -1,8 +1,38 @@
 """Splits a model's thinking from its answer, in text that arrives in pieces."""
 
+from typing import TYPE_CHECKING, NamedTuple
+
 from octavo.text.stops import possible_start
+from octavo.text.tools import ToolFormat
+
+if TYPE_CHECKING:
+    from octavo.text.template import ChatPrompt
 
 TAGS = {"qwen3": ("<think>", "</think>")}
+
+
+class Thought(NamedTuple):
+    """A thought that the model may write, or must finish."""
+
+    tags: tuple[str, str]
+    begun: bool  # by the prompt
+
+    def parser(self) -> "ReasoningParser":
+        return ReasoningParser(*self)
+
+
+def find_thought(
+    parser: str | None, prompt: "ChatPrompt", calls: ToolFormat | None
+) -> Thought | None:
+    """How the prompt leaves the thought. None if there is no parser, or the thought is over."""
+    if not parser:
+        return None
+    start, end = TAGS[parser]
+    turn = prompt.turn
+    begun = turn.rfind(start) > turn.rfind(end)
+    if not begun and (end in turn if prompt.continued else turn.rstrip().endswith(end)):
+        return None
+    return Thought((start, end), begun)
 
 
 class ReasoningParser:

@@ -1,15 +1,18 @@
 """Transformers' tokenizer and chat templates, and the bytes behind each token."""
 
-import json
+import functools
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from octavo.spec.errors import OctavoError, RequestError, first_line, shown
+from octavo.spec.errors import OctavoError, RequestError, first_line
 from octavo.spec.files import read_text
+from octavo.text.template import ChatPrompt, Template
+from octavo.text.windows import BYTES_PER_ID, Reserve, Windows
 
 FILES = (
     "tokenizer_config.json",
@@ -23,6 +26,7 @@ FILES = (
     "config.json",
 )
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_LONGEST_IN_PYTHON = 2**21  # characters
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,7 +36,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, name: str, files: list[Path]) -> None:
+    def __init__(self, name: str, files: list[Path], allow_control_tokens: bool = False) -> None:
         """`files` are those of `FILES` that the model has."""
         mend = "Pass --tokenizer with one that works, or --skip-tokenizer-init to use token ids."
         if not any(file.name in _VOCABULARIES for file in files):
@@ -59,9 +63,60 @@ class Tokenizer:
         self._added: dict[str, int] = {added[i].content: i for i in added}
         self.encode("")  # the first call settles the padding, which threads could not share
         self._bytes: dict[int, bytes] = {}
+        self._template = functools.lru_cache(maxsize=8)(
+            functools.partial(Template, self.hf, trusting=allow_control_tokens)
+        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return self.encode_within(text, sys.maxsize, add_special_tokens) or []
+
+    def encode_within(
+        self, text: str, most: int, add_special_tokens: bool = True, reserve: Reserve | None = None
+    ) -> list[int] | None:
+        """All the ids, which may be somewhat over `most`, or None if they are far more."""
+        before, after = self._frame(add_special_tokens)
+        ids = self._ids(text, lambda windows: windows.all(most), reserve)
+        return None if ids is None else before + ids + after
+
+    def encode_last(
+        self, text: str, count: int, add_special_tokens: bool = True, reserve: Reserve | None = None
+    ) -> tuple[list[int], bool]:
+        """At most `count` ids, and whether the text was cut. Tokens such as BOS stay."""
+        before, after = self._frame(add_special_tokens)
+        room = max(count - len(before) - len(after), 0)
+        ids = self._ids(text, lambda windows: windows.last(room + 1), reserve) or []
+        return (before + ids[max(len(ids) - room, 0) :] + after)[:count], len(ids) > room
+
+    def _frame(self, wanted: bool) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after a text."""
+        if not wanted:
+            return [], []
+        framed = self.hf("a", return_special_tokens_mask=True)
+        ids, added = framed["input_ids"], framed["special_tokens_mask"]
+        start = added.index(0) if 0 in added else len(ids)
+        return ids[:start], ids[start + added.count(0) :]
+
+    def _ids(
+        self, text: str, read: Callable[[Windows], list[int] | None], reserve: Reserve | None
+    ) -> list[int] | None:
+        reserve = reserve or _unlimited
+        controls, text = (isinstance(text, ChatPrompt) and text.aliased) or (None, text)
+        if not self.hf.is_fast:  # it gives no offsets, by which windows are joined
+            if len(text) > _LONGEST_IN_PYTHON:
+                raise RequestError(
+                    f"this tokenizer takes at most {_LONGEST_IN_PYTHON} characters. Shorten the "
+                    "prompt, or send token ids.",
+                    "prompt",
+                )
+            reserve(8 * BYTES_PER_ID * len(text))
+            return controls.encode_in_python(text) if controls else self._plain(text)["input_ids"]
+        if not controls:
+            return read(Windows(text, lambda part: self._plain(part).encodings[0], reserve))
+        ids = read(Windows(text, controls.encode, reserve))
+        return ids and controls.restore(ids)
+
+    def _plain(self, text: str) -> Any:
+        return self.hf(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.hf.decode(tokens, clean_up_tokenization_spaces=False))
@@ -111,55 +166,34 @@ class Tokenizer:
             return
 
     def render_chat(
-        self, messages: Any, template_kwargs: Mapping[str, Any] | None = None, **settings: Any
-    ) -> str:
-        """Applies the chat template, in Transformers' sandbox."""
-        if not settings.get("chat_template") and not self.hf.chat_template:
+        self,
+        messages: Any,
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        defaults: Mapping[str, Any] | None = None,
+        reserve: Reserve | None = None,
+        **settings: Any,
+    ) -> ChatPrompt:
+        """Applies the chat template, in Transformers' sandbox.
+
+        `template_kwargs` win over `defaults`, which are the operator's and may hold control tokens.
+        """
+        trusted = {**settings, **(defaults or {})}
+        variables = {"tools": trusted.pop("tools", None), **(template_kwargs or {})}
+        chosen = variables.pop("chat_template", None) or trusted.get("chat_template") or None
+        if not chosen and not self.hf.chat_template:
             raise RequestError(
                 f"{self.hf.name_or_path} has no chat template. Pass one, or use a chat model.",
                 "chat_template",
             )
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise RequestError("messages must be a list of at least one message.", "messages")
-        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
-        if "developer" not in str(settings.get("chat_template") or self.hf.chat_template):
-            plain = [m | {"role": "system"} if m["role"] == "developer" else m for m in plain]
         try:
-            arguments = settings | dict(template_kwargs or {}) | {"tokenize": False}
-            return str(self.hf.apply_chat_template(plain, **arguments))
-        except Exception as error:  # a template can raise anything
-            raise RequestError(
-                f"the chat template failed: {first_line(error)}.", "messages"
-            ) from None
+            source = self.hf.get_chat_template(chosen, variables["tools"])
+        except ValueError as error:
+            raise RequestError(f"{first_line(error)}.", "chat_template") from None
+        if not isinstance(source, str):
+            raise RequestError("chat_template must be text.", "chat_template")
+        return self._template(source).render(messages, variables, trusted, reserve or _unlimited)
 
 
-def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    """The message as templates expect it: content as one string, arguments as objects."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"messages[{index}] must have a role and a content.", "messages")
-    content = message.get("content")
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if all(isinstance(part, str) for part in parts):
-            content = "\n".join(map(str, parts))
-    if not isinstance(content, str | None):
-        raise RequestError(f"messages[{index}] may hold only text.", "messages")
-    plain = {**message, "content": content or ""}
-    if isinstance(calls := plain.pop("tool_calls", None), list) and calls:
-        plain["tool_calls"] = [_plain_call(index, call) for call in calls]
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    return plain
-
-
-def _plain_call(index: int, call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                return {**call, "function": {**function, "arguments": json.loads(text or "{}")}}
-            except (ValueError, RecursionError):
-                raise RequestError(
-                    f"messages[{index}] has tool arguments that are not JSON: {shown(text)}.",
-                    "messages",
-                ) from None
-    return call
+def _unlimited(size: int) -> None:
+    """Stands for a budget where there is none."""
