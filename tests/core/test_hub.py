@@ -101,6 +101,7 @@ def hub(random_model, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
+        monkeypatch.setattr("octavo.checkpoint.hub._SECONDS", 60)  # however busy the machine is
         server.slept = []
         clock = SimpleNamespace(**vars(time) | {"sleep": server.slept.append})
         monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
@@ -196,16 +197,24 @@ def test_a_sub_folder_is_fetched_kept_and_never_lost_in_silence(hub):
         assert fetched()["tool_use.jinja"] == b"{{ tools }}"
 
 
-@pytest.mark.parametrize(("part", "method"), [("model.safetensors", ""), ("", "GET")])
+@pytest.mark.parametrize(
+    ("part", "method"), [("model.safetensors", "GET"), ("tokenizer.json", ""), ("", "GET")]
+)
 def test_a_new_commit_replaces_the_cached_one_only_when_it_is_whole(
     hub, random_model, part, method
 ):
     old = fetched()
     hub.commit = "b" * 40
     hub.hold(random_model("qwen2"))
+    hub.files["tokenizer.json"] += b" "
     for failure in ((part, method), ()):
-        hub.fail("forbidden", *failure)
+        hub.fail("unavailable", *failure)
         assert fetched() == old
+    assert hub.slept == [] or not part
+    hub.fail(None)
+    Source(NAME).find("tokenizer.json")  # as a benchmark's client does
+    hub.fail("unavailable")
+    assert fetched() == old
     hub.fail(None)
     new = fetched()
     assert new["model.safetensors"] == hub.files["model.safetensors"] != old["model.safetensors"]

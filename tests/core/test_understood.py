@@ -131,6 +131,7 @@ def test_published_models_have_nothing_to_warn_of(model, caplog):
         ("llama", {"rope_parameters": LINEAR, "rope_scaling": {"type": "yarn", "factor": 4}}, None),
         ("llama", {"rope_parameters": {"factor": 2.0}}, "'factor'"),
         ("llama", {"rope_parameters": LINEAR | {"alpha": 9}}, "'alpha'"),
+        ("llama", {"rope_theta": 500.0}, "rope_theta is 500"),
         ("llama", {"hidden_act": "gelu_accurate"}, None),
         ("llama", {"sliding_window": 8}, "'sliding_window'"),
         ("llama", {"final_logit_softcapping": 3.0, "scale_emb": 12}, "capping', 'scale_emb'"),

@@ -42,7 +42,7 @@ class Folder:
         return None
 
     def names(self, folder: str = "") -> list[str]:
-        paths = (path for path in (self._path / folder).glob("*") if path.is_file())
+        paths = (path for path in (self._path / folder).glob("*") if not path.is_dir())
         return sorted(path.relative_to(self._path).as_posix() for path in paths)
 
 

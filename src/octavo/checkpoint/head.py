@@ -19,37 +19,30 @@ def with_stored_head(source: Source, config: ModelConfig, download: bool) -> Mod
     Only weights that may hold such a head are downloaded for this, and only if `download`.
     """
     family = models.family_of(config)
-    table = family.weights(config)[0].parts[0].source
+    table = family.weights(config)[0].parts[0].source.removesuffix(".weight")
     names = source.tensor_names(ask=download and config.tied)
+    if not names and config.tied and download and source.on_hub:  # which gave no header
+        source.weights()
+        names = source.tensor_names(ask=False)
     modules = {name.removeprefix(family.PREFIX).rpartition(".")[0] for name in names}
-    has_table, has_head = table.removesuffix(".weight") in modules, _HEAD in modules
-    paths = source.weights_at_hand()
-    if not config.tied:
-        if paths and has_table and not has_head:  # Transformers would make up a random one
-            raise OctavoError(
-                f"{source.name} lacks the tensor {_HEAD}.weight, and its config.json does not tie "
-                "it to the token table. Download the model again or, if the two are one, pass "
-                """--hf-overrides '{"tie_word_embeddings": true}'."""
-            )
+    if not config.tied and table in modules and _HEAD not in modules:
+        raise OctavoError(  # where Transformers would make up a random head
+            f"{source.name} lacks the tensor {_HEAD}.weight, and its config.json does not tie it "
+            "to the token table. Download the model again or, if the two are one, pass "
+            """--hf-overrides '{"tie_word_embeddings": true}'."""
+        )
+    if not (config.tied and {table, _HEAD} <= modules):
         return config
-    if (names and not (has_table and has_head)) or not (names or download):
-        return config
-    if download:
-        paths = source.weights()
+    paths = source.weights() if download else source.weights_at_hand()
     if not paths:
         note = f"{source.name} stores a head. If it differs from the token table, it adds memory."
         return replace(config, warnings=(*config.warnings, note))
-    with suppress(Exception):  # loading reports any damage
+    with suppress(Exception):  # one of them is packed, or damaged as loading will report
         found = {k.removeprefix(family.PREFIX): v for p in paths for k, v in read_header(p).items()}
-        head = found[f"{_HEAD}.weight"]
-        quantized = has_table and table not in found
-        if quantized or not _same(found[table], head):
-            note = (
-                f"{source.name} ties its head to the token table, but stores one that differs. "
-                "The stored head is used."
-            )
-            return replace(config, tied=False, warnings=(*config.warnings, note))
-    return config
+        if _same(found[f"{table}.weight"], found[f"{_HEAD}.weight"]):
+            return config
+    note = f"{source.name} ties its head to the token table, but stores another, which is used."
+    return replace(config, tied=False, warnings=(*config.warnings, note))
 
 
 def _same(one: Entry, other: Entry) -> bool:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn, TypeVar
 
@@ -69,18 +68,18 @@ class Repository:
             self._doubt(f"{folder}/")
         return self.snapshot.names(folder)
 
-    def tensor_names(self, file: str) -> list[str]:
+    def tensor_names(self, file: str, seconds: float = _PATIENT_SECONDS) -> list[str]:
         """From the header of a file that need not be downloaded."""
         parse = hub.parse_safetensors_file_metadata
-        header = _within(_PATIENT_SECONDS, lambda: parse(self._id, file, revision=self._at))
+        header = _within(seconds, lambda: parse(self._id, file, revision=self._at))
         return list(header.tensors)
 
     def whole(self) -> bool:
-        if self.snapshot and not self.needs_weights:
-            return any(name.startswith(("tokenizer", "vocab")) for name in self.snapshot.names())
-        with suppress(OctavoError):
-            return self.snapshot is not None and bool(weight_names(self.snapshot))
-        return False
+        if self.snapshot is None:
+            return False
+        if self.needs_weights:
+            return self.snapshot.has_weights()
+        return any(name.startswith(("tokenizer", "vocab")) for name in self.snapshot.names())
 
     @property
     def _at(self) -> str:
@@ -107,17 +106,23 @@ class Repository:
         return self._look(CONFIG if cached.has(CONFIG) else cached.names()[0], revision, _SECONDS)
 
     def _update(self, old: Snapshot, new: Snapshot) -> None:
-        """The revision moves on only when the new commit is as complete as the old."""
-        weights = self.needs_weights and self.whole()
+        """The revision moves on only when the new commit is as complete as the old.
+
+        A quick request goes before each download, whose retries would take minutes to fail.
+        """
         self.snapshot = new
-        if old.has(CONFIG):  # quickly, to learn whether downloads work at all
+        if old.has(CONFIG):
             read_json(_within(_SECONDS, lambda: self._fetch(CONFIG, new.commit)))
         for file in old.names():
-            if file.endswith(_SMALL_FILES):
+            if file.endswith(_SMALL_FILES) and self.has(file) and not new.has(file):
+                self._look(file, new.commit, _SECONDS)
                 self.find(file)
-        for file in weight_names(self) if weights else ():
-            self.find(file)
-        new.stand_for(self._revision)
+        if old.has_weights() and self.needs_weights:
+            for file in weight_names(self):
+                self.tensor_names(file, _SECONDS)
+                self.find(file)
+        if new.has_weights() or not old.has_weights():
+            new.stand_for(self._revision)
 
     def _list(self) -> str | None:
         """Asks for all names at once, which some mirrors cannot give. Returns any failure."""

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from octavo.checkpoint.folder import Folder
+from octavo.checkpoint.folder import Folder, weight_names
 from octavo.spec.errors import OctavoError
 from octavo.spec.files import read_json
 
@@ -38,6 +38,11 @@ class Snapshot(Folder):
         """A link whose blob was deleted is a file that must be downloaded again."""
         path = self._path / file
         return path if os.path.isfile(path) else None
+
+    def has_weights(self) -> bool:
+        with suppress(OctavoError):
+            return all(map(self.has, weight_names(self)))
+        return False
 
     def knows(self, file: str) -> bool | None:
         """Whether the commit has a file, or None if only the hub can say."""

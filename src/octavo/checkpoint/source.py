@@ -45,6 +45,10 @@ class Source:
             self._hub = hub.Repository(name, revision, cache and str(Path(cache).expanduser()))
         self._files: Files = self._hub or Folder(name, folder)
 
+    @property
+    def on_hub(self) -> bool:
+        return self._hub is not None
+
     def find(self, file: str) -> Path | None:
         """The path of a file, downloaded if need be, or None if the model has no such file."""
         return next(iter(self.find_all([file])), None)

@@ -33,7 +33,10 @@ def _settings(fields: Fields) -> Fields:
 
 
 def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Rotary, int]:
-    theta = rope.number("rope_theta", fields.number("rope_theta", _THETA))
+    outer = fields.number("rope_theta", None)
+    theta = rope.number("rope_theta", outer or _THETA)
+    if outer not in (None, theta):
+        fields.warn(f"rope_theta is {outer:g}, but that of the rotary settings wins: {theta:g}")
     if rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1)) != 1:
         fields.refuse("partial_rotary_factor must be 1")
     if head_size % 2 or theta <= 1:
