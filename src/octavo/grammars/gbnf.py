@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from octavo.grammars.limits import PARAM, invalid
-from octavo.spec.errors import RequestError
+from octavo.spec.errors import RequestError, shown
 
 _MAX_RULES = 1024
 _FIRST_RULE = re.compile(r"(?:\s++|#[^\r\n]*+)*+[\w-]++\s*+::=")
@@ -22,7 +22,7 @@ def to_lark(grammar: str) -> str:
     if grammar.count("::=") > _MAX_RULES:
         raise RequestError(f"GBNF may have {_MAX_RULES} rules. Use Lark.", PARAM)
     try:
-        rules = _used_first(GrammarParser().parse(_ESCAPE.sub(_unescaped, grammar)))
+        rules = _numbered(_used_first(GrammarParser().parse(_ESCAPE.sub(_unescaped, grammar))))
         resolve(rules)
         return "\n".join(map(str, rules.values()))
     except Exception as error:  # the library raises the base class
@@ -43,7 +43,7 @@ def _used_first(rules: dict[str, Any]) -> dict[str, Any]:
     while stack:
         name, uses = stack[-1]
         if used := next((each for each in uses if each in unseen), None):
-            stack.append((used, _names(unseen.pop(used))))
+            stack.append((used, (node.name for node in _references(unseen.pop(used)))))
         else:
             stack.pop()
             if name:
@@ -51,9 +51,20 @@ def _used_first(rules: dict[str, Any]) -> dict[str, Any]:
     return ordered
 
 
-def _names(rule: Any) -> Iterator[str]:
+def _numbered(rules: dict[str, Any]) -> dict[str, Any]:
+    """GBNF's names may clash in Lark: `start`, or `a-b` with `aB`."""
+    names = {name: f"r{index}" for index, name in enumerate(rules)} | {"root": "root"}
+    for rule in rules.values():
+        for node in (rule, *_references(rule)):
+            if node.name not in rules:
+                raise ValueError(f"there is no rule {shown(node.name)}")
+            node.name = names[node.name]
+    return {rule.name: rule for rule in rules.values()}
+
+
+def _references(rule: Any) -> Iterator[Any]:
     nodes = list(rule.children())
     for node in nodes:
         nodes += node.children()
         if hasattr(node, "name"):
-            yield node.name
+            yield node

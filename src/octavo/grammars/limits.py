@@ -1,14 +1,19 @@
 """What a grammar may cost, and what it is told when it costs more."""
 
+import json
 import re
 from typing import Any
 
+from octavo.grammars.formats import PATTERNS
 from octavo.grammars.lark import split_schemas
 from octavo.spec.errors import RequestError
 
 PARAM = "structured_outputs"
 
 MAX_BYTES = 256 * 1024
+MAX_EXPANDED_BYTES = 4 * 2**20  # of a schema that is multiplied out
+MAX_MIN_LENGTH = 16_384
+MAX_MULTIPLE = 100_000
 STACK_BYTES = 256 * 2**20  # for a thread that compiles: llguidance recurses along chains of rules
 CACHE_BYTES = 96 * 2**20  # of `compile_bytes`, for the grammars that no request uses
 TOKEN_BYTES = 512  # by which a matcher grows with each token
@@ -20,13 +25,13 @@ _COSTLY = re.compile(r'"(?:pattern|patternProperties|multipleOf|allOf)"\s*:')
 _COUNTED = re.compile(r'"m(?:in|ax)Length"\s*:')
 # Lark with no regex, no count and no terminal but that of a list of choices.
 _PLAIN_LARK = re.compile(r"(?:[a-z\d_:|()*\s]++|CHOICE)*+")
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 _LEAST_COUNT = re.compile(r"[{~]\s*0*([1-9]\d{0,17})")
 _FORCED_BYTES = 100_000
 
 _TOO_MUCH = {
-    "too many expressions|too many states|fuel|lexer configuration": (
+    "too many expressions|too many states|fuel|lexer configuration|Unable to determine": (
         "a regex or terminal in it has too many ways to match. Avoid large counts, and repeats "
         "within repeats"
     ),
@@ -36,15 +41,24 @@ _TOO_MUCH = {
     ),
     "schema too large|grammar size|stack level": "it expands to too many rules. Make it smaller",
 }
+_UNENFORCED = {
+    r"Unimplemented keys: \[(.{,200})\]": r"it has \1. Remove that, and check the answer instead",
+    r"Unknown format: (.{,80})": r"it has the format \1. Give a pattern instead",
+    "oneOf constraints": "a value may match two branches of a oneOf. Use anyOf, or give each a tag",
+}
 
 
 def compile_bytes(source: str) -> int:
     """An upper estimate of the memory for compiling a grammar, and for its lexer as it grows."""
     rest, schemas = ([], [source]) if source.startswith("{") else split_schemas(source)
     text = "".join(schemas)
-    if _COSTLY.search(text) or not _PLAIN_LARK.fullmatch(_STRING.sub("", "".join(rest))):
-        return 80 * 2**20 + 1500 * len(source)
-    return (24 if _COUNTED.search(text) else 8) * 2**20 + 500 * len(source)
+    for pattern in PATTERNS.values():  # these are known to be cheap
+        text = text.replace(f'"pattern":{json.dumps(pattern)}', "")
+    lark = "".join(rest)
+    size = len(text) + len(lark) + len(source) // 8
+    if _COSTLY.search(text) or not _PLAIN_LARK.fullmatch(_STRING.sub("", lark)):
+        return 80 * 2**20 + 1400 * size
+    return (24 if _COUNTED.search(text) else 8) * 2**20 + 450 * size
 
 
 def matcher_bytes(source: str) -> int:
@@ -66,7 +80,7 @@ def parser_limits(source: str) -> Any:
     from llguidance import LLParserLimits
 
     return LLParserLimits(
-        initial_lexer_fuel=300_000 + 4 * len(source),
+        initial_lexer_fuel=min(300_000 + 16 * len(source), 1_500_000),
         step_lexer_fuel=10_000_000,  # about a second; counted repeats of \w need millions
         max_lexer_states=_LEXER_STATES,
         max_items_in_row=2000 + len(source) // 2,  # every optional property can come first
@@ -83,14 +97,19 @@ def bounded(text: str) -> str:
     return text
 
 
-def explain(problem: str) -> str:
-    """Our message for one of llguidance's."""
-    for pattern, cause in _TOO_MUCH.items():
-        if re.search(pattern, problem.partition("\n")[0]):
-            return f"the schema or grammar is too complex: {cause}."
-    gist = " ".join(problem.replace("<non-verbose/>", "").split())[:300].rstrip(".")
-    return f"the schema or grammar is not valid: {gist}."
-
-
 def invalid(problem: str) -> RequestError:
-    return RequestError(explain(problem), PARAM)
+    """Our error for a library's."""
+    headline = problem.partition("\n")[0]
+    for pattern, cause in _TOO_MUCH.items():
+        if re.search(pattern, headline):
+            return too_complex(cause)
+    for pattern, what in _UNENFORCED.items():
+        if found := re.search(pattern, headline):
+            return RequestError(f"the schema cannot be enforced: {found.expand(what)}.", PARAM)
+    gist = " ".join(problem.replace("<non-verbose/>", "").split())
+    gist = gist if len(gist) <= 300 else f"{gist[:150]} ... {gist[-150:]}"
+    return RequestError(f"the schema or grammar is not valid: {gist.rstrip('.')}.", PARAM)
+
+
+def too_complex(cause: str) -> RequestError:
+    return RequestError(f"the schema or grammar is too complex: {cause}.", PARAM)

@@ -145,7 +145,8 @@ class _Copy:
         """`consume_token` keeps the GIL. Only an executor with two matchers lets go of it."""
         from llguidance import LLExecutor
 
-        executor = idle = None
+        executor: Any = None
+        idle: Any = None
         slow = self.seconds > _SLOW_SECONDS
         for token in tokens:
             if not slow:

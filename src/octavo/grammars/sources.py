@@ -5,13 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from octavo.grammars import gbnf
-from octavo.grammars.limits import bounded, invalid, may_force_much
+from octavo.grammars import gbnf, schemas
+from octavo.grammars.lark import split_schemas
+from octavo.grammars.limits import bounded, invalid, may_force_much, too_complex
 from octavo.spec.errors import RequestError
 from octavo.spec.sampling import StructuredOutputsParams
-
-# Room to indent, but a model that likes whitespace cannot write it for ever.
-_JSON_STYLE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 
 
 def source_of(wanted: StructuredOutputsParams) -> str:
@@ -23,7 +21,11 @@ def source_of(wanted: StructuredOutputsParams) -> str:
         return _translate(kind, bounded(text))
     except RequestError:
         raise
-    except (ValueError, TypeError, RecursionError) as error:
+    except RecursionError:
+        raise too_complex("it is nested too deeply") from None
+    except (TypeError, AttributeError) as error:
+        raise invalid(f"a keyword has a value of the wrong type ({error})") from None
+    except ValueError as error:
         raise invalid(str(error)) from None
 
 
@@ -35,9 +37,7 @@ def calls_grammar(tools: Mapping[str, Mapping[str, Any]], several: bool) -> str:
     for index, (name, schema) in enumerate(tools.items()):
         head = _quote(f'{{"name": {_quote(name)}, "arguments": ')
         rules.append(f'call_{index}: {head} arguments_{index} "}}"')
-        rules.append(
-            f"arguments_{index}: %json {json.dumps({'x-guidance': _JSON_STYLE, **schema})}"
-        )
+        rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
     return "\n".join(rules)
 
 
@@ -51,11 +51,18 @@ def _translate(kind: str, text: str) -> str:
         return _guarded(f"start: /{regex_to_lark(text, '')}/")
     text = text.removeprefix("\ufeff")
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+        (schema,) = schemas.rewrite([text])
+        if may_force_much(schema):  # only Lark has the option against that
+            return _guarded(f"start: %json {schema}")
+        return LLMatcher.grammar_from_json_schema(schema)
     text = text.replace("\r\n", "\n")
     if text.lstrip().startswith("{"):
         raise invalid("it is JSON, not Lark or GBNF. Pass a schema as json")
-    return _guarded(gbnf.to_lark(text) if gbnf.is_gbnf(text) else text)
+    if gbnf.is_gbnf(text):
+        return _guarded(gbnf.to_lark(text))
+    (head, *tails), embedded = split_schemas(text)
+    pairs = zip(schemas.rewrite(embedded), tails, strict=True)
+    return _guarded(head + "".join(f"%json {schema}{tail}" for schema, tail in pairs))
 
 
 def _guarded(lark: str) -> str:

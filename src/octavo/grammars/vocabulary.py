@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 _CANONICAL_CHARS = 512  # of forced text, only the first token is used
+_NO_TEXT = b"<[%d]>"  # how llguidance decodes an id that has no token
 
 
 class Vocabulary(NamedTuple):
@@ -25,7 +26,6 @@ def load_tokenizer(vocabulary: Vocabulary) -> Any:
         raise ValueError("it has no tokenizer.json")
     known = LLTokenizer(definition, slices=[])
     rows = range(min(size, known.vocab_size))
-    padding = range(len(rows), size)
 
     def spell(text: str) -> list[int]:
         """Tokens for text that a grammar forces: the tokenizer's, if they spell just that.
@@ -40,12 +40,14 @@ def load_tokenizer(vocabulary: Vocabulary) -> Any:
         return [token for char in text for token in known.greedy_tokenize(char)]
 
     pieces = [known.decode_bytes([token]) for token in rows]
+    pieces += (_NO_TEXT % token for token in range(len(rows), size))
+    unused = [token for token, piece in enumerate(pieces) if piece == _NO_TEXT % token]
     return LLTokenizer(
         TokenizerWrapper(
             _Table(
                 spell=spell,
-                tokens=pieces + [b"<[%d]>" % token for token in padding],
-                special_token_ids=[*filter(known.is_special_token, rows), *padding],
+                tokens=pieces,
+                special_token_ids=[*filter(known.is_special_token, rows), *unused],
                 eos_token_id=eos[0],
                 bos_token_id=None,
             )
