@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from octavo.cli.parser import Parser
 from octavo.console import log
-from octavo.server.batch import Line, Results, read_lines, run_batch
+from octavo.server.batch import run_batch
+from octavo.server.batch_input import Line, read_lines
+from octavo.server.batch_results import Results
+from octavo.server.batch_settings import settings_of
 from octavo.server.options import ApiOptions, ServedEngineOptions
 from octavo.server.service import open_service
-from octavo.spec.errors import OctavoError
+from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.flags import Flags, flag
 from octavo.spec.values import output_file, text
 
@@ -30,16 +33,17 @@ def run(prog: str, argv: list[str]) -> None:
     source = os.path.expanduser(own.input_file)
     if os.path.isfile(own.output_file) and os.path.samefile(source, own.output_file):
         parser.error("-i and -o are the same file")
-    try:
-        results = Results(own.output_file, lines)
-        if results.done:
-            log.info("Resuming: %s has %d of the results", own.output_file, len(results.done))
-        failure = asyncio.run(_answer(api, options, lines, results))
-    except OSError as error:
-        raise OctavoError(f"cannot write {own.output_file}: {error.strerror}.") from None
-    if failure:
-        log.error("Stopping: %s Run the command again to resume.", failure)
-        raise SystemExit(1)
+    results = Results(own.output_file, lines, settings_of(api, options))
+    results.announce()
+    if len(results.done) < len(lines):  # else only their order is missing
+        try:
+            failure = asyncio.run(_answer(api, options, lines, results))
+        except OSError as error:
+            raise OctavoError(f"cannot run the batch: {first_line(error)}.") from None
+        if len(results.done) < len(lines):
+            log.error("Stopping: %s Run the command again to resume.", failure)
+            raise SystemExit(1)
+    results.finish()
     log.info("Wrote %d results to %s; %d failed", len(lines), own.output_file, results.failed)
 
 

@@ -1,118 +1,34 @@
 """Answers a file in OpenAI's batch format."""
 
 import asyncio
-import codecs
-import hashlib
 import json
-import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from octavo.console import log, progress
 from octavo.server import bodies
 from octavo.server.answer import Answer
+from octavo.server.batch_input import Line
+from octavo.server.batch_results import Results
 from octavo.server.dispatch import Job
 from octavo.server.errors import ApiError, describe
 from octavo.server.service import ENDPOINTS, Service
-from octavo.spec.errors import OctavoError, RequestError, shown, suggest
-from octavo.spec.files import read_text
+from octavo.spec.errors import RequestError, shown, suggest
 
 _IN_FLIGHT = 512
 
 
-class Line(NamedTuple):
-    number: int
-    id: str  # the same in every run of this line on this model
-    data: bytes
-
-
-def read_lines(path: str, model: str) -> list[Line]:
-    """Lines stay bytes, so that one in another encoding fails alone."""
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise OctavoError(f"cannot read {path}: {error.strerror}. Check the path.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = read_text(path).encode()
-    if _is_array(data):
-        raise OctavoError(
-            f"{path} is a JSON array. Write one request on each line, with no commas."
-        )
-    lines = []
-    for number, line in enumerate(data.splitlines(), 1):
-        if line := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\x1a"):
-            digest = hashlib.sha256(f"{model!a} {number} ".encode() + line).hexdigest()
-            lines.append(Line(number, f"batch_req_{digest[:32]}", line))
-    if not lines:
-        raise OctavoError(f"{path} holds no requests. Write one JSON object on each line.")
-    return lines
-
-
-def _is_array(data: bytes) -> bool:
-    try:
-        return isinstance(json.loads(data), list)
-    except (ValueError, RecursionError):
-        return False
-
-
-class Results:
-    """The output file. A result is in it as soon as it is finished."""
-
-    def __init__(self, path: str, lines: list[Line]) -> None:
-        self._path = Path(path).resolve() if os.path.isfile(path) else Path(path)
-        self._ids = [line.id for line in lines]
-        self.done = dict(self._left_by_last_run())
-        self.failed = 0
-
-    def start(self) -> None:
-        self._rewrite()
-
-    def add(self, result: dict[str, Any]) -> None:
-        self.failed += result["error"] is not None
-        self.done[result["id"]] = text = json.dumps(result).encode() + b"\n"
-        with self._path.open("ab") as file:
-            file.write(text)
-
-    def finish(self) -> None:
-        """Puts the results in the order of the input."""
-        self._rewrite()
-
-    def _rewrite(self) -> None:
-        if self._path.is_file():  # as opposed to a pipe or a terminal
-            draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
-            draft.touch(self._path.stat().st_mode)
-            draft.write_bytes(b"".join(self.done.get(each, b"") for each in self._ids))
-            draft.replace(self._path)
-
-    def _left_by_last_run(self) -> Iterator[tuple[str, bytes]]:
-        """The answers of an interrupted run on these lines. One that got to its end is redone."""
-        results = {}
-        for text in self._path.read_bytes().splitlines() if self._path.is_file() else ():
-            try:
-                result = json.loads(text)
-                results[result["id"]] = result["error"], text + b"\n"
-            except (ValueError, LookupError, TypeError):  # cut off, or not ours
-                continue
-        known = [each for each in self._ids if each in results]
-        if len(known) < len(self._ids):
-            yield from ((each, results[each][1]) for each in known if not results[each][0])
-
-
 async def run_batch(service: Service, lines: list[Line], results: Results) -> None:
     """Stops early if the engine dies."""
-    first_use: dict[str, int] = {}
-    for line in reversed(lines):
-        if (custom_id := _custom_id(line)) is not None:
-            first_use[repr(custom_id)] = line.number
+    first_use = {
+        repr(line.custom_id): line.number for line in reversed(lines) if line.custom_id is not None
+    }
     pending = iter([line for line in lines if line.id not in results.done])
 
     async def work() -> None:
         for line in pending:
-            custom_id = _custom_id(line)
             try:
-                if (first := first_use.get(repr(custom_id), line.number)) != line.number:
+                if (first := first_use.get(repr(line.custom_id), line.number)) != line.number:
                     raise RequestError(f"line {first} has the same custom_id.", "custom_id")
                 status, body = 200, await _answer(service, line)
             except RequestError as error:
@@ -121,23 +37,18 @@ async def run_batch(service: Service, lines: list[Line], results: Results) -> No
                 status, body = describe(error)
                 body["error"]["message"] = f"line {line.number}: {error}"
                 log.warning("%s", body["error"]["message"])
-            response = {"status_code": status, "request_id": line.id, "body": body}
-            result = {"id": line.id, "custom_id": custom_id, "response": response}
-            results.add(result | {"error": body.get("error")})
+            results.add(line, status, body)
             advance(1)
 
     results.start()
     with progress("Answering", len(lines) - len(results.done)) as advance:
-        await asyncio.gather(*(work() for _ in range(_IN_FLIGHT)))
-    results.finish()
-
-
-def _custom_id(line: Line) -> str | int | None:
-    try:
-        custom_id = bodies.read_object(line.data).get("custom_id")
-    except RequestError:
-        return None
-    return custom_id if isinstance(custom_id, str | int) else None
+        workers = [asyncio.create_task(work()) for _ in range(_IN_FLIGHT)]
+        try:
+            await asyncio.gather(*workers)
+        finally:  # if one cannot write, the others end while the engine is still there
+            for worker in workers:
+                worker.cancel()
+            await asyncio.wait(workers)
 
 
 async def _answer(service: Service, line: Line) -> Any:
