@@ -1,5 +1,7 @@
+import gc
 import itertools
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +10,11 @@ from hypothesis import strategies as st
 from octavo.text.reasoning import TAGS, ReasoningParser
 from octavo.text.tools import FORMATS, ToolParser
 
+TOOLS = {"f": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}, "g": {}}
+
 
 def parse_calls(format, pieces):
-    parser, content, calls = ToolParser(FORMATS[format], {"f", "g"}), "", []
+    parser, content, calls = ToolParser(FORMATS[format], TOOLS), "", []
     for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
         text, parts = parser.push(piece, final)
         content += text
@@ -20,10 +24,13 @@ def parse_calls(format, pieces):
     return content, calls
 
 
-def parse_thinking(pieces, begun=False):
-    parser = ReasoningParser(TAGS["qwen3"], begun)
+def parse_thinking(pieces, begun=False, midway=False):
+    parser = ReasoningParser(TAGS["qwen3"], begun, FORMATS["hermes"], midway)
     results = [*map(parser.push, pieces), parser.push("", final=True)]
-    return tuple("".join(part) for part in zip(*results, strict=True))
+    thought, answer = ("".join(part) for part in zip(*results, strict=True))
+    assert "".join(pieces).startswith(answer, parser.answer_start or 0)
+    assert parser.answer_start is not None or not answer
+    return thought, answer
 
 
 def cut(text, points):
@@ -51,6 +58,116 @@ def cut(text, points):
 )
 def test_calls_as_models_write_and_miswrite_them(format, text, content, calls):
     assert parse_calls(format, [text]) == parse_calls(format, text) == (content, calls)
+
+
+def every_cut(text):
+    return [text, *([text[:at], text[at:]] for at in range(len(text)))]
+
+
+ARGUMENTS = {"s": "7", "n": 7}
+JSON = json.dumps(ARGUMENTS)
+PARAMETERS = "<parameter=s>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>"
+LAYOUTS = {
+    "hermes": [
+        f'<tool_call>\n{{"name": "f", "arguments": {JSON}}}\n</tool_call>',
+        f'<tool_call>\n{{"arguments": {JSON}, "name": "f"}}\n</tool_call>',
+        f'<tool_call>\n{{"name": "f", "arguments": {json.dumps(JSON)}}}\n</tool_call>',
+        f'<tool_call>\n{{{{"name": "f", "arguments": {JSON}}}}}\n</tool_call>',
+        f'<tool_call>[{{"name": "f", "arguments": {JSON}}}]</tool_call>',
+        f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>',
+        f"<tool_call>\n{{'arguments': {ARGUMENTS}, 'name': 'f'}}\n</tool_call>",
+        f"<tool_call>\n<function=f>\n{PARAMETERS}\n</function>\n</tool_call>",
+    ],
+    "llama3_json": [
+        f'{{"name": "f", "parameters": {JSON}}}',
+        f'<|python_tag|>{{"type": "function", "name": "f", "parameters": {JSON}}}',
+        f'{{"type": "function", "function": {{"name": "f", "parameters": {JSON}}}}}',
+        '<|python_tag|>f.call(s="7", n=7)',
+        '<|python_tag|>[f(s="7", n=7)]',
+        f"<function=f>{JSON}</function>",
+    ],
+    "mistral": [
+        f'[TOOL_CALLS] [{{"name": "f", "arguments": {JSON}}}]',
+        f'[TOOL_CALLS][{{"name": "f", "arguments": {JSON}, "id": "a1b2c3d4e"}}]',
+        f'[TOOL_CALLS][{{"id": "a1b2c3d4e", "name": "f", "arguments": {JSON}}}]',
+        f"[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{JSON}",
+        f"[TOOL_CALLS] f[ARGS] {JSON}",
+        f"[TOOL_CALLS]f[ARGS]{json.dumps(JSON)}",
+        f"[TOOL_CALLS]f{JSON}",
+    ],
+}
+
+
+@pytest.mark.parametrize(("format", "text"), [(k, text) for k in LAYOUTS for text in LAYOUTS[k]])
+def test_each_layout_of_a_call_is_read_wherever_it_is_cut(format, text):
+    for pieces in every_cut(f"{text}\n{text}"):
+        content, calls = parse_calls(format, pieces)
+        assert (content, [(n, json.loads(a)) for n, a in calls]) == ("", [("f", ARGUMENTS)] * 2)
+
+
+def test_python_calls_are_read_and_other_code_is_content():
+    calls = [["f", '{"s": ")", "n": [true, null]}'], ["g", "{}"]]
+    assert parse_calls("llama3_json", "[f(s=')', n=[True, null]), g()]") == ("", calls)
+    for code in (
+        "<|python_tag|>print(end='')",
+        "[f(1)]",
+        "[f(s=open('x'))]",
+        "[f(**{})]",
+        "[f(#(\n)+1#)]",
+    ):
+        assert parse_calls("llama3_json", code) == (code, [])
+
+
+def test_arguments_are_passed_on_before_they_end():
+    parser = ToolParser(FORMATS["mistral"], TOOLS)
+    (first,) = parser.push('[TOOL_CALLS]a b/c[CALL_ID]123456789[ARGS]{"s": "x')[1]
+    assert (first.name, first.arguments) == ("a b/c", '{"s": "x')
+    assert parser.push("y")[1][0].arguments == "y"
+
+
+def characters_handled(parser, text):
+    """The length of the longest text in sight, summed over each line of Python that runs."""
+    total = 0
+
+    def trace(frame, event, argument):
+        nonlocal total
+        fields = getattr(frame.f_locals.get("self"), "__dict__", {})
+        values = [*frame.f_locals.values(), *fields.values()]
+        total += 1 + max((len(each) for each in values if isinstance(each, str)), default=0) / 100
+        return trace
+
+    before = sys.gettrace()
+    gc.disable()  # it would run other code
+    sys.settrace(trace)
+    try:
+        for character in text:
+            parser.push(character)
+    finally:
+        sys.settrace(before)
+        gc.enable()
+    return total
+
+
+@pytest.mark.parametrize(
+    ("format", "start", "unit"),
+    [
+        ("hermes", "", " "),
+        ("hermes", '<tool_call>{"arguments": {"s": "', "a"),
+        ("mistral", "[TOOL_CALLS]", "a"),
+        ("mistral", "", "[TOOL_CALLS]{"),
+        ("llama3_json", "[", "\n"),
+        (None, "<think>a", " "),
+        (None, "<think><tool_call>{", "a"),
+    ],
+)
+def test_the_work_of_parsing_is_linear(format, start, unit):
+    def work(length):
+        thoughts = ReasoningParser(TAGS["qwen3"], False, FORMATS["hermes"])
+        parser = ToolParser(FORMATS[format], TOOLS) if format else thoughts
+        return characters_handled(parser, start + unit * (length // len(unit)))
+
+    work(20)  # compiles the patterns
+    assert work(480) < 4.2 * work(120)
 
 
 WRITERS = {
@@ -91,7 +208,8 @@ def jumble(*fragments):
 @given(
     jumble(
         *(marker for each in FORMATS.values() for marker in each.markers),
-        *('{"name": "f", "arguments": ', '{"name": "g"}', '{"name": "x"', "{}", "[ARGS]"),
+        *('{"name": "f", "arguments": ', '{"name": "g"}', '{"name": "x"', "{}", "[f(", "n=1)"),
+        *("<function=f>", "<parameter=n>", "</parameter>", "</function>", "'"),
         *'{}[]"\\<,; \nf',
     ),
     points,
@@ -110,14 +228,31 @@ def test_cuts_never_change_the_calls(format, text, points):
         (" a <think>b</think>", False, ("", " a <think>b</think>")),
         ("<think>a </thi", False, ("a </thi", "")),
         ("<thi", False, ("", "<thi")),
+        ("\n<think>a</think>b", True, ("a", "b")),
+        ("</think>\nb", False, ("", "b")),
+        ("<think>a\n<tool_call>{}</tool_call>", False, ("a", "<tool_call>{}</tool_call>")),
+        ("a<tool_call>{}</tool_call></think>\n", True, ("a", "<tool_call>{}</tool_call>")),
+        ("a <tool_call> {} b</think>c", True, ("a <tool_call> {} b", "c")),
+        ("a <tool_call> tags, so", True, ("a <tool_call> tags, so", "")),
     ],
 )
 def test_thinking_is_split_from_the_answer(text, begun, expected):
-    assert parse_thinking([text], begun) == expected
+    for pieces in every_cut(text):
+        assert parse_thinking(pieces, begun) == expected
+
+
+def test_a_thought_that_the_prompt_left_midway_keeps_its_first_space():
+    assert parse_thinking([" a</think>b"], begun=True, midway=True) == (" a", "b")
+
+
+def test_the_answers_start_is_known_with_its_first_character():
+    parser = ReasoningParser(TAGS["qwen3"], False)
+    pieces = ["<think>a", "</think>\n", "\nb", "c"]
+    assert [parser.push(each) and parser.answer_start for each in pieces] == [None, None, 18, 18]
 
 
 @settings(max_examples=300)
-@given(jumble("<think>", "</think>", "</", "<", "a", " ", "\n"), st.booleans(), points)
+@given(jumble("<think>", "</think>", "<tool_call>", "</", *"{<a \n"), st.booleans(), points)
 def test_cuts_never_change_the_thinking(text, begun, points):
     whole = parse_thinking([text], begun)
     assert parse_thinking(cut(text, points), begun) == parse_thinking(text, begun) == whole

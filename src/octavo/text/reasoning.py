@@ -1,14 +1,16 @@
 """Splits a model's thinking from its answer, in text that arrives in pieces."""
 
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from octavo.text.stops import possible_start
+from octavo.text.reader import Reader, Wait
 from octavo.text.tools import ToolFormat
 
 if TYPE_CHECKING:
     from octavo.text.template import ChatPrompt
 
 TAGS = {"qwen3": ("<think>", "</think>")}
+_EVERYTHING = re.compile(".*", re.DOTALL)
 
 
 class Thought(NamedTuple):
@@ -16,6 +18,8 @@ class Thought(NamedTuple):
 
     tags: tuple[str, str]
     begun: bool  # by the prompt
+    calls: ToolFormat | None = None  # of calls that may end it
+    midway: bool = False  # the prompt has some of its words
 
     def parser(self) -> "ReasoningParser":
         return ReasoningParser(*self)
@@ -28,46 +32,76 @@ def find_thought(
     if not parser:
         return None
     start, end = TAGS[parser]
-    turn = prompt.turn
+    turn = prompt.turn.rstrip()
     begun = turn.rfind(start) > turn.rfind(end)
-    if not begun and (end in turn if prompt.continued else turn.rstrip().endswith(end)):
+    if not begun and (end in turn if prompt.continued else turn.endswith(end)):
         return None
-    return Thought((start, end), begun)
+    return Thought((start, end), begun, calls, begun and not turn.endswith(start))
 
 
 class ReasoningParser:
-    """Thinking comes first or not at all. Whitespace beside a tag belongs to neither part."""
+    """Thinking comes first or not at all. Whitespace beside a tag belongs to neither part.
 
-    def __init__(self, tags: tuple[str, str], begun: bool) -> None:
-        """With `begun`, the prompt has opened the thinking."""
+    A call within a thought is a draft if an answer follows, and otherwise it is the answer. So the
+    text from there on is held back until that is known.
+    """
+
+    def __init__(
+        self,
+        tags: tuple[str, str],
+        begun: bool,
+        calls: ToolFormat | None = None,
+        midway: bool = False,
+    ) -> None:
+        """The arguments are those of `Thought`."""
+        self.answer_start: int | None = None  # counted in all the text that has been pushed
         self._start, self._end = tags
-        self._state = "thinking" if begun else "undecided"
-        self._after_tag = begun
-        self._held = ""
+        self._calls = calls
+        self._reader = Reader()
+        self._thought: list[str] = []
+        self._answer = ""
+        self._steps = self._reply(begun, midway)
 
     def push(self, piece: str, final: bool = False) -> tuple[str, str]:
         """The thinking and the answer that are now certain."""
-        text, self._held, thought = self._held + piece, "", ""
-        if self._state == "undecided":
-            bare = text.lstrip()
-            if bare.startswith(self._start):
-                text, self._state, self._after_tag = bare[len(self._start) :], "thinking", True
-            elif self._start.startswith(bare) and not final:
-                self._held = text
-                return "", ""
-            else:
-                self._state = "answer"
-        if self._state == "thinking":
-            thought, closed, text = self._trim(text).partition(self._end)
-            if not closed:
-                certain = thought if final else thought[: possible_start(thought, self._end)]
-                self._held = thought[len(certain.rstrip()) :]
-                return certain.rstrip(), ""
-            self._state, self._after_tag = "answer", True
-        return thought.rstrip(), self._trim(text)
+        self._reader.feed(piece, final)
+        next(self._steps, None)
+        thought, answer, self._answer = "".join(self._thought), self._answer, ""
+        self._thought.clear()
+        return thought, answer if self.answer_start is None else answer + self._reader.release()
 
-    def _trim(self, text: str) -> str:
-        if self._after_tag:
-            text = text.lstrip()
-            self._after_tag = not text
-        return text
+    def _reply(self, begun: bool, midway: bool) -> Wait[None]:
+        reader = self._reader
+        if not midway:
+            yield from reader.run()
+            # A model may repeat the prompt's start tag, or write only the end tag.
+            begun = (yield from reader.skip(self._start)) or begun
+            begun = begun or (yield from reader.sees(self._end))
+            if begun:
+                yield from reader.run()
+                reader.release()
+        if begun:
+            yield from self._think()
+        else:
+            self.answer_start = 0
+        yield from reader.run(_EVERYTHING)
+
+    def _think(self) -> Wait[None]:
+        reader, calls = self._reader, self._calls
+        tags = (self._end, calls.opener) if calls else (self._end,)
+        call: list[str] = []
+        while (tag := (yield from reader.until(tags, self._thought.append))) and tag != self._end:
+            start, opener = reader.count - len(tag), reader.release()
+            yield from reader.run()
+            if calls and calls.may_begin_with((yield from reader.peek())):
+                call.append(opener)
+                yield from reader.until((self._end,), call.append)
+                break
+            self._thought.append(opener)
+        yield from reader.run()
+        reader.release()
+        if (yield from reader.peek()):
+            self._thought += call
+            self.answer_start = reader.count
+        elif call:
+            self._answer, self.answer_start = "".join(call).lstrip(), start

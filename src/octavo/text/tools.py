@@ -1,41 +1,46 @@
 """Finds tool calls in text that arrives in pieces. Where the pieces are cut changes nothing."""
 
-import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from octavo.text.stops import possible_start
+from octavo.text import literals
+from octavo.text.reader import Reader, Wait
 
 
 class ToolFormat(NamedTuple):
     opener: str
     closer: str = ""
     bare: bool = False  # a reply may also start with a call and no opener
-    name_first: bool = False  # a call may also be written name{…} or name[ARGS]{…}
+    name_first: bool = False  # a call may also be written name[CALL_ID]id[ARGS]{…}
+    python: bool = False  # or name(key=value)
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Text that must reach the parser even if it is a special token."""
-        return tuple(filter(None, (self.opener, self.closer)))
+        inner = (_ID, _ARGS) if self.name_first else ()
+        return tuple(filter(None, (self.opener, self.closer, *inner)))
+
+    def may_begin_with(self, character: str) -> bool:
+        """Tells a call from a mention of its opener."""
+        named = self.name_first or self.python
+        return character in ("{", "[", "<") or (named and character.isalpha())
 
 
 FORMATS = {
     "hermes": ToolFormat("<tool_call>", "</tool_call>"),
-    "llama3_json": ToolFormat("<|python_tag|>", bare=True),
+    "llama3_json": ToolFormat("<|python_tag|>", bare=True, python=True),
     "mistral": ToolFormat("[TOOL_CALLS]", name_first=True),
 }
 JSON_LIST = FORMATS["llama3_json"]  # also reads the calls that a grammar forces
 
-_LEAD = re.compile(r"\s*(?:\[\s*)?")
-_HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-)
-_NAME_FIRST = re.compile(r"([\w.-]+)(?:\[ARGS\])?\s*(?=\{)")
-_NAME_SO_FAR = re.compile(r"[\w.-]+(?:\[[A-Z]{0,4}\]?)?\s*")
-_KEYS = {"name", "arguments", "parameters", "type", "id"}
+_ID, _ARGS, _FUNCTION = "[CALL_ID]", "[ARGS]", "<function="
+_WORD = re.compile(r"[\w.-]*")
+_FIELD = re.compile(r"[^\[{\n]*")
+_ATTRIBUTE = re.compile(r"[^<>\n]*")
+_SEPARATORS = re.compile(r"[\s,;]*")
+_UNSTRUCTURED = re.compile(r"""(?:[^{}()"'<\[]+|"[^"\\]*")*+""")  # with the simplest strings
 
 
 @dataclass
@@ -45,149 +50,195 @@ class CallPart:
     arguments: str = ""
 
 
-class _Brackets:
-    """Finds where a JSON object ends, without parsing it."""
-
-    def __init__(self, depth: int = 0) -> None:
-        self._depth = depth
-        self._quoted = self._escaped = False
-
-    def end(self, text: str, start: int = 0) -> int | None:
-        for at in range(start, len(text)):
-            character = text[at]
-            if self._escaped:
-                self._escaped = False
-            elif self._quoted:
-                self._escaped, self._quoted = character == "\\", character != '"'
-            elif character == "<":  # the closing tag, after a brace was forgotten
-                return at
-            else:
-                self._quoted = character == '"'
-                self._depth += (character == "{") - (character == "}")
-                if not self._depth:
-                    return at + 1
-        return None
-
-
 class ToolParser:
     """Arguments are passed on as they come. Text that turns out to be no call is content."""
 
-    def __init__(self, format: ToolFormat, names: Collection[str]) -> None:
+    def __init__(self, format: ToolFormat, tools: Collection[str]) -> None:
+        """`tools` are names, or a mapping from them to the schemas of their arguments."""
         self.calls = 0
-        self._format = format
-        self._names = names
-        self._between = re.compile(rf"(?:[\s,;\]]|{re.escape(format.closer or ',')})*")
-        self._text = self._content = ""
-        self._parts: list[CallPart] = []
-        # A state takes what it can of `_text`, and says whether the next state should go on.
-        self._state: Callable[[], bool] = self._outside
-        if format.bare:
-            self._expect_call(0)
+        self._format, self._tools = format, tools
+        self._reader = Reader()
+        self._content: list[str] = []
+        self._parts: list[tuple[int, str | None, list[str]]] = []
+        self._streaming = False  # all that is read is arguments
+        self._steps = self._reply()
 
     def push(self, piece: str, final: bool = False) -> tuple[str, list[CallPart]]:
         """The content and the parts of calls that are now certain, one part for each call."""
-        self._text += piece
-        while self._state():
-            pass
-        if final and self._state in (self._outside, self._head):
-            self._give(len(self._text))
-        result, self._content, self._parts = (self._content, self._parts), "", []
-        return result
+        self._reader.feed(piece, final)
+        next(self._steps, None)
+        if self._streaming:
+            self._extend(self._reader.release())
+        content = "".join(self._content)
+        parts = [CallPart(index, name, "".join(texts)) for index, name, texts in self._parts]
+        self._content.clear()
+        self._parts.clear()
+        return content, parts
 
-    def _outside(self) -> bool:
-        text, opener = self._text, self._format.opener
-        found = text.find(opener)
-        cut = len(text[: found if found >= 0 else possible_start(text, opener)].rstrip())
-        self._give(cut)
-        return found >= 0 and self._expect_call(found - cut + len(opener))
+    def _reply(self) -> Wait[None]:
+        if self._format.bare:
+            yield from self._calls(opened=False)
+        while (yield from self._reader.until((self._format.opener,), self._content.append)):
+            yield from self._calls(opened=True)
+        self._content.append(self._reader.release())
 
-    def _expect_call(self, start: int) -> bool:
-        self._state, self._start, self._scanned = self._head, start, start
-        self._brackets = _Brackets()
-        return True
-
-    def _head(self) -> bool:
-        text, lead = self._text, _LEAD.match(self._text, self._start)
-        at = lead.end() if lead else self._start
-        if at == len(text):
-            return False
-        if text[at] == "{":
-            if (head := _HEAD.match(text, at)) and self._may_call(head[1]):
-                return self._begin(head, wrapped=True)
-            end = self._brackets.end(text, max(at, self._scanned))
-            self._scanned = len(text)
-            if end is None:
-                return False
-            if self._whole_call(text[at:end]):
-                self._text, self._state = text[end:], self._after
-                return True
-        elif self._format.name_first and self._start:
-            if head := _NAME_FIRST.match(text, at):
-                return self._begin(head, wrapped=False)
-            if _NAME_SO_FAR.fullmatch(text, at):
-                return False
-        self._give(self._start)
-        self._state = self._outside
-        return True
-
-    def _may_call(self, name: str) -> bool:
+    def _calls(self, opened: bool) -> Wait[None]:
         """Without an opener, only a known name tells a call from an answer in JSON."""
-        return bool(self._start) or name in self._names
+        reader, format = self._reader, self._format
+        yield from reader.run()
+        listed = not (yield from reader.sees(format.opener)) and (yield from reader.skip("["))
+        yield from reader.run()
+        named = opened or listed  # a call may begin with its name
+        while (yield from self._call(opened, named)):
+            reader.release()
+            yield from reader.run(_SEPARATORS)
+            while (yield from self._closer()):
+                opened = listed = False
+                yield from reader.run(_SEPARATORS)
+            reader.release()
+            named = listed and format.python
+        if (text := reader.release()).strip():
+            self._content.append(text)
+        else:  # whitespace before an opener is no content
+            reader.hold(text)
 
-    def _begin(self, head: re.Match[str], wrapped: bool) -> bool:
-        self._add_call(head[1])
-        self._text, self._state = self._text[head.end() :], self._arguments
-        self._brackets, self._wrapped = _Brackets(), wrapped
+    def _closer(self) -> Wait[bool]:
+        reader = self._reader
+        return (yield from reader.skip("]")) or (yield from reader.skip(self._format.closer))
+
+    def _call(self, opened: bool, named: bool) -> Wait[bool]:
+        if (yield from self._reader.sees("{")):
+            return (yield from self._json_call(opened))
+        if (yield from self._reader.skip(_FUNCTION)):
+            return (yield from self._tagged_call(opened))
+        if named and self._format.python:
+            return (yield from self._python_call(opened))
+        return named and self._format.name_first and (yield from self._name_first_call())
+
+    def _json_call(self, opened: bool) -> Wait[bool]:
+        """`{"name": …, "arguments": {…}}`, with its keys in any order."""
+        reader = self._reader
+        before = reader.release()
+        yield from reader.next()
+        depth = yield from self._brackets("{}", 1, deepest=2)
+        text = reader.release()
+        if depth == 2:
+            name = literals.name_before_arguments(text)
+            space = yield from reader.run()
+            if name and self._may_call(name, opened) and not (yield from reader.sees("'")):
+                reader.release()
+                yield from self._stream(name, "{" + space)
+                yield from self._brackets("{}", 1)  # such as an id
+                return True
+            depth = yield from self._brackets("{}", 2)
+            text += reader.release()
+        reader.hold(before + text)
+        call = None if depth else literals.call_in(text)
+        return call is not None and self._may_call(call[0], opened) and self._begin(*call)
+
+    def _name_first_call(self) -> Wait[bool]:
+        """`name[CALL_ID]id[ARGS]{…}`, of which the middle may be missing."""
+        reader = self._reader
+        name = (yield from reader.run(_FIELD)).strip()
+        if (yield from reader.skip(_ID)):
+            yield from reader.run(_FIELD)
+        marked = yield from reader.skip(_ARGS)
+        yield from reader.run()
+        if not name or not (marked or name in self._tools or _WORD.fullmatch(name)):
+            return False
+        if (yield from reader.skip("{")):
+            reader.release()
+            return (yield from self._stream(name, "{"))
+        if marked and (yield from reader.sees('"')):
+            reader.release()
+            yield from reader.string()
+            text = reader.release()
+            return self._begin(name, literals.arguments_in(text) or text)
+        return marked and self._begin(name, "{}")
+
+    def _python_call(self, opened: bool) -> Wait[bool]:
+        """`name(key=value)`, or `name.call(key="value")` for Llama's built-in tools."""
+        reader = self._reader
+        name = yield from reader.run(_WORD)
+        if opened and name.endswith(".call") and name not in self._tools:
+            name = name.removesuffix(".call")
+        elif name not in self._tools:
+            return False
+        before = reader.release()
+        closed = (yield from reader.skip("(")) and not (yield from self._brackets("()", 1))
+        text = reader.release()
+        reader.hold(before + text)
+        arguments = literals.arguments_in(text) if name and closed else None
+        return arguments is not None and self._begin(name, arguments)
+
+    def _tagged_call(self, opened: bool) -> Wait[bool]:
+        """`<function=name>`, then JSON or a tag for each parameter, then `</function>`."""
+        reader = self._reader
+        name = (yield from reader.run(_ATTRIBUTE)).strip()
+        if not (name and self._may_call(name, opened) and (yield from reader.skip(">"))):
+            return False
+        yield from reader.run()
+        if (yield from reader.skip("{")):
+            reader.release()
+            yield from self._stream(name, "{")
+        else:
+            yield from self._parameters(name)
+        yield from reader.run()
+        yield from reader.skip("</function>")
         return True
 
-    def _whole_call(self, text: str) -> bool:
-        """Takes a call that has no arguments, or has them first or as a string."""
-        try:
-            call = json.loads(text)
-            name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
-        except (ValueError, RecursionError):
-            return False
-        if not isinstance(name, str) or not call.keys() <= _KEYS or not self._may_call(name):
-            return False
-        self._add_call(name, arguments)
+    def _parameters(self, name: str) -> Wait[None]:
+        reader, comma = self._reader, ""
+        schema = self._tools.get(name) if isinstance(self._tools, Mapping) else None
+        self._begin(name, "{")
+        while (yield from reader.skip("<parameter=")):
+            key = yield from reader.run(_ATTRIBUTE)
+            yield from reader.skip(">")
+            reader.release()
+            parts: list[str] = []
+            closer = yield from reader.until(("</parameter>",), parts.append)
+            text = "".join([*parts, reader.release().removesuffix(closer)]).removeprefix("\n")
+            self._extend(f"{comma}{literals.as_json(key)}: ")
+            if not closer:
+                self._extend(literals.as_json(text)[:-1])
+                return
+            self._extend(literals.as_json(literals.parameter(schema, key, text.removesuffix("\n"))))
+            comma = ", "
+            yield from reader.run()
+        if (yield from reader.sees("</function>")) or (yield from reader.sees(self._format.closer)):
+            self._extend("}")
+
+    def _stream(self, name: str, start: str) -> Wait[bool]:
+        """Passes on arguments whose opening brace has been read."""
+        self._streaming = self._begin(name, start)
+        yield from self._brackets("{}", 1)
+        self._extend(self._reader.release())
+        self._streaming = False
         return True
 
-    def _arguments(self) -> bool:
-        end = self._brackets.end(self._text)
-        if part := self._text[:end]:
-            if not self._parts:
-                self._parts.append(CallPart(self.calls - 1, None))
-            self._parts[-1].arguments += part
-            self._text = self._text[len(part) :]
-        if end is not None:
-            self._state = self._rest if self._wrapped else self._after
-            self._brackets = _Brackets(depth=1)
-        return end is not None
+    def _brackets(self, pair: str, depth: int, deepest: int = 0) -> Wait[int]:
+        """Reads until the depth is 0 or `deepest`, and returns it. It is -1 if they stay open."""
+        reader = self._reader
+        while depth not in (0, deepest):
+            yield from reader.run(_UNSTRUCTURED)
+            sign = yield from reader.peek()
+            # A tag may come after a brace was forgotten.
+            if sign in ("", "<") or (sign == "[" and (yield from reader.sees(self._format.opener))):
+                return -1
+            yield from reader.string() if sign in "\"'" else reader.next()
+            depth += (sign == pair[0]) - (sign == pair[1])
+        return depth
 
-    def _rest(self) -> bool:
-        """Skips what a call's object holds after its arguments."""
-        end = self._brackets.end(self._text)
-        self._text = "" if end is None else self._text[end:]
-        if end is not None:
-            self._state = self._after
-        return end is not None
+    def _may_call(self, name: str, opened: bool) -> bool:
+        return opened or name in self._tools
 
-    def _after(self) -> bool:
-        skipped = self._between.match(self._text)
-        self._text = self._text[skipped.end() if skipped else 0 :]
-        if self._format.closer.startswith(self._text):
-            return False
-        if self._text[0] == "{":
-            return self._expect_call(0)
-        self._state = self._outside
-        return True
-
-    def _add_call(self, name: str, arguments: str = "") -> None:
-        self._parts.append(CallPart(self.calls, name, arguments))
+    def _begin(self, name: str, arguments: str) -> bool:
+        self._parts.append((self.calls, name, [arguments]))
         self.calls += 1
+        return True
 
-    def _give(self, count: int) -> None:
-        self._content += self._text[:count]
-        self._text = self._text[count:]
+    def _extend(self, arguments: str) -> None:
+        if self._parts:
+            self._parts[-1][2].append(arguments)
+        elif arguments:
+            self._parts.append((self.calls - 1, None, [arguments]))
