@@ -58,6 +58,20 @@ def test_thinking_text_and_calls_are_told_apart(smol_server):
     assert len(single.tool_calls) == 1
 
 
+def test_a_call_ends_a_thought_that_was_never_closed(smol_server):
+    fields = saying('<think>I will look<tool_call>{"name": "clock"}</tool_call>')
+    expected = ("", "I will look", [["clock", "{}"]], "tool_calls")
+    assert chat_both_ways(smol_server, **fields) == expected
+
+
+def test_a_call_that_was_cut_off_can_be_sent_back(tagged_server):
+    fields = {"tools": [WEATHER], "tool_choice": WEATHER, "max_tokens": 3}
+    fields["logit_bias"] = {token(tagged_server, "<think>"): -100}
+    (choice,) = tagged_server.chat(**fields).choices
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("length", 1)
+    assert tagged_server.chat([*HELLO, choice.message.model_dump()], **fields).choices
+
+
 def test_the_clients_stream_helper_collects_calls(smol_server):
     fields = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
     chats = smol_server.client.chat.completions

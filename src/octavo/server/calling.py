@@ -22,8 +22,6 @@ class Calling:
         self.format: ToolFormat | None = None
         self.structure: StructuredOutputsParams | None = None
         self.named: str | None = None
-        # Mistral's templates take back only ids of nine letters and digits.
-        self._id = ("", 9) if options.tool_call_parser == "mistral" else ("call_", 24)
         choice = body.tool_choice or "auto"
         if choice == "none" or (choice == "auto" and not self.schemas):
             return
@@ -52,11 +50,6 @@ class Calling:
             grammar = grammars.calls_grammar(self.schemas, self.several)
             self.structure = StructuredOutputsParams(grammar=grammar)
 
-    def new_id(self) -> str:
-        prefix, length = self._id
-        alphabet = string.ascii_letters + string.digits
-        return prefix + "".join(secrets.choice(alphabet) for _ in range(length))
-
 
 class Calls:
     """Reads the calls of one choice."""
@@ -83,10 +76,15 @@ class Calls:
             return {"index": part.index, "function": {"arguments": part.arguments}}
         return {
             "index": part.index,
-            "id": self._calling.new_id(),
+            "id": _new_id(),
             "type": "function",
             "function": {"name": part.name, "arguments": part.arguments},
         }
+
+
+def _new_id() -> str:
+    """Mistral's templates take back only nine letters and digits, and the others take any."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def _schema(function: Function) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class Controls:
         return [token for piece in pieces for token in piece]
 
     @functools.cached_property
-    def _twin(self) -> tuple[Any, dict[int, list[int]]]:
+    def _twin(self) -> tuple[Any, dict[Any, list[int]]]:
         """It shares the vocabulary, so it takes little memory."""
         from tokenizers import AddedToken, Tokenizer
 

@@ -16,12 +16,16 @@ from typing import Any
 from octavo.spec.errors import RequestError, first_line
 from octavo.spec.sampling import valid_text
 from octavo.text.controls import MARKERS, Controls
-from octavo.text.messages import plain_messages
+from octavo.text.mends import render_mended
+from octavo.text.messages import LONGEST, plain_messages, written_size
 from octavo.text.windows import Reserve
 
-LONGEST = 2**26  # characters of a conversation, with its JSON indented
-_BYTES_PER_CHARACTER = 48  # in both renderings, their marks and their copies
+_COPIES = 7  # of a rendered text that may be alive at once
+_STRIDE = 2**18
+_LONGEST_CORE = 256
+_MOST_CONTROLS = 2**19
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
+_WRITTEN = ("content", "reasoning", "reasoning_content")  # may hold thoughts and calls
 _SIGNS = "<>[]/|\uff5c"
 
 
@@ -43,8 +47,8 @@ class Template:
         signs = {"<", *(each[0] for each in bracketed), *(each[-1] for each in bracketed)}
         self._marked = sorted(signs) + sorted(tokens.keys() - bracketed)
         # A template may put brackets around a field, as in '<|' + role + '|>'.
-        self._cores = {each.strip(_SIGNS).lower() for each in bracketed}
-        self._named = _ROLES.union(re.findall(r"""[.'"](\w+)""", source))
+        self._cores = {each.strip(_SIGNS).lower() for each in bracketed} - {""}
+        self._named = _ROLES.union(re.findall(r"""[.'"](\w+)""", source)) - tokens.keys()
 
     def render(
         self,
@@ -55,15 +59,20 @@ class Template:
     ) -> ChatPrompt:
         """`variables` are the request's, and win over the `trusted` ones."""
         plain = plain_messages(messages, self._source, reserve)
-        if (size := _size([plain, variables])) > LONGEST:
+        if (size := written_size([plain, variables])) > LONGEST:
             raise RequestError(
-                f"the conversation, written out, exceeds {LONGEST} characters. Shorten it.",
+                f"the conversation is nested too deeply, or exceeds {LONGEST} characters when "
+                "written out. Shorten it.",
                 "messages",
             )
-        reserve(_BYTES_PER_CHARACTER * (size + len(self._source)))
+        reserve(2 * _COPIES * (size + len(self._source)))
         settings = {**trusted, **variables}
-        text = valid_text("messages", self._apply(plain, settings))
+        plain, text = render_mended(plain, lambda each: self._apply(each, settings))
+        valid_text("messages", text)
 
+        # A mark adds two characters, also to the fields that the template does not show.
+        signs = sum(map(text.count, self._marked)) + max(size - len(text), 0)
+        reserve((2 if text.isascii() else 4) * _COPIES * (max(size, len(text)) + 2 * signs))
         marks = in_message, in_variable = _new_marks(text)
         marked = [self._mark_message(each, in_message) for each in plain]
         changed = {name: self._mark(value, in_variable) for name, value in variables.items()}
@@ -71,16 +80,19 @@ class Template:
         if marked != plain or changed != variables:
             rendered = self._apply(marked, settings | changed)
 
-        aliased, turn = None, 0
-        for start, control in self._own(rendered, marks):
-            turn = turn if control in MARKERS else start + len(control)
+        aliased = None
         if not self._trusting and self._spells_a_control(text, rendered, marks):
             text, aliased = _unmark(rendered, marks), (self._controls, self._alias(rendered, marks))
         prompt = ChatPrompt(text)
         prompt.aliased, prompt.continued = aliased, bool(settings.get("continue_final_message"))
-        end = rendered[turn:]
-        prompt.turn = _unmark(end if prompt.continued else end.rpartition(in_message)[2], marks)
+        prompt.turn = self._turn(rendered, marks, prompt.continued)
         return prompt
+
+    def _turn(self, rendered: str, marks: tuple[str, str], continued: bool) -> str:
+        """What follows the last token that can end a turn, and any tag in an earlier message."""
+        ends = (at + len(each) for at, each in self._own(rendered, marks) if each not in MARKERS)
+        turn = rendered[max(ends, default=0) :]
+        return _unmark(turn if continued else turn.rpartition(marks[0])[2], marks)
 
     def _apply(self, messages: list[Any], settings: dict[str, Any]) -> str:
         settings = settings | {"chat_template": self._source, "tokenize": False}
@@ -93,29 +105,40 @@ class Template:
 
     def _mark_message(self, message: dict[str, Any], mark: str) -> dict[str, Any]:
         marked: dict[str, Any] = self._mark(message, mark)
-        if message["role"] == "assistant":  # whose thoughts and calls may come back as content
-            for marker in MARKERS:
-                marked["content"] = marked["content"].replace(self._mark(marker, mark), marker)
+        for key in _WRITTEN if message["role"] == "assistant" else ():
+            for marker in MARKERS if isinstance(marked.get(key), str) else ():
+                if marker in message[key]:
+                    marked[key] = _replace(marked[key], self._mark(marker, mark), marker)
         return marked
 
     def _mark(self, value: Any, mark: str) -> Any:
         if isinstance(value, Mapping):
             return {self._mark(key, mark): self._mark(each, mark) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [self._mark(each, mark) for each in value]
+            items = [self._mark(each, mark) for each in value]
+            return items if isinstance(value, list) else tuple(items)
         if not isinstance(value, str) or value in self._named:
             return value
-        if value.strip().strip(_SIGNS).lower() in self._cores:
-            value = value.replace(value.strip(), value.strip() + mark)
         for sign in self._marked:
-            value = value.replace(sign, sign + mark)
+            value = _replace(value, sign, sign + mark)
+        if (
+            len(word := value.strip()) <= _LONGEST_CORE
+            and word.strip(_SIGNS).lower() in self._cores
+        ):
+            return value.replace(word, word + mark)
         return value
 
     def _own(self, rendered: str, marks: tuple[str, str]) -> Iterable[tuple[int, str]]:
         """The control tokens that the template made."""
         forms = _forms(marks)
         found = self._controls.find(rendered)
-        return ((at, each) for at, each in found if not rendered.startswith(forms, at + len(each)))
+        own = ((at, each) for at, each in found if not rendered.startswith(forms, at + len(each)))
+        yield from itertools.islice(own, _MOST_CONTROLS)
+        if next(own, None):
+            raise RequestError(
+                f"the conversation has over {_MOST_CONTROLS} control tokens. Shorten it.",
+                "messages",
+            )
 
     def _spells_a_control(self, text: str, rendered: str, marks: tuple[str, str]) -> bool:
         if self._controls.folded or rendered is text:
@@ -145,17 +168,19 @@ def _forms(marks: tuple[str, str]) -> tuple[str, ...]:
 
 def _unmark(text: str, marks: tuple[str, str]) -> str:
     for form in _forms(marks):
-        text = text.replace(form, "")
+        text = _replace(text, form, "")
     return text
 
 
-def _size(value: Any, depth: int = 0) -> int:
-    """About the most characters that a template makes of a value."""
-    if depth > 128:
-        raise RequestError("the conversation is nested too deeply. Flatten it.", "messages")
-    own = 8 * (depth + 1)
-    if isinstance(value, Mapping):
-        return own + sum(len(str(key)) + _size(each, depth + 1) for key, each in value.items())
-    if isinstance(value, list | tuple):
-        return own + sum(_size(each, depth + 1) for each in value)
-    return own + (len(value) if isinstance(value, str) else 0)
+def _replace(text: str, old: str, new: str) -> str:
+    """In parts, as `str.replace` holds the GIL."""
+    if len(text) <= _STRIDE:
+        return text.replace(old, new)
+    parts, start = [], 0
+    while start < len(text):
+        stop = start + _STRIDE
+        if (across := text.find(old, stop - len(old) + 1, stop + len(old) - 1)) >= 0:
+            stop = across + len(old)
+        parts.append(text[start:stop].replace(old, new))
+        start = stop
+    return "".join(parts)

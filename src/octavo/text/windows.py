@@ -15,7 +15,7 @@ Reserve = Callable[[int], None]  # is told the most bytes that the next piece of
 WINDOW = 2**15  # characters
 WIDEST = 2**18
 BYTES_PER_ID = 48  # an integer, and its place in two lists
-_BYTES_PER_BYTE = 640  # of UTF-8 in a window; measured: 50 to 450
+_BYTES_PER_BYTE = 640  # of UTF-8 in a window; 110 to 400 were measured
 _MARGIN = 512  # characters at a window's edge, whose tokens may differ; no token is as long
 _WORD_END = re.compile(r"[^\W_][\W_]")
 
