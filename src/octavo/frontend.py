@@ -25,7 +25,7 @@ class Frontend:
         if not options.skip_tokenizer_init:
             if options.tokenizer:
                 source = Source(options.tokenizer, cache=options.download_dir)
-            files = source.find_all(tokenizer.FILES)
+            files = source.find_all(tokenizer.FILES) + source.find_folder(tokenizer.TEMPLATES)
             self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
             eos.append(self.tokenizer.hf.eos_token_id)
         ids = [each for ids in eos for each in (ids if isinstance(ids, list) else [ids])]

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ FILES = (
     "tokenizer.model",
     "config.json",
 )
+TEMPLATES = "additional_chat_templates"  # a folder of named ones, such as tool_use.jinja
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _LONGEST_IN_PYTHON = 2**21  # characters
 
@@ -37,23 +39,21 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, name: str, files: list[Path], allow_control_tokens: bool = False) -> None:
-        """`files` are those of `FILES` that the model has."""
+        """`files` are those of `FILES` that the model has, and those in `TEMPLATES`."""
         mend = "Pass --tokenizer with one that works, or --skip-tokenizer-init to use token ids."
         if not any(file.name in _VOCABULARIES for file in files):
             raise OctavoError(f"{name} has no tokenizer. {mend}")
         # Without this, Transformers advises users to install PyTorch.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoTokenizer
+        with _clean_folder(files) as folder:
+            from transformers import AutoTokenizer
 
-        # Transformers gets clean copies: it rejects a byte-order mark, and it should see no code.
-        with tempfile.TemporaryDirectory() as folder:
-            for file in files:
-                data = file.read_bytes() if file.suffix == ".model" else read_text(file).encode()
-                Path(folder, file.name).write_bytes(data)
             try:
                 self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:
                 problem = first_line(error).replace(folder, name)
+                if "tiktoken" in problem:  # Transformers' last guess at the file's format
+                    problem = "tokenizer.model is not a SentencePiece model"
                 raise OctavoError(
                     f"cannot load the tokenizer of {name} ({problem}). {mend}"
                 ) from None
@@ -119,6 +119,8 @@ class Tokenizer:
         return self.hf(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
     def decode(self, tokens: list[int]) -> str:
+        if self.hf.is_fast:  # for a batch, it releases the GIL
+            return str(self.hf.backend_tokenizer.decode_batch([tokens], False)[0])
         return str(self.hf.decode(tokens, clean_up_tokenization_spaces=False))
 
     def added_token(self, text: str) -> int | None:
@@ -193,6 +195,30 @@ class Tokenizer:
         if not isinstance(source, str):
             raise RequestError("chat_template must be text.", "chat_template")
         return self._template(source).render(messages, variables, trusted, reserve or _unlimited)
+
+
+@contextmanager
+def _clean_folder(files: list[Path]) -> Iterator[str]:
+    """Transformers rejects a byte-order mark, and should see no code. Links take no space."""
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            Path(folder, TEMPLATES).mkdir()
+            for file in files:
+                named = file.parent.name == TEMPLATES
+                clean = Path(folder, TEMPLATES if named else "", file.name)
+                text = file.suffix in (".json", ".jinja", ".txt")
+                data = read_text(file).encode() if text else None
+                if data is None or data == file.read_bytes():
+                    clean.symlink_to(file.resolve())
+                else:
+                    clean.write_bytes(data)
+        except OSError as error:
+            raise OctavoError(
+                f"cannot make a temporary folder for the tokenizer: {error.strerror}. Free some "
+                "space, or set TMPDIR to another folder."
+            ) from None
+        yield folder
 
 
 def _unlimited(size: int) -> None:
