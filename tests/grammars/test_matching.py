@@ -1,3 +1,4 @@
+import contextlib
 import random
 import re
 import weakref
@@ -93,6 +94,11 @@ def test_forced_text_takes_its_usual_tokens(wordwise):
     assert (allowed(matcher.mask()), matcher.complete) == ([2], True)
 
 
+def test_a_grammar_of_the_empty_text_is_complete_at_once():
+    assert bytewise().compile(choice=[""]).matcher().complete
+    assert not bytewise().compile(choice=["", "a"]).matcher().complete
+
+
 def test_counted_repeats_of_unicode_classes_work(wordwise):
     regex = r"(\w{1,20} ?){1,30}"
     assert wordwise.takes("Internationalization " * 3 + "is één lang woord " * 6, regex=regex)
@@ -164,6 +170,22 @@ def test_a_grammar_that_is_too_large_is_named_before_the_answer():
     doubling = "".join(f"T{index + 1}: T{index} T{index}\n" for index in range(24))
     with pytest.raises(OctavoError, match="too complex"):
         bytewise().compile(grammar=f'start: T24\nT0: "ab"\n{doubling}')
+
+
+@pytest.mark.parametrize(
+    ("body", "nests"),
+    [('X+ "c"', True), ('("a"\n  | X){1,2}', True), ('("a" | "b")+ X "+"*', False)],
+)
+def test_repeats_may_not_nest_without_end(body, nests):
+    rules = [f"T{index}: {body.replace('X', f'T{index + 1}')}" for index in range(300)]
+    grammar = "\n".join(["start: T0", *rules, 'T300: "b"'])
+    with pytest.raises(OctavoError, match="256 deep") if nests else contextlib.nullcontext():
+        bytewise().compile(grammar=grammar)
+
+
+def test_a_character_that_the_tokenizer_lacks_is_named(wordwise):
+    with pytest.raises(OctavoError, match="tokenizer lacks"):
+        wordwise.compile(choice=["\x04"])
 
 
 def test_many_prompts_translate_and_compile_their_grammar_once(monkeypatch):

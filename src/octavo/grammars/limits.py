@@ -14,6 +14,7 @@ MAX_BYTES = 256 * 1024
 MAX_EXPANDED_BYTES = 4 * 2**20  # of a schema that is multiplied out
 MAX_MIN_LENGTH = 16_384
 MAX_MULTIPLE = 100_000
+MAX_REPEAT_DEPTH = 256  # compiling takes cubic time in it, which no fuel limits
 STACK_BYTES = 256 * 2**20  # for a thread that compiles: llguidance recurses along chains of rules
 CACHE_BYTES = 96 * 2**20  # of `compile_bytes`, for the grammars that no request uses
 TOKEN_BYTES = 512  # by which a matcher grows with each token
@@ -106,6 +107,12 @@ def invalid(problem: str) -> RequestError:
     for pattern, what in _UNENFORCED.items():
         if found := re.search(pattern, headline):
             return RequestError(f"the schema cannot be enforced: {found.expand(what)}.", PARAM)
+    if re.search("NoExtensionBias|doesn't satisfy the grammar", headline):
+        return RequestError(
+            "no token of this model can go on in the schema or grammar. Leave out characters that "
+            "its tokenizer lacks, and rules that match nothing.",
+            PARAM,
+        )
     gist = " ".join(problem.replace("<non-verbose/>", "").split())
     gist = gist if len(gist) <= 300 else f"{gist[:150]} ... {gist[-150:]}"
     return RequestError(f"the schema or grammar is not valid: {gist.rstrip('.')}.", PARAM)

@@ -41,8 +41,9 @@ class Compiled:
             self._renew()
             probe = self._root.deep_copy()
             mask = probe.compute_bitmask()  # some faults show only now
-            self.empty = probe.is_stopped()
-            if (bits := int.from_bytes(mask, "little")).bit_count() == 1:
+            bits = int.from_bytes(mask, "little")
+            self.empty = not bits & ~sum(1 << token for token in self._tokenizer.eos_tokens)
+            if bits.bit_count() == 1:
                 probe.consume_token(bits.bit_length() - 1)  # and some after a forced start
                 probe.compute_bitmask()
             if probe.is_error():

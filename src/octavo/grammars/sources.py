@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from octavo.grammars import gbnf, schemas
-from octavo.grammars.lark import split_schemas
-from octavo.grammars.limits import bounded, invalid, may_force_much, too_complex
+from octavo.grammars.lark import repeat_depth, split_schemas
+from octavo.grammars.limits import MAX_REPEAT_DEPTH, bounded, invalid, may_force_much, too_complex
 from octavo.spec.errors import RequestError
 from octavo.spec.sampling import StructuredOutputsParams
 
@@ -66,6 +66,8 @@ def _translate(kind: str, text: str) -> str:
 
 
 def _guarded(lark: str) -> str:
+    if repeat_depth(lark) > MAX_REPEAT_DEPTH:
+        raise too_complex(f"repeats may nest {MAX_REPEAT_DEPTH} deep in its terminals")
     return lark + '\n%llguidance {"no_forcing": true}' if may_force_much(lark) else lark
 
 
