@@ -1,26 +1,54 @@
 """The log and progress bars. Both go to stderr, so that stdout holds results alone."""
 
 import logging
+import os
+import select
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 log = logging.getLogger("octavo")
 
 _SECONDS_BETWEEN_LINES = 10
+_PATIENCE_SECONDS = 0.1  # with a reader that has fallen behind
+_STDERR = 2
+
+
+class _Line(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        """Clients' text must not move a terminal's cursor, or pass for a line of its own."""
+        line = super().formatMessage(record)
+        return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 
 class _Stderr(logging.Handler):
-    """Looks stderr up for each line, because a progress bar swaps it while it runs."""
+    """A log that is full, closed or unread loses lines, and holds nothing up."""
+
+    _patience = _PATIENCE_SECONDS
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:  # else the application shows the record itself
-            print(self.format(record), file=sys.stderr, flush=True)
+        if logging.getLogger().handlers:  # the application shows the record itself
+            return
+        with suppress(OSError, ValueError):
+            if sys.stderr is sys.__stderr__:
+                self._write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            else:  # swapped, as by a progress bar
+                print(self.format(record), file=sys.stderr, flush=True)
+
+    def _write(self, data: bytes) -> None:
+        """Goes past Python's buffer, which would keep what failed and fail again at exit."""
+        for start in range(0, len(data), select.PIPE_BUF):
+            if not select.select([], [_STDERR], [], self._patience)[1]:
+                self._patience = 0
+                return
+            os.write(_STDERR, data[start : start + select.PIPE_BUF])
+            if select.select([], [_STDERR], [], 0)[1]:  # the reader has caught up
+                self._patience = _PATIENCE_SECONDS
 
 
 _handler = _Stderr()
-_handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+_handler.setFormatter(_Line("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
 log.addHandler(_handler)
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
