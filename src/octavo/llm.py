@@ -1,5 +1,6 @@
 """The Python API."""
 
+import itertools
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -79,7 +80,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forgets all cached prefixes."""
-        with self._runner.lock:
+        with self._runner.turn():
             self._runner.engine.scheduler.pool.forget()
         return True
 
@@ -112,7 +113,10 @@ class LLM:
             _one_each("priority", priority or 0, count),
             strict=True,
         )
-        replies = [runner.accept(*request, templated) for request in requests]
+        replies = []
+        for _, run in itertools.groupby(requests, key=lambda request: id(request[1])):
+            own, (shared, *_), priorities = zip(*run, strict=True)
+            replies += runner.accept_all(zip(own, priorities, strict=True), shared, templated)
         runner.complete(replies, show)
         return [reply.output for reply in replies]
 

@@ -1,5 +1,7 @@
 """The engine and its scheduler, on a back end that checks each slot of the cache."""
 
+import itertools
+import time
 import zlib
 from dataclasses import replace
 
@@ -86,7 +88,7 @@ class Ledger:
         if isinstance(draw, int):
             return Picked(successor(context), 0.0, 0, [])
         assert not draw.penalties or tuple(draw.penalties.tokens) == context
-        banned = {token for token, _ in draw.bias}
+        banned = {token for token in range(3) if draw.allowed and ~draw.allowed[0] >> token & 1}
         return Picked(successor(context, banned), draw.uniform, 0, [])
 
 
@@ -137,9 +139,10 @@ ARRIVAL = st.fixed_dictionaries(
     seqs=st.integers(1, 6),
     caching=st.booleans(),
     chunked=st.booleans(),
+    paced=st.booleans(),
 )
 def test_random_traffic_finishes_right_and_leaks_nothing(
-    mode, script, blocks, budget, seqs, caching, chunked
+    mode, script, blocks, budget, seqs, caching, chunked, paced
 ):
     """The script's items are arrivals, steps (None) and aborts (numbers)."""
     room = blocks * SIZE
@@ -152,6 +155,7 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         by_priority=True,
         **mode,
     )
+    engine.keep_pace(1e-12 * paced)
     requests, aborted, events, pool = [], {}, [], engine.scheduler.pool
 
     def step():
@@ -272,6 +276,87 @@ def test_lower_priorities_go_first_and_ties_keep_their_order():
     for name, priority in zip("abcd", (5, -1, 5, 0), strict=True):
         engine.add(request(name, [0], priority=priority))
     assert [event.request_id for event in drain(engine)] == ["b", "d", "a", "c"]
+
+
+def steps_until_answered(engine, name):
+    for count in itertools.count(1):
+        assert engine.busy
+        if any(event.request_id == name for event in engine.step()):
+            return count
+
+
+HOGS = {
+    "many choices": [[request("hog", [1] * 9, max_tokens=200, n=300)]],
+    "many prompts": [[request(i, [i % 2] * 60 + [2] * (i % 9), max_tokens=90) for i in range(300)]],
+    "a long prompt": [[request("hog", [1] * 900)]],
+    "three long prompts": [[request(i, [i] * 900)] for i in range(3)],
+    "prompts that wait for blocks": [[request(i, [i] * 1100, max_tokens=80)] for i in range(3)],
+}
+
+
+@pytest.mark.parametrize("hogs", HOGS.values(), ids=HOGS)
+@pytest.mark.parametrize("before", [0, 1, 5, 30])
+def test_a_short_request_waits_for_no_large_one(hogs, before):
+    engine = engine_for(max_num_seqs=8, max_num_batched_tokens=24, blocks=500)
+    for group in hogs:
+        engine.add(*group)
+    for _ in range(before):
+        engine.step()
+    engine.add(request("short", [2, 1, 0]))
+    assert steps_until_answered(engine, "short") <= 2
+
+
+def test_short_requests_do_not_starve_a_long_one():
+    engine = engine_for(max_num_seqs=4, max_num_batched_tokens=16, blocks=60)
+    engine.add(request("first", [0] * 100, max_tokens=20))
+    engine.add(request("long", [1] * 200))
+    answered = set()
+    for name in range(100):
+        engine.add(request(name, [2, name % 2], max_tokens=1 + name % 9))
+        answered |= {event.request_id for event in engine.step()}
+    assert "long" in answered
+
+
+@pytest.mark.parametrize("tight", [{"max_num_seqs": 4}, {"blocks": 8}], ids=str)
+def test_a_higher_priority_preempts_for_a_seat_and_for_blocks(tight):
+    engine = engine_for(by_priority=True, prefix_caching=False, **tight)
+    for name in range(4):
+        engine.add(request(name, [1] * 5, max_tokens=3, priority=100))
+    engine.step()
+    engine.add(request("urgent", [0], priority=-100))
+    assert steps_until_answered(engine, "urgent") == 1
+    assert engine.scheduler.preemptions == 1
+
+
+def test_nothing_is_preempted_in_vain():
+    engine = engine_for(by_priority=True, blocks=8)
+    engine.add(request("first", [1] * 17, max_tokens=3, priority=-1))
+    engine.add(request("last", [2], max_tokens=3, priority=1))
+    engine.step()
+    engine.add(request("large", [0] * 20))
+    assert steps_until_answered(engine, "large") == 3
+    assert engine.scheduler.preemptions == 0
+
+
+def test_the_pace_fits_steps_to_the_time_that_they_take(monkeypatch):
+    engine = engine_for(blocks=2000)
+    monkeypatch.setattr(time, "monotonic", lambda: engine.backend.computed / 1000)
+    engine.keep_pace(0.2)
+    engine.add(request("a", [1] * 1000))
+    sizes = []
+    while engine.busy:
+        before = engine.backend.computed
+        engine.step()
+        sizes.append(engine.backend.computed - before)
+    assert max(sizes) <= 200
+    assert min(sizes[1:-1]) >= 180
+
+
+def test_a_step_carries_a_bounded_number_of_biases():
+    engine = engine_for(blocks=2000)
+    engine.add(request("a", [1], max_tokens=3, n=64, logit_bias=dict.fromkeys(range(2**17), 1)))
+    assert len(drain(engine)) == 64 * 3
+    assert max(rows for rows, _, _ in engine.backend.history) <= 2**20 // 2**17 + 1
 
 
 def test_the_pool_reuses_touched_memory_first_and_evicts_the_longest_unused():

@@ -2,19 +2,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.text.stops import StopFilter
+from octavo.text.stops import StopFilter, Stops
 from octavo.text.tokenizer import Tokenizer
 
 
-@given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5)))
-def test_stops_cut_at_the_first_match_however_the_text_arrives(pieces, stops):
+@given(
+    st.lists(st.text("aé", max_size=4)),
+    st.lists(st.text("aé", min_size=1, max_size=5), min_size=1),
+    st.integers(0, 3),
+)
+def test_stops_cut_at_the_first_match_however_the_text_arrives(pieces, stops, unarmed):
     whole = expected = "".join(pieces)
-    for end in range(len(whole), 0, -1):
+    for end in range(len(whole), len("".join(pieces[:unarmed])), -1):
         if lengths := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
             expected = whole[: end - max(lengths)]
-    stream, text = StopFilter(stops), ""
-    for piece in pieces:
-        text += stream.push(piece) if stream.matched is None else ""
+    stream, text = StopFilter(Stops(stops)), ""
+    for index, piece in enumerate(pieces):
+        text += stream.push(piece, index >= unarmed) if stream.matched is None else ""
     assert text + stream.flush() == expected
 
 

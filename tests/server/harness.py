@@ -51,14 +51,14 @@ def gone(process):
 
 
 class Server:
-    def __init__(self, *arguments, start=None, key=None):
+    def __init__(self, *arguments, start=None, key=None, **settings):
         self.key = key
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         flags = ["--port", "0", "--kv-cache-memory-bytes", "512M", *map(str, arguments)]
         if not flags[4].startswith("-"):
             flags.insert(0, flags.pop(4))
         self.process = subprocess.Popen(
-            [*(start or command("serve")), *flags], stderr=self._log, env=ENVIRONMENT
+            [*(start or command("serve")), *flags], stderr=self._log, env=ENVIRONMENT, **settings
         )
 
     def __enter__(self):
@@ -135,7 +135,7 @@ class Server:
 
     def idle(self):
         names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-        return not any(map(self.metric, names))
+        return not any(map(self.metric, (*names, "request_memory_usage_perc")))
 
     @contextmanager
     def unharmed(self):

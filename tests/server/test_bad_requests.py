@@ -77,14 +77,12 @@ def test_a_large_body_is_a_413_whether_announced_or_not(tiny_server):
 def test_too_many_choices_are_refused(tiny_server):
     status, answer = tiny_server.ask("/v1/completions", {"prompt": ["a"] * 3, "n": 1024})
     assert (status, answer["error"]["param"]) == (400, "prompt")
-    body = {"prompt": ["a"] * 2000, "allowed_token_ids": list(range(9000))}
-    assert "Split the request" in tiny_server.ask("/v1/completions", body)[1]["error"]["message"]
 
 
-def test_others_are_answered_while_a_huge_prompt_is_tokenized(tiny_server):
-    body = {"prompt": "many small words " * 200_000, "truncate_prompt_tokens": 8, "max_tokens": 1}
+def test_others_are_answered_while_a_huge_text_is_tokenized(tiny_server):
+    body = {"prompt": "many small words " * 200_000}
     with (
-        closing(tiny_server.open("POST", "/v1/completions", body)) as huge,
+        closing(tiny_server.open("POST", "/tokenize", body)) as huge,
         ThreadPoolExecutor() as threads,
     ):
         response, answered = threads.submit(huge.getresponse), 0

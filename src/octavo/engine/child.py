@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,13 +18,16 @@ from octavo.engine import wire
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
 from octavo.spec.batch import NO_TOKEN, Picked, Remote
-from octavo.spec.errors import OctavoError, RankError
+from octavo.spec.errors import OctavoError, RankError, first_line
 from octavo.spec.request import Event, Grammar, Request
+
+_STEP_SECONDS = 0.25  # a one-token request waits for one step, and takes another
+_SHORT_GRAMMAR = 2**13  # characters; a longer one compiles in threads that those never wait for
 
 
 class _Compiled(NamedTuple):
-    request: Request
-    grammar: Grammar | None  # None if it did not compile
+    requests: list[Request]
+    result: Future[Grammar]
 
 
 class _Link:
@@ -35,6 +38,7 @@ class _Link:
         self.step_began: float | None = None
         self.engine: Engine | None = None
         self._connection = connection
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.BUFFER_BYTES)
         self._sending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -72,7 +76,7 @@ class _Loop:
         self._link = link
         self._engine = engine
         self._compiler = compiler
-        self._threads = ThreadPoolExecutor(4)
+        self._threads = {short: ThreadPoolExecutor(2) for short in (False, True)}
         self._unstarted: set[str] = set()  # compiling or waiting
         self._failures: list[Event] = []
 
@@ -100,30 +104,32 @@ class _Loop:
 
     def _handle(self, message: Any) -> None:
         match message:
-            case Request(grammar=None):
-                self._unstarted.add(message.id)
-                self._engine.add(message)
-            case Request(grammar=Grammar() as grammar):
-                self._unstarted.add(message.id)
-                self._threads.submit(self._compile, message, grammar)
-            case _Compiled(request, grammar) if request.id in self._unstarted:
-                if grammar:
-                    self._engine.add(replace(request, grammar=grammar))
+            case wire.Add(requests):
+                self._unstarted.update(request.id for request in requests)
+                if grammar := requests[0].grammar:
+                    threads = self._threads[len(grammar.source) <= _SHORT_GRAMMAR]
+                    threads.submit(self._compile, requests[0].id, grammar).add_done_callback(
+                        lambda result: self._link.inbox.put(_Compiled(requests, result))
+                    )
                 else:
-                    self._failures.append(Event(request.id, 0, Picked(NO_TOKEN, 0, 0, []), "error"))
-            case wire.Abort(request_id, choice):
-                self._unstarted.discard(request_id)
-                self._engine.abort(request_id, choice)
+                    self._engine.add(*requests)
+            case _Compiled(requests, result) if requests[0].id in self._unstarted:
+                if error := result.exception():
+                    nothing, problem = Picked(NO_TOKEN, 0, 0, []), first_line(error)
+                    self._failures += [Event(requests[0].id, 0, nothing, "error", problem=problem)]
+                else:
+                    self._engine.add(*(replace(each, grammar=result.result()) for each in requests))
+            case wire.Abort(request_ids, choice):
+                self._unstarted.difference_update(request_ids)
+                for request_id in reversed(request_ids):  # so that none is made a leader first
+                    self._engine.abort(request_id, choice)
             case Remote():
                 message.check()
 
-    def _compile(self, request: Request, grammar: Grammar) -> None:
-        compiled = None
-        try:
-            if self._compiler:
-                compiled = grammar._replace(matcher=self._compiler.compile(grammar.source))
-        finally:
-            self._link.inbox.put(_Compiled(request, compiled))
+    def _compile(self, request_id: str, grammar: Grammar) -> Grammar:
+        if self._compiler and request_id in self._unstarted:  # else its client has left
+            return grammar._replace(compiled=self._compiler.compile(grammar.source))
+        return grammar
 
     def _started(self, events: list[Event]) -> list[str]:
         if not self._unstarted:
@@ -147,6 +153,7 @@ def main() -> None:
     except OctavoError as error:
         link.send(OctavoError(str(error)))
         return
+    engine.keep_pace(_STEP_SECONDS)
     gc.freeze()  # or each full collection walks all that the libraries have loaded
     link.send(engine.plan)
     try:

@@ -6,7 +6,6 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
 
 from octavo.checkpoint.source import Source
 from octavo.engine import wire
@@ -37,7 +36,9 @@ class EngineClient:
 
     async def connect(self) -> Plan:
         """Waits until the engine is ready, and returns the plan that it runs."""
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._reader, self._writer = await asyncio.open_connection(
+            sock=self._socket, limit=wire.BUFFER_BYTES
+        )
         message = await self._receive()
         if isinstance(message, Plan):
             return message
@@ -58,13 +59,11 @@ class EngineClient:
                 self._failure = str(message)
                 return
 
-    def add(self, request: Request) -> None:
-        if request.grammar:  # a matcher cannot leave its process
-            request = replace(request, grammar=request.grammar._replace(matcher=None))
-        self._send(request)
+    def add(self, requests: list[Request]) -> None:
+        self._send(wire.Add(requests))
 
-    def abort(self, request_id: str, choice: int | None = None) -> None:
-        self._send(wire.Abort(request_id, choice))
+    def abort(self, request_ids: list[str], choice: int | None = None) -> None:
+        self._send(wire.Abort(request_ids, choice))
 
     async def responds(self) -> bool:
         """Whether the process answers, and is not stuck in a step."""

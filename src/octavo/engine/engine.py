@@ -1,11 +1,14 @@
 """Joins the scheduler to a back end."""
 
 import gc
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from octavo.engine.draws import Drawer, allows_any
+from octavo.engine.masks import Masks
+from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import NO_TOKEN, Backend, Batch, Draw, Pick, Picked, Remote, Segment
@@ -19,33 +22,48 @@ class _Flight(NamedTuple):
     handle: Callable[[], list[Picked]]
     picks: list[Pick]
     owners: list[Sequence]  # of each pick
+    work: float  # as the pace counts it
 
 
 class Engine:
     def __init__(self, plan: Plan, backend: Backend) -> None:
         self.plan = plan
         self.backend = backend
-        self.scheduler = Scheduler(plan)
+        self._pace = Pace(plan)
+        self.scheduler = Scheduler(plan, self._pace)
+        self._masks = Masks()
         self._open: dict[str, dict[int, Sequence]] = {}  # each request's unfinished choices
         self._drawers: dict[str, Drawer] = {}
         self._overlaps = backend.overlaps and plan.pipeline_parallel == 1
         self._depth = 2 if self._overlaps else plan.pipeline_parallel
         self._flights: deque[_Flight] = deque()
+        self._idle = False  # whether the last step found nothing to run
 
     @property
     def busy(self) -> bool:
         return bool(self._open or self._flights)
 
-    def add(self, request: Request) -> None:
-        self._drawers[request.id] = drawer = Drawer(request, self.plan.config.vocab_size)
-        self._open[request.id] = choices = dict(enumerate(self.scheduler.add(request)))
-        for sequence in choices.values():
-            sequence.runs_ahead = self._overlaps and not drawer.reads_tokens
+    def keep_pace(self, seconds: float) -> None:
+        """From now on, a new request is to wait about so long for the steps in flight."""
+        self._pace.keep(seconds / self._depth)
+
+    def add(self, *requests: Request) -> None:
+        """Queues a group: the requests of one client, which takes turns with the others."""
+        drawers: dict[int, Drawer] = {}
+        for request in requests:
+            if id(request.params) not in drawers:
+                drawers[id(request.params)] = Drawer(request, self.plan.config.vocab_size)
+            self._drawers[request.id] = drawers[id(request.params)]
+            self._open[request.id] = {}
+        for sequence in self.scheduler.add(requests):
+            name = sequence.request.id
+            self._open[name][sequence.choice] = sequence
+            sequence.runs_ahead = self._overlaps and not self._drawers[name].reads_tokens
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         """Ends a request or one of its choices, if it has not ended yet."""
         choices = self._open.get(request_id, {})
-        for index in list(choices) if choice is None else [choice]:
+        for index in list(reversed(choices)) if choice is None else [choice]:
             if index in choices:
                 self._finish(choices[index])
 
@@ -56,7 +74,8 @@ class Engine:
 
     def reset(self) -> None:
         """Drops every request and every cached prefix. Safe after a step was cut off anywhere."""
-        self.scheduler = Scheduler(self.plan)
+        self.scheduler = Scheduler(self.plan, self._pace)
+        self._masks = Masks()
         self._open.clear()
         self._drawers.clear()
         self._flights.clear()
@@ -73,25 +92,29 @@ class Engine:
                 gc.enable()
 
     def _step(self) -> list[Event]:
+        self._masks.collect(self._idle)
+        began = time.monotonic()
         while (room := self._depth - len(self._flights)) and (
             step := self.scheduler.schedule(room)
         ):
             self._flights.append(self._submit(step))
-        if not self._flights:
+        self._idle = not self._flights
+        if self._idle:
             return []
-        handle, picks, owners = self._flights.popleft()
+        handle, picks, owners, work = self._flights.popleft()
         events = []
         for sequence, pick, picked in zip(owners, picks, handle(), strict=True):
             if sequence.finished:  # since the step was submitted
                 continue
-            if isinstance(pick.target, int):
-                sequence.prompt_scores.append(picked)
-            else:
+            if isinstance(pick.target, Draw):
                 events.append(self._accept(sequence, pick.target, picked))
+            elif sequence.prompt_scores is not None:
+                sequence.prompt_scores.append(picked)
+        self._pace.learn(work, time.monotonic() - began)
         return events
 
     def _submit(self, step: list[Work]) -> _Flight:
-        batch = Batch()
+        batch, work = Batch(), self._pace.work(step)
         rows, picks = batch.tokens, batch.picks
         owners: list[Sequence] = []
         for sequence, start, stop in step:
@@ -103,7 +126,7 @@ class Engine:
             else:
                 rows += tokens[start:stop]
             batch.segments.append(Segment(start, stop - start, sequence.blocks))
-            if sequence.scores_prompt:
+            if sequence.scoring:
                 positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
                 count = self._top(request.params.prompt_logprobs)
                 picks += (Pick(offset + at, tokens[at + 1], count) for at in positions)
@@ -114,25 +137,24 @@ class Engine:
                 draw = self._drawers[request.id].draw(sequence, stop)
                 picks.append(Pick(offset + stop - 1, draw, self._top(request.params.logprobs)))
                 owners.append(sequence)
-        return _Flight(self.backend.submit(batch), picks, owners)
+        return _Flight(self.backend.submit(batch), picks, owners, work)
 
     def _top(self, count: int | None) -> int | None:
         vocab_size = self.plan.config.vocab_size
         return count if count is None or 0 <= count < vocab_size else vocab_size
 
     def _accept(self, sequence: Sequence, draw: Draw, picked: Picked) -> Event:
-        reason, stop_token, scores, not_finite = None, None, None, False
-        if sequence.scores_prompt:
-            scores, sequence.prompt_scores = sequence.prompt_scores, []
-            sequence.scores_prompt = False
-            if not_finite := any(each.token == NO_TOKEN for each in scores):
-                picked = Picked(NO_TOKEN, 0.0, 0, [])
+        reason = stop_token = problem = None
+        scores, sequence.prompt_scores = sequence.prompt_scores, None
+        if not_finite := scores is not None and scores.failed:
+            picked = Picked(NO_TOKEN, 0.0, 0, [])
         request, token = sequence.request, picked.token
         drawer = self._drawers[request.id]
+        guide = drawer.guides.get(sequence)
         sequence.tokens.append(token)
         sequence.drawing -= 1
         if token == NO_TOKEN:
-            reason = "error"
+            reason, problem = "error", guide.problem if guide else None
             not_finite = not_finite or allows_any(draw, self.plan.config.vocab_size)
         elif token in drawer.eos:
             reason = "stop"
@@ -142,16 +164,22 @@ class Engine:
             reason = "length"
         if reason:
             self._finish(sequence)
-        else:
-            drawer.advance(sequence.choice, token)
-            if sequence.computed == len(sequence.tokens):
-                self.scheduler.publish_ahead(sequence)
+        elif guide:
+            guide.advance(token)
+            self._masks.ask(sequence, guide)
+        elif sequence.computed == len(sequence.tokens):
+            self.scheduler.publish_ahead(sequence)
         choice, cached = sequence.choice, sequence.cached_tokens or 0
-        return Event(request.id, choice, picked, reason, stop_token, cached, scores, not_finite)
+        return Event(
+            request.id, choice, picked, reason, stop_token, cached, scores, not_finite, problem
+        )
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         request_id = sequence.request.id
+        self._drawers[request_id].guides.pop(sequence, None)
         del self._open[request_id][sequence.choice]
         if not self._open[request_id]:
             del self._open[request_id], self._drawers[request_id]
+        if not self._open:  # or it would keep their grammars until the next step
+            self._masks = Masks()

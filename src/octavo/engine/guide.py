@@ -5,7 +5,8 @@ from octavo.spec.request import Grammar
 
 class Guide:
     def __init__(self, grammar: Grammar) -> None:
-        self._matcher = grammar.matcher.matcher()
+        self.compiled = grammar.compiled
+        self._matcher = grammar.compiled.matcher()
         self._thinking = grammar.thinking
         self._free = bool(grammar.thinking and grammar.thinking.begun)
         self._first = True
@@ -15,8 +16,15 @@ class Guide:
         """Whether only an end token can follow."""
         return not self._free and self._matcher.complete
 
+    @property
+    def problem(self) -> str | None:
+        return self._matcher.error
+
     def mask(self) -> bytes | None:
-        """The tokens that may come next: None for all, and none if the matcher gave up."""
+        """The tokens that may come next: None for all, and none if the matcher gave up.
+
+        The first call after `advance` may be slow.
+        """
         if self._free:
             return None
         mask = self._matcher.mask()

@@ -4,13 +4,20 @@ import pickle
 import struct
 from typing import Any, NamedTuple
 
-from octavo.spec.request import Event
+from octavo.spec.request import Event, Request
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
+BUFFER_BYTES = 2**14  # of steps in transit: a new request's first token queues behind them
+
+
+class Add(NamedTuple):
+    """The prompts of one API request. In one pickle, what they share is sent and held once."""
+
+    requests: list[Request]
 
 
 class Abort(NamedTuple):
-    request_id: str
+    request_ids: list[str]
     choice: int | None
 
 

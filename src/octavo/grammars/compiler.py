@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 
 from octavo.grammars.limits import CACHE_BYTES, PARAM, compile_bytes
 from octavo.grammars.matching import Compiled
@@ -15,28 +16,30 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._lock = threading.Lock()
         self._alive: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
-        self._recent: dict[Compiled, int] = {}  # with their sizes, the oldest first
+        self._recent: dict[Compiled, None] = {}  # the oldest first
         self._tokenizer = self._problem = None
         try:
             self._tokenizer = load_tokenizer(vocabulary)
         except ValueError as error:
             self._problem = first_line(error)
 
-    def compile(self, source: str) -> Compiled:
+    def compile(self, source: str, reserve: Callable[[int], None] | None = None) -> Compiled:
+        """`reserve` is told the most memory that the work may take, if there is any to do."""
         if self._problem:
             raise RequestError(
                 f"this model's tokenizer cannot give structured outputs ({self._problem}).", PARAM
             )
         with self._lock:
             compiled = self._alive.setdefault(source, Compiled(self._tokenizer, source))
-        if compiled.prepare() or compiled in self._recent:
-            self._keep(compiled, self._recent.get(compiled) or compile_bytes(source))
+        if reserve and not compiled.first_mask:
+            reserve(compile_bytes(source))
+        compiled.prepare()
+        self._keep(compiled)
         return compiled
 
-    def _keep(self, compiled: Compiled, size: int) -> None:
+    def _keep(self, compiled: Compiled) -> None:
         with self._lock:
             self._recent.pop(compiled, None)
-            if size <= CACHE_BYTES:
-                self._recent[compiled] = size
-            while sum(self._recent.values()) > CACHE_BYTES:
+            self._recent[compiled] = None
+            while sum(each.size for each in self._recent) > CACHE_BYTES:
                 del self._recent[next(iter(self._recent))]

@@ -16,11 +16,12 @@ MAX_MIN_LENGTH = 16_384
 MAX_MULTIPLE = 100_000
 MAX_REPEAT_DEPTH = 256  # compiling takes cubic time in it, which no fuel limits
 STACK_BYTES = 256 * 2**20  # for a thread that compiles: llguidance recurses along chains of rules
-CACHE_BYTES = 96 * 2**20  # of `compile_bytes`, for the grammars that no request uses
+CACHE_BYTES = 16 * 2**20  # for the grammars that no request uses
 TOKEN_BYTES = 512  # by which a matcher grows with each token
 MASK_SECONDS = 2.0  # of processor time; an ambiguous grammar takes longer with each token
 
 _LEXER_STATES = 32_768
+_BYTES_A_SECOND = 100 * 2**20
 # Keywords whose cost does not follow from their length.
 _COSTLY = re.compile(r'"(?:pattern|patternProperties|multipleOf|allOf)"\s*:')
 _COUNTED = re.compile(r'"m(?:in|ax)Length"\s*:')
@@ -60,6 +61,11 @@ def compile_bytes(source: str) -> int:
     if _COSTLY.search(text) or not _PLAIN_LARK.fullmatch(_STRING.sub("", lark)):
         return 80 * 2**20 + 1400 * size
     return (24 if _COUNTED.search(text) else 8) * 2**20 + 450 * size
+
+
+def kept_bytes(source: str, seconds: float) -> int:
+    """The memory of a grammar that has taken so long: a lexer grows at a bounded rate."""
+    return 256 * 1024 + 200 * len(source) + int(seconds * _BYTES_A_SECOND)
 
 
 def matcher_bytes(source: str) -> int:

@@ -14,7 +14,8 @@ from octavo.grammars import limits
 from octavo.spec.errors import RequestError
 
 _SLOW_SECONDS = 0.01  # a mask that takes longer does more than walk the vocabulary
-_LEXER_SECONDS = 0.5  # of slow masks, in which a lexer may have grown by some 40 MB
+_LEXER_SECONDS = 0.5  # of slow masks, in which the lexers together may grow by some 40 MB
+_GROWING: "weakref.WeakSet[Compiled]" = weakref.WeakSet()  # which share that time
 
 
 class Compiled:
@@ -29,15 +30,21 @@ class Compiled:
         self._lock = threading.Lock()
         self._root: Any = None
         self._copies: weakref.WeakKeyDictionary[Matcher, _Copy] = weakref.WeakKeyDictionary()
-        self._slow_seconds = 0.0
+        self._first_seconds = self._slow_seconds = 0.0
 
-    def prepare(self) -> bool:
-        """Compiles the grammar, unless that is done. Returns whether this call did it."""
+    @property
+    def size(self) -> int:
+        """An estimate of the bytes that it takes now."""
+        return limits.kept_bytes(self._source, self._first_seconds + self._slow_seconds)
+
+    def prepare(self) -> None:
+        """Compiles the grammar, unless that is done."""
         if self.first_mask:
-            return False
+            return
         with self._lock:
             if self.first_mask:
-                return False
+                return
+            began = time.thread_time()
             self._renew()
             probe = self._root.deep_copy()
             mask = probe.compute_bitmask()  # some faults show only now
@@ -49,8 +56,8 @@ class Compiled:
             if probe.is_error():
                 self._root = None
                 raise limits.invalid(probe.get_error())
+            self._first_seconds = time.thread_time() - began
             self.first_mask = mask
-            return True
 
     def matcher(self) -> "Matcher":
         return Matcher(self)
@@ -58,7 +65,7 @@ class Compiled:
     def follow(self, matcher: "Matcher", tokens: list[int]) -> tuple[bytes, bool]:
         """The mask after a matcher's tokens, and whether only an end token can follow them."""
         with self._lock:
-            for spent in (self._slow_seconds > _LEXER_SECONDS, True):
+            for spent in (self._slow_seconds * len(_GROWING) > _LEXER_SECONDS, True):
                 if spent:
                     self._renew()
                 if matcher not in self._copies:
@@ -67,6 +74,7 @@ class Compiled:
                 mask = copy.mask_after(tokens)
                 if copy.seconds > _SLOW_SECONDS:
                     self._slow_seconds += copy.seconds
+                    _GROWING.add(self)
                 if spent or not copy.inner.is_error():
                     break
             if copy.inner.is_error():

@@ -147,6 +147,10 @@ class Budget:
         """An item for each stage."""
         return self._usages(blocks, self._step_bytes(length))
 
+    def request_bytes(self, usage: Usage) -> int:
+        left = -self.limits[0].excess(usage) * self._sharers
+        return overheads.request_bytes(self._options, self._device, left)
+
     def _step_bytes(self, length: int) -> int:
         if self._measured is not None:
             return self._measured - self._runtime
@@ -174,8 +178,9 @@ class Budget:
         free = memory if device.free_bytes is None else min(device.free_bytes, memory)
         name = whole if free == memory else f"the {format_bytes(free)} free of {whole}"
         if device.is_host:
-            free = max(free - overheads.SERVER_BYTES, 0)
-            name += f", less {format_bytes(overheads.SERVER_BYTES)} for a server"
+            server = overheads.least_server_bytes(self._options)
+            free = max(free - server, 0)
+            name += f", less {format_bytes(server)} for a server"
         limits = [Limit(free, name)]
         if self.asked_blocks() is None:  # a size that is asked for overrides the share
             if device.is_host and share is None:

@@ -75,6 +75,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         weights_bytes=usage.weights,
         working_bytes=usage.working,
         runtime_bytes=usage.runtime,
+        request_bytes=budget.request_bytes(usage),
         warnings=warnings,
         tiles=budget.tiles,
         interpret=options.interpret,

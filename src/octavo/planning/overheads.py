@@ -4,8 +4,9 @@ from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, KIB, MIB, Device
 from octavo.spec.options import EngineOptions
 
-# Kept free beside the peak, for a server's second process and the requests that it holds.
-SERVER_BYTES = 256 * MIB
+SERVER_PROCESS_BYTES = 128 * MIB  # a server's second process, with its connections
+_LEAST_REQUESTS = 128 * MIB
+_MOST_REQUESTS = GIB
 
 _PYTHON = 60 * MIB  # with NumPy, the kernels, and what the allocator keeps from loading
 _TRANSFORMERS = 32 * MIB
@@ -24,6 +25,19 @@ def runtime_bytes(options: EngineOptions, config: ModelConfig, device: Device) -
     if options.skip_tokenizer_init:
         return _PYTHON
     return _PYTHON + _TRANSFORMERS + _VOCABULARY_ENTRY * config.vocab_size + device.torch_bytes
+
+
+def least_server_bytes(options: EngineOptions) -> int:
+    """What is kept free beside the peak."""
+    return SERVER_PROCESS_BYTES + (options.request_memory_bytes or _LEAST_REQUESTS)
+
+
+def request_bytes(options: EngineOptions, device: Device, left: int) -> int:
+    """A server's budget for requests. By default it takes of what the engine has `left`."""
+    if options.request_memory_bytes or not device.is_host:
+        return options.request_memory_bytes or _MOST_REQUESTS
+    usual = min(device.memory_bytes // 8, _MOST_REQUESTS)
+    return max(min(usual, _LEAST_REQUESTS + left) // MIB * MIB, _LEAST_REQUESTS)
 
 
 def scores_bytes(options: EngineOptions, tokens: int) -> int:

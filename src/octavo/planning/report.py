@@ -5,7 +5,7 @@ from typing import Any
 from octavo.console import log
 from octavo.planning.inputs import Inputs
 from octavo.planning.mends import attempt
-from octavo.planning.overheads import SERVER_BYTES
+from octavo.planning.overheads import SERVER_PROCESS_BYTES
 from octavo.spec.devices import Device
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
@@ -41,7 +41,13 @@ def describe_memory(device: Device) -> str:
 
 def describe_peak(plan: Plan) -> str:
     words = format_bytes(plan.peak_bytes) + " on the fullest rank" * (plan.ranks > 1)
-    return words + f" (a server adds up to {format_bytes(SERVER_BYTES)})" * plan.device.is_host
+    server = _server_bytes(plan)
+    return f"{words} (a server adds up to {format_bytes(server)})" if server else words
+
+
+def _server_bytes(plan: Plan) -> int:
+    """Of the planned device."""
+    return SERVER_PROCESS_BYTES + plan.request_bytes if plan.device.is_host else 0
 
 
 def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
@@ -69,7 +75,8 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "runtime_bytes": plan.runtime_bytes,
         "peak_bytes": plan.peak_bytes,
         "reserve_bytes": memory - plan.peak_bytes,
-        "server_bytes": SERVER_BYTES if device.is_host else 0,
+        "server_bytes": _server_bytes(plan),
+        "request_bytes": plan.request_bytes,
         "estimates": ["working_bytes", "runtime_bytes"],
         "formats": _formats(inputs, plan),
         "warnings": list(plan.warnings),

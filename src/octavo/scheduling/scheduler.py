@@ -1,19 +1,31 @@
 """Continuous batching under one token budget. There is no prefill phase and no decode phase:
 each step gives every sequence, in order, as many of its uncomputed tokens as the budget allows.
 
+Three rules keep one client from holding up the rest:
+
+- Requests that come together are a group, and its first unfinished sequence leads it. Within a
+  priority, leaders go before all followers.
+- A waiting sequence of a better rank preempts, for a seat as for blocks.
+- A prompt that is too long for the step lets much shorter ones have half of it.
+
 Several steps may be in flight. They run in order, so a block that one of them uses may be freed,
 hit or handed out again at once.
 """
 
 import bisect
-import heapq
 import itertools
+from collections import deque
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from octavo.scheduling.pace import Pace
 from octavo.scheduling.pool import BlockPool
-from octavo.scheduling.sequence import Sequence
+from octavo.scheduling.sequence import Prompt, Sequence
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request
+
+_LEAST_CHUNK = 16  # tokens, however heavy: fewer would each read the whole cache
+_MOST_PASSED = 256  # waiting leaders among which a short one is looked for
 
 
 class Work(NamedTuple):
@@ -22,79 +34,86 @@ class Work(NamedTuple):
     stop: int  # one past the sequence's tokens if it runs ahead
 
 
-class Scheduler:
-    """Every sequence must fit the pool alone. Then the first in order always makes progress."""
+@dataclass(slots=True)
+class _Step:
+    budget: float
+    work: list[Work] = field(default_factory=list)
+    reached: int = 0  # of the running sequences; only the rest may be preempted
+    cuts: list[int] = field(default_factory=list)  # where `work` has only a part of a prompt
+    stalled: bool = False  # the first that waits has found no room
+    admits: bool = True
 
-    def __init__(self, plan: Plan) -> None:
+    @property
+    def longest(self) -> float:
+        """The most tokens that may pass the prompts that were cut."""
+        return len(self.work[self.cuts[-1]].sequence.tokens) / 2 if self.cuts else float("inf")
+
+
+class Scheduler:
+    """Every sequence must fit the pool alone. Then the first that runs always makes progress."""
+
+    def __init__(self, plan: Plan, pace: Pace) -> None:
         self.pool = BlockPool(plan.blocks)
         self.running: list[Sequence] = []  # in order
         self.preemptions = 0
         self._plan = plan
-        self._waiting: list[Sequence] = []  # a heap; finished ones leave when they surface
-        self._unfinished = 0
+        self._pace = pace
+        self._waiting: list[Sequence] = []  # in order
         self._arrivals = itertools.count()
 
     @property
     def waiting(self) -> int:
-        return self._unfinished - len(self.running)
+        return len(self._waiting)
 
-    def add(self, request: Request) -> list[Sequence]:
-        # Choices share their prompt by hitting each other's blocks, prefix caching or not.
-        namespace = None
-        if self._plan.prefix_caching:
-            namespace = f"salt {request.cache_salt}"
-        elif request.params.n > 1:
-            namespace = f"request {next(self._arrivals)}"
-        priority = request.priority if self._plan.by_priority else 0
-        sequences = [
-            Sequence(request, choice, (priority, next(self._arrivals)), namespace)
-            for choice in range(request.params.n)
-        ]
-        for sequence in sequences:
-            heapq.heappush(self._waiting, sequence)
-        self._unfinished += len(sequences)
-        return sequences
+    def add(self, requests: tuple[Request, ...]) -> list[Sequence]:
+        """Queues a group."""
+        group: deque[Sequence] = deque()
+        for request in requests:
+            # Choices share their prompt by hitting each other's blocks, prefix caching or not.
+            namespace = None
+            if self._plan.prefix_caching:
+                namespace = f"salt {request.cache_salt}"
+            elif request.params.n > 1:
+                namespace = f"request {next(self._arrivals)}"
+            prompt = Prompt(request, namespace)
+            priority = request.priority if self._plan.by_priority else 0
+            for choice in range(request.params.n):
+                group.append(Sequence(prompt, choice, priority, next(self._arrivals), group))
+                bisect.insort(self._waiting, group[-1])
+        self._promote(group)
+        return list(group)
 
     def finish(self, sequence: Sequence) -> None:
         """Removes a sequence, running or waiting, and frees its blocks."""
         sequence.finished = True
-        self._unfinished -= 1
-        if sequence.blocks:
-            del self.running[bisect.bisect_left(self.running, sequence)]
-            self._release(sequence)
-        elif len(self._waiting) > 2 * self.waiting:
-            self._waiting = [each for each in self._waiting if not each.finished]
-            heapq.heapify(self._waiting)
+        self._take_out(sequence)
+        self._release(sequence)
+        sequence.forget()
+        if sequence.leads:
+            self._promote(sequence.group)
 
     def schedule(self, room: int = 1) -> list[Work]:
         """Plans one of `room` steps that may be submitted now, and counts it as computed."""
-        budget = self._plan.max_num_batched_tokens
+        step = _Step(self._plan.max_num_batched_tokens)
         seats, with_new = self._seats(room)
-        preemptions, size = self.preemptions, self._plan.block_size
-        step: list[Work] = []
-        for sequence in self.running:  # preemption pops only those that are not reached yet
-            if not budget or len(step) == seats:
-                break
-            if sequence.drawing and not (
-                sequence.runs_ahead and sequence.generated + 1 < sequence.request.max_tokens
+        running, waiting, work = self.running, self._waiting, step.work
+        while step.budget >= 1:
+            more = step.reached < len(running) and len(work) < seats
+            if (
+                waiting
+                and step.admits
+                and len(work) < with_new
+                and not (more and running[step.reached].rank <= waiting[0].rank)
             ):
-                continue
-            start = sequence.computed
-            count = len(sequence.tokens) + sequence.drawing - start
-            if count == 1 and 0 < start % size < size - 1:  # mostly, no block begins or ends
-                sequence.computed += 1
-                sequence.drawing += 1
-                step.append(Work(sequence, start, start + 1))
-                budget -= 1
-            elif (count := self._share(count, budget)) and self._make_room(sequence, count):
-                step.append(self._advance(sequence, count))
-                budget -= count
-        while budget and len(step) < with_new and self.preemptions == preemptions:
-            if not (work := self._admit(budget)):
+                self._admit(step)
+            elif more:
+                step.reached += 1
+                self._continue(step, running[step.reached - 1])
+            else:
                 break
-            step.append(work)
-            budget -= work.stop - work.start
-        return step
+        for index in step.cuts:
+            self._extend(step, index)
+        return work
 
     def publish_ahead(self, sequence: Sequence) -> None:
         """Names the block that a sequence filled by running ahead, once its token is known."""
@@ -113,52 +132,110 @@ class Scheduler:
             return most, most
         idle = sum(not sequence.drawing for sequence in self.running)
         seats = min(-(-len(self.running) // stages), -(-idle // room))
-        return seats, -(-min(self._unfinished, most) // stages)
+        return seats, -(-min(len(self.running) + self.waiting, most) // stages)
 
-    def _share(self, pending: int, budget: int) -> int:
-        if pending <= budget:
-            return pending
-        return budget if self._plan.chunked_prefill else 0
+    def _continue(self, step: _Step, sequence: Sequence) -> None:
+        if sequence.drawing and not (
+            sequence.runs_ahead and sequence.generated + 1 < sequence.request.max_tokens
+        ):
+            return
+        start, size = sequence.computed, self._plan.block_size
+        pending = len(sequence.tokens) + sequence.drawing - start
+        if pending == 1 and 0 < start % size < size - 1:  # mostly, no block begins or ends
+            step.budget -= self._weight(sequence, 1)
+            sequence.computed += 1
+            sequence.drawing += 1
+            step.work.append(Work(sequence, start, start + 1))
+        elif pending == 1 or len(sequence.tokens) <= step.longest:
+            self._run(step, sequence, pending)
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._plan.block_size)
+    def _run(self, step: _Step, sequence: Sequence, pending: int) -> None:
+        weight = self._weight(sequence, pending)
+        count, cost = pending, pending * weight
+        if cost > step.budget and self._plan.chunked_prefill:
+            cost = max(step.budget / 2, 1)
+            count = min(max(int(cost / weight), min(int(cost), _LEAST_CHUNK)), pending)
+        while self._blocks_for(sequence.computed + count) - len(sequence.blocks) > self.pool.free:
+            step.admits = False
+            if self._preempt() is sequence:
+                return
+        if count < pending:
+            step.cuts.append(len(step.work))
+        # A leader's least chunk may be too heavy. The leaders behind it do not pay for that.
+        step.budget -= min(cost, count * weight) if sequence.leads else count * weight
+        step.work.append(Work(sequence, sequence.computed, self._advance(sequence, count)))
 
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempts from the back until the tokens fit. False if the sequence itself had to go."""
-        needed = self._blocks_for(sequence.computed + count) - len(sequence.blocks)
-        while needed > self.pool.free:
-            victim = self.running.pop()
-            self._release(victim)
-            heapq.heappush(self._waiting, victim)
-            self.preemptions += 1
-            if victim is sequence:
-                return False
-        return True
+    def _extend(self, step: _Step, index: int) -> None:
+        """Gives a prompt that was cut what the others have left."""
+        sequence, start, stop = step.work[index]
+        pending = len(sequence.tokens) - stop
+        weight = self._pace.weight(sequence, pending)
+        room = (len(sequence.blocks) + self.pool.free) * self._plan.block_size - stop
+        if (count := min(pending, int(step.budget / weight), room)) > 0:
+            step.budget -= count * weight
+            step.work[index] = Work(sequence, start, self._advance(sequence, count))
 
-    def _admit(self, budget: int) -> Work | None:
-        while self._waiting and self._waiting[0].finished:
-            heapq.heappop(self._waiting)
-        if not self._waiting or len(self.running) >= self._plan.max_num_seqs:
-            return None
-        sequence, size = self._waiting[0], self._plan.block_size
-        if sequence.drawing:  # it was preempted with a step in flight
-            return None
+    def _weight(self, sequence: Sequence, pending: int) -> float:
+        """No pace slows a leader's answer."""
+        return 1 if pending == 1 and sequence.leads else self._pace.weight(sequence, pending)
+
+    def _admit(self, step: _Step) -> None:
+        passing = step.stalled or bool(step.cuts)
+        sequence = self._passer(step) if passing else self._waiting[0]
+        if sequence and self._seat(step, sequence):
+            step.reached += 1
+            self._run(step, sequence, len(sequence.tokens) - sequence.computed)
+        elif passing:
+            step.admits = False
+        else:
+            step.stalled = True
+
+    def _passer(self, step: _Step) -> Sequence | None:
+        """The shortest leader that may go out of turn. The room that another waits for is lent
+        only for one token."""
+        rank, longest = (self._waiting[0].rank[0], False), step.longest
+        leaders = itertools.takewhile(lambda each: each.rank == rank, self._waiting)
+        fitting = [
+            each
+            for each in itertools.islice(leaders, _MOST_PASSED)
+            if len(each.request.prompt) <= longest
+            and (each.request.max_tokens == 1 or not step.stalled)
+        ]
+        return min(fitting, key=lambda each: len(each.request.prompt), default=None)
+
+    def _seat(self, step: _Step, sequence: Sequence) -> bool:
+        """Moves a sequence to the running ones, if need be in the place of some of worse rank."""
+        running, size = self.running, self._plan.block_size
+        kept = max(bisect.bisect(running, sequence.rank, key=lambda each: each.rank), step.reached)
+        if sequence.drawing or kept >= self._plan.max_num_seqs:  # drawing: preempted in flight
+            return False
         reusable = sequence.skippable // size if sequence.shares else 0
         hits = self.pool.lookup(sequence.block_name(i, size) for i in range(reusable))
-        count = self._share(len(sequence.tokens) - len(hits) * size, budget)
+        if not self._plan.chunked_prefill and len(sequence.tokens) - len(hits) * size > step.budget:
+            return False
         # All of its tokens must fit, not just this chunk, or it would soon be preempted.
-        needed = self._blocks_for(len(sequence.tokens)) - len(hits) + self.pool.count_unused(hits)
-        if not count or needed > self.pool.free:
-            return None
-        bisect.insort(self.running, heapq.heappop(self._waiting))
+        needed = self._blocks_for(len(sequence.tokens)) - len(hits)
+        if needed + self.pool.count_unused(hits) > self.pool.free and (
+            kept == len(running)
+            or needed + len(set(hits).union(*(each.blocks for each in running[:kept])))
+            > self.pool.blocks
+        ):
+            return False
         self.pool.share(hits)
+        while needed > self.pool.free or len(running) == self._plan.max_num_seqs:
+            self._preempt()
+        self._take_out(sequence)
+        bisect.insort(running, sequence)
         sequence.blocks = hits
         sequence.computed = len(hits) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        return self._advance(sequence, count)
+        return True
 
-    def _advance(self, sequence: Sequence, count: int) -> Work:
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._plan.block_size)
+
+    def _advance(self, sequence: Sequence, count: int) -> int:
         size, start = self._plan.block_size, sequence.computed
         sequence.computed = stop = start + count
         while len(sequence.blocks) * size < stop:
@@ -168,7 +245,28 @@ class Scheduler:
         if sequence.shares:
             for index in range(start // size, min(stop, len(sequence.tokens)) // size):
                 self.pool.publish(sequence.blocks[index], sequence.block_name(index, size))
-        return Work(sequence, start, stop)
+        return stop
+
+    def _preempt(self) -> Sequence:
+        victim = self.running.pop()
+        self._release(victim)
+        bisect.insort(self._waiting, victim)
+        self.preemptions += 1
+        return victim
+
+    def _promote(self, group: deque[Sequence]) -> None:
+        while group and group[0].finished:
+            group.popleft()
+        if group:
+            queue = self._take_out(leader := group[0])
+            leader.rank = (leader.rank[0], False)
+            bisect.insort(queue, leader)
+
+    def _take_out(self, sequence: Sequence) -> list[Sequence]:
+        """Returns the list that it was in."""
+        queue = self.running if sequence.blocks else self._waiting
+        del queue[bisect.bisect_left(queue, sequence)]
+        return queue
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks, keep=self._plan.prefix_caching)

@@ -1,51 +1,82 @@
 """One choice of a request, as the scheduler sees it."""
 
 import hashlib
+from collections import deque
+from functools import cached_property
 
 from octavo.scheduling.pool import chain
-from octavo.spec.batch import Picked
 from octavo.spec.request import Request
+from octavo.spec.scores import Scores
+
+
+class Prompt:
+    """What the choices of a request share."""
+
+    def __init__(self, request: Request, namespace: str | None) -> None:
+        self.request = request
+        # Sequences share blocks within a namespace. With none, blocks are not even hashed.
+        self.shares = namespace is not None
+        self.names = [hashlib.sha256((namespace or "").encode()).digest()]  # then its full blocks'
 
 
 class Sequence:
     def __init__(
-        self, request: Request, choice: int, order: tuple[int, int], namespace: str | None
+        self, prompt: Prompt, choice: int, priority: int, arrival: int, group: deque["Sequence"]
     ) -> None:
-        self.request = request
+        self.request = request = prompt.request
         self.choice = choice
-        self.order = order  # lower runs first and is preempted last
-        self.tokens = list(request.prompt)
+        self.group = group  # what one client asked for at once, from the first that is unfinished
+        self.rank = (priority, True)  # and whether it follows another of its group
+        self.arrival = arrival
         self.blocks: list[int] = []
         self.computed = 0  # tokens that are in the cache, or on their way in a submitted step
-        self.drawing = 0  # tokens that submitted steps will add
+        self.drawing = 0  # tokens that submitted steps will add, or whose masks are awaited
         self.runs_ahead = False  # whether a step may take its token from the step before
         self.pick = 0  # where the last of its draws is among the picks of its step
         self.cached_tokens: int | None = None  # the prefix hit when it first ran
         self.finished = False
         # Scores of the prompt from its second token on, and how many have been scheduled.
-        self.prompt_scores: list[Picked] = []
+        wanted = choice == 0 and request.params.prompt_logprobs is not None
+        self.prompt_scores = Scores() if wanted else None
         self.scored = 0
-        self.scores_prompt = choice == 0 and request.params.prompt_logprobs is not None
-        # Sequences share blocks within a namespace. With none, blocks are not even hashed.
-        self.shares = namespace is not None
-        self._names = [hashlib.sha256((namespace or "").encode()).digest()]
+        self.shares = prompt.shares
+        self._prompt_names = prompt.names
+        self._own_names: list[bytes] = []
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.order < other.order
+        """The lower runs first and is preempted last."""
+        return (self.rank, self.arrival) < (other.rank, other.arrival)
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Copied late, because most of a large request's choices only wait."""
+        return list(self.request.prompt)
+
+    @property
+    def leads(self) -> bool:
+        return not self.rank[1]
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def scoring(self) -> bool:
+        return self.prompt_scores is not None and self.scored < len(self.request.prompt) - 1
+
+    @property
     def skippable(self) -> int:
         """How many tokens a prefix hit may cover: those whose logits nobody waits for."""
-        if self.scores_prompt and self.scored < len(self.request.prompt) - 1:
-            return self.scored
-        return len(self.tokens) - 1
+        return self.scored if self.scoring else len(self.tokens) - 1
+
+    def forget(self) -> None:
+        """Frees what has grown. A finished sequence stays in its group while its leader runs."""
+        self.tokens, self._own_names = [], []
 
     def block_name(self, index: int, block_size: int) -> bytes:
-        while len(self._names) <= index + 1:
-            start = (len(self._names) - 1) * block_size
-            self._names.append(chain(self._names[-1], self.tokens[start : start + block_size]))
-        return self._names[index + 1]
+        shared, own = self._prompt_names, self._own_names
+        in_prompt = len(self.request.prompt) // block_size
+        while (known := len(shared) - 1 + len(own)) <= index:
+            tokens = self.tokens[known * block_size : (known + 1) * block_size]
+            (shared if known < in_prompt else own).append(chain((own or shared)[-1], tokens))
+        return shared[index + 1] if index < in_prompt else own[index - in_prompt]

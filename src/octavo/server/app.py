@@ -3,6 +3,7 @@
 import hmac
 import os
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,11 +17,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo import __version__
-from octavo.server import bodies
-from octavo.server.answer import Answer
 from octavo.server.errors import ApiError
+from octavo.server.exchange import Exchange
 from octavo.server.options import HttpOptions
-from octavo.server.responses import AnswerResponse, JsonResponse, error_response
+from octavo.server.responses import JsonResponse, error_response
 from octavo.server.service import ENDPOINTS, Service
 from octavo.spec.errors import RequestError, shown
 
@@ -54,24 +54,11 @@ def make_app(service: Service, options: HttpOptions) -> FastAPI:
     return app
 
 
-def _handler(service: Service, path: str) -> Callable[[Request], Awaitable[Response]]:
-    async def post(request: Request) -> Response:
-        arrived = time.monotonic()
-        result = await service.prepare(path, await _read(request))
-        if isinstance(result, Answer):
-            return AnswerResponse(service.dispatcher, result, arrived)
-        return JsonResponse(result)
+def _handler(service: Service, path: str) -> Callable[[], Awaitable[Response]]:
+    async def post() -> Response:
+        return Exchange(service, path)
 
     return post
-
-
-async def _read(request: Request) -> bytes:
-    bodies.check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        bodies.check_size(len(data))
-    return bytes(data)
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -118,6 +105,7 @@ def _describe_bodies(document: dict[str, Any], names: list[str]) -> None:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    traceback.clear_frames(error.__traceback__)  # which hold the request, in cycles
     if isinstance(error, RequestError):
         return error_response(error)
     if isinstance(error, HTTPException):

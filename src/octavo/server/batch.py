@@ -10,7 +10,8 @@ from octavo.server import bodies
 from octavo.server.answer import Answer
 from octavo.server.batch_input import Line
 from octavo.server.batch_results import Results
-from octavo.server.dispatch import Job
+from octavo.server.budget import Claim
+from octavo.server.encoding import pieces
 from octavo.server.errors import ApiError, describe
 from octavo.server.service import ENDPOINTS, Service
 from octavo.spec.errors import RequestError, shown, suggest
@@ -55,13 +56,12 @@ async def _answer(service: Service, line: Line) -> Any:
     path, data = _request(line)
     while True:
         try:
-            answer = await service.prepare(path, data)
-            if not isinstance(answer, Answer):
-                return answer
-            job = Job(answer.replies, False, time.monotonic())
-            with service.dispatcher.running(job):
-                await job.wait()
-            return answer.whole()
+            with Claim(service.budget) as claim:
+                result = await service.prepare(path, data, claim)
+                if isinstance(result, Answer):
+                    with service.dispatcher.running(result.job, time.monotonic()):
+                        result = result.whole(await result.job.take())
+                return json.loads("".join(pieces(result)))
         except ApiError as error:
             if error.status != 429:
                 raise

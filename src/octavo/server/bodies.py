@@ -20,7 +20,7 @@ def check_size(size: int) -> None:
         raise ApiError(413, f"the request is larger than {limits.BODY_BYTES} bytes. Send less.")
 
 
-def read_object(data: bytes) -> dict[str, Any]:
+def read_object(data: bytes | bytearray) -> dict[str, Any]:
     check_size(len(data))
     try:
         value = json.loads(data)

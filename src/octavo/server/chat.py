@@ -1,12 +1,14 @@
 """`/v1/chat/completions`"""
 
-from octavo.server.answer import Answer, Growth, Json
+from octavo.server.answer import Answer, Json
+from octavo.server.budget import Claim
 from octavo.server.calling import Calling, Calls
+from octavo.server.encoding import Later
+from octavo.server.job import Growth
 from octavo.server.model import ServedModel
 from octavo.server.schemas import ChatBody
+from octavo.spec.batch import Picked
 from octavo.spec.errors import RequestError
-from octavo.spec.outputs import Logprob
-from octavo.spec.request import Thinking
 from octavo.text.reasoning import find_thought
 
 
@@ -15,75 +17,63 @@ class Chat(Answer):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, body: ChatBody) -> None:
+    def __init__(self, model: ServedModel, body: ChatBody, claim: Claim) -> None:
         super().__init__(model, body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
-        self._top = body.top_logprobs or 0
-        calling = Calling(body, model.options)
+        self._calling = calling = Calling(body, model.options)
+        self._calls: dict[int, Calls] = {}
         forced = {"structured_outputs": calling.structure} if calling.structure else {}
-        params = model.params(body, logprobs=self._top if body.logprobs else None, **forced)
-        prompt = model.render(body.messages, body)
-
-        tokenizer = model.intake.tokenizer("messages")
-        markers = list(calling.format.markers) if calling.format else []
-        thought = find_thought(model.options.reasoning_parser, prompt, calling.format)
-        thinking = None
-        if thought:
-            markers += thought.tags
-            start, end = map(tokenizer.added_token, thought.tags)
-            if start is not None and end is not None:
-                thinking = Thinking(start, end, thought.begun)
-        ids = [token for token in map(tokenizer.added_token, markers) if token is not None]
-        self.replies = [model.accept(prompt, body, params, thinking, ids)]
-
-        choices = range(params.n)
-        self._thoughts = [thought.parser() for _ in choices] if thought else []
-        self._calls = [Calls(calling, calling.format) for _ in choices] if calling.format else []
-        self._forced = bool(forced)
+        top = (body.top_logprobs or 0) if body.logprobs else None
+        params = model.params(body, logprobs=top, **forced)
         self._echo = _last_answer(body) if body.echo else ""
+        claim.hold({"echo": 4 * params.n * len(self._echo)})
+        prompt = model.render(body.messages, body, claim)
+
+        thought = find_thought(model.options.reasoning_parser, prompt, calling.format)
+        tags = list(calling.format.markers) if calling.format else []
+        tags += thought.tags if thought else ()
+        added = map(model.intake.tokenizer("messages").added_token, tags)
+        markers = [token for token in added if token is not None]
+        self.job, _ = model.accept([prompt], body, params, claim, markers, thought)
 
     def _extras(self) -> Json:
-        return self._prompt_fields(self.replies[0])
+        return self._prompt_fields(0)
 
-    def _choice(self, index: int, growth: Growth) -> Json | None:
-        content, reason = growth.text, growth.finish_reason
+    def _own_fields(self, growth: Growth) -> Json | None:
+        content, reason, calling = growth.text.decode(), growth.finish_reason, self._calling
         message: Json = {"role": "assistant"} if growth.first else {}
-        if self._thoughts:
-            thought, content = self._thoughts[index].push(content, final=bool(reason))
-            if thought:  # clients know it by either name
-                message["reasoning"] = message["reasoning_content"] = thought
-        if self._calls:
-            content, calls = self._calls[index].push(content, final=bool(reason))
-            reason = reason and self._calls[index].finish_reason(reason)
+        if growth.thought:  # clients know it by either name
+            message["reasoning"] = message["reasoning_content"] = growth.thought.decode()
+        if calling.format:
+            reader = self._calls.pop(growth.index, None) or Calls(calling, calling.format)
+            content, calls = reader.push(content, final=bool(reason))
+            if reason:
+                reason = reader.finish_reason(reason)
+            else:
+                self._calls[growth.index] = reader
             if calls:
                 message["tool_calls"] = calls
                 for call in () if self.stream else calls:
                     del call["index"]
         if growth.first:
             content = self._echo + content
-            message["content"] = content or (None if len(message) > 1 or self._forced else "")
+            message["content"] = content or (None if len(message) > 1 or calling.structure else "")
         elif content:
             message["content"] = content
-        if not (message or reason or growth.logprobs or self._with_ids):
+        if not (message or reason or growth.scores or self._with_ids):
             return None
-        logprobs = None
-        if growth.logprobs is not None:
-            logprobs = {"content": list(map(self._logprobs, growth.tokens, growth.logprobs))}
+        logprobs = growth.scores and {"content": Later(map(self._logprobs, growth.scores))}
         key = "delta" if self.stream else "message"
         return {key: message, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, token: int, scores: dict[int, Logprob]) -> Json:
-        likeliest = sorted(scores, key=lambda each: scores[each].rank or 0)
-        top = [
-            self._score(each, scores) for each in likeliest[: self._top if self._top >= 0 else None]
-        ]
-        return self._score(token, scores) | {"top_logprobs": top}
+    def _logprobs(self, picked: Picked) -> Json:
+        top = [self._score(*each) for each in picked.top]
+        return self._score(picked.token, picked.logprob) | {"top_logprobs": top}
 
-    def _score(self, token: int, scores: dict[int, Logprob]) -> Json:
-        logprob = scores[token].logprob
+    def _score(self, token: int, logprob: float) -> Json:
         return {"token": self._label(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
 

@@ -1,6 +1,5 @@
-"""Sends requests to the engine, and brings each of its events to the reply that waits for it."""
+"""Sends requests to the engine, and brings each of its events to the job that waits for it."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,46 +9,25 @@ from octavo.console import log
 from octavo.engine.client import EngineClient
 from octavo.server import limits
 from octavo.server.errors import ApiError
+from octavo.server.job import Job
 from octavo.server.metrics import Metrics
 from octavo.spec.errors import RequestError
 from octavo.spec.request import Event, Request
-from octavo.text.reply import Reply
-
-
-class Job:
-    """The replies of one API request. Nothing queues here: a slow reader gets larger pieces."""
-
-    def __init__(self, replies: list[Reply], stream: bool, arrived: float) -> None:
-        self.replies = replies
-        self.stream = stream
-        self.arrived = arrived
-        self.unfinished = self.choices = sum(reply.request.params.n for reply in replies)
-        self.prompt_tokens = sum(r.request.params.n * len(r.request.prompt) for r in replies)
-        self.grown: dict[int, None] = {}  # the choices that have news, in order
-        self.unread: int | None = None  # counts tokens while the reader is held up
-        self.logprobs = 0  # that are held until its end
-        self.error: RequestError | None = None
-        self.changed = asyncio.Event()
-
-    async def wait(self) -> list[int]:
-        """The choices that grew since the last call. Unless streamed, it waits for the end."""
-        self.unread = None
-        await self.changed.wait()
-        self.changed.clear()
-        if self.error:
-            raise self.error
-        grown, self.grown, self.unread = list(self.grown), {}, 0
-        return grown
 
 
 @dataclass(slots=True)
 class _Open:
     job: Job
-    reply: Reply
-    offset: int  # of its choices among the job's
+    prompt: int  # among the job's
+    arrived: float
     started: float = 0.0
+    ended: set[int] = field(default_factory=set)
     first_token: dict[int, float] = field(default_factory=dict)
     last_token: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def request(self) -> Request:
+        return self.job.requests[self.prompt]
 
 
 class Dispatcher:
@@ -58,41 +36,30 @@ class Dispatcher:
         self._engine = engine
         self._metrics = metrics
         self._open: dict[str, _Open] = {}
-        self._choices = self._prompt_tokens = 0
+        self._choices = 0
 
     async def healthy(self) -> bool:
         return not self.failure and await self._engine.responds()
 
-    def check_room(self, choices: int, prompt_tokens: int = 0) -> None:
+    @contextmanager
+    def running(self, job: Job, arrived: float) -> Iterator[None]:
+        """Whatever of the job is unfinished at the end is aborted."""
         if self.failure:
             raise ApiError(503, self.failure)
-        if prompt_tokens > limits.OPEN_PROMPT_TOKENS:
-            raise RequestError(
-                f"the prompts, times n, exceed {limits.OPEN_PROMPT_TOKENS} tokens. Send fewer.", "n"
-            )
-        if (
-            self._choices + choices > limits.OPEN_CHOICES
-            or self._prompt_tokens + prompt_tokens > limits.OPEN_PROMPT_TOKENS
-        ):
+        brief = job.choices == job.requests[0].max_tokens == 1  # it goes past the queue
+        if self._choices + job.choices > limits.OPEN_CHOICES and not brief:
             raise ApiError(429, f"the queue is full, at {self._choices} choices. Try again later.")
-
-    @contextmanager
-    def running(self, job: Job) -> Iterator[None]:
-        """Whatever of the job is unfinished at the end is aborted."""
-        self.check_room(job.choices, job.prompt_tokens)
         try:
-            for index, reply in enumerate(job.replies):
-                request = reply.request
-                self._open[request.id] = _Open(job, reply, index * request.params.n)
-                self._count(request, 1)
-                self._engine.add(request)
+            self._choices += job.choices
+            for index, request in enumerate(job.requests):
+                self._open[request.id] = _Open(job, index, arrived)
+            self._engine.add(job.requests)
             yield
         finally:
             self._abort(job)
 
     def fail(self, job: Job, error: RequestError) -> None:
-        job.error = job.error or error
-        job.changed.set()
+        job.fail(error)
         self._abort(job)
 
     async def run(self) -> None:
@@ -102,7 +69,7 @@ class Dispatcher:
             for request_id in step.started:
                 if entry := self._open.get(request_id):
                     entry.started = step.began
-                    self._metrics.queue.observe(step.began - entry.job.arrived)
+                    self._metrics.queue.observe(step.began - entry.arrived)
             delivered = sum(self._deliver(event, now) for event in step.events)
             self._metrics.count_step(delivered, step.load)
         self.failure = self._engine.fate()
@@ -112,87 +79,70 @@ class Dispatcher:
     def _deliver(self, event: Event, now: float) -> bool:
         # The engine may be a step ahead of an abort.
         entry = self._open.get(event.request_id)
-        if entry is None or entry.reply.output.outputs[event.choice].finished():
+        if entry is None or event.choice in entry.ended:
             return False
-        job, reply = entry.job, entry.reply
+        job, request = entry.job, entry.request
         try:
-            reply.update(event)
+            text = job.update(entry.prompt, event)
+        except RequestError as error:
+            self.fail(job, error.with_traceback(None))  # whose frames would keep the job alive
+            return False
         except Exception:
             log.exception("A reply failed")
             self.fail(job, ApiError(500, "the server could not decode the answer. See its log."))
             return False
         self._measure(entry, event, now)
+        if text.finish_reason:
+            self._finish(entry, event.choice, text.finish_reason, text.count, now)
+            if not event.finish_reason:  # a stop string
+                self._engine.abort([request.id], event.choice)
         if event.finish_reason == "error":
             self._metrics.corrupted.inc(event.not_finite)
-            self.fail(job, _no_token(reply.request, event.not_finite))
-            return False
-        if reply.output.outputs[event.choice].finished():
-            job.unfinished -= 1
-            if not event.finish_reason:  # a stop string
-                self._engine.abort(event.request_id, event.choice)
-            if reply.output.finished:
-                del self._open[event.request_id]
-                self._count(reply.request, -1)
-        if job.stream or not job.unfinished:
-            job.grown[entry.offset + event.choice] = None
-            job.changed.set()
-        self._bound(job, event)
-        return True
-
-    def _bound(self, job: Job, event: Event) -> None:
-        """Fails a job whose answer takes too much memory."""
-        if job.unread is not None:
-            job.unread += 1 + len(event.picked.top)
-            if job.unread > limits.UNREAD_TOKENS:
-                self.fail(job, ApiError(408, "the client stopped reading the stream."))
-        job.logprobs += sum(1 + len(each.top) for each in event.prompt_scores or ())
-        if event.picked.rank and not job.stream:
-            job.logprobs += 1 + len(event.picked.top)
-        if job.logprobs > limits.HELD_LOGPROBS:
-            problem = (
-                f"the answer holds more than {limits.HELD_LOGPROBS} logprobs. Split the request."
-            )
-            self.fail(job, RequestError(problem, "logprobs"))
+            self.fail(job, _no_token(request, event))
+        return event.finish_reason != "error"
 
     def _measure(self, entry: _Open, event: Event, now: float) -> None:
-        metrics, prompt, index = self._metrics, entry.reply.request.prompt, event.choice
+        metrics, index = self._metrics, event.choice
         if index in entry.last_token:
             metrics.inter_token.observe(now - entry.last_token[index])
         else:
             if not entry.first_token:
-                metrics.count_prompt(len(prompt), event.cached_tokens)
+                metrics.count_prompt(len(entry.request.prompt), event.cached_tokens)
                 metrics.prefill.observe(now - entry.started)
             entry.first_token[index] = now
-            metrics.first_token.observe(now - entry.job.arrived)
+            metrics.first_token.observe(now - entry.arrived)
         entry.last_token[index] = now
-        choice = entry.reply.output.outputs[index]
-        if choice.finish_reason:
-            metrics.ended[choice.finish_reason].inc()
-            metrics.latency.observe(now - entry.job.arrived)
-            metrics.decode.observe(now - entry.first_token[index])
-            metrics.prompt_length.observe(len(prompt))
-            metrics.answer_length.observe(len(choice.token_ids))
+
+    def _finish(self, entry: _Open, choice: int, reason: str, tokens: int, now: float) -> None:
+        metrics, request = self._metrics, entry.request
+        metrics.ended[reason].inc()
+        metrics.latency.observe(now - entry.arrived)
+        metrics.decode.observe(now - entry.first_token[choice])
+        metrics.prompt_length.observe(len(request.prompt))
+        metrics.answer_length.observe(tokens)
+        entry.ended.add(choice)
+        if len(entry.ended) == request.params.n:
+            del self._open[request.id]
+            self._choices -= request.params.n
 
     def _abort(self, job: Job) -> None:
-        for reply in job.replies:
-            if self._open.pop(reply.request.id, None):
-                self._count(reply.request, -1)
-                self._engine.abort(reply.request.id)
-                unfinished = sum(not choice.finished() for choice in reply.output.outputs)
-                self._metrics.ended["abort"].inc(unfinished)
-
-    def _count(self, request: Request, sign: int) -> None:
-        self._choices += sign * request.params.n
-        self._prompt_tokens += sign * request.params.n * len(request.prompt)
+        entries = [self._open.pop(each.id) for each in job.requests if each.id in self._open]
+        if entries:
+            choices = len(entries) * job.rules.params.n
+            self._choices -= choices
+            self._engine.abort([entry.request.id for entry in entries])
+            self._metrics.ended["abort"].inc(choices - sum(len(each.ended) for each in entries))
 
 
-def _no_token(request: Request, not_finite: bool) -> RequestError:
+def _no_token(request: Request, event: Event) -> RequestError:
+    if event.problem:
+        return RequestError(event.problem, "structured_outputs")
     bans = {
         "structured_outputs": request.grammar,
         "allowed_token_ids": request.params.allowed_token_ids,
         "bad_words": request.bad_words,
     }
-    if not not_finite and (names := [name for name, given in bans.items() if given]):
+    if not event.not_finite and (names := [name for name, given in bans.items() if given]):
         return RequestError(
             f"no token could go on with the answer under {' and '.join(names)}. Allow more.",
             names[0],

@@ -3,16 +3,15 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import socket
-from contextlib import suppress
 
 import uvicorn
 
 from octavo.console import log
 from octavo.server import limits, listen
 from octavo.server.app import make_app
+from octavo.server.connections import Server
 from octavo.server.options import ApiOptions, HttpOptions, ServedEngineOptions
 from octavo.server.service import open_service
 
@@ -23,12 +22,11 @@ async def serve(
     listener: socket.socket, http: HttpOptions, api: ApiOptions, options: ServedEngineOptions
 ) -> bool:
     """Returns whether the engine lived to the end."""
-    _allow_many_connections()
     async with open_service(api, options) as service:
-        logging.getLogger("uvicorn").handlers = log.handlers
+        for library in ("uvicorn", "asyncio"):
+            logging.getLogger(library).handlers = log.handlers
         config = uvicorn.Config(
             make_app(service, http),
-            http="h11",  # it bounds the size of headers
             ws="none",
             lifespan="off",
             log_config=None,
@@ -39,7 +37,7 @@ async def serve(
             timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
             timeout_graceful_shutdown=limits.DRAIN_SECONDS,
         )
-        server = uvicorn.Server(config)
+        server = Server(config, listener, service.budget)
         # uvicorn raises a signal again once it has drained, for the handler that it found.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
@@ -53,7 +51,7 @@ async def serve(
             listen.address(listener, http),
             " (to other machines too with --host 0.0.0.0)" if local else "",
         )
-        serving = asyncio.create_task(server.serve([listener]))
+        serving = asyncio.create_task(server.serve(sockets=[]))
         await asyncio.wait([serving, service.dispatching], return_when=asyncio.FIRST_COMPLETED)
         if serving.done():
             serving.result()
@@ -63,9 +61,3 @@ async def serve(
         server.should_exit = True
         await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)
         return False
-
-
-def _allow_many_connections() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

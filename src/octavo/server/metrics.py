@@ -7,6 +7,7 @@ import prometheus_client as prometheus
 
 from octavo.console import log
 from octavo.engine.wire import Load
+from octavo.server.budget import Budget
 from octavo.spec.plan import Plan
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
@@ -15,7 +16,7 @@ _LABELS = ("model_name", "engine")
 
 
 class Metrics:
-    def __init__(self, model_name: str, plan: Plan) -> None:
+    def __init__(self, model_name: str, plan: Plan, budget: Budget) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self.registry)
@@ -30,6 +31,8 @@ class Metrics:
         waiting.set_function(lambda: self._load.waiting)
         usage = self._add(gauge, "kv_cache_usage_perc", "Share of the blocks in use, from 0 to 1.")
         usage.set_function(lambda: self._load.used_blocks / self._blocks)
+        claimed = self._add(gauge, "request_memory_usage_perc", "Share of the requests' budget.")
+        claimed.set_function(lambda: budget.used / budget.size)
         cache = {
             "block_size": plan.block_size,
             "cache_dtype": plan.kv_format,

@@ -1,21 +1,26 @@
 """The text side of the served model: turns the fields of a body into checked requests."""
 
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from octavo.frontend import Frontend
-from octavo.server import schemas
+from octavo.server import costs, limits, schemas
+from octavo.server.budget import Claim
+from octavo.server.encoding import Later
 from octavo.server.errors import ApiError
+from octavo.server.job import Job
 from octavo.server.options import ApiOptions
 from octavo.spec.errors import RequestError, shown
 from octavo.spec.plan import Plan
-from octavo.spec.request import Thinking
+from octavo.spec.request import Request, Thinking
 from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
-from octavo.text.reply import Reply
+from octavo.text.detokenizer import TextRules
+from octavo.text.reasoning import Thought
 from octavo.text.template import ChatPrompt
-from octavo.text.windows import Reserve
 
-_TOKENIZED = 2**20  # most tokens from /tokenize, unless the context is longer
+Prompted = schemas.CompletionBody | schemas.ChatBody
 
 
 class ServedModel:
@@ -23,6 +28,7 @@ class ServedModel:
         self.root = root
         self.names = options.served_model_name or [root]
         self.options = options
+        self.plan = plan
         self.max_length = plan.max_model_len
         self.vocab_size = plan.config.vocab_size
         self.frontend = frontend
@@ -35,10 +41,7 @@ class ServedModel:
         return body.model or self.names[0]
 
     def render(
-        self,
-        messages: list[schemas.Message],
-        body: schemas.Conversation,
-        reserve: Reserve | None = None,
+        self, messages: list[schemas.Message], body: schemas.Conversation, claim: Claim
     ) -> ChatPrompt:
         if body.add_generation_prompt and body.continue_final_message:
             raise RequestError(
@@ -56,7 +59,7 @@ class ServedModel:
             [message.model_dump(exclude_none=True) for message in messages],
             variables,
             defaults=self.options.default_chat_template_kwargs,
-            reserve=reserve,
+            reserve=claim.reserver(costs.TEMPLATE),
             tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()] or None,
             add_generation_prompt=prompted,
             continue_final_message=body.continue_final_message,
@@ -72,19 +75,78 @@ class ServedModel:
 
     def accept(
         self,
-        prompt: str | list[int],
-        body: schemas.CompletionBody | schemas.ChatBody,
+        prompts: Sequence[str | list[int]],
+        body: Prompted,
         params: SamplingParams,
-        thinking: Thinking | None = None,
+        claim: Claim,
         markers: Collection[int] = (),
-        reserve: Reserve | None = None,
-    ) -> Reply:
+        thought: Thought | None = None,
+    ) -> tuple[Job, list[str | None]]:
+        """The job, and the text of each prompt that came as text and is whole."""
+        plan, count = self.plan, len(prompts)
+        claim.hold(costs.of_fields(body, params, count, plan))
+        blank = self.intake.blank(
+            params, self._thinking(thought), claim.reserver("structured_outputs", patient=True)
+        )
+        if blank.grammar:
+            claim.hold(costs.of_grammar(blank.grammar, count * params.n, plan))
+            blank = replace(blank, grammar=blank.grammar._replace(compiled=None))
+        requests, texts, total, longest = [], [], 0, 0
+        for prompt in prompts:
+            text, request = self._request(prompt, blank, body, claim)
+            total, longest = total + len(request.prompt), max(longest, len(request.prompt))
+            _check_prompt_logprobs(body, params, total, self.vocab_size)
+            claim.hold(costs.of_prompts(params, (total, longest), count, plan))
+            requests.append(request)
+            texts.append(text)
+        rules = TextRules(blank.params, self.frontend.tokenizer, markers, thought)
+        return Job(requests, rules, body.stream, claim), texts
+
+    def tokenize(self, body: schemas.TokenizeBody, claim: Claim) -> dict[str, Any]:
+        tokenizer = self.intake.tokenizer("/tokenize")
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages.", "prompt")
+        text = self.render(body.messages, body, claim) if body.messages else body.prompt or ""
+        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        most = max(limits.TOKENIZED, self.max_length)
+        tokens = tokenizer.encode_within(text, most, special, claim.reserver(costs.TOKENIZER))
+        if tokens is None or len(tokens) > most:
+            param = "messages" if body.messages else "prompt"
+            raise RequestError(f"the text has over {most} tokens. Send it in parts.", param)
+        claim.hold({costs.TOKENIZER: 0, "prompt": costs.ID_BYTES * len(tokens)})
+        pieces = map(tokenizer.hf.convert_ids_to_tokens, tokens)
+        return {
+            "count": len(tokens),
+            "max_model_len": self.max_length,
+            "tokens": array("i", tokens),
+            "token_strs": Later(pieces, batch=256) if body.return_token_strs else None,
+        }
+
+    def detokenize(self, body: schemas.DetokenizeBody, claim: Claim) -> dict[str, Any]:
+        tokenizer = self.intake.tokenizer("/detokenize")
+        if len(body.tokens) > (most := max(limits.TOKENIZED, self.max_length)):
+            raise RequestError(f"there are over {most} tokens. Send them in parts.", "tokens")
+        size = 0
+        for token in body.tokens:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"tokens holds {shown(token)}, but ids run from 0 to {self.vocab_size - 1}.",
+                    "tokens",
+                )
+            size += len(tokenizer.token_bytes(token))
+        claim.hold({"tokens": costs.of_decoding(len(body.tokens), size)})
+        return {"prompt": tokenizer.decode(body.tokens)}
+
+    def _request(
+        self, prompt: str | list[int], blank: Request, body: Prompted, claim: Claim
+    ) -> tuple[str | None, Request]:
         keep = body.truncate_prompt_tokens
         if keep == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
-        asked = params.max_tokens if body.max_tokens else None  # a default is cut to fit
+        asked = blank.params.max_tokens if body.max_tokens else None  # a default is cut to fit
         if keep == -1:
             keep = max(self.max_length - (asked or 1), 1)
+        reserve = claim.reserver(costs.TOKENIZER)
         text, tokens = self.intake.tokenize(prompt, body.add_special_tokens, keep, reserve)
         if asked and len(tokens) < self.max_length < len(tokens) + asked:
             raise RequestError(
@@ -93,40 +155,29 @@ class ServedModel:
                 f"Ask for at most {self.max_length - len(tokens)}, or shorten the prompt.",
                 "max_tokens",
             )
-        request = self.intake.request(
-            tokens, params, body.priority, body.cache_salt or "", thinking
+        return text, self.intake.request(blank, tokens, body.priority, body.cache_salt or "")
+
+    def _thinking(self, thought: Thought | None) -> Thinking | None:
+        if thought:
+            start, end = map(self.intake.tokenizer("messages").added_token, thought.tags)
+            if start is not None and end is not None:
+                return Thinking(start, end, thought.begun)
+        return None
+
+
+def _check_prompt_logprobs(
+    body: Prompted, params: SamplingParams, tokens: int, vocab_size: int
+) -> None:
+    """They are held once, but a completion repeats them in every choice."""
+    if (top := params.prompt_logprobs) is None:
+        return
+    copies = params.n if isinstance(body, schemas.CompletionBody) else 1
+    if copies * tokens * (1 + (vocab_size if top < 0 else top)) > limits.PROMPT_LOGPROBS:
+        raise RequestError(
+            f"the answer would hold more than {limits.PROMPT_LOGPROBS} logprobs of prompts. "
+            "Lower n or the logprobs, or split the request.",
+            "logprobs" if body.prompt_logprobs is None else "prompt_logprobs",
         )
-        return Reply(request, text, self.frontend.tokenizer, markers)
-
-    def tokenize(
-        self, body: schemas.TokenizeBody, reserve: Reserve | None = None
-    ) -> dict[str, Any]:
-        tokenizer = self.intake.tokenizer("/tokenize")
-        if (body.prompt is None) == (body.messages is None):
-            raise RequestError("give either prompt or messages.", "prompt")
-        text = self.render(body.messages, body, reserve) if body.messages else body.prompt or ""
-        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        most = max(_TOKENIZED, self.max_length)
-        tokens = tokenizer.encode_within(text, most, special, reserve)
-        if tokens is None or len(tokens) > most:
-            param = "messages" if body.messages else "prompt"
-            raise RequestError(f"the text has over {most} tokens. Send it in parts.", param)
-        pieces = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return {
-            "count": len(tokens),
-            "max_model_len": self.max_length,
-            "tokens": tokens,
-            "token_strs": pieces,
-        }
-
-    def detokenize(self, body: schemas.DetokenizeBody) -> dict[str, Any]:
-        for token in body.tokens:
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"tokens holds {shown(token)}, but ids run from 0 to {self.vocab_size - 1}.",
-                    "tokens",
-                )
-        return {"prompt": self.intake.tokenizer("/detokenize").decode(body.tokens)}
 
 
 def _structure(body: schemas.Generation) -> StructuredOutputsParams | None:

@@ -1,17 +1,21 @@
 """The API without HTTP: a model's text side in this process, and its engine in another."""
 
 import asyncio
+import bisect
+import sys
 import threading
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from octavo import grammars
 from octavo.engine.client import EngineClient
 from octavo.engine.start import prepare
 from octavo.frontend import Frontend
-from octavo.server import bodies, schemas
+from octavo.server import bodies, costs, schemas
+from octavo.server.budget import Budget, Claim
 from octavo.server.chat import Chat
 from octavo.server.completions import Completion
 from octavo.server.dispatch import Dispatcher
@@ -23,13 +27,14 @@ from octavo.spec.errors import RequestError
 T = TypeVar("T")
 
 _LOG_SECONDS = 5
-_LARGE_BYTES = 2**20
+_SIZES = (2**15, 2**20)  # of bodies, between their classes
+_GIL_SECONDS = 0.001  # that a thread keeps it from the event loop, which asks often
 
 
 class Endpoint(NamedTuple):
     summary: str
     body: type[schemas.Body]
-    handle: Callable[[ServedModel, Any], Any]  # gives an `Answer` to run, or JSON
+    handle: Callable[[ServedModel, Any, Claim], Any]  # gives an `Answer` to run, or JSON
 
 
 ENDPOINTS = {
@@ -41,37 +46,33 @@ ENDPOINTS = {
 
 
 class Service:
-    def __init__(self, model: ServedModel, engine: EngineClient, metrics: Metrics) -> None:
+    def __init__(self, model: ServedModel, engine: EngineClient) -> None:
         self.model = model
-        self.metrics = metrics
-        self.dispatcher = Dispatcher(engine, metrics)
+        self.budget = Budget(model.plan.request_bytes)
+        self.metrics = Metrics(model.names[0], model.plan, self.budget)
+        self.dispatcher = Dispatcher(engine, self.metrics)
         self.dispatching = asyncio.create_task(self.dispatcher.run())
-        # Slow kinds of work have threads of their own, and hold up neither the loop nor the rest.
-        self._plain = ThreadPoolExecutor(4)
-        self._compiling = ThreadPoolExecutor(4)
-        self._large = ThreadPoolExecutor(1)
-        self._preparing = 0
+        # Each class of body has threads of its own, with a grammar and without. So slow work holds
+        # up neither the event loop nor quicker work.
+        self._threads: defaultdict[tuple[int, bool], ThreadPoolExecutor]
+        self._threads = defaultdict(lambda: ThreadPoolExecutor(2))
+        self._threads[len(_SIZES), False] = self._threads[len(_SIZES), True] = ThreadPoolExecutor(1)
 
-    async def prepare(self, path: str, data: bytes) -> Any:
-        """Checks a request in full. The engine hears nothing of it yet."""
-        self.dispatcher.check_room(self._preparing)
-        endpoint, large = ENDPOINTS[path], len(data) > _LARGE_BYTES
-        threads = self._large if large else self._plain
-        self._preparing += 1
-        try:
-            body = await _run(
-                threads, lambda: bodies.validate(bodies.read_object(data), endpoint.body)
-            )
-            if not large and _grammar_field(body):
-                threads = self._compiling
-            return await _run(threads, lambda: self._handle(endpoint, body))
-        finally:
-            self._preparing -= 1
+    async def prepare(self, path: str, data: bytes | bytearray, claim: Claim) -> Any:
+        """Checks a request in full, and claims its memory. The engine hears nothing of it yet."""
+        endpoint, size = ENDPOINTS[path], bisect.bisect(_SIZES, len(data))
+        body = await _run(self._threads[size, False], claim, lambda: _parse(endpoint, data, claim))
+        threads = self._threads[size, bool(_grammar_field(body))]
+        result = await _run(threads, claim, lambda: self._handle(endpoint, body, claim))
+        if not getattr(body, "tools", None):  # whose schemas the parser of calls keeps
+            claim.hold({costs.BODY: costs.REQUEST_BYTES + len(data)})
+        claim.hold({costs.TEMPLATE: 0, costs.TOKENIZER: 0})
+        return result
 
-    def _handle(self, endpoint: Endpoint, body: schemas.Body) -> Any:
+    def _handle(self, endpoint: Endpoint, body: schemas.Body, claim: Claim) -> Any:
         self.model.name_for(body)
         try:
-            return endpoint.handle(self.model, body)
+            return endpoint.handle(self.model, body, claim)
         except RequestError as error:
             if own := _own_names(body).get(error.param or ""):
                 error.param = own
@@ -82,6 +83,7 @@ class Service:
 async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIterator[Service]:
     """Refuses what it can before the weights load, and ends the engine's process afterwards."""
     threading.stack_size(grammars.STACK_BYTES)
+    sys.setswitchinterval(_GIL_SECONDS)
     template = api.read_template()
     source, plan = prepare(options)
     frontend = Frontend(options, source, plan)
@@ -94,7 +96,7 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
             frontend.intake.compiler = grammars.Compiler(vocabulary)
         plan = await engine.connect()
         model = ServedModel(options.model, plan, frontend, api)
-        service = Service(model, engine, Metrics(model.names[0], plan))
+        service = Service(model, engine)
         tasks = [service.dispatching]
         if not options.disable_log_stats:
             tasks.append(asyncio.create_task(_log_load(service.metrics)))
@@ -105,8 +107,24 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
                 task.cancel()
 
 
-async def _run(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+def _parse(endpoint: Endpoint, data: bytes | bytearray, claim: Claim) -> schemas.Body:
+    claim.hold({costs.BODY: (text := costs.of_text(data))})
+    claim.hold({costs.BODY: text + costs.of_values(data)})
+    return bodies.validate(bodies.read_object(data), endpoint.body)
+
+
+async def _run(threads: ThreadPoolExecutor, claim: Claim, work: Callable[[], T]) -> T:
+    """Work that has begun keeps its memory until it notices that it is cancelled."""
+    future = threads.submit(work)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        claim.abandoned = True
+        with suppress(Exception):
+            await asyncio.wrap_future(future)
+        raise
+    finally:
+        del future  # which holds the error whose traceback holds this frame
 
 
 async def _log_load(metrics: Metrics) -> None:

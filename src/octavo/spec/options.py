@@ -106,6 +106,9 @@ class EngineOptions(Flags):
     kv_cache_memory_bytes: int | None = flag(
         None, integer(1, 2**60), "the cache's size, such as 2G; overrides the share"
     )
+    request_memory_bytes: int | None = flag(
+        None, integer(2**24, 2**60), "a server's memory for the requests that it holds, such as 2G"
+    )
     block_size: int | None = flag(None, integer(1, 4096), "tokens in a block of the cache")
     num_gpu_blocks_override: int | None = flag(None, integer(1), "the cache's size in blocks")
     enable_prefix_caching: bool = flag(True, boolean, "reuse the cache of repeated prefixes")

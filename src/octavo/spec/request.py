@@ -1,10 +1,12 @@
 """What the engine is asked and what it answers, in tokens. Text stays outside it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from octavo.spec.batch import Picked
 from octavo.spec.sampling import SamplingParams
+from octavo.spec.scores import Scores
 
 
 class Thinking(NamedTuple):
@@ -17,7 +19,7 @@ class Thinking(NamedTuple):
 
 class Grammar(NamedTuple):
     source: str
-    matcher: Any  # llguidance's, at the start of the grammar
+    compiled: Any  # a `grammars.Compiled`, which cannot leave its process
     thinking: Thinking | None = None
 
 
@@ -26,7 +28,7 @@ class Request:
     """A request that has been checked against the plan: the engine can always finish it."""
 
     id: str
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     max_tokens: int  # within the context
     seed: int
@@ -46,5 +48,6 @@ class Event(NamedTuple):
     finish_reason: str | None = None  # stop, length, or error, which comes with no token
     stop_token: int | None = None  # which of `stop_token_ids` ended the choice
     cached_tokens: int = 0
-    prompt_scores: list[Picked] | None = None  # with choice 0's first token
+    prompt_scores: Scores | None = None  # with choice 0's first token
     not_finite: bool = False  # the error came from the logits, not from what the request bans
+    problem: str | None = None  # or from a limit that its grammar has met

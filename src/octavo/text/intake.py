@@ -3,7 +3,9 @@
 import functools
 import itertools
 import random
+from array import array
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from octavo import grammars
@@ -27,7 +29,6 @@ class Intake:
         self._eos = frozenset(token for token in eos if 0 <= token < self._vocab_size)
         self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
-        self._bad_words = functools.lru_cache(maxsize=4)(self._spell)  # prompts share their params
 
     def tokenizer(self, param: str) -> Tokenizer:
         """The tokenizer, for a field that cannot do without it."""
@@ -73,39 +74,40 @@ class Intake:
             raise self._too_long(f"over {most}")
         return str(prompt), tokens
 
-    def request(
+    def blank(
         self,
-        prompt: list[int],
         params: SamplingParams,
-        priority: int = 0,
-        cache_salt: str = "",
         thinking: Thinking | None = None,
+        reserve: Reserve | None = None,
     ) -> Request:
+        """A request without a prompt. All that are made from it share its parts."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, not {shown(params)}.", "sampling_params")
         params = params.clone()
-        self._check_prompt(prompt)
         self._check_params(params)
-        if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
-            raise RequestError("priority needs --scheduling-policy priority.", "priority")
-        room = self._plan.max_model_len - len(prompt)
-        bad_words = self._bad_words(tuple(params.bad_words or ()))
+        bad_words = self._spell(params.bad_words or [])
         self._check_bans(params, bad_words)
         grammar = None
         if params.structured_outputs:
             source = grammars.source_of(params.structured_outputs)
-            grammar = Grammar(source, self.compiler.compile(source), thinking)
-        return Request(
+            grammar = Grammar(source, self.compiler.compile(source, reserve), thinking)
+        return Request("", (), params, 0, 0, self._eos, bad_words, grammar=grammar)
+
+    def request(
+        self, blank: Request, prompt: list[int], priority: int = 0, cache_salt: str = ""
+    ) -> Request:
+        self._check_prompt(prompt)
+        if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
+            raise RequestError("priority needs --scheduling-policy priority.", "priority")
+        params, room = blank.params, self._plan.max_model_len - len(prompt)
+        return replace(
+            blank,
             id=str(next(self._ids)),
-            prompt=prompt,
-            params=params,
+            prompt=array("i", prompt),
             max_tokens=min(params.max_tokens or room, room),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            eos=self._eos,
-            bad_words=bad_words,
             priority=priority,
             cache_salt=valid_text("cache_salt", cache_salt),
-            grammar=grammar,
         )
 
     def _check_prompt(self, prompt: list[int]) -> None:
@@ -156,7 +158,7 @@ class Intake:
                 name,
             )
 
-    def _spell(self, words: tuple[str, ...]) -> tuple[list[int], ...]:
+    def _spell(self, words: list[str]) -> tuple[list[int], ...]:
         """Each word's tokens, at the start of a text and after a space."""
         spellings = [
             self.tokenizer("bad_words").encode(space + word.lstrip(), add_special_tokens=False)

@@ -1,12 +1,40 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import bisect
 from collections.abc import Sequence
+
+from ahocorasick_rs import AhoCorasick, Implementation
+
+
+class Stops:
+    """What the choices of a request share."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings = tuple(sorted(strings))
+        # The default, a DFA, may take a kilobyte for each character.
+        self._automaton = AhoCorasick(strings, implementation=Implementation.NoncontiguousNFA)
+
+    def first(self, text: str, after: int) -> tuple[int, str] | None:
+        """The end of the match that ends first past a position, and the longest string there."""
+        if self._automaton.find_matches_as_indexes(text):
+            for end in range(after + 1, len(text) + 1):
+                if text.endswith(self._strings, 0, end):
+                    return end, max((s for s in self._strings if text.endswith(s, 0, end)), key=len)
+        return None
+
+    def possible_start(self, text: str) -> int:
+        """Where an end of the text begins that more text could turn into one of the strings."""
+        for start in range(len(text)):
+            index = bisect.bisect(self._strings, rest := text[start:])
+            if index < len(self._strings) and self._strings[index].startswith(rest):
+                return start
+        return len(text)
 
 
 class StopFilter:
     """Passes text on, but holds back an end that may turn out to start a stop string."""
 
-    def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
+    def __init__(self, stops: Stops, include_stop: bool = False) -> None:
         self.matched: str | None = None
         self._stops = stops
         self._include_stop = include_stop
@@ -14,20 +42,12 @@ class StopFilter:
 
     def push(self, piece: str, armed: bool = True) -> str:
         """Returns the text that is now certain. Unless `armed`, no match may end in this piece."""
-        if not self._stops:
-            return piece
-        old, text = len(self._held), self._held + piece
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if armed and (start := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
-        ]
-        if matches:
-            # The one that ends first, so that the cuts between pieces do not matter.
-            end, start, self.matched = min(matches)
+        text = self._held + piece
+        if armed and (match := self._stops.first(text, len(self._held))):
+            end, self.matched = match
             self._held = ""
-            return text[: end if self._include_stop else start]
-        cut = min(possible_start(text, stop) for stop in self._stops)
+            return text[: end if self._include_stop else end - len(self.matched)]
+        cut = self._stops.possible_start(text)
         self._held = text[cut:]
         return text[:cut]
 

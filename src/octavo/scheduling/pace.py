@@ -1,0 +1,57 @@
+"""Keeps steps short, because a new request cannot begin before the present step ends."""
+
+from collections.abc import Iterable
+
+from octavo.scheduling.sequence import Sequence
+from octavo.spec.plan import Plan
+
+_LEAST_WORK = 64  # below it, a step would spend its time reading the weights
+_STEP_ENTRIES = 2**20  # of logit_bias, in all the rows of a step
+_ENTRIES_OF_A_LOGPROB = 8
+_DECODE_READS = 3  # reading the cache costs a lone query as much as so many more queries
+
+
+class Pace:
+    """Work is counted in tokens at position 0. The steps so far tell how much fits the time."""
+
+    def __init__(self, plan: Plan) -> None:
+        config = plan.config
+        width = config.heads * config.head_size
+        layer = config.hidden_size * (config.qkv_size + width + 3 * config.mlp_size)
+        self._per_position = 2 * width / layer
+        self._per_pick = config.vocab_size * config.hidden_size / (layer * config.layers)
+        self._vocab_size = config.vocab_size
+        self._budget = plan.max_num_batched_tokens
+        self._chunked = plan.chunked_prefill
+        self._seconds = 0.0  # no aim
+        self._allowed: float = _LEAST_WORK
+
+    def keep(self, seconds: float) -> None:
+        self._seconds = seconds if self._chunked else 0.0
+
+    def weight(self, sequence: Sequence, pending: int) -> float:
+        """What each of a sequence's pending tokens takes of a step's token budget: 1 or more."""
+        params, scoring = sequence.request.params, sequence.scoring
+        top = (params.prompt_logprobs if scoring else params.logprobs) or 0
+        entries = _ENTRIES_OF_A_LOGPROB * (self._vocab_size if top < 0 else top)
+        if not scoring:
+            entries = (entries + len(params.logit_bias or ())) // pending
+        share = entries / _STEP_ENTRIES
+        if self._seconds:
+            work = self._work(sequence.computed, pending, scoring)
+            share = max(share, work / pending / self._allowed)
+        return max(share * self._budget, 1)
+
+    def work(self, step: Iterable[tuple[Sequence, int, int]]) -> float:
+        if not self._seconds:
+            return 0.0
+        return sum(self._work(start, stop - start, each.scoring) for each, start, stop in step)
+
+    def learn(self, work: float, seconds: float) -> None:
+        """A small step is mostly overhead, and tells nothing unless it took too long."""
+        if self._seconds and (2 * work >= self._allowed or seconds > self._seconds):
+            self._allowed = max(work * self._seconds / max(seconds, 1e-6), _LEAST_WORK)
+
+    def _work(self, start: int, count: int, scoring: bool) -> float:
+        attention = (count + _DECODE_READS) * start * self._per_position
+        return count + attention + (count if scoring else 1) * self._per_pick
