@@ -21,7 +21,8 @@ class Frontend:
         generation = read_json(path) if path else {}
         self.defaults = _sampling_defaults(options, generation)
         self.tokenizer = None
-        eos = [generation.get("eos_token_id"), source.config().get("eos_token_id")]
+        config = source.config() | (options.hf_overrides or {})
+        eos = [generation.get("eos_token_id"), config.get("eos_token_id")]
         if not options.skip_tokenizer_init:
             if options.tokenizer:
                 source = Source(options.tokenizer, cache=options.download_dir)

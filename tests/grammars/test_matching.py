@@ -201,11 +201,11 @@ def test_many_prompts_translate_and_compile_their_grammar_once(monkeypatch):
 
 def test_grammars_that_nobody_uses_are_kept_within_a_bound():
     compiler = Walker(byte_tokenizer()).compiler
-    sources = [f'start: "{index}"' for index in range(50)]
+    sources = [f'start: "{index}"' for index in range(100)]
     references = {source: weakref.ref(compiler.compile(source)) for source in sources}
     kept = [source for source, reference in references.items() if reference()]
     assert kept[-3:] == sources[-3:]
-    assert sum(map(grammars.compile_bytes, kept)) <= grammars.CACHE_BYTES
+    assert sum(references[source]().size for source in kept) <= grammars.CACHE_BYTES
 
 
 def test_grammars_without_regexes_of_their_own_are_estimated_as_cheap():

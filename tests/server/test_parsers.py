@@ -28,8 +28,7 @@ def parse_thinking(pieces, begun=False, midway=False):
     parser = ReasoningParser(TAGS["qwen3"], begun, FORMATS["hermes"], midway)
     results = [*map(parser.push, pieces), parser.push("", final=True)]
     thought, answer = ("".join(part) for part in zip(*results, strict=True))
-    assert "".join(pieces).startswith(answer, parser.answer_start or 0)
-    assert parser.answer_start is not None or not answer
+    assert answer in "".join(pieces)
     return thought, answer
 
 
@@ -245,10 +244,10 @@ def test_a_thought_that_the_prompt_left_midway_keeps_its_first_space():
     assert parse_thinking([" a</think>b"], begun=True, midway=True) == (" a", "b")
 
 
-def test_the_answers_start_is_known_with_its_first_character():
+def test_the_answer_is_given_from_its_first_character_on():
     parser = ReasoningParser(TAGS["qwen3"], False)
     pieces = ["<think>a", "</think>\n", "\nb", "c"]
-    assert [parser.push(each) and parser.answer_start for each in pieces] == [None, None, 18, 18]
+    assert [parser.push(each)[1] for each in pieces] == ["", "", "b", "c"]
 
 
 @settings(max_examples=300)

@@ -150,9 +150,9 @@ def test_the_python_api_refuses_bad_ones(smol):
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_grammar_waits_until_the_thinking_ends(smol, begun):
     intake = smol._runner.frontend.intake
-    grammar = intake.request([1], greedy(structured_outputs={"choice": ["a"]})).grammar
+    grammar = intake.blank(greedy(structured_outputs={"choice": ["a"]})).grammar
     (letter,), start, end = intake.tokenize("a")[1], 5, 6
-    guide = Guide(Grammar(grammar.source, grammar.matcher, Thinking(start, end, begun)))
+    guide = Guide(Grammar(grammar.source, grammar.compiled, Thinking(start, end, begun)))
     if not begun:
         assert int.from_bytes(guide.mask(), "little") == 1 << letter | 1 << start
         guide.advance(start)

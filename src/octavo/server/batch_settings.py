@@ -29,6 +29,7 @@ _OF_LOAD = {
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_gpu_blocks_override",
+    "request_memory_bytes",
     "scheduling_policy",
 }
 

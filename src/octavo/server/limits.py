@@ -9,6 +9,7 @@ STOPS = 256
 STOP_LENGTH = 1024
 BAD_WORDS = 4096
 TOKEN_IDS = 2**18  # in a parameter such as logit_bias
+MESSAGES = 2**16
 TOOLS = 1024
 CHOICES = 2048  # of one request: its prompts times n
 OPEN_CHOICES = 8192  # running or waiting

@@ -6,8 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from octavo.server import limits
 
-_MESSAGES = 2**16
-_DETOKENIZED = 2**21
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 
@@ -163,7 +161,7 @@ class Conversation(Object):
 
 
 class ChatBody(Generation, Conversation):
-    messages: list[Message] = Field(min_length=1, max_length=_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
@@ -174,10 +172,12 @@ class ChatBody(Generation, Conversation):
 
 class TokenizeBody(Body, Conversation):
     prompt: str | None = None
-    messages: list[Message] | None = Field(None, min_length=1, max_length=_MESSAGES, fail_fast=True)
+    messages: list[Message] | None = Field(
+        None, min_length=1, max_length=limits.MESSAGES, fail_fast=True
+    )
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: _Ids = Field(max_length=_DETOKENIZED)
+    tokens: _Ids

@@ -35,6 +35,9 @@ _quantization = choice(
     ["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors"],
     gptq_marlin="gptq",
     awq_marlin="awq",
+    fbgemm_fp8="fp8",
+    modelopt="fp8",
+    quark="fp8",
 )
 
 

@@ -54,7 +54,7 @@ class ReasoningParser:
         midway: bool = False,
     ) -> None:
         """The arguments are those of `Thought`."""
-        self.answer_start: int | None = None  # counted in all the text that has been pushed
+        self._answering = False
         self._start, self._end = tags
         self._calls = calls
         self._reader = Reader()
@@ -68,7 +68,7 @@ class ReasoningParser:
         next(self._steps, None)
         thought, answer, self._answer = "".join(self._thought), self._answer, ""
         self._thought.clear()
-        return thought, answer if self.answer_start is None else answer + self._reader.release()
+        return thought, answer + self._reader.release() if self._answering else answer
 
     def _reply(self, begun: bool, midway: bool) -> Wait[None]:
         reader = self._reader
@@ -83,7 +83,7 @@ class ReasoningParser:
         if begun:
             yield from self._think()
         else:
-            self.answer_start = 0
+            self._answering = True
         yield from reader.run(_EVERYTHING)
 
     def _think(self) -> Wait[None]:
@@ -91,7 +91,7 @@ class ReasoningParser:
         tags = (self._end, calls.opener) if calls else (self._end,)
         call: list[str] = []
         while (tag := (yield from reader.until(tags, self._thought.append))) and tag != self._end:
-            start, opener = reader.count - len(tag), reader.release()
+            opener = reader.release()
             yield from reader.run()
             if calls and calls.may_begin_with((yield from reader.peek())):
                 call.append(opener)
@@ -102,6 +102,6 @@ class ReasoningParser:
         reader.release()
         if (yield from reader.peek()):
             self._thought += call
-            self.answer_start = reader.count
+            self._answering = True
         elif call:
-            self._answer, self.answer_start = "".join(call).lstrip(), start
+            self._answer, self._answering = "".join(call).lstrip(), True

@@ -11,20 +11,21 @@ class Stops:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = tuple(sorted(strings))
+        self._longest = max(map(len, strings))
         # The default, a DFA, may take a kilobyte for each character.
         self._automaton = AhoCorasick(strings, implementation=Implementation.NoncontiguousNFA)
 
     def first(self, text: str, after: int) -> tuple[int, str] | None:
         """The end of the match that ends first past a position, and the longest string there."""
-        if self._automaton.find_matches_as_indexes(text):
-            for end in range(after + 1, len(text) + 1):
+        if matches := self._automaton.find_matches_as_indexes(text):  # the first to end is first
+            for end in range(max(matches[0][2], after + 1), len(text) + 1):
                 if text.endswith(self._strings, 0, end):
                     return end, max((s for s in self._strings if text.endswith(s, 0, end)), key=len)
         return None
 
     def possible_start(self, text: str) -> int:
         """Where an end of the text begins that more text could turn into one of the strings."""
-        for start in range(len(text)):
+        for start in range(max(len(text) - self._longest, 0), len(text)):
             index = bisect.bisect(self._strings, rest := text[start:])
             if index < len(self._strings) and self._strings[index].startswith(rest):
                 return start
@@ -54,11 +55,3 @@ class StopFilter:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def possible_start(text: str, stop: str) -> int:
-    """Where an end of the text begins that more text could turn into `stop`."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

@@ -12,7 +12,7 @@ from octavo.spec.errors import RequestError
 
 Reserve = Callable[[int], None]  # is told the most bytes that the next piece of work takes
 
-WINDOW = 2**15  # characters
+WINDOW = 2**14  # characters
 WIDEST = 2**18
 BYTES_PER_ID = 48  # an integer, and its place in two lists
 _BYTES_PER_BYTE = 640  # of UTF-8 in a window; 110 to 400 were measured
@@ -25,7 +25,7 @@ class Windows:
 
     def __init__(self, text: str, encode: Callable[[str], Any], reserve: Reserve) -> None:
         self._text, self._encode, self._reserve = text, encode, reserve
-        self._reserved = 0
+        self._ids_bytes = self._window_bytes = 0
 
     def all(self, most: int) -> list[int] | None:
         """The ids, or None if there were over `most` before the last window."""
@@ -79,15 +79,13 @@ class Windows:
 
     def _window(self, start: int, size: int) -> "_Window":
         text = self._text[start : start + size]
-        if size > WINDOW:
-            self._expect(0, size)
+        last, self._window_bytes = self._window_bytes, _BYTES_PER_BYTE * len(text.encode())
+        self._reserve(self._ids_bytes + last + self._window_bytes)  # two windows meet at a seam
         return _Window(self._encode(text), start, start + len(text))
 
-    def _expect(self, ids: int, characters: int = WINDOW) -> None:
+    def _expect(self, ids: int) -> None:
         width = 1 if self._text.isascii() else 4
-        self._reserved = self._reserved or BYTES_PER_ID * min(ids, width * len(self._text))
-        held = min(characters + WINDOW, len(self._text))  # two windows at a seam
-        self._reserve(self._reserved + _BYTES_PER_BYTE * width * held)
+        self._ids_bytes = BYTES_PER_ID * min(ids, width * len(self._text))
 
 
 class _Window:
