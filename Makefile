@@ -10,7 +10,7 @@ PROMPT ?= Why do leaves change colour in autumn?
 AREAS = test-accuracy test-gpu test-ranks test-server test-tpu test-weights
 
 .PHONY: $(AREAS)
-.PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served harness
+.PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served costs stress harness
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
@@ -18,12 +18,16 @@ run: $(VENV)/.octavo
 serve: $(VENV)/.octavo
 	$(BIN)/octavo serve $(MODEL) --kv-cache-dtype fp8
 
+# libtpu is not to be had everywhere. Without it, the tests that compile for TPUs are skipped.
 test: $(VENV)/.octavo $(VENV)/.group-test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	-$(MAKE) $(VENV)/.group-tpu
+	$(BIN)/pytest -q -n 2 --dist loadfile -rfEs
 
 # One area's tests with the slow ones, such as every chip and format. None needs special hardware.
 $(AREAS): $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pytest -q tests/$(@:test-%=%) -m "" -rP
+
+test-tpu: $(VENV)/.group-tpu
 
 # The kernels of processors that are not here.
 test-avx512: $(VENV)/.octavo $(VENV)/.group-test
@@ -57,8 +61,11 @@ sanitize: $(VENV)/.octavo $(VENV)/.group-test
 bench: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/python benchmarks/side_by_side.py
 
-overheads soak served: $(VENV)/.octavo $(VENV)/.group-test
+overheads soak served costs: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/python benchmarks/$@.py
+
+stress: $(VENV)/.octavo $(VENV)/.group-test
+	PYTHONPATH=tests $(BIN)/python -m server.stress $(FLAGS)
 
 harness: $(VENV)/.octavo build/harness/.installed
 	$(BIN)/python benchmarks/harness.py build/harness/bin/lm_eval

@@ -1,6 +1,7 @@
 """Plans for the tests, and processes in which libtpu may be loaded."""
 
 import functools
+import importlib.util
 import json
 import os
 import subprocess
@@ -24,6 +25,9 @@ OFFLINE = {
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
+NEEDS_LIBTPU = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="libtpu is not installed"
+)
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "hidden_size": 4096,

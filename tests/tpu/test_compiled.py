@@ -3,10 +3,21 @@
 import json
 
 import pytest
-from tpu.rig import ENCODINGS, LLAMA_8B, TPUS, case, compile_kernels, heads, plan_for, python
+from tpu.rig import (
+    ENCODINGS,
+    LLAMA_8B,
+    NEEDS_LIBTPU,
+    TPUS,
+    case,
+    compile_kernels,
+    heads,
+    plan_for,
+    python,
+)
 
 from octavo.spec.errors import OctavoError
 
+pytestmark = NEEDS_LIBTPU
 _KERNEL = {
     "settings": {"num_hidden_layers": 1},
     "kv_cache_memory_bytes": "10G",

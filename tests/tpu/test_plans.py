@@ -125,7 +125,8 @@ def test_more_ranks_than_devices_are_refused():
         _create(plan_for("tpu-v6e", tensor_parallel_size=16, interpret=True))
 
 
-def test_a_chip_that_jax_cannot_use_is_refused():
+def test_a_chip_that_jax_cannot_use_is_refused(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda package: "0.0.42")
     with pytest.raises(OctavoError, match="JAX cannot use the TPU"):
         _create(plan_for("tpu-v6e"))  # JAX_PLATFORMS is cpu, so libtpu is not loaded
 
