@@ -24,7 +24,7 @@ class PlanOptions(Flags):
 
 
 def run(prog: str, argv: list[str]) -> None:
-    purpose = "Shows whether a model fits a device, present or not, from its config.json alone."
+    purpose = "Shows whether a model fits a device, present or not, without its weights."
     # The server's flags change nothing, and let a `serve` command or file be planned as it is.
     sets = (PlanOptions, EngineOptions, ApiOptions, HttpOptions)
     own, options, _, _ = Parser(prog, purpose, *sets).read(argv)

@@ -21,7 +21,8 @@ from octavo.spec.batch import NO_TOKEN, Picked, Remote
 from octavo.spec.errors import OctavoError, RankError, first_line
 from octavo.spec.request import Event, Grammar, Request
 
-_STEP_SECONDS = 0.25  # a one-token request waits for one step, and takes another
+# A one-token request waits for one step, which takes twice as long if the server is busy too.
+_STEP_SECONDS = 0.3
 _SHORT_GRAMMAR = 2**13  # characters; a longer one compiles in threads that those never wait for
 
 

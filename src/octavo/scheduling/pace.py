@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.plan import Plan
 
-_LEAST_WORK = 64  # below it, a step would spend its time reading the weights
+_LEAST_WORK = 32  # below it, a step would spend its time reading the weights
+_RECOVERY = 1.1  # a slow step cuts the allowance at once, and it grows back by this factor
 _STEP_ENTRIES = 2**20  # of logit_bias, in all the rows of a step
 _ENTRIES_OF_A_LOGPROB = 8
 _DECODE_READS = 3  # reading the cache costs a lone query as much as so many more queries
@@ -25,6 +26,7 @@ class Pace:
         self._chunked = plan.chunked_prefill
         self._seconds = 0.0  # no aim
         self._allowed: float = _LEAST_WORK
+        self._ceiling = float("inf")
 
     def keep(self, seconds: float) -> None:
         self._seconds = seconds if self._chunked else 0.0
@@ -50,7 +52,10 @@ class Pace:
     def learn(self, work: float, seconds: float) -> None:
         """A small step is mostly overhead, and tells nothing unless it took too long."""
         if self._seconds and (2 * work >= self._allowed or seconds > self._seconds):
-            self._allowed = max(work * self._seconds / max(seconds, 1e-6), _LEAST_WORK)
+            fitting = work * self._seconds / max(seconds, 1e-6)
+            self._allowed = max(min(fitting, self._ceiling), _LEAST_WORK)
+            if seconds > self._seconds or self._ceiling < fitting:
+                self._ceiling = self._allowed * _RECOVERY
 
     def _work(self, start: int, count: int, scoring: bool) -> float:
         attention = (count + _DECODE_READS) * start * self._per_position

@@ -1,12 +1,13 @@
 """Continuous batching under one token budget. There is no prefill phase and no decode phase:
 each step gives every sequence, in order, as many of its uncomputed tokens as the budget allows.
 
-Three rules keep one client from holding up the rest:
+Four rules keep one client from holding up the rest:
 
 - Requests that come together are a group, and its first unfinished sequence leads it. Within a
   priority, leaders go before all followers.
 - A waiting sequence of a better rank preempts, for a seat as for blocks.
 - A prompt that is too long for the step lets much shorter ones have half of it.
+- Short requests for a single token go out of turn, in a small step of their own.
 
 Several steps may be in flight. They run in order, so a block that one of them uses may be freed,
 hit or handed out again at once.
@@ -15,6 +16,7 @@ hit or handed out again at once.
 import bisect
 import itertools
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,7 +42,6 @@ class _Step:
     work: list[Work] = field(default_factory=list)
     reached: int = 0  # of the running sequences; only the rest may be preempted
     cuts: list[int] = field(default_factory=list)  # where `work` has only a part of a prompt
-    stalled: bool = False  # the first that waits has found no room
     admits: bool = True
 
     @property
@@ -60,6 +61,7 @@ class Scheduler:
         self._pace = pace
         self._waiting: list[Sequence] = []  # in order
         self._arrivals = itertools.count()
+        self._hurried = False  # whether the last step was such a small one
 
     @property
     def waiting(self) -> int:
@@ -94,6 +96,10 @@ class Scheduler:
 
     def schedule(self, room: int = 1) -> list[Work]:
         """Plans one of `room` steps that may be submitted now, and counts it as computed."""
+        hurried = [] if self._hurried else self._hurry()
+        self._hurried = bool(hurried)
+        if hurried:
+            return hurried
         step = _Step(self._plan.max_num_batched_tokens)
         seats, with_new = self._seats(room)
         running, waiting, work = self.running, self._waiting, step.work
@@ -179,29 +185,30 @@ class Scheduler:
         """No pace slows a leader's answer."""
         return 1 if pending == 1 and sequence.leads else self._pace.weight(sequence, pending)
 
+    def _hurry(self) -> list[Work]:
+        step = _Step(self._plan.max_num_batched_tokens / 2)
+        briefs = (s for s in self._leaders() if s.request.max_tokens == len(s.group) == 1)
+        for sequence in sorted(briefs, key=_length):
+            cost = _length(sequence) * self._pace.weight(sequence, _length(sequence))
+            if cost > step.budget or not self._seat(step, sequence):
+                break
+            self._run(step, sequence, len(sequence.tokens) - sequence.computed)
+        return step.work
+
     def _admit(self, step: _Step) -> None:
-        passing = step.stalled or bool(step.cuts)
-        sequence = self._passer(step) if passing else self._waiting[0]
-        if sequence and self._seat(step, sequence):
+        sequence: Sequence | None = self._waiting[0]
+        if step.cuts:
+            sequence = min(self._leaders(), key=_length, default=None)
+        if sequence and _length(sequence) <= step.longest and self._seat(step, sequence):
             step.reached += 1
             self._run(step, sequence, len(sequence.tokens) - sequence.computed)
-        elif passing:
-            step.admits = False
         else:
-            step.stalled = True
+            step.admits = False
 
-    def _passer(self, step: _Step) -> Sequence | None:
-        """The shortest leader that may go out of turn. The room that another waits for is lent
-        only for one token."""
-        rank, longest = (self._waiting[0].rank[0], False), step.longest
-        leaders = itertools.takewhile(lambda each: each.rank == rank, self._waiting)
-        fitting = [
-            each
-            for each in itertools.islice(leaders, _MOST_PASSED)
-            if len(each.request.prompt) <= longest
-            and (each.request.max_tokens == 1 or not step.stalled)
-        ]
-        return min(fitting, key=lambda each: len(each.request.prompt), default=None)
+    def _leaders(self) -> Iterator[Sequence]:
+        """Those that wait, and have the best priority of all that do."""
+        first = itertools.islice(self._waiting, _MOST_PASSED)
+        return itertools.takewhile(lambda s: s.leads and s.rank == self._waiting[0].rank, first)
 
     def _seat(self, step: _Step, sequence: Sequence) -> bool:
         """Moves a sequence to the running ones, if need be in the place of some of worse rank."""
@@ -272,3 +279,7 @@ class Scheduler:
         self.pool.release(sequence.blocks, keep=self._plan.prefix_caching)
         sequence.blocks = []
         sequence.computed = 0
+
+
+def _length(sequence: Sequence) -> int:
+    return len(sequence.request.prompt)

@@ -20,7 +20,6 @@ class Reader:
     """What has been read is held until the parser knows what it was, and calls `release`."""
 
     def __init__(self) -> None:
-        self.count = 0  # of characters read
         self._text, self._at, self._ended = "", 0, False
         self._held: list[str] = []
 
@@ -95,7 +94,6 @@ class Reader:
         text, self._at = self._text[self._at : stop], stop
         if text:
             self._held.append(text)
-            self.count += len(text)
         return text
 
 
