@@ -1,7 +1,10 @@
 """Sampling parameters and bad requests, through the Python API."""
 
 import math
+import os
 import shutil
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -204,6 +207,37 @@ def test_threads_may_share_an_llm(random_model):
     with ThreadPoolExecutor(4) as threads:
         choices = list(threads.map(lambda prompt: answer(llm, prompt, greedy(30)), prompts))
     assert choices == [each.outputs[0] for each in llm.generate(prompts, greedy(30))]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_is_refused_in_mid_step_and_answered_between_calls(random_model, monkeypatch):
+    llm = load(random_model())
+    backend, expected = llm._runner.engine.backend, answer(llm, [1, 2], greedy())
+    submit, began, go_on = backend.submit, threading.Event(), threading.Event()
+
+    def status_of_a_fork():
+        if not (child := os.fork()):
+            signal.alarm(60)
+            try:
+                os._exit(answer(llm, [1, 2], greedy()) != expected)
+            except OctavoError as error:
+                os._exit(2 + ("Fork between calls" not in str(error)))
+            finally:
+                os._exit(4)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def held_up(batch):
+        began.set()
+        go_on.wait()
+        return submit(batch)
+
+    monkeypatch.setattr(backend, "submit", held_up)
+    with ThreadPoolExecutor(1) as threads:
+        generating = threads.submit(answer, llm, [1, 2], greedy())
+        began.wait()
+        status = status_of_a_fork()
+        go_on.set()
+    assert (status, generating.result(), status_of_a_fork()) == (2, expected, 0)
 
 
 def test_the_prefix_cache_can_be_reset_and_the_model_closed(random_model):

@@ -161,6 +161,16 @@ def test_the_cpus_cache_is_4_gib_or_one_sequence_within_half_of_memory(octavo, m
     assert octavo.plan(model("135m"))["kv_cache_bytes"] == pytest.approx(3 * GIB, rel=1e-3)
 
 
+def test_the_memory_for_requests_is_planned_and_shrinks_on_a_small_machine(octavo, model, machine):
+    assert octavo.plan(model("135m"))["request_bytes"] == GIB
+    machine({"proc/meminfo": f"MemTotal: {2 * 2**20} kB"})
+    usual, asked = (octavo.plan(model("135m"), *f) for f in ([], ["--request-memory-bytes", "1G"]))
+    assert GIB / 8 <= usual["request_bytes"] <= GIB / 4
+    assert asked["request_bytes"] == GIB < asked["server_bytes"]
+    for plan in (usual, asked):
+        assert plan["peak_bytes"] + plan["server_bytes"] <= 2 * GIB
+
+
 def test_vllms_variable_sizes_the_cache_of_a_cpu_alone(octavo, model, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     assert octavo.plan(model("1b"))["kv_cache_bytes"] == GIB

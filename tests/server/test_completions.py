@@ -1,9 +1,14 @@
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
-from support import GPT2, transformers_score
+import tokenizers
+import transformers
+from huggingface_hub import hf_hub_download
+from server.harness import TINY, Server
+from support import GPT2, SMOL, transformers_score
 
 
 def pieces(chunks):
@@ -142,3 +147,26 @@ def test_prompt_logprobs_have_vllms_form(gpt2_server):
     first, second = gpt2_server.complete("The sea", prompt_logprobs=0).choices[0].prompt_logprobs
     assert first is None
     assert second["5417"]["decoded_token"] == " sea"
+
+
+@pytest.fixture(scope="module")
+def bos_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bos")
+    tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    with Server(*TINY, "--tokenizer", folder) as server:
+        yield server
+
+
+@pytest.mark.parametrize("prompt", ["A café by the sea", "<|im_end|> spelt out", [1, 49, 50]])
+def test_offsets_point_into_the_text_whatever_the_tokenizer_adds(bos_server, prompt):
+    fields = {"echo": True, "logprobs": 0, "allowed_token_ids": [260, 282]}
+    choice = bos_server.complete(prompt, 3, **fields).choices[0]
+    tokens, offsets = choice.logprobs.tokens, choice.logprobs.text_offset
+    assert tokens[0] == "<|im_start|>"
+    cut = [choice.text[a:b] for a, b in itertools.pairwise([*offsets, len(choice.text)])]
+    assert cut[1:] == tokens[1:]
+    assert "".join(cut) == choice.text

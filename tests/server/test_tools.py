@@ -64,6 +64,11 @@ def test_a_call_ends_a_thought_that_was_never_closed(smol_server):
     assert chat_both_ways(smol_server, **fields) == expected
 
 
+def test_stop_strings_end_the_answer_and_not_the_thought(smol_server):
+    fields = saying("<think>Question: why?</think>Because.Question: how?") | {"stop": ["Question:"]}
+    assert chat_both_ways(smol_server, **fields) == ("Because.", "Question: why?", [], "stop")
+
+
 def test_a_call_that_was_cut_off_can_be_sent_back(tagged_server):
     fields = {"tools": [WEATHER], "tool_choice": WEATHER, "max_tokens": 3}
     fields["logit_bias"] = {token(tagged_server, "<think>"): -100}
