@@ -12,8 +12,8 @@ from pathlib import Path
 
 from octavo import SamplingParams
 from octavo.cli.parser import Parser
+from octavo.engine.offline import Runner
 from octavo.planning import sysfs
-from octavo.runner import Runner
 from octavo.spec.options import EngineOptions
 
 

@@ -27,7 +27,8 @@ from launch import MODEL
 
 from octavo import LLM, SamplingParams
 from octavo.engine.engine import Engine
-from octavo.engine.start import prepare, start_engine
+from octavo.engine.start import start_engine
+from octavo.planning.prepare import prepare
 from octavo.spec.batch import Batch, Draw, Pick, Picked, Segment
 from octavo.spec.options import EngineOptions
 from octavo.spec.request import Request

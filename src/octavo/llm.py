@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from octavo.runner import Runner
+from octavo.engine.offline import Runner
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import RequestOutput

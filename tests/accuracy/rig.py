@@ -13,7 +13,7 @@ from support import edit_json
 
 from octavo.checkpoint.source import Source
 from octavo.cli.main import main
-from octavo.text.tokenizer import FILES
+from octavo.frontend.tokenizer import FILES
 
 # Heads of 32 values are rotated whole.
 SMALL = {"head_dim": 32, "num_hidden_layers": 4}

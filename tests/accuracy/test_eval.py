@@ -19,7 +19,7 @@ from support import SMOL, random_tokens
 
 from octavo.accuracy import texts
 from octavo.checkpoint.source import Source
-from octavo.text.tokenizer import FILES, Tokenizer
+from octavo.frontend.tokenizer import FILES, Tokenizer
 
 DOCUMENTS = [random_tokens(250, seed=1), random_tokens(70, seed=2)]
 WINDOWS = [DOCUMENTS[0][:150], DOCUMENTS[0][150:], DOCUMENTS[1]]

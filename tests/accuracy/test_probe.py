@@ -9,12 +9,12 @@ import pytest
 from accuracy.rig import OUTLIERS, SMALL, edited, with_key_bias
 from support import GPT2, SMOL, greedy, load, random_tokens, score
 
+from octavo.accuracy import probe
 from octavo.accuracy.texts import EVALUATION
 from octavo.checkpoint.source import Source
-from octavo.engine import probe
+from octavo.frontend.tokenizer import FILES, Tokenizer
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import EngineOptions
-from octavo.text.tokenizer import FILES, Tokenizer
 
 QUANTIZED = [name for name in CACHE_DTYPES if Encoding(name).bits < 16]
 SLOW = pytest.mark.exhaustive

@@ -106,7 +106,7 @@ def test_any_value_is_refused_by_name_or_parses_to_a_fixed_point(name, value):
 def test_a_bad_option_is_refused_before_weights_load(
     random_model, arguments, message, capsys, monkeypatch
 ):
-    monkeypatch.delattr("octavo.workers.local.load")
+    monkeypatch.delattr("octavo.distributed.local.load")
     assert main(["generate", str(random_model()), "token_1", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from octavo import SamplingParams, models
-from octavo.engine.draws import uniform
 from octavo.engine.engine import Engine
+from octavo.engine.sampling_state import uniform
+from octavo.kv_cache.block_pool import BlockPool
 from octavo.planning.planner import make_plan
-from octavo.scheduling.pool import BlockPool
 from octavo.spec.batch import NULL_BLOCK, Picked
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Device

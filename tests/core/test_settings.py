@@ -7,7 +7,7 @@ import pytest
 from octavo import OctavoError
 from octavo.bench.datasets import DatasetOptions, make_samples
 from octavo.cli.parser import Parser
-from octavo.server.options import ApiOptions, HttpOptions
+from octavo.server.core.options import ApiOptions, HttpOptions
 from octavo.spec.options import EngineOptions
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.text.stops import StopFilter, Stops
-from octavo.text.tokenizer import Tokenizer
+from octavo.frontend.stops import StopFilter, Stops
+from octavo.frontend.tokenizer import Tokenizer
 
 
 @given(

@@ -91,7 +91,7 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
     absent.rehearse(plan, absent.Absent(plan.device))
     at_the_start = set(asked)
 
-    monkeypatch.setattr("octavo.backends.gpu.rehearsal.overlap_agrees", lambda *_: True)
+    monkeypatch.setattr("octavo.backends.gpu.dummy_runs.overlap_agrees", lambda *_: True)
     runtime, generator = Unlaunched(plan.device), random.Random(0)
     backend = rig.start(plan, runtime=runtime)
     asked.clear()

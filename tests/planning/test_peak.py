@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from support import FORMATS, GPT2, SMOL
 
-from octavo.engine.start import prepare
+from octavo.distributed.launch import launch
+from octavo.planning.prepare import prepare
 from octavo.spec.options import EngineOptions
-from octavo.workers.launch import launch
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/memory.py"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

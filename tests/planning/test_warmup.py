@@ -2,10 +2,11 @@ import pytest
 from support import greedy
 
 from octavo import LLM
-from octavo.engine.start import prepare, start_engine
+from octavo.distributed import local
+from octavo.engine.start import start_engine
+from octavo.planning.prepare import prepare
 from octavo.spec.batch import NULL_BLOCK, Draw
 from octavo.spec.options import EngineOptions
-from octavo.workers import local
 
 RANDOM = {"load_format": "dummy", "skip_tokenizer_init": True}
 

@@ -42,7 +42,7 @@ def ranks_below(pid=None):
     found = []
     for each in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
-            if "octavo.workers.member" in (words := each.cmdline()):
+            if "octavo.distributed.worker" in (words := each.cmdline()):
                 found.append((int(words[-2]), each))
     return [process for _, process in sorted(found, key=lambda pair: pair[0])]
 

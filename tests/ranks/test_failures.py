@@ -18,7 +18,7 @@ from support import greedy
 
 import octavo
 from octavo import OctavoError
-from octavo.workers import crew
+from octavo.distributed import worker_group
 
 # Runs in a rank before Octavo does. A step that begins with token 99 first runs the action.
 _HOOK = """
@@ -44,7 +44,7 @@ def model(tmp_path):
 @pytest.fixture
 def two(model, monkeypatch):
     """Starts two ranks, of which the second may do something in a step."""
-    monkeypatch.setattr(crew, "HUNG_SECONDS", 2.0)
+    monkeypatch.setattr(worker_group, "HUNG_SECONDS", 2.0)
     others = ranks_below()
 
     def make(action=None, tp=2, pp=1):

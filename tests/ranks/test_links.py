@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 from ranks.test_shards import GPTQ, LLAMA, plan_for
 
 from octavo import OctavoError
+from octavo.distributed import cores, messages, placement, rendezvous
+from octavo.distributed.host_transports import SharedMemory
+from octavo.distributed.messages import Hello, Seat
+from octavo.distributed.placement import Node
 from octavo.spec.batch import Batch, Draw, Penalties, Pick, Segment
-from octavo.workers import cores, door, messages, seating
-from octavo.workers.host_links import SharedMemory
-from octavo.workers.messages import Hello, Seat
-from octavo.workers.seating import Node
 
-KEY = bytes(range(door.KEY_BYTES))
+KEY = bytes(range(rendezvous.KEY_BYTES))
 
 
 @pytest.mark.parametrize(("ranks", "spin"), [(2, True), (3, False), (5, False)])
@@ -63,14 +63,17 @@ def test_only_those_with_the_key_get_in_and_nobody_holds_the_door():
         def connect():
             return stack.enter_context(socket.create_connection(address, 30))
 
-        admitted = threads.submit(door.admit, listener, KEY, {0, 1})
+        admitted = threads.submit(rendezvous.admit, listener, KEY, {0, 1})
         strangers = [connect() for _ in range(300)]  # silent, and more than it keeps waiting
         connect().close()
         strangers[-1].sendall(KEY[:5])
         strangers[-2].sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        strangers += [door.knock(connect(), bytes(32), 0), door.knock(connect(), KEY, 2)]
+        strangers += [
+            rendezvous.knock(connect(), bytes(32), 0),
+            rendezvous.knock(connect(), KEY, 2),
+        ]
         for index in (1, 0):
-            door.knock(connect(), KEY, index).sendall(bytes([index]))
+            rendezvous.knock(connect(), KEY, index).sendall(bytes([index]))
         joined = admitted.result(30)
         for index, connection in joined.items():
             assert stack.enter_context(connection).recv(1) == bytes([index])
@@ -139,7 +142,7 @@ def test_the_threads_of_a_core_stay_together(tmp_path, monkeypatch):
 )
 def test_ranks_share_cores_only_if_they_must(caplog, nodes, machines, cpus, threads, expected):
     hellos = [Hello(1, machine, ((0, 1, 2, 3),), ()) for machine in machines]
-    seats = seating.seat(plan_for(LLAMA), [Node(n, "host", cpus) for n in nodes], hellos, threads)
+    seats = placement.seat(plan_for(LLAMA), [Node(n, "host", cpus) for n in nodes], hellos, threads)
     assert seats == [Seat(*each) for each in expected]
     assert ("ranks share" in caplog.text) == (not expected[0][0])
 
@@ -148,15 +151,15 @@ def test_a_rank_sees_the_gpus_of_its_node_and_uses_its_own():
     plan = plan_for(LLAMA)
     plan = replace(plan, device=replace(plan.device, backend="gpu"))
     nodes = [Node(each, each, 1) for each in "aab"]
-    seats = seating.seat(plan, nodes, [Hello(1, "", (), (gpu,)) for gpu in "530"], None)
+    seats = placement.seat(plan, nodes, [Hello(1, "", (), (gpu,)) for gpu in "530"], None)
     assert [seat[2:] for seat in seats] == [(0, ("5", "3")), (1, ("5", "3")), (0, ("0",))]
-    seats = seating.seat(plan, nodes[:2], [Hello(1, "", (), ())] * 2, None)
+    seats = placement.seat(plan, nodes[:2], [Hello(1, "", (), ())] * 2, None)
     assert [seat[2:] for seat in seats] == [(0, ()), (1, ())]
 
 
 def test_a_node_too_small_for_its_ranks_is_named():
     plan = plan_for(LLAMA)
     small, large = (Node(n, n, 1, k * plan.peak_bytes) for n, k in (("small", 1), ("large", 2)))
-    seating.check_memory(plan, [small, large, large])
+    placement.check_memory(plan, [small, large, large])
     with pytest.raises(OctavoError, match="the 2 ranks on small need"):
-        seating.check_memory(plan, [small, small, large])
+        placement.check_memory(plan, [small, small, large])

@@ -3,7 +3,7 @@
 import json
 import string
 
-from octavo.server import limits
+from octavo.server.core import limits
 from octavo.spec.sampling import MAX_CHOICES
 
 VOCABULARY = 49_152  # SmolLM2's

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from octavo.server import costs, limits
-from octavo.server.budget import Budget, Claim
-from octavo.server.encoding import Later, pieces
-from octavo.server.errors import describe
+from octavo.server.core import limits
+from octavo.server.core.budget import Budget, Claim
+from octavo.server.core.encoding import Later, pieces
+from octavo.server.core.errors import describe
+from octavo.server.openai import costs
 from octavo.spec.errors import RequestError
 
 SIZE = 1_000_000

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.text.reasoning import TAGS, ReasoningParser
-from octavo.text.tools import FORMATS, ToolParser
+from octavo.frontend.reasoning import TAGS, ReasoningParser
+from octavo.frontend.tools import FORMATS, ToolParser
 
 TOOLS = {"f": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}, "g": {}}
 

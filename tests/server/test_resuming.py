@@ -13,8 +13,8 @@ from server.harness import TINY
 
 from octavo.cli import run_batch
 from octavo.cli.main import main
-from octavo.server import batch
-from octavo.server.errors import ApiError
+from octavo.server.batch import run
+from octavo.server.core.errors import ApiError
 
 FIRST_VERSION = Path(__file__).parent / "batch-v1"  # written by a run that was killed
 
@@ -25,7 +25,7 @@ class Batch:
         self.folder, self._capsys, self._caplog = folder, capsys, caplog
         self._serial = itertools.count()
         monkeypatch.setattr(run_batch, "open_service", self._open)
-        monkeypatch.setattr(batch, "_answer", self._answer)
+        monkeypatch.setattr(run, "_answer", self._answer)
 
     def write(self, names, prompt="x", **style):
         fields = {"method": "POST", "url": "/v1/completions", "body": {"prompt": prompt}}

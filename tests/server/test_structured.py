@@ -10,7 +10,7 @@ from server.harness import HELLO, chat_both_ways
 from support import greedy
 
 from octavo import OctavoError, SamplingParams
-from octavo.engine.guide import Guide
+from octavo.engine.grammar_state import Guide
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.spec.request import Grammar, Thinking
 

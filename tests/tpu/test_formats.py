@@ -15,7 +15,7 @@ from octavo.backends.reference.weights import dequantize
 from octavo.backends.tpu import backend as tpu
 from octavo.backends.tpu import matrices
 from octavo.checkpoint.tensors import open_weights
-from octavo.engine.start import prepare
+from octavo.planning.prepare import prepare
 from octavo.spec.batch import NO_TOKEN, Batch, Draw, Pick, Segment
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, LayerScales
 from octavo.spec.model import Quantized, WeightFormat

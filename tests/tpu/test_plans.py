@@ -133,7 +133,7 @@ def test_a_chip_that_jax_cannot_use_is_refused(monkeypatch):
 
 def test_planning_for_the_server_does_not_import_jax(llama):
     code = (
-        "import sys, octavo.cli.serve, octavo.cli.plan, octavo.engine.start as start;"
+        "import sys, octavo.cli.serve, octavo.cli.plan, octavo.planning.prepare as start;"
         "start.prepare(start.EngineOptions(sys.argv[1], device='tpu-v6e', interpret=True));"
         "print('jax' in sys.modules)"
     )

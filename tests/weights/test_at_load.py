@@ -16,8 +16,8 @@ from weights.made import EXACT, config_of, edit_tensors, matrices
 
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.rounding import quantize
-from octavo.engine.start import prepare
-from octavo.runner import Runner
+from octavo.engine.offline import Runner
+from octavo.planning.prepare import prepare
 from octavo.spec.batch import INSPECTED_TOKENS, Batch, Pick, Segment
 from octavo.spec.config import WeightFormat
 from octavo.spec.formats import Encoding
@@ -192,9 +192,9 @@ def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
 
 LOADING = """
 import json, re, sys
-from octavo.engine.start import prepare
+from octavo.planning.prepare import prepare
 from octavo.spec.options import EngineOptions
-from octavo.workers.launch import launch
+from octavo.distributed.launch import launch
 import octavo.backends.cpu.backend, octavo.checkpoint.tensors
 
 def status(key):

@@ -8,20 +8,19 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from octavo.accuracy import texts
+from octavo.accuracy import damage, texts
 from octavo.checkpoint.scales import with_scales
-from octavo.engine import damage
-from octavo.engine.start import prepare
-from octavo.frontend import Frontend
+from octavo.distributed.launch import launch
+from octavo.frontend.frontend import Frontend
 from octavo.planning.inputs import Inputs, gather
 from octavo.planning.planner import make_plan
+from octavo.planning.prepare import prepare
 from octavo.spec.batch import INSPECTED_TOKENS, Backend, Remote
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import KVFormat
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 from octavo.spec.profile import Profile
-from octavo.workers.launch import launch
 
 WINDOW = 1024
 

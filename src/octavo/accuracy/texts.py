@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from octavo.frontend.tokenizer import Tokenizer
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.files import read_text
-from octavo.text.tokenizer import Tokenizer
 
 EVALUATION = Path(__file__).with_name("evaluation.txt")
 CALIBRATION = Path(__file__).with_name("calibration.txt")

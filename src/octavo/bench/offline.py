@@ -3,7 +3,7 @@
 import time
 
 from octavo.bench.datasets import DatasetOptions, Sample, make_samples
-from octavo.runner import Runner
+from octavo.engine.offline import Runner
 from octavo.spec.options import EngineOptions
 from octavo.spec.sampling import SamplingParams
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from octavo.bench.client import Remote
 from octavo.console import progress
-from octavo.remote import Remote
 from octavo.spec.errors import OctavoError
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from octavo.checkpoint.folder import CONFIG, INDEX, Files, Folder, other_weights, weight_names
 from octavo.checkpoint.header import read_header
 from octavo.console import log
-from octavo.models.quantization import TENSOR_NAMES
+from octavo.quantization.config import TENSOR_NAMES
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.files import read_json
 

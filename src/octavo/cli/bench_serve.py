@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.bench import online
+from octavo.bench.client import Remote
 from octavo.bench.datasets import DatasetOptions, make_samples
 from octavo.checkpoint.source import Source
 from octavo.cli.parser import Parser
 from octavo.console import log
-from octavo.remote import Remote
+from octavo.frontend.tokenizer import FILES, Tokenizer
 from octavo.spec.errors import OctavoError
 from octavo.spec.files import write_json
 from octavo.spec.flags import Flags, flag
 from octavo.spec.values import boolean, choice, integer, number, positive, text
-from octavo.text.tokenizer import FILES, Tokenizer
 
 _LINES = {
     "completed": "Successful requests",

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from octavo.bench.client import Remote
 from octavo.cli.parser import Parser
-from octavo.remote import Remote
 from octavo.spec.errors import RequestError
 from octavo.spec.flags import Flags, flag
 from octavo.spec.values import integer, number, text

@@ -4,12 +4,12 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 
 from octavo.cli.parser import Parser
-from octavo.runner import Runner
+from octavo.engine.offline import Runner
+from octavo.frontend.output_processor import Reply
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.sampling import SamplingParams
 from octavo.spec.values import anything, boolean, integer, number
-from octavo.text.reply import Reply
 
 _MAX_TOKENS = 256
 

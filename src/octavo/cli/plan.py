@@ -9,7 +9,7 @@ from octavo.cli.parser import Parser
 from octavo.planning import report
 from octavo.planning.inputs import gather
 from octavo.planning.planner import make_plan
-from octavo.server.options import ApiOptions, HttpOptions
+from octavo.server.core.options import ApiOptions, HttpOptions
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from octavo.cli.parser import Parser
 from octavo.console import log
-from octavo.server.batch import run_batch
-from octavo.server.batch_input import Line, read_lines
-from octavo.server.batch_results import Results
-from octavo.server.batch_settings import settings_of
-from octavo.server.options import ApiOptions, ServedEngineOptions
+from octavo.server.batch.requests import Line, read_lines
+from octavo.server.batch.results import Results
+from octavo.server.batch.run import run_batch
+from octavo.server.batch.settings import settings_of
+from octavo.server.core.options import ApiOptions, ServedEngineOptions
 from octavo.server.service import open_service
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.flags import Flags, flag

@@ -3,8 +3,8 @@
 import asyncio
 
 from octavo.cli.parser import Parser
-from octavo.server import listen
-from octavo.server.options import ApiOptions, HttpOptions, ServedEngineOptions
+from octavo.server.core import listen
+from octavo.server.core.options import ApiOptions, HttpOptions, ServedEngineOptions
 
 
 def run(prog: str, argv: list[str]) -> None:

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from octavo.checkpoint.source import Source
+from octavo.distributed.spawn import spawn
 from octavo.engine import wire
 from octavo.grammars import Vocabulary
 from octavo.spec.errors import OctavoError, describe_exit
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request
-from octavo.workers.spawn import spawn
 
 _PING_SECONDS = 3
 _STUCK_SECONDS = 600

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from octavo.engine.draws import Drawer, allows_any
 from octavo.engine.masks import Masks
+from octavo.engine.sampling_state import Drawer, allows_any
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence

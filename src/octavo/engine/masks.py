@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
-from octavo.engine.guide import Guide
+from octavo.engine.grammar_state import Guide
 from octavo.scheduling.sequence import Sequence
 
 _TURN_SECONDS = 0.1  # that a grammar has of a thread at a time, and that a step waits for masks

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from octavo.models import gpt2, keys, llama, weight_formats
-from octavo.models.cache_scheme import wants_fp8_cache
-from octavo.models.fields import Fields
-from octavo.models.quantization import read_quantization
+from octavo.models import gpt2, llama
+from octavo.quantization import weight_formats
+from octavo.quantization.cache_scheme import wants_fp8_cache
+from octavo.quantization.config import read_quantization
+from octavo.spec import keys
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError, shown
+from octavo.spec.fields import Fields
 from octavo.spec.model import Family, Ops, StageOps, Tensor, Weight, Weights
 from octavo.spec.rank import Rank
 

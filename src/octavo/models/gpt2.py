@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norm, and a bias on every product."""
 
-from octavo.models.fields import Fields
 from octavo.spec.config import ModelConfig
+from octavo.spec.fields import Fields
 from octavo.spec.model import Ops, Part, Split, Tensor, Weight, Weights
 
 PREFIX = "transformer."

@@ -1,9 +1,9 @@
 """Llama, and the families that differ from it only in settings: Mistral, Qwen2 and Qwen3."""
 
-from octavo.models.fields import Fields
-from octavo.models.rotary import read_rotary
+from octavo.models.rope import read_rotary
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import shown
+from octavo.spec.fields import Fields
 from octavo.spec.model import Ops, Part, Split, Tensor, Weight, Weights
 
 PREFIX = "model."

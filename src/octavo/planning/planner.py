@@ -5,7 +5,7 @@ from dataclasses import replace
 from octavo.console import log
 from octavo.planning.budget import Budget
 from octavo.planning.fitting import NoRoomError, fit
-from octavo.planning.mends import find_mends
+from octavo.planning.suggestions import find_mends
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError

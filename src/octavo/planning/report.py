@@ -4,8 +4,8 @@ from typing import Any
 
 from octavo.console import log
 from octavo.planning.inputs import Inputs
-from octavo.planning.mends import attempt
 from octavo.planning.overheads import SERVER_PROCESS_BYTES
+from octavo.planning.suggestions import attempt
 from octavo.spec.devices import Device
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions

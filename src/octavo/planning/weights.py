@@ -1,7 +1,7 @@
 """Chooses the number formats of the weights."""
 
 from octavo import models
-from octavo.models.weight_formats import AT_LOAD
+from octavo.quantization.weight_formats import AT_LOAD
 from octavo.spec.config import ModelConfig, Quantization
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError

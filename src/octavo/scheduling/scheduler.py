@@ -20,8 +20,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from octavo.kv_cache.block_pool import BlockPool
 from octavo.scheduling.pace import Pace
-from octavo.scheduling.pool import BlockPool
 from octavo.scheduling.sequence import Prompt, Sequence
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request

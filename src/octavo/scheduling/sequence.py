@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from functools import cached_property
 
-from octavo.scheduling.pool import chain
+from octavo.kv_cache.block_pool import chain
 from octavo.spec.request import Request
 from octavo.spec.scores import Scores
 

@@ -17,10 +17,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo import __version__
-from octavo.server.errors import ApiError
+from octavo.server.core.errors import ApiError
+from octavo.server.core.options import HttpOptions
+from octavo.server.core.responses import JsonResponse, error_response
 from octavo.server.exchange import Exchange
-from octavo.server.options import HttpOptions
-from octavo.server.responses import JsonResponse, error_response
 from octavo.server.service import ENDPOINTS, Service
 from octavo.spec.errors import RequestError, shown
 

@@ -9,12 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from octavo.server import bodies, costs, limits
-from octavo.server.answer import Answer, Json
-from octavo.server.budget import Claim
-from octavo.server.encoding import pieces
-from octavo.server.errors import ApiError, describe
-from octavo.server.responses import write_slice
+from octavo.server.core import limits
+from octavo.server.core.budget import Claim
+from octavo.server.core.encoding import pieces
+from octavo.server.core.errors import ApiError, describe
+from octavo.server.core.responses import write_slice
+from octavo.server.openai import bodies, costs
+from octavo.server.openai.answer import Answer, Json
 from octavo.server.service import Service
 from octavo.spec.errors import RequestError
 

@@ -9,10 +9,10 @@ import socket
 import uvicorn
 
 from octavo.console import log
-from octavo.server import limits, listen
 from octavo.server.app import make_app
-from octavo.server.connections import Server
-from octavo.server.options import ApiOptions, HttpOptions, ServedEngineOptions
+from octavo.server.core import limits, listen
+from octavo.server.core.connections import Server
+from octavo.server.core.options import ApiOptions, HttpOptions, ServedEngineOptions
 from octavo.server.service import open_service
 
 _LAST_WORDS_SECONDS = 3  # for errors to reach the clients of a dead engine

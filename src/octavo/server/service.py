@@ -12,16 +12,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from octavo import grammars
 from octavo.engine.client import EngineClient
-from octavo.engine.start import prepare
-from octavo.frontend import Frontend
-from octavo.server import bodies, costs, schemas
-from octavo.server.budget import Budget, Claim
-from octavo.server.chat import Chat
-from octavo.server.completions import Completion
-from octavo.server.dispatch import Dispatcher
-from octavo.server.metrics import Metrics
-from octavo.server.model import ServedModel
-from octavo.server.options import ApiOptions, ServedEngineOptions
+from octavo.frontend.frontend import Frontend
+from octavo.planning.prepare import prepare
+from octavo.server.core.budget import Budget, Claim
+from octavo.server.core.dispatch import Dispatcher
+from octavo.server.core.metrics import Metrics
+from octavo.server.core.options import ApiOptions, ServedEngineOptions
+from octavo.server.openai import bodies, costs, schemas
+from octavo.server.openai.chat import Chat
+from octavo.server.openai.completions import Completion
+from octavo.server.openai.model import ServedModel
 from octavo.spec.errors import RequestError
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from triton.errors import TritonError
 
-from octavo.backends.gpu import layout, rehearsal, weights
+from octavo.backends.gpu import dummy_runs, layout, weights
 from octavo.backends.gpu.cache import LayerCache
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
@@ -100,7 +100,7 @@ class GpuBackend:
     def rehearse(self, label: str) -> None:
         """Launches every kernel, and nothing that other stages would have to take part in."""
         plan = self.model.plan
-        batches = list(rehearsal.every_kind(plan))
+        batches = list(dummy_runs.every_kind(plan))
         with progress(label, len(batches), show=self._rank.last and not self._rank.tensor) as done:
             for batch in batches:
                 shape = len(batch.tokens), plan.config.hidden_size
@@ -180,7 +180,7 @@ class GpuBackend:
             except RuntimeError as error:
                 graphs, problem = None, first_line(error)
             if self._all(graphs is not None) and graphs:
-                self.graphs = graphs if self._all(rehearsal.graphs_agree(plan, graphs)) else None
+                self.graphs = graphs if self._all(dummy_runs.graphs_agree(plan, graphs)) else None
             if self.graphs is None:
                 self._graphs_failed = True
                 log.warning(
@@ -188,7 +188,7 @@ class GpuBackend:
                     "start without trying them.",
                     problem,
                 )
-        if self.overlaps and not self._all(rehearsal.overlap_agrees(plan, self.submit)):
+        if self.overlaps and not self._all(dummy_runs.overlap_agrees(plan, self.submit)):
             self.overlaps = False
             log.warning(
                 "Steps will not overlap, so decoding is slower: two that did gave other results "

@@ -1,0 +1,156 @@
+"""One back end that stands for all the ranks."""
+
+import atexit
+import secrets
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from octavo.checkpoint.source import Source
+from octavo.checkpoint.tensors import open_weights
+from octavo.console import log, progress
+from octavo.distributed import messages, placement, rendezvous, worker_group
+from octavo.distributed.children import Children
+from octavo.distributed.messages import Array, Model
+from octavo.distributed.worker import config_digest
+from octavo.spec.batch import Batch, CacheReport, Inspection, Picked
+from octavo.spec.formats import KVFormat, name_layers
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import Plan
+from octavo.spec.rank import Rank
+
+
+class Ranks:
+    overlaps = False
+
+    def __init__(self, options: EngineOptions, plan: Plan, source: Source) -> None:
+        self._plan = plan
+        self._speaker = [plan.ranks - plan.tensor_parallel]  # the last stage's first rank
+        model = _model(options, source)
+        launcher: worker_group.Launcher
+        if options.distributed_executor_backend == "ray":
+            from octavo.distributed.cluster import Cluster
+
+            launcher = Cluster(plan)
+        else:
+            open_weights(source, plan.config, model.dummy)  # downloads and checks them once
+            launcher = Children(plan)
+        self._crew = worker_group.Crew(launcher)
+        finalizer = weakref.finalize(self, self._crew.close)
+        try:
+            hellos = self._crew.start()
+            atexit.register(finalizer)  # after Ray's own, so that it runs first
+            seats = placement.seat(plan, launcher.nodes, hellos, options.cpu_threads)
+            self._announce(seats)
+            nodes, key = (
+                [node.id for node in launcher.nodes],
+                secrets.token_bytes(rendezvous.KEY_BYTES),
+            )
+            first, *_ = self._load(plan, model, seats, nodes, key)
+        except BaseException:
+            self.close()
+            raise
+        self.description = f"{plan.ranks} rank{'s' * (plan.ranks > 1)} of {first}"
+
+    def measure(self) -> int | None:
+        sizes = self._call(messages.Measure, answer=int | None)
+        return max((each for each in sizes if each is not None), default=None)
+
+    def allocate(self, plan: Plan) -> None:
+        overlaps = self._call(messages.Allocate, plan, answer=bool)
+        self.overlaps = all(overlaps) and plan.pipeline_parallel == 1
+
+    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+        crew, hold = self._crew, self.overlaps
+        ticket, wait = worker_group.ask(
+            messages.Step, batch, hold, answer=list[Picked], ranks=self._speaker
+        )
+
+        def handle() -> list[Picked]:
+            if hold:
+                worker_group.tell(messages.Collect(ticket))
+            return wait()[0]
+
+        return handle
+
+    def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
+        parts = self._call(messages.Inspect, batch, heads, answer=tuple[Array | None, list[Array]])
+        width, joined = self._plan.tensor_parallel, []
+        for first in range(0, len(parts), width):
+            layers = zip(*(layers for _, layers in parts[first : first + width]), strict=True)
+            joined += [self._join_heads(list(map(_unpack, shares))) for shares in layers]
+        return Inspection(_unpack(parts[self._speaker[0]][0]), joined)
+
+    def cache_report(self) -> CacheReport:
+        """With the bytes of the fullest rank."""
+        reports = self._call(messages.Report, answer=CacheReport)
+        stages = reports[:: self._plan.tensor_parallel]
+        return CacheReport(
+            KVFormat(tuple(layer for stage in stages for layer in stage.format.layers)),
+            min(each.blocks for each in reports),
+            max(each.bytes for each in reports),
+        )
+
+    def ready(self) -> None:
+        self._call(messages.Ready, worker_group.HUNG_SECONDS)
+        self._crew.patience = worker_group.HUNG_SECONDS
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        self._crew.on_failure = callback
+
+    def check(self) -> None:
+        self._crew.check()
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def _call(self, kind: type, *fields: Any, answer: Any = None) -> list[Any]:
+        return self._crew.ask(kind, *fields, answer=answer)[1]()
+
+    def _announce(self, seats: list[messages.Seat]) -> None:
+        for index, seat in enumerate(seats):
+            layers = name_layers(Rank.of(self._plan, index).layers)
+            cores = f"{len(seat.cores)} core{'s' * (len(seat.cores) > 1)} of its own"
+            log.info(
+                "Started %s: %s", self._crew.name(index), layers + f", {cores}" * bool(seat.cores)
+            )
+
+    def _load(self, *fields: Any) -> list[str]:
+        _, wait = self._crew.ask(messages.Load, *fields, answer=str)
+        with progress("Loading weights", 100) as advance:
+            shown = 0
+
+            def show() -> None:
+                nonlocal shown
+                percent = int(100 * sum(list(self._crew.loaded.values())) / self._plan.ranks)
+                advance(percent - shown)
+                shown = percent
+
+            return wait(show)
+
+    def _join_heads(self, shares: list[np.ndarray]) -> np.ndarray:
+        config, width = self._plan.config, len(shares)
+        queries, kv = config.heads // width, max(config.kv_heads // width, 1)
+        distinct = shares[:: max(width // config.kv_heads, 1)]  # the others copy these KV heads
+        q = [each[:, :queries] for each in shares]
+        k = [each[:, queries : queries + kv] for each in distinct]
+        v = [each[:, queries + kv :] for each in distinct]
+        return np.concatenate(q + k + v, axis=1)
+
+
+def _model(options: EngineOptions, source: Source) -> Model:
+    """Names the same files from any working directory, and the same commit on the hub."""
+    name, revision = source.name, None
+    if (folder := Path(name).expanduser()).is_dir():
+        name = str(folder.absolute())
+    elif config := source.find("config.json"):
+        revision = config.parent.name
+    cache = options.download_dir and str(Path(options.download_dir).expanduser().absolute())
+    return Model(name, revision, cache, options.load_format == "dummy", config_digest(source))
+
+
+def _unpack(array: Array) -> np.ndarray:
+    return np.frombuffer(array.data, "<f4").reshape(array.shape).copy()

@@ -1,0 +1,114 @@
+"""Turns a request's sampling parameters into what the back end needs for each token."""
+
+import hashlib
+import struct
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from octavo.engine.grammar_state import Guide
+from octavo.scheduling.sequence import Sequence
+from octavo.spec.batch import Draw, Penalties
+from octavo.spec.request import Request
+
+_GREEDY_BELOW = 1e-5
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so that load cannot change an answer."""
+    key = struct.pack("<Qqq", seed % 2**64, choice, position)
+    return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
+
+
+class Drawer:
+    """Shared by all the choices, of any prompt, that have the same parameters."""
+
+    def __init__(self, request: Request, vocab_size: int) -> None:
+        params = request.params
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        # Nothing can follow the end of a grammar, so there the end token always counts.
+        self.eos = frozenset() if params.ignore_eos and not request.grammar else request.eos
+        self.guides: dict[Sequence, Guide] = {}
+        self._vocab_size = vocab_size
+        self._penalties = (
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+        # The last tokens of bad words, by the tokens before them.
+        self._endings: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *start, last in request.bad_words:
+            self._endings[tuple(start)].append(last)
+        allowed = self._without(self._mask(params.allowed_token_ids), self._endings.pop((), []))
+        self._lengths: defaultdict[int, set[int]] = defaultdict(set)  # of those, by their last
+        for before in self._endings:
+            self._lengths[before[-1]].add(len(before))
+        self._later = self._early = Draw(
+            allowed=allowed,
+            bias=list((params.logit_bias or {}).items()),
+            temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
+            min_p=params.min_p,
+            top_k=params.top_k if 0 < params.top_k < vocab_size else 0,
+            top_p=params.top_p,
+        )
+        if params.min_tokens:
+            endless = self._without(allowed, self.stop_tokens | self.eos)
+            self._early = self._later._replace(allowed=endless)
+        # Then a draw cannot be described before the one before it is known.
+        self.reads_tokens = bool(request.grammar or self._endings or self._penalties != (1, 0, 0))
+
+    def draw(self, sequence: Sequence, position: int) -> Draw:
+        request = sequence.request
+        early = position - len(request.prompt) < request.params.min_tokens
+        draw = self._early if early else self._later
+        if request.grammar:
+            if sequence not in self.guides:
+                self.guides[sequence] = Guide(request.grammar)
+            guide = self.guides[sequence]
+            if guide.complete:
+                return Draw(allowed=guide.mask())
+            draw = draw._replace(allowed=_both(draw.allowed, guide.mask()))
+        if self._endings:
+            draw = draw._replace(allowed=self._without(draw.allowed, self._banned(sequence)))
+        if self._penalties != (1, 0, 0):
+            penalties = Penalties(*self._penalties, sequence.tokens, len(request.prompt))
+            draw = draw._replace(penalties=penalties)
+        if draw.temperature:
+            draw = Draw._make((*draw[:-1], uniform(request.seed, sequence.choice, position)))
+        return draw
+
+    def _banned(self, sequence: Sequence) -> list[int]:
+        tokens, generated = sequence.tokens, sequence.generated
+        return [
+            last
+            for length in self._lengths.get(tokens[-1], ())
+            if length <= generated
+            for last in self._endings.get(tuple(tokens[-length:]), ())
+        ]
+
+    def _mask(self, tokens: Iterable[int] | None) -> bytes | None:
+        if tokens is None:
+            return None
+        mask = bytearray(-(-self._vocab_size // 8))
+        for token in tokens:
+            mask[token // 8] |= 1 << token % 8
+        return bytes(mask)
+
+    def _without(self, allowed: bytes | None, banned: Collection[int]) -> bytes | None:
+        if not banned:
+            return allowed
+        mask = bytearray(allowed or b"\xff" * -(-self._vocab_size // 8))
+        for token in banned:
+            mask[token // 8] &= ~(1 << token % 8)
+        return bytes(mask)
+
+
+def allows_any(draw: Draw, vocab_size: int) -> bool:
+    mask = -1 if draw.allowed is None else int.from_bytes(draw.allowed, "little")
+    return bool(mask & (1 << vocab_size) - 1)
+
+
+def _both(first: bytes | None, second: bytes | None) -> bytes | None:
+    if first is None or second is None:
+        return first or second
+    bits = int.from_bytes(first, "little") & int.from_bytes(second, "little")
+    return bits.to_bytes(max(len(first), len(second)), "little")

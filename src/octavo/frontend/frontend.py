@@ -1,0 +1,50 @@
+"""The text side of a model: its tokenizer, its sampling defaults and the checks on requests."""
+
+from typing import Any
+
+from octavo.checkpoint.source import Source
+from octavo.frontend import tokenizer
+from octavo.frontend.input_processor import Intake
+from octavo.spec.errors import OctavoError, RequestError
+from octavo.spec.files import read_json
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import Plan
+from octavo.spec.sampling import SamplingParams
+
+_FILE = "generation_config.json"
+_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+
+
+class Frontend:
+    def __init__(self, options: EngineOptions, source: Source, plan: Plan) -> None:
+        path = source.find(_FILE)
+        generation = read_json(path) if path else {}
+        self.defaults = _sampling_defaults(options, generation)
+        self.tokenizer = None
+        config = source.config() | (options.hf_overrides or {})
+        eos = [generation.get("eos_token_id"), config.get("eos_token_id")]
+        if not options.skip_tokenizer_init:
+            if options.tokenizer:
+                source = Source(options.tokenizer, cache=options.download_dir)
+            files = source.find_all(tokenizer.FILES) + source.find_folder(tokenizer.TEMPLATES)
+            self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
+            eos.append(self.tokenizer.hf.eos_token_id)
+        ids = [each for ids in eos for each in (ids if isinstance(ids, list) else [ids])]
+        self.intake = Intake(options, plan, self.tokenizer, [i for i in ids if type(i) is int])
+
+
+def _sampling_defaults(options: EngineOptions, generation: dict[str, Any]) -> dict[str, Any]:
+    if options.generation_config == "vllm":
+        generation = {}
+    elif options.generation_config != "auto":
+        generation = read_json(f"{options.generation_config}/{_FILE}")
+    generation = generation | (options.override_generation_config or {})
+    generation.setdefault("max_tokens", generation.get("max_new_tokens"))
+    defaults = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise OctavoError(
+            f"in the generation config, {error} Mend it, or pass --generation-config vllm."
+        ) from None
+    return defaults

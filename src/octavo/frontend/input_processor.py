@@ -1,0 +1,168 @@
+"""Checks a prompt and its parameters against the model, so that the engine meets no bad request."""
+
+import functools
+import itertools
+import random
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from octavo import grammars
+from octavo.frontend.tokenizer import Tokenizer
+from octavo.frontend.windows import Reserve
+from octavo.spec.errors import RequestError, shown
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import Plan
+from octavo.spec.request import Grammar, Request, Thinking
+from octavo.spec.sampling import SamplingParams, token_ids, valid_text, whole
+
+
+class Intake:
+    def __init__(
+        self, options: EngineOptions, plan: Plan, tokenizer: Tokenizer | None, eos: Iterable[int]
+    ) -> None:
+        self._plan = plan
+        self._tokenizer = tokenizer
+        self._vocab_size = plan.config.vocab_size
+        self._max_logprobs = options.max_logprobs
+        self._eos = frozenset(token for token in eos if 0 <= token < self._vocab_size)
+        self._ids = itertools.count()
+        self._seeds = random.Random(options.seed)
+
+    def tokenizer(self, param: str) -> Tokenizer:
+        """The tokenizer, for a field that cannot do without it."""
+        if self._tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer. Drop --skip-tokenizer-init.", param)
+        return self._tokenizer
+
+    def vocabulary(self) -> grammars.Vocabulary:
+        definition = self.tokenizer("structured_outputs").definition()
+        return grammars.Vocabulary(definition, self._vocab_size, sorted(self._eos))
+
+    @functools.cached_property
+    def compiler(self) -> grammars.Compiler:
+        return grammars.Compiler(self.vocabulary())
+
+    def tokenize(
+        self,
+        prompt: Any,
+        add_special_tokens: bool = True,
+        keep: int | None = None,
+        reserve: Reserve | None = None,
+    ) -> tuple[str | None, list[int]]:
+        """Takes text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`.
+
+        With `keep`, a longer prompt loses its start, and then has no text.
+        """
+        if isinstance(prompt, Mapping):
+            if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
+                raise RequestError(f"a prompt cannot have {shown(unknown.pop())}.", "prompt")
+            if "prompt_token_ids" in prompt:
+                return prompt.get("prompt"), token_ids("prompt", prompt["prompt_token_ids"])
+            prompt = prompt.get("prompt")
+        if isinstance(prompt, list):
+            return None, token_ids("prompt", prompt[-keep:] if keep else prompt)
+        if not valid_text("prompt", prompt):
+            return "", []  # even if the tokenizer would add a start token
+        tokenizer, most = self.tokenizer("a text prompt"), self._plan.max_model_len
+        if keep and keep < most:  # to keep more cannot make a prompt fit
+            kept, cut = tokenizer.encode_last(prompt, keep, add_special_tokens, reserve)
+            return None if cut else str(prompt), kept
+        tokens = tokenizer.encode_within(prompt, most, add_special_tokens, reserve)
+        if tokens is None:
+            raise self._too_long(f"over {most}")
+        return str(prompt), tokens
+
+    def blank(
+        self,
+        params: SamplingParams,
+        thinking: Thinking | None = None,
+        reserve: Reserve | None = None,
+    ) -> Request:
+        """A request without a prompt. All that are made from it share its parts."""
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"expected SamplingParams, not {shown(params)}.", "sampling_params")
+        params = params.clone()
+        self._check_params(params)
+        bad_words = self._spell(params.bad_words or [])
+        self._check_bans(params, bad_words)
+        grammar = None
+        if params.structured_outputs:
+            source = grammars.source_of(params.structured_outputs)
+            grammar = Grammar(source, self.compiler.compile(source, reserve), thinking)
+        return Request("", (), params, 0, 0, self._eos, bad_words, grammar=grammar)
+
+    def request(
+        self, blank: Request, prompt: list[int], priority: int = 0, cache_salt: str = ""
+    ) -> Request:
+        self._check_prompt(prompt)
+        if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
+            raise RequestError("priority needs --scheduling-policy priority.", "priority")
+        params, room = blank.params, self._plan.max_model_len - len(prompt)
+        return replace(
+            blank,
+            id=str(next(self._ids)),
+            prompt=array("i", prompt),
+            max_tokens=min(params.max_tokens or room, room),
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            priority=priority,
+            cache_salt=valid_text("cache_salt", cache_salt),
+        )
+
+    def _check_prompt(self, prompt: list[int]) -> None:
+        if not prompt:
+            raise RequestError("the prompt is empty. Send at least one token.", "prompt")
+        if len(prompt) >= self._plan.max_model_len:
+            raise self._too_long(str(len(prompt)))
+        self._check_ids("prompt", prompt)
+
+    def _too_long(self, count: str) -> RequestError:
+        plan = self._plan
+        limit = f"the maximum context length is {plan.max_model_len} tokens"
+        if plan.max_model_len == plan.cache_tokens:
+            limit += ", the capacity of the KV cache"
+        return RequestError(
+            f"the prompt has {count} tokens, but {limit}, and the answer needs at least one. "
+            "Shorten the prompt.",
+            "prompt",
+        )
+
+    def _check_params(self, params: SamplingParams) -> None:
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self._check_ids(name, getattr(params, name) or ())
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name) or 0
+            if 0 <= self._max_logprobs < (self._vocab_size if count == -1 else count):
+                raise RequestError(
+                    f"{name} is {count}, but --max-logprobs allows {self._max_logprobs}.", name
+                )
+        if params.stop:
+            self.tokenizer("stop")
+
+    def _check_bans(self, params: SamplingParams, bad_words: tuple[list[int], ...]) -> None:
+        banned = {word[0] for word in bad_words if len(word) == 1}
+        if params.min_tokens:
+            banned.update(params.stop_token_ids or (), () if params.ignore_eos else self._eos)
+        if banned.issuperset(params.allowed_token_ids or range(self._vocab_size)):
+            raise RequestError(
+                "no token is left to choose: bad_words or min_tokens bans every allowed one.",
+                "allowed_token_ids" if params.allowed_token_ids else "min_tokens",
+            )
+
+    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
+        if (highest := max(tokens, default=0)) >= self._vocab_size:
+            raise RequestError(
+                f"{name} holds the token id {highest}, but the model's ids end at "
+                f"{self._vocab_size - 1}.",
+                name,
+            )
+
+    def _spell(self, words: list[str]) -> tuple[list[int], ...]:
+        """Each word's tokens, at the start of a text and after a space."""
+        spellings = [
+            self.tokenizer("bad_words").encode(space + word.lstrip(), add_special_tokens=False)
+            for word in words
+            for space in ("", " ")
+        ]
+        return tuple(tokens for tokens in spellings if tokens and max(tokens) < self._vocab_size)

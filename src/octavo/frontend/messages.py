@@ -1,0 +1,82 @@
+"""Messages as chat templates expect them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from octavo.frontend.windows import Reserve
+from octavo.spec.errors import RequestError
+
+Message = dict[str, Any]
+
+LONGEST = 2**26  # characters of a conversation, with its JSON indented
+_DEEPEST = 128
+_BYTES_PER_JSON_CHARACTER = 32  # once it is parsed
+
+
+def plain_messages(messages: Any, template: str, reserve: Reserve) -> list[Message]:
+    """With content as one string, and arguments as objects."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise RequestError("messages must be a list of at least one message.", "messages")
+    plain = [_plain_message(index, message) for index, message in enumerate(messages)]
+    if "developer" not in template:
+        plain = [m | {"role": "system"} if m["role"] == "developer" else m for m in plain]
+    if unparsed := [each for each in functions(plain) if isinstance(each.get("arguments"), str)]:
+        reserve(_BYTES_PER_JSON_CHARACTER * sum(len(each["arguments"]) for each in unparsed))
+    for function in unparsed:
+        function["arguments"] = _arguments(function["arguments"])
+    return plain
+
+
+def functions(messages: list[Message]) -> list[dict[str, Any]]:
+    """The names and arguments of all calls."""
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    return [call["function"] for call in calls if isinstance(call.get("function"), dict)]
+
+
+def written_size(value: Any, depth: int = 0) -> int:
+    """About the most characters that a template makes of a value."""
+    own = 8 * (depth + 1) if depth < _DEEPEST else LONGEST
+    if isinstance(value, str):
+        return own + len(value)
+    if depth >= _DEEPEST or not isinstance(value, list | tuple | Mapping):
+        return own
+    for each in (*value, *value.values()) if isinstance(value, Mapping) else value:
+        if (own := own + written_size(each, depth + 1)) > LONGEST:
+            break
+    return own
+
+
+def _plain_message(index: int, message: Any) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"messages[{index}] must have a role and a content.", "messages")
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if all(isinstance(part, str) for part in parts):
+            content = "\n".join(map(str, parts))
+    if not isinstance(content, str | None):
+        raise RequestError(f"messages[{index}] may hold only text.", "messages")
+    plain = {**message, "content": content or ""}
+    if isinstance(calls := plain.pop("tool_calls", None), list) and calls:
+        if not all(isinstance(call, Mapping) for call in calls):
+            raise RequestError(f"messages[{index}] has a call that is no object.", "messages")
+        plain["tool_calls"] = list(map(_copy, calls))
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    return plain
+
+
+def _copy(call: Mapping[str, Any]) -> dict[str, Any]:
+    function = call.get("function")
+    return {**call, "function": dict(function)} if isinstance(function, Mapping) else dict(call)
+
+
+def _arguments(text: str) -> Any:
+    """What there is of arguments that were cut off. What a model miswrote stays text."""
+    try:
+        value = from_json(text or "{}", allow_partial="trailing-strings")
+    except (ValueError, TypeError):  # the second is for a lone surrogate
+        return text
+    return value if written_size(value, depth=8) < LONGEST else text

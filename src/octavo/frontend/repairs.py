@@ -1,0 +1,164 @@
+"""Fits a conversation to a template that refuses it, so that any answer can be sent back."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from octavo.frontend.messages import Message, functions
+from octavo.spec.errors import RequestError
+
+_BLANK: Message = {"role": "assistant", "content": " "}
+
+
+def render_mended(
+    messages: list[Message], render: Callable[[list[Message]], str]
+) -> tuple[list[Message], str]:
+    """The messages that the template took, and its text. A mend stays if it ends a complaint."""
+    try:
+        return messages, render(messages)
+    except RequestError as error:
+        complaint = str(error)
+    unused = list(_MENDS)
+    while True:
+        for mend in unused:
+            if (mended := mend(messages)) == messages:
+                continue
+            try:
+                return mended, render(mended)
+            except RequestError as error:
+                if str(error) != complaint:
+                    messages, complaint = mended, str(error)
+                    unused.remove(mend)
+                    break
+        else:
+            raise RequestError(complaint, "messages")
+
+
+def _no_empty_answers(messages: list[Message]) -> list[Message]:
+    """An answer may have been all thought, or cut off at once."""
+    return [
+        each | _BLANK if _is_answer(each) and not each["content"] else each for each in messages
+    ]
+
+
+def _answers_after_calls(messages: list[Message]) -> list[Message]:
+    """Mistral's templates count no call as an answer, and want one before the user goes on."""
+    mended = messages[:1]
+    for message in messages[1:]:
+        if message["role"] == "user" and (mended[-1]["role"] == "tool" or _calls(mended[-1])):
+            mended.append(_BLANK)
+        mended.append(message)
+    return mended
+
+
+def _short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates want nine letters and digits, and other servers give more."""
+
+    def shortened(fields: dict[str, Any], key: str) -> dict[str, Any]:
+        old = str(fields.get(key))
+        new = hashlib.sha256(ascii(old).encode()).hexdigest()[:9]
+        return fields if len(old) == 9 else fields | {key: new}
+
+    return [
+        shortened(each, "tool_call_id")
+        if each["role"] == "tool"
+        else _with_calls(each, [shortened(call, "id") for call in _calls(each)])
+        for each in messages
+    ]
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """For Llama 3's templates. Each call is followed by its result."""
+    mended: list[Message] = []
+    waiting: list[Message] = []  # in reverse order
+    for message in messages:
+        if message["role"] != "tool":
+            mended += reversed(waiting)
+            waiting = [_asking(call) for call in reversed(_calls(message)[1:])]
+            message = _with_calls(message, _calls(message)[:1])
+        elif waiting and mended[-1]["role"] == "tool":
+            mended.append(waiting.pop())
+        mended.append(message)
+    return mended + waiting[::-1]
+
+
+def _no_content_beside_calls(messages: list[Message]) -> list[Message]:
+    return [each | {"content": ""} if _calls(each) else each for each in messages]
+
+
+def _named_results(messages: list[Message]) -> list[Message]:
+    names: dict[str, Any] = {}
+    mended = []
+    for message in messages:
+        for call in _calls(message):
+            if isinstance(call.get("function"), dict):
+                names[str(call.get("id"))] = call["function"].get("name")
+        name = message["role"] == "tool" and names.get(str(message.get("tool_call_id")))
+        mended.append({"name": name} | message if name else message)
+    return mended
+
+
+def _arguments_as_objects(messages: list[Message]) -> list[Message]:
+    return _with_arguments(messages, lambda value: value if isinstance(value, dict) else {})
+
+
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    return _with_arguments(messages, _text)
+
+
+def _no_tools(messages: list[Message]) -> list[Message]:
+    """For a template that knows only users and assistants: calls and results become their text."""
+    turns: list[tuple[Message, list[str]]] = []
+    previous = ""
+    for message in messages:
+        texts = [message["content"], *map(_text, functions([message]))]
+        if previous == "tool" and message["role"] in ("tool", "user"):
+            turns[-1][1].extend(texts)
+        else:
+            turn = {key: value for key, value in message.items() if key != "tool_calls"}
+            turns.append((turn | {"role": "user"} if turn["role"] == "tool" else turn, texts))
+        previous = message["role"]
+    return [turn | {"content": "\n".join(filter(None, texts))} for turn, texts in turns]
+
+
+def _with_arguments(messages: list[Message], change: Callable[[Any], Any]) -> list[Message]:
+    copies = [_with_calls(each, list(map(dict, _calls(each)))) for each in messages]
+    for call in (call for each in copies for call in _calls(each)):
+        if isinstance(function := call.get("function"), dict):
+            call["function"] = function | {"arguments": change(function.get("arguments"))}
+    return copies
+
+
+def _calls(message: Message) -> list[dict[str, Any]]:
+    return message.get("tool_calls", [])
+
+
+def _with_calls(message: Message, calls: list[dict[str, Any]]) -> Message:
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _asking(call: dict[str, Any]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _is_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and not _calls(message)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+# Those that lose least come first.
+_MENDS = (
+    _no_empty_answers,
+    _answers_after_calls,
+    _short_ids,
+    _named_results,
+    _one_call_a_turn,
+    _arguments_as_objects,
+    _arguments_as_text,
+    _no_content_beside_calls,
+    _no_tools,
+)

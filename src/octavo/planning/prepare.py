@@ -1,0 +1,43 @@
+"""From options to a plan that can run on this machine."""
+
+from octavo.checkpoint.source import Source
+from octavo.planning import accelerators, host, report
+from octavo.planning.inputs import gather
+from octavo.planning.planner import make_plan
+from octavo.spec.devices import CHIPS
+from octavo.spec.errors import OctavoError
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import Plan
+
+
+def prepare(options: EngineOptions) -> tuple[Source, Plan]:
+    """Options that cannot work are refused here, before the weights load."""
+    source, inputs = gather(options)
+    plan = make_plan(*inputs)
+    if options.device in CHIPS and not options.interpret:
+        raise OctavoError(
+            f"--device {options.device} stands for a chip that need not be here. Pass --device "
+            f"{_present(plan)} to run on this machine's, or add --interpret to run its kernels on "
+            "the CPU."
+        )
+    _check_gpus(options, plan)
+    report.log_notices(options, plan)
+    return source, plan
+
+
+def _check_gpus(options: EngineOptions, plan: Plan) -> None:
+    here = options.distributed_executor_backend == "mp" and not plan.interpret
+    if here and plan.device.backend == "gpu" and plan.ranks > 1:
+        found = len(accelerators.FINDERS[_present(plan)](host.ROOT))
+        if found < plan.ranks:
+            raise OctavoError(
+                f"-tp {plan.tensor_parallel} -pp {plan.pipeline_parallel} needs {plan.ranks} GPUs, "
+                f"and this process may use {found}. Lower the sizes, or pass "
+                "--distributed-executor-backend ray to use a cluster."
+            )
+
+
+def _present(plan: Plan) -> str:
+    if plan.device.backend == "tpu":
+        return "tpu"
+    return "cuda" if plan.device.isa.startswith("sm_") else "rocm"

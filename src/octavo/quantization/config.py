@@ -1,0 +1,57 @@
+"""Works out which matrices a checkpoint has quantized, and how."""
+
+from dataclasses import replace
+
+from octavo.quantization.methods import read_method
+from octavo.quantization.modules import Module
+from octavo.spec.config import ModelConfig, Quantization
+from octavo.spec.fields import Fields
+from octavo.spec.keys import KNOWN_IN_QUANTIZATION
+from octavo.spec.model import Family
+
+TENSOR_NAMES = "_tensor_names"  # beside config.json's own keys, where the files are at hand
+
+_MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_HEAD = "lm_head.weight"
+
+
+def read_quantization(
+    fields: Fields, config: ModelConfig, family: Family, model: str
+) -> ModelConfig:
+    """The tensors' names say which modules are quantized. Failing them, the config's lists do."""
+    names = fields.get(TENSOR_NAMES, list, [])
+    raw = fields.get("quantization_config", dict, None)
+    if not raw:
+        return config
+    raw = raw | Fields(raw, fields.origin).get("quantization", dict, {})  # as ModelOpt nests it
+    origin = f"the quantization config of {model}"  # which may be in a file of its own
+    settings = fields.within(raw, origin)
+    method = read_method(settings, config.stored_dtype, model)
+    settings.warn_of_unread(KNOWN_IN_QUANTIZATION)
+    found = _found(names, family.PREFIX)
+    if found.get(_HEAD):  # it then differs from the token table
+        config = replace(config, tied=False)
+    storage = {}
+    for weight in family.weights(config):
+        if weight.columns is None or weight.name == "positions":
+            continue
+        kind = "Embedding" if weight.name == "tokens" else "Linear"
+        for part in weight.parts:
+            name = (family.PREFIX * (part.source != _HEAD) + part.source).removesuffix(".weight")
+            module = Module(
+                name, "Conv1D" if weight.transposed else kind, weight.columns, weight.layer
+            )
+            if found.get(part.source, method.covers(module)) and (how := method.storage(module)):
+                storage[part.source] = how
+    if not storage:  # it has a scheme for the cache alone
+        return config
+    notes = (f"{model} also quantizes its activations. Octavo does not, which is more accurate.",)
+    scheme = Quantization(method.name, storage, formats={}, notes=notes * method.activations)
+    return replace(config, quantization=scheme)
+
+
+def _found(names: list[object], prefix: str) -> dict[str, bool]:
+    """Whether each module in the files is quantized, if any is."""
+    keys = [str(name).removeprefix(prefix) for name in names]
+    quantized = {f"{key.rpartition('.')[0]}.weight": True for key in keys if key.endswith(_MARKS)}
+    return quantized and dict.fromkeys(keys, False) | quantized

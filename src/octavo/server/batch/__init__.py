@@ -1,0 +1,1 @@
+"""`run-batch`: a file of requests, answered so that it can resume."""

@@ -1,0 +1,1 @@
+"""What every route shares: the budget, jobs, connections and metrics."""

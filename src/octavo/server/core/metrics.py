@@ -1,0 +1,119 @@
+"""Prometheus metrics under vLLM's names, and the log line under load."""
+
+import time
+from typing import Any
+
+import prometheus_client as prometheus
+
+from octavo.console import log
+from octavo.engine.wire import Load
+from octavo.server.core.budget import Budget
+from octavo.spec.plan import Plan
+
+_SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
+_TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
+_LABELS = ("model_name", "engine")
+
+
+class Metrics:
+    def __init__(self, model_name: str, plan: Plan, budget: Budget) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        self._labels = (model_name, "0")
+        self._blocks = plan.blocks
+        self._load = Load()
+
+        gauge, counter = prometheus.Gauge, prometheus.Counter
+        running = self._add(gauge, "num_requests_running", "Sequences that hold blocks.")
+        running.set_function(lambda: self._load.running)
+        waiting = self._add(gauge, "num_requests_waiting", "Sequences that wait for a place.")
+        waiting.set_function(lambda: self._load.waiting)
+        usage = self._add(gauge, "kv_cache_usage_perc", "Share of the blocks in use, from 0 to 1.")
+        usage.set_function(lambda: self._load.used_blocks / self._blocks)
+        claimed = self._add(gauge, "request_memory_usage_perc", "Share of the requests' budget.")
+        claimed.set_function(lambda: budget.used / budget.size)
+        cache = {
+            "block_size": plan.block_size,
+            "cache_dtype": plan.kv_format,
+            "enable_prefix_caching": plan.prefix_caching,
+            "num_gpu_blocks": plan.blocks,
+        }
+        self._add(gauge, "cache_config_info", "The cache's settings, as labels.", cache).set(1)
+
+        self._prompt = self._add(counter, "prompt_tokens", "Prompt tokens, cached ones included.")
+        self._generated = self._add(counter, "generation_tokens", "Tokens written.")
+        self._queries = self._add(counter, "prefix_cache_queries", "Prompt tokens looked up.")
+        self._hits = self._add(counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._preemptions = self._add(
+            counter, "num_preemptions", "Sequences that lost their blocks."
+        )
+        self.corrupted = self._add(
+            counter, "corrupted_requests", "Requests that failed on logits that are not finite."
+        )
+        ended = counter(
+            "vllm:request_success",
+            "Choices that have ended.",
+            (*_LABELS, "finished_reason"),
+            registry=self.registry,
+        )
+        reasons = ("stop", "length", "abort", "error")
+        self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
+
+        self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.")
+        self.inter_token = self._seconds("inter_token_latency", "From one token to the next.")
+        self.latency = self._seconds("e2e_request_latency", "From arrival to the last token.")
+        self.queue = self._seconds("request_queue_time", "From arrival to the first step.")
+        self.prefill = self._seconds("request_prefill_time", "From then to the first token.")
+        self.decode = self._seconds("request_decode_time", "From the first token to the last.")
+        self.prompt_length = self._tokens("request_prompt_tokens", "Tokens in a prompt.")
+        self.answer_length = self._tokens("request_generation_tokens", "Tokens in an answer.")
+
+        self._caching = plan.prefix_caching
+        self._logged = time.monotonic()
+        self._new_prompt = self._new_generated = self._new_hits = 0
+
+    def count_prompt(self, tokens: int, cached: int) -> None:
+        self._prompt.inc(tokens)
+        self._new_prompt += tokens
+        if self._caching:
+            self._queries.inc(tokens)
+            self._hits.inc(cached)
+            self._new_hits += cached
+
+    def count_step(self, generated: int, load: Load) -> None:
+        self._generated.inc(generated)
+        self._new_generated += generated
+        self._preemptions.inc(load.preemptions - self._load.preemptions)
+        self._load = load
+
+    def log(self) -> None:
+        """Logs the time since the last call, unless it was idle."""
+        now, load = time.monotonic(), self._load
+        if self._new_generated or load.running or load.waiting:
+            log.info(
+                "Prompt %.1f tokens/s, generation %.1f tokens/s, running %d, waiting %d, "
+                "KV cache %.1f%%, prefix hits %.1f%%",
+                self._new_prompt / (now - self._logged),
+                self._new_generated / (now - self._logged),
+                load.running,
+                load.waiting,
+                100 * load.used_blocks / self._blocks,
+                100 * self._new_hits / max(self._new_prompt, 1),
+            )
+        self._logged = now
+        self._new_prompt = self._new_generated = self._new_hits = 0
+
+    def _add(
+        self, kind: Any, name: str, help: str, labels: dict[str, Any] | None = None, **more: Any
+    ) -> Any:
+        labels = labels or {}
+        metric = kind(f"vllm:{name}", help, (*_LABELS, *labels), registry=self.registry, **more)
+        return metric.labels(*self._labels, *labels.values())
+
+    def _seconds(self, name: str, help: str) -> Any:
+        buckets = [round(bound, 4) for bound in _SECONDS]
+        return self._add(prometheus.Histogram, f"{name}_seconds", help, buckets=buckets)
+
+    def _tokens(self, name: str, help: str) -> Any:
+        return self._add(prometheus.Histogram, name, help, buckets=_TOKENS)

@@ -1,0 +1,115 @@
+"""The flags of `serve`, some of which `run-batch` takes too."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from octavo.frontend.reasoning import TAGS
+from octavo.frontend.tools import FORMATS
+from octavo.spec.errors import OctavoError, shown
+from octavo.spec.files import read_json, read_text
+from octavo.spec.flags import Flags, flag
+from octavo.spec.options import EngineOptions
+from octavo.spec.values import boolean, choice, integer, json_object, text
+
+
+def _texts(value: Any) -> list[str]:
+    """One word or several."""
+    return [text(word) for word in (value if isinstance(value, list) and value else [value])]
+
+
+def _keys(value: Any) -> list[str]:
+    """A header cannot bear the spaces around a key, nor the line end of a file of secrets."""
+    return [key.strip() for key in _texts(value)]
+
+
+def _origins(value: Any) -> list[str]:
+    words = [] if value == [] else _texts(value)
+    if len(words) != 1 or not words[0].lstrip().startswith("["):
+        return words
+    try:
+        return _origins(json.loads(words[0]))
+    except ValueError:
+        raise ValueError(f'must be a list like ["https://a.example"], not {shown(value)}') from None
+
+
+@dataclass(frozen=True)
+class ServedEngineOptions(EngineOptions):
+    disable_log_stats: bool = flag(False, boolean, "log no throughput under load")
+
+
+@dataclass(frozen=True)
+class ApiOptions(Flags):
+    served_model_name: list[str] | None = flag(
+        None, _texts, "names that requests may give as their model", many=True
+    )
+    chat_template: str | None = flag(None, text, "a Jinja file, or the template itself")
+    default_chat_template_kwargs: dict[str, Any] | None = flag(
+        None, json_object, "JSON of template variables; a request's own win"
+    )
+    enable_auto_tool_choice: bool = flag(False, boolean, "let the model decide to call tools")
+    tool_call_parser: str | None = flag(
+        None, choice(FORMATS), f"how the model writes calls: {', '.join(FORMATS)}"
+    )
+    reasoning_parser: str | None = flag(
+        None, choice(TAGS), f"splits thinking from the answer: {', '.join(TAGS)}"
+    )
+    enable_prompt_tokens_details: bool = flag(False, boolean, "report cached tokens in usage")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise OctavoError(
+                f"--enable-auto-tool-choice needs --tool-call-parser ({', '.join(FORMATS)})."
+            )
+
+    def read_template(self) -> str | None:
+        given = self.chat_template
+        if given is None or "{{" in given or "{%" in given:
+            return given
+        json_file = given.lower().endswith(".json")
+        template = read_json(given).get("chat_template") if json_file else read_text(given)
+        if not isinstance(template, str) or "{" not in template:
+            raise OctavoError(f"{given} holds no chat template. Pass a Jinja file.")
+        return template
+
+
+@dataclass(frozen=True)
+class HttpOptions(Flags):
+    host: str = flag("127.0.0.1", text, "the address to listen on; 0.0.0.0 for every one")
+    port: int = flag(8000, integer(0, 65535), "0 takes any that is free")
+    uds: str | None = flag(None, text, "a Unix socket to listen on instead", guards=True)
+    api_key: list[str] | None = flag(
+        None,
+        _keys,
+        "keys of which a request must bear one (default: $VLLM_API_KEY)",
+        many=True,
+        guards=True,
+    )
+    allowed_origins: list[str] | None = flag(
+        None,
+        _origins,
+        "web origins that may call the server (default: all)",
+        many=True,
+        guards=True,
+    )
+    ssl_keyfile: str | None = flag(None, text, "the private key, for HTTPS", guards=True)
+    ssl_certfile: str | None = flag(None, text, "the certificate, for HTTPS", guards=True)
+    root_path: str | None = flag(None, text, "the path under which a proxy offers the server")
+    uvicorn_log_level: str = flag(
+        "info",
+        choice(["critical", "error", "warning", "info", "debug", "trace"]),
+        "warning or above hides the line for each request",
+    )
+    disable_uvicorn_access_log: bool = flag(False, boolean, "log no line for each request")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(self.keys):
+            raise OctavoError("VLLM_API_KEY is set, but empty. Give it a key, or unset it.")
+
+    @property
+    def keys(self) -> list[str]:
+        inherited = os.environ.get("VLLM_API_KEY")
+        return self.api_key or ([] if inherited is None else [inherited.strip()])

@@ -1,0 +1,120 @@
+"""What a request takes of the budget, in both processes. Each estimate precedes its work.
+
+`benchmarks/costs.py` shows them beside the memory that is really taken.
+"""
+
+import numpy as np
+
+from octavo import grammars
+from octavo.server.core import limits
+from octavo.server.openai import schemas
+from octavo.spec.errors import RequestError
+from octavo.spec.plan import Plan
+from octavo.spec.request import Grammar
+from octavo.spec.sampling import SamplingParams
+from octavo.spec.scores import SCORE_BYTES
+
+BODY = "its body"
+TEMPLATE = "the chat template"
+TOKENIZER = "the tokenizer"
+REQUEST_BYTES = 32 * 1024  # its connection's buffers and its tasks
+ID_BYTES = 8
+
+_VALUE = 120  # parsed, validated, and copied for a template
+_OBJECT = 1200
+_FEW_VALUES = 4096
+
+_PROMPT = 3000
+_CHOICE = 2000
+_PROMPT_TOKEN = 16  # an array in each process, and the pickle between them
+_SEATED_TOKEN = 44  # a list of integers, for a choice that has begun
+_ANSWER_TOKEN = 9  # its id and its text
+_USUAL_ANSWER = 4096  # tokens, if the request sets no limit; the claim grows with a longer one
+_LISTED_ID = 150
+_BIAS = 400
+_STOP_BYTE = 48  # a state of the automaton
+_BAD_WORD_BYTE = 200  # a token, at worst, in two spellings
+_ENCODED_LOGPROB = 600  # those of one position are objects while they are written
+
+
+def of_text(data: bytes | bytearray) -> int:
+    """One emoji makes Python keep a whole string at four bytes a character."""
+    narrow = data.isascii() and b"\\u" not in data
+    return REQUEST_BYTES + (5 if narrow else 12) * len(data)
+
+
+def of_values(data: bytes | bytearray) -> int:
+    """Parsing holds the GIL, so its time is bounded here too."""
+    counts = [data.count(each) for each in b"{[,:"]
+    if sum(counts) > _FEW_VALUES:
+        counts = _outside_strings(data, b"{[,:")
+    objects, lists, values = counts[0], counts[1], sum(counts)
+    if values > limits.VALUES or objects + lists > limits.CONTAINERS:
+        raise RequestError(
+            f"the request holds more than {limits.VALUES} JSON values, or {limits.CONTAINERS} "
+            "lists and objects. Split the request."
+        )
+    return _VALUE * values + _OBJECT * objects
+
+
+def of_fields(
+    body: schemas.Generation, params: SamplingParams, prompts: int, plan: Plan
+) -> dict[str, int]:
+    """All that does not depend on the prompts' tokens, by the field to blame."""
+    choices = prompts * params.n
+    usual = params.max_tokens if body.max_tokens else min(params.max_tokens or 2**31, _USUAL_ANSWER)
+    length = min(usual or 1, plan.max_model_len)
+    top = _entries(params.logprobs, plan)
+    tokens = choices * length
+    if body.stream:
+        tokens = min(tokens, 2 * limits.UNREAD_TOKENS // max(top, 1))
+    seated = min(choices, plan.max_num_seqs)
+    grown = min(seated * length, plan.cache_tokens)  # tokens in the engine's hands
+    parts = {
+        "n": _PROMPT * prompts + _CHOICE * choices + _SEATED_TOKEN * grown,
+        "logprobs" if top else "max_tokens": tokens * (_ANSWER_TOKEN + SCORE_BYTES * top)
+        + _ENCODED_LOGPROB * top,
+        "stop": _STOP_BYTE * sum(len(each.encode()) for each in params.stop or ()),
+        "bad_words": _BAD_WORD_BYTE * sum(len(w.encode()) + 8 for w in params.bad_words or ()),
+        "stop_token_ids": _LISTED_ID * len(params.stop_token_ids or ()),
+        "allowed_token_ids": _LISTED_ID * len(params.allowed_token_ids or ()),
+        "logit_bias": _BIAS * len(params.logit_bias or ()),
+    }
+    if params.structured_outputs:
+        parts["n"] += grammars.TOKEN_BYTES * grown
+    return parts
+
+
+def of_grammar(grammar: Grammar, choices: int, plan: Plan) -> dict[str, int]:
+    compiled, seated = grammar.compiled, min(choices, plan.max_num_seqs)
+    return {"structured_outputs": compiled.size + seated * compiled.matcher_bytes}
+
+
+def of_prompts(
+    params: SamplingParams, lengths: tuple[int, int], prompts: int, plan: Plan
+) -> dict[str, int]:
+    """`lengths` are the tokens of all the prompts, and of the longest."""
+    total, longest = lengths
+    copied = min(total * params.n, longest * min(prompts * params.n, plan.max_num_seqs))
+    parts = {"prompt": _PROMPT_TOKEN * total + _SEATED_TOKEN * copied}
+    if top := _entries(params.prompt_logprobs, plan):
+        # Only one prompt's are in transit, or being written, at a time.
+        held = SCORE_BYTES * top * (total + 3 * longest)
+        parts["prompt_logprobs"] = held + _ENCODED_LOGPROB * (top + longest)
+    return parts
+
+
+def of_decoding(tokens: int, text_bytes: int) -> int:
+    return 100 * tokens + 16 * text_bytes
+
+
+def _entries(top: int | None, plan: Plan) -> int:
+    """The room that a position's scores take, in logprobs."""
+    vocab_size = plan.config.vocab_size
+    return 0 if top is None else 2 + (vocab_size if top < 0 else min(top, vocab_size))
+
+
+def _outside_strings(data: bytes | bytearray, signs: bytes) -> list[int]:
+    codes = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    bare = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    return [int(np.count_nonzero(bare == sign)) for sign in signs]

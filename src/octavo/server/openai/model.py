@@ -1,0 +1,195 @@
+"""The text side of the served model: turns the fields of a body into checked requests."""
+
+from array import array
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from octavo.frontend.detokenizer import TextRules
+from octavo.frontend.frontend import Frontend
+from octavo.frontend.reasoning import Thought
+from octavo.frontend.template import ChatPrompt
+from octavo.server.core import limits
+from octavo.server.core.budget import Claim
+from octavo.server.core.encoding import Later
+from octavo.server.core.errors import ApiError
+from octavo.server.core.job import Job
+from octavo.server.core.options import ApiOptions
+from octavo.server.openai import costs, schemas
+from octavo.spec.errors import RequestError, shown
+from octavo.spec.plan import Plan
+from octavo.spec.request import Request, Thinking
+from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
+
+Prompted = schemas.CompletionBody | schemas.ChatBody
+
+
+class ServedModel:
+    def __init__(self, root: str, plan: Plan, frontend: Frontend, options: ApiOptions) -> None:
+        self.root = root
+        self.names = options.served_model_name or [root]
+        self.options = options
+        self.plan = plan
+        self.max_length = plan.max_model_len
+        self.vocab_size = plan.config.vocab_size
+        self.frontend = frontend
+        self.intake = frontend.intake
+
+    def name_for(self, body: schemas.Body) -> str:
+        if body.model and body.model not in self.names:
+            served = ", ".join(map(repr, self.names))
+            raise ApiError(404, f"there is no model {shown(body.model)}. Use {served}.", "model")
+        return body.model or self.names[0]
+
+    def render(
+        self, messages: list[schemas.Message], body: schemas.Conversation, claim: Claim
+    ) -> ChatPrompt:
+        if body.add_generation_prompt and body.continue_final_message:
+            raise RequestError(
+                "add_generation_prompt and continue_final_message cannot both be true.",
+                "continue_final_message",
+            )
+        variables = body.chat_template_kwargs or {}
+        if "chat_template" in variables:
+            raise RequestError(
+                "chat_template_kwargs cannot replace the template. Use --chat-template.",
+                "chat_template_kwargs",
+            )
+        prompted = body.add_generation_prompt is not False and not body.continue_final_message
+        return self.intake.tokenizer("messages").render_chat(
+            [message.model_dump(exclude_none=True) for message in messages],
+            variables,
+            defaults=self.options.default_chat_template_kwargs,
+            reserve=claim.reserver(costs.TEMPLATE),
+            tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()] or None,
+            add_generation_prompt=prompted,
+            continue_final_message=body.continue_final_message,
+        )
+
+    def params(self, body: schemas.Generation, **settled: Any) -> SamplingParams:
+        """The body's parameters over the model's defaults. `settled` wins over both."""
+        given = {name: getattr(body, name) for name in schemas.Sampling.model_fields}
+        given = given | {"structured_outputs": _structure(body)} | settled
+        given = {name: value for name, value in given.items() if value is not None}
+        defaults: dict[str, Any] = {"max_tokens": None, **self.frontend.defaults}
+        return SamplingParams(**defaults | given)
+
+    def accept(
+        self,
+        prompts: Sequence[str | list[int]],
+        body: Prompted,
+        params: SamplingParams,
+        claim: Claim,
+        markers: Collection[int] = (),
+        thought: Thought | None = None,
+    ) -> tuple[Job, list[str | None]]:
+        """The job, and the text of each prompt that came as text and is whole."""
+        plan, count = self.plan, len(prompts)
+        claim.hold(costs.of_fields(body, params, count, plan))
+        blank = self.intake.blank(
+            params, self._thinking(thought), claim.reserver("structured_outputs", patient=True)
+        )
+        if blank.grammar:
+            claim.hold(costs.of_grammar(blank.grammar, count * params.n, plan))
+            blank = replace(blank, grammar=blank.grammar._replace(compiled=None))
+        requests, texts, total, longest = [], [], 0, 0
+        for prompt in prompts:
+            text, request = self._request(prompt, blank, body, claim)
+            total, longest = total + len(request.prompt), max(longest, len(request.prompt))
+            _check_prompt_logprobs(body, params, total, self.vocab_size)
+            claim.hold(costs.of_prompts(params, (total, longest), count, plan))
+            requests.append(request)
+            texts.append(text)
+        rules = TextRules(blank.params, self.frontend.tokenizer, markers, thought)
+        return Job(requests, rules, body.stream, claim), texts
+
+    def tokenize(self, body: schemas.TokenizeBody, claim: Claim) -> dict[str, Any]:
+        tokenizer = self.intake.tokenizer("/tokenize")
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages.", "prompt")
+        text = self.render(body.messages, body, claim) if body.messages else body.prompt or ""
+        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        most = max(limits.TOKENIZED, self.max_length)
+        tokens = tokenizer.encode_within(text, most, special, claim.reserver(costs.TOKENIZER))
+        if tokens is None or len(tokens) > most:
+            param = "messages" if body.messages else "prompt"
+            raise RequestError(f"the text has over {most} tokens. Send it in parts.", param)
+        claim.hold({costs.TOKENIZER: 0, "prompt": costs.ID_BYTES * len(tokens)})
+        pieces = map(tokenizer.hf.convert_ids_to_tokens, tokens)
+        return {
+            "count": len(tokens),
+            "max_model_len": self.max_length,
+            "tokens": array("i", tokens),
+            "token_strs": Later(pieces, batch=256) if body.return_token_strs else None,
+        }
+
+    def detokenize(self, body: schemas.DetokenizeBody, claim: Claim) -> dict[str, Any]:
+        tokenizer = self.intake.tokenizer("/detokenize")
+        if len(body.tokens) > (most := max(limits.TOKENIZED, self.max_length)):
+            raise RequestError(f"there are over {most} tokens. Send them in parts.", "tokens")
+        size = 0
+        for token in body.tokens:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"tokens holds {shown(token)}, but ids run from 0 to {self.vocab_size - 1}.",
+                    "tokens",
+                )
+            size += len(tokenizer.token_bytes(token))
+        claim.hold({"tokens": costs.of_decoding(len(body.tokens), size)})
+        return {"prompt": tokenizer.decode(body.tokens)}
+
+    def _request(
+        self, prompt: str | list[int], blank: Request, body: Prompted, claim: Claim
+    ) -> tuple[str | None, Request]:
+        keep = body.truncate_prompt_tokens
+        if keep == 0:
+            raise RequestError("truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
+        asked = blank.params.max_tokens if body.max_tokens else None  # a default is cut to fit
+        if keep == -1:
+            keep = max(self.max_length - (asked or 1), 1)
+        reserve = claim.reserver(costs.TOKENIZER)
+        text, tokens = self.intake.tokenize(prompt, body.add_special_tokens, keep, reserve)
+        if asked and len(tokens) < self.max_length < len(tokens) + asked:
+            raise RequestError(
+                f"the maximum context length is {self.max_length} tokens, but the prompt has "
+                f"{len(tokens)} and max_tokens is {asked}, which makes {len(tokens) + asked}. "
+                f"Ask for at most {self.max_length - len(tokens)}, or shorten the prompt.",
+                "max_tokens",
+            )
+        return text, self.intake.request(blank, tokens, body.priority, body.cache_salt or "")
+
+    def _thinking(self, thought: Thought | None) -> Thinking | None:
+        if thought:
+            start, end = map(self.intake.tokenizer("messages").added_token, thought.tags)
+            if start is not None and end is not None:
+                return Thinking(start, end, thought.begun)
+        return None
+
+
+def _check_prompt_logprobs(
+    body: Prompted, params: SamplingParams, tokens: int, vocab_size: int
+) -> None:
+    """They are held once, but a completion repeats them in every choice."""
+    if (top := params.prompt_logprobs) is None:
+        return
+    copies = params.n if isinstance(body, schemas.CompletionBody) else 1
+    if copies * tokens * (1 + (vocab_size if top < 0 else top)) > limits.PROMPT_LOGPROBS:
+        raise RequestError(
+            f"the answer would hold more than {limits.PROMPT_LOGPROBS} logprobs of prompts. "
+            "Lower n or the logprobs, or split the request.",
+            "logprobs" if body.prompt_logprobs is None else "prompt_logprobs",
+        )
+
+
+def _structure(body: schemas.Generation) -> StructuredOutputsParams | None:
+    form = body.response_format
+    if form is None or form.type == "text":
+        wanted = body.structured_outputs
+        return StructuredOutputsParams(**wanted.model_dump(by_alias=True)) if wanted else None
+    if body.structured_outputs:
+        raise RequestError("give response_format or structured_outputs.", "response_format")
+    if form.type == "json_object":
+        return StructuredOutputsParams(json_object=True)
+    if form.json_schema is None:
+        raise RequestError("response_format needs the field json_schema.", "response_format")
+    return StructuredOutputsParams(json=form.json_schema.json_schema)
