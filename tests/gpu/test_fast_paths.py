@@ -138,7 +138,9 @@ def test_stages_talk_outside_their_graphs():
     pipe, stages = Pipe(), []
     for layer in range(2):
         plan, backend = prepared(
-            rank=lambda plan, i=layer: Rank(plan.config, range(i, i + 1), range(1), links=pipe),
+            rank=lambda plan, i=layer: Rank(
+                plan.config, range(i, i + 1), range(1), communicator=pipe
+            ),
             raw=SMALL | {"num_hidden_layers": 2, "mlp_bias": True},
             pipeline_parallel_size=2,
             max_num_seqs=2,

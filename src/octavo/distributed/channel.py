@@ -10,22 +10,22 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from octavo.distributed import messages
-from octavo.distributed.messages import Beat, Command, Failed, Post
+from octavo.distributed.messages import Command, Failed, Heartbeat, Post
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
-class LinkError(Exception):
+class CommunicatorError(Exception):
     """A link to another rank has broken."""
 
 
-class Line:
+class ControlChannel:
     """A thread of its own shows the engine that the rank is alive, and says when it is stuck."""
 
     def __init__(self, connection: socket.socket, parent: int | None = None) -> None:
         local = connection.family == socket.AF_UNIX
         self.address: str = "127.0.0.1" if local else connection.getsockname()[0]
-        self.board: dict[str, bytes] = {}
+        self.store: dict[str, bytes] = {}
         self.loaded = 0.0
         self.waiting = False  # for another rank
         self._connection, self._parent = connection, parent
@@ -55,9 +55,9 @@ class Line:
 
     def read(self, key: str) -> bytes:
         """Waits for what some rank posts."""
-        while key not in self.board:
+        while key not in self.store:
             self._receive()
-        return self.board[key]
+        return self.store[key]
 
     def fail(self, problem: str) -> NoReturn:
         """Stays until the engine ends it, so that no other rank reports a broken link first."""
@@ -85,7 +85,7 @@ class Line:
             os._exit(0)
         message = messages.TO_RANK.decode(data)
         if isinstance(message, Post):
-            self.board[message.key] = message.value
+            self.store[message.key] = message.value
         else:
             self._commands.append(message)
 
@@ -93,15 +93,15 @@ class Line:
         # Time is counted in beats, so that a machine that was suspended has lost none.
         last, beats = None, 0
         while self._parent in (None, os.getppid()):  # a fork of it may keep the socket open
-            self.send(Beat(self.loaded))
-            time.sleep(BEAT_SECONDS)
+            self.send(Heartbeat(self.loaded))
+            time.sleep(HEARTBEAT_SECONDS)
             limit, used = self._limit, time.clock_gettime_ns(self._clock)
             if limit is None or last is None or last[0] is not limit:
                 beats = 0
             else:
                 seconds, problem, idle_only = limit
                 beats = 0 if idle_only and (self.waiting or used > last[1]) else beats + 1
-                if beats * BEAT_SECONDS >= seconds:
+                if beats * HEARTBEAT_SECONDS >= seconds:
                     self.send(Failed(problem))
             last = limit, used
         os._exit(0)

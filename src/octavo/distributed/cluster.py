@@ -26,14 +26,14 @@ class OctavoRank:
 
         if home:
             os.environ["HOME"] = home
-        from octavo.distributed.channel import Line
+        from octavo.distributed.channel import ControlChannel
         from octavo.distributed.worker import serve
 
         connection = socket.create_connection(address, _JOIN_SECONDS / 4)
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         serve(
-            Line(rendezvous.knock(connection, key, index)),
+            ControlChannel(rendezvous.greet(connection, key, index)),
             index,
             tuple(map(str, ray.get_gpu_ids())),
         )
@@ -75,7 +75,7 @@ class Cluster:
             self._at_end(ray.kill, actor)
             self._runs.append(actor.run.remote(address, key, index, home))
         deadline = time.monotonic() + _JOIN_SECONDS
-        joined = rendezvous.admit(
+        joined = rendezvous.accept_ranks(
             listener, key, range(plan.ranks), lambda m: self._check(m, deadline)
         )
         for connection in joined.values():

@@ -9,34 +9,36 @@ from typing import Any
 import numpy as np
 
 from octavo.distributed import rendezvous
-from octavo.distributed.channel import Line, LinkError
+from octavo.distributed.channel import CommunicatorError, ControlChannel
 from octavo.distributed.host_transports import SharedMemory, Sockets
 from octavo.distributed.messages import Load
 from octavo.spec.errors import OctavoError, first_line
 
 
-class RankLinks:
-    """Tells the line while it waits for others, which is no fault of this rank's."""
+class RankCommunicator:
+    """Tells the control channel while it waits for others, which is no fault of this rank's."""
 
-    def __init__(self, line: Line, order: Load, index: int) -> None:
-        plan, seat = order.plan, order.seats[index]
-        self._line = line
+    def __init__(self, channel: ControlChannel, load: Load, index: int) -> None:
+        plan, placement = load.plan, load.placements[index]
+        self._channel = channel
         self._index, self._width, self._ranks = index, plan.tensor_parallel, plan.ranks
         self._group: Any = None
         self._stages: Any = None
         array: Callable[[Any], Any] = np.asarray
-        apart = len(set(order.nodes)) > 1
+        apart = len(set(load.nodes)) > 1
         if apart or not plan.device.is_host:
             if importlib.util.find_spec("torch") is None:
                 extra = "distributed" if plan.device.is_host else "gpu"
-                raise OctavoError(f"its links need PyTorch. Run: pip install 'octavo[{extra}]'")
-            from octavo.distributed.torch_communicator import TorchLinks
+                raise OctavoError(
+                    f"its communicator needs PyTorch. Run: pip install 'octavo[{extra}]'"
+                )
+            from octavo.distributed.torch_communicator import TorchCommunicator
 
-            gpu = None if plan.device.is_host or plan.interpret else seat.gpu
-            self._group = self._stages = TorchLinks(line, plan, index, gpu)
+            gpu = None if plan.device.is_host or plan.interpret else placement.gpu
+            self._group = self._stages = TorchCommunicator(channel, plan, index, gpu)
             array = np.asarray if plan.device.is_host else self._group.array
         if plan.device.is_host:
-            self._join_on_host(order.key, bool(seat.cores), with_stages=not apart)
+            self._join_on_host(load.key, bool(placement.cores), with_stages=not apart)
         self._try(array)
 
     def reduce(self, x: Any) -> None:
@@ -56,13 +58,13 @@ class RankLinks:
         self._use(self._stages.receive, x)
 
     def _use(self, call: Callable[..., None], *arrays: Any) -> None:
-        self._line.waiting = True
+        self._channel.waiting = True
         try:
             call(*arrays)
         except (OSError, RuntimeError) as error:
-            raise LinkError(first_line(error)) from error
+            raise CommunicatorError(first_line(error)) from error
         finally:
-            self._line.waiting = False
+            self._channel.waiting = False
 
     def _join_on_host(self, key: bytes, spin: bool, with_stages: bool) -> None:
         index, width = self._index, self._width
@@ -82,12 +84,12 @@ class RankLinks:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
-        self._line.post(f"door {self._index}", address)
+        self._channel.post(f"rendezvous {self._index}", address)
         peers = {each: socket.socket(socket.AF_UNIX) for each in others if each < self._index}
         for each, peer in peers.items():
-            peer.connect(self._line.read(f"door {each}"))
-            rendezvous.knock(peer, key, self._index)
-        return peers | rendezvous.admit(listener, key, set(others) - peers.keys())
+            peer.connect(self._channel.read(f"rendezvous {each}"))
+            rendezvous.greet(peer, key, self._index)
+        return peers | rendezvous.accept_ranks(listener, key, set(others) - peers.keys())
 
     def _try(self, array: Callable[[Any], Any]) -> None:
         """Every rank offers its number, so a link to the wrong one shows too."""
@@ -103,4 +105,4 @@ class RankLinks:
             self.send(x)
         self.reduce(x)
         if not sound or x.item() != sum(group):
-            raise LinkError("it gave wrong values")
+            raise CommunicatorError("it gave wrong values")

@@ -1,4 +1,4 @@
-"""Links among one node's CPU ranks: shared memory in a tensor group, sockets between stages."""
+"""Transports among a node's CPU ranks: shared memory in a tensor group, sockets between stages."""
 
 import mmap
 import os

@@ -23,7 +23,7 @@ class Model(NamedTuple):
     config_digest: bytes
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """A rank's share of its machine."""
 
     cores: tuple[int, ...] = ()  # that it alone uses; none if it must share them
@@ -44,7 +44,7 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Post(_Message):
-    """An entry on the board by which ranks find each other. The engine passes it on to all."""
+    """An entry in the store by which ranks find each other. The engine passes it on to all."""
 
     key: str
     value: bytes
@@ -57,7 +57,7 @@ class Hello(_Message):
     gpus: tuple[str, ...]  # that its launcher gave it
 
 
-class Beat(_Message):
+class Heartbeat(_Message):
     loaded: float  # the share of its weights
 
 
@@ -81,7 +81,7 @@ class Command(_Message):
 class Load(Command):
     plan: Plan
     model: Model
-    seats: list[Seat]
+    placements: list[Placement]
     nodes: list[str]  # of each rank
     key: bytes  # that ranks show each other
 
@@ -102,7 +102,7 @@ class Ready(Command):
     patience: float  # the seconds after which a step that gets nowhere is a hang
 
 
-class Step(Command):
+class Execute(Command):
     batch: Batch
     hold: bool  # until `Collect`, so that the next step can be submitted first
 
@@ -116,9 +116,9 @@ class Inspect(Command):
     heads: bool
 
 
-FROM_RANK = msgpack.Decoder(Hello | Beat | Post | Answer | Failed)
+FROM_RANK = msgpack.Decoder(Hello | Heartbeat | Post | Answer | Failed)
 TO_RANK = msgpack.Decoder(
-    Post | Load | Measure | Allocate | Report | Ready | Step | Collect | Inspect
+    Post | Load | Measure | Allocate | Report | Ready | Execute | Collect | Inspect
 )
 
 

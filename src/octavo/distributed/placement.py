@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from octavo.console import log
 from octavo.distributed import cores
-from octavo.distributed.messages import Hello, Seat
+from octavo.distributed.messages import Hello, Placement
 from octavo.spec.errors import OctavoError
 from octavo.spec.plan import Plan, format_bytes
 
@@ -19,18 +19,20 @@ class Node(NamedTuple):
     memory_bytes: int | None = None  # if planning has not seen it
 
 
-def seat(plan: Plan, nodes: list[Node], hellos: list[Hello], threads: int | None) -> list[Seat]:
+def place(
+    plan: Plan, nodes: list[Node], hellos: list[Hello], threads: int | None
+) -> list[Placement]:
     """`threads` are for all the ranks of a node, if the user chose a number."""
     if plan.device.is_host or plan.interpret:
         return _on_cores(nodes, hellos, threads)
-    seats = []
+    placements = []
     for index, (node, hello) in enumerate(zip(nodes, hellos, strict=True)):
         # A rank must see its neighbours' GPUs to reach them directly.
         visible = tuple(g for n, h in zip(nodes, hellos, strict=True) if n == node for g in h.gpus)
-        seats.append(
-            Seat(gpu=visible.index(hello.gpus[0]) if visible else index, visible_gpus=visible)
+        placements.append(
+            Placement(gpu=visible.index(hello.gpus[0]) if visible else index, visible_gpus=visible)
         )
-    return seats
+    return placements
 
 
 def check_memory(plan: Plan, nodes: list[Node]) -> None:
@@ -43,12 +45,12 @@ def check_memory(plan: Plan, nodes: list[Node]) -> None:
             )
 
 
-def _on_cores(nodes: list[Node], hellos: list[Hello], threads: int | None) -> list[Seat]:
+def _on_cores(nodes: list[Node], hellos: list[Hello], threads: int | None) -> list[Placement]:
     neighbours = Counter(nodes)
     rivals = defaultdict(list)  # several nodes may run on the same cores
     for index, hello in enumerate(hellos):
         rivals[hello.machine, hello.cores].append(index)
-    seats = [Seat()] * len(nodes)
+    placements = [Placement()] * len(nodes)
     for (_, numa), ranks in rivals.items():
         count = sum(map(len, numa))
         if not threads:  # a quota may allow fewer
@@ -63,5 +65,5 @@ def _on_cores(nodes: list[Node], hellos: list[Hello], threads: int | None) -> li
             continue
         for index, own in zip(ranks, cores.share(numa, len(ranks)), strict=True):
             allowed = (threads or nodes[index].cpus) // neighbours[nodes[index]]
-            seats[index] = Seat(own, max(min(allowed, len(own)), 1))
-    return seats
+            placements[index] = Placement(own, max(min(allowed, len(own)), 1))
+    return placements

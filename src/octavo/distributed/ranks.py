@@ -38,18 +38,18 @@ class Ranks:
         else:
             open_weights(source, plan.config, model.dummy)  # downloads and checks them once
             launcher = Children(plan)
-        self._crew = worker_group.Crew(launcher)
-        finalizer = weakref.finalize(self, self._crew.close)
+        self._workers = worker_group.WorkerGroup(launcher)
+        finalizer = weakref.finalize(self, self._workers.close)
         try:
-            hellos = self._crew.start()
+            hellos = self._workers.start()
             atexit.register(finalizer)  # after Ray's own, so that it runs first
-            seats = placement.seat(plan, launcher.nodes, hellos, options.cpu_threads)
-            self._announce(seats)
+            placements = placement.place(plan, launcher.nodes, hellos, options.cpu_threads)
+            self._announce(placements)
             nodes, key = (
                 [node.id for node in launcher.nodes],
                 secrets.token_bytes(rendezvous.KEY_BYTES),
             )
-            first, *_ = self._load(plan, model, seats, nodes, key)
+            first, *_ = self._load(plan, model, placements, nodes, key)
         except BaseException:
             self.close()
             raise
@@ -64,14 +64,14 @@ class Ranks:
         self.overlaps = all(overlaps) and plan.pipeline_parallel == 1
 
     def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
-        crew, hold = self._crew, self.overlaps
-        ticket, wait = worker_group.ask(
-            messages.Step, batch, hold, answer=list[Picked], ranks=self._speaker
+        workers, hold = self._workers, self.overlaps
+        ticket, wait = workers.ask(
+            messages.Execute, batch, hold, answer=list[Picked], ranks=self._speaker
         )
 
         def handle() -> list[Picked]:
             if hold:
-                worker_group.tell(messages.Collect(ticket))
+                workers.tell(messages.Collect(ticket))
             return wait()[0]
 
         return handle
@@ -96,36 +96,38 @@ class Ranks:
 
     def ready(self) -> None:
         self._call(messages.Ready, worker_group.HUNG_SECONDS)
-        self._crew.patience = worker_group.HUNG_SECONDS
+        self._workers.patience = worker_group.HUNG_SECONDS
 
     def on_failure(self, callback: Callable[[], None]) -> None:
-        self._crew.on_failure = callback
+        self._workers.on_failure = callback
 
     def check(self) -> None:
-        self._crew.check()
+        self._workers.check()
 
     def close(self) -> None:
-        self._crew.close()
+        self._workers.close()
 
     def _call(self, kind: type, *fields: Any, answer: Any = None) -> list[Any]:
-        return self._crew.ask(kind, *fields, answer=answer)[1]()
+        return self._workers.ask(kind, *fields, answer=answer)[1]()
 
-    def _announce(self, seats: list[messages.Seat]) -> None:
-        for index, seat in enumerate(seats):
+    def _announce(self, placements: list[messages.Placement]) -> None:
+        for index, each in enumerate(placements):
             layers = name_layers(Rank.of(self._plan, index).layers)
-            cores = f"{len(seat.cores)} core{'s' * (len(seat.cores) > 1)} of its own"
+            cores = f"{len(each.cores)} core{'s' * (len(each.cores) > 1)} of its own"
             log.info(
-                "Started %s: %s", self._crew.name(index), layers + f", {cores}" * bool(seat.cores)
+                "Started %s: %s",
+                self._workers.name(index),
+                layers + f", {cores}" * bool(each.cores),
             )
 
     def _load(self, *fields: Any) -> list[str]:
-        _, wait = self._crew.ask(messages.Load, *fields, answer=str)
+        _, wait = self._workers.ask(messages.Load, *fields, answer=str)
         with progress("Loading weights", 100) as advance:
             shown = 0
 
             def show() -> None:
                 nonlocal shown
-                percent = int(100 * sum(list(self._crew.loaded.values())) / self._plan.ranks)
+                percent = int(100 * sum(list(self._workers.loaded.values())) / self._plan.ranks)
                 advance(percent - shown)
                 shown = percent
 

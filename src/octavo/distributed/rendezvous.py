@@ -13,12 +13,12 @@ _GREETING = struct.Struct(f"<{KEY_BYTES}sI")  # the key and a rank's index
 _MOST_WAITING = 256
 
 
-def knock(connection: socket.socket, key: bytes, index: int) -> socket.socket:
+def greet(connection: socket.socket, key: bytes, index: int) -> socket.socket:
     connection.sendall(_GREETING.pack(key, index))
     return connection
 
 
-def admit(
+def accept_ranks(
     listener: socket.socket,
     key: bytes,
     indices: Collection[int],

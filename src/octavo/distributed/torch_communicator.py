@@ -1,4 +1,4 @@
-"""Links by `torch.distributed`: NCCL or RCCL among GPUs, and gloo between CPU hosts."""
+"""Collectives by `torch.distributed`: NCCL or RCCL among GPUs, and gloo between CPU hosts."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from octavo.distributed.channel import Line
+from octavo.distributed.channel import ControlChannel
 from octavo.spec.plan import Plan
 
 _PATIENCE = timedelta(days=1)  # the engine watches the ranks, and tells a long step from a hang
@@ -19,45 +19,45 @@ _SIOCGIFADDR = 0x8915
 _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
-class _Board(distributed.Store):  # type: ignore[misc]
+class _Store(distributed.Store):  # type: ignore[misc]
     """In place of torch's own store, whose port anyone could write to."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, channel: ControlChannel) -> None:
         super().__init__()
-        self._line = line
+        self._channel = channel
 
     def set(self, key: str, value: bytes | str) -> None:
-        self._line.post(key, value.encode() if isinstance(value, str) else bytes(value))
+        self._channel.post(key, value.encode() if isinstance(value, str) else bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._line.read(key)
+        return self._channel.read(key)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
-            self._line.read(key)
+            self._channel.read(key)
 
     def check(self, keys: list[str]) -> bool:
-        return all(key in self._line.board for key in keys)
+        return all(key in self._channel.store for key in keys)
 
-    def clone(self) -> "_Board":
+    def clone(self) -> "_Store":
         return self
 
 
-class TorchLinks:
+class TorchCommunicator:
     """`gpu` is None for arrays in the host's memory, NumPy's among them."""
 
-    def __init__(self, line: Line, plan: Plan, index: int, gpu: int | None) -> None:
-        if interface := _interface(line.address):
+    def __init__(self, channel: ControlChannel, plan: Plan, index: int, gpu: int | None) -> None:
+        if interface := _interface(channel.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         if gpu is not None:
             torch.cuda.set_device(gpu)
         self._device = "cpu" if gpu is None else f"cuda:{gpu}"
         self._index, self._width = index, plan.tensor_parallel
-        self._board = _Board(line)  # torch holds only its C++ half
+        self._store = _Store(channel)  # torch holds only its C++ half
         distributed.init_process_group(
             "gloo" if gpu is None else "nccl",
-            store=self._board,
+            store=self._store,
             rank=index,
             world_size=plan.ranks,
             timeout=_PATIENCE,

@@ -1,4 +1,4 @@
-"""A rank's process: it loads its share, then does what the engine says."""
+"""A rank's worker process: it loads its share, then does what the engine says."""
 
 import hashlib
 import json
@@ -18,13 +18,13 @@ from typing import Any, NoReturn
 from octavo.checkpoint.source import Source
 from octavo.console import log
 from octavo.distributed import cores, local, messages
-from octavo.distributed.channel import Line, LinkError
-from octavo.distributed.messages import Answer, Array, Hello, Load, Seat
+from octavo.distributed.channel import CommunicatorError, ControlChannel
+from octavo.distributed.messages import Answer, Array, Hello, Load, Placement
 from octavo.spec.batch import Backend, Picked
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.rank import Rank
 
-_LINK_SECONDS = 120
+_JOIN_SECONDS = 120
 _GPU_STEP_SECONDS = 60
 _GRACE_SECONDS = 3  # for the engine to notice the rank that broke a link
 
@@ -33,28 +33,28 @@ def config_digest(source: Source) -> bytes:
     return hashlib.sha256(json.dumps(source.config()).encode()).digest()
 
 
-class _Member:
-    def __init__(self, line: Line, index: int, order: Load) -> None:
-        self._line = line
+class Worker:
+    def __init__(self, channel: ControlChannel, index: int, load: Load) -> None:
+        self._channel = channel
         self._patience: float | None = None  # once the engine is ready
         self._held: dict[int, Callable[[], list[Picked]]] = {}
-        seat, model = order.seats[index], order.model
-        self._device = device = replace(order.plan.device, threads=seat.threads)
-        self._on_gpu = not (device.is_host or order.plan.interpret)
-        _take(seat, "CUDA" if device.isa.startswith("sm_") else "HIP")
+        placement, model = load.placements[index], load.model
+        self._device = device = replace(load.plan.device, threads=placement.threads)
+        self._on_gpu = not (device.is_host or load.plan.interpret)
+        _take(placement, "CUDA" if device.isa.startswith("sm_") else "HIP")
         source = Source(model.name, model.revision, model.download_dir)
         if config_digest(source) != model.config_digest:
             raise OctavoError(f"its {model.name} has another config.json. Copy the model again.")
-        plan = replace(order.plan, device=device)
-        self._rank = Rank.of(plan, index, self._join(order, index), seat.gpu)
+        plan = replace(load.plan, device=device)
+        self._rank = Rank.of(plan, index, self._join(load, index), placement.gpu)
         self._speaks = self._rank.last and not self._rank.tensor
         self.backend: Backend = local.load(plan, self._rank, source, model.dummy, self._progress)
 
-    def obey(self, command: messages.Command) -> None:
+    def execute(self, command: messages.Command) -> None:
         backend = self.backend
         value: Any = None
         match command:
-            case messages.Step(ticket, batch, hold):
+            case messages.Execute(ticket, batch, hold):
                 with self._stepping():
                     self._held[ticket] = backend.submit(batch)
                     # The engine has given up on any but the last two.
@@ -76,13 +76,13 @@ class _Member:
             case messages.Inspect(_, batch, heads):
                 logits, layers = backend.inspect(batch, heads)
                 value = _array(logits) if self._speaks else None, list(map(_array, layers))
-        self._line.send(Answer(command.ticket, messages.encode(value)))
+        self._channel.send(Answer(command.ticket, messages.encode(value)))
 
     def _collect(self, tickets: list[int]) -> None:
         for ticket in tickets:
             picked = self._held.pop(ticket)()
             if self._speaks:
-                self._line.send(Answer(ticket, messages.encode(picked)))
+                self._channel.send(Answer(ticket, messages.encode(picked)))
 
     def _stepping(self) -> AbstractContextManager[None]:
         if self._patience is None:
@@ -90,71 +90,70 @@ class _Member:
         # A rank that waits for its GPU looks the same whether or not the GPU works.
         seconds = _GPU_STEP_SECONDS if self._on_gpu else self._patience
         problem = f"hangs: its step has made no progress for {seconds:g} s."
-        return self._line.within(seconds, problem, idle_only=not self._on_gpu)
+        return self._channel.within(seconds, problem, idle_only=not self._on_gpu)
 
-    def _join(self, order: Load, index: int) -> Any:
-        from octavo.distributed.communicator import (
-            RankLinks,  # NumPy counts its cores when it is imported
-        )
+    def _join(self, load: Load, index: int) -> Any:
+        # NumPy counts its cores when it is imported.
+        from octavo.distributed.communicator import RankCommunicator
 
-        if order.plan.ranks == 1:
+        if load.plan.ranks == 1:
             return None
         problem = (
-            f"could not reach the other ranks in {_LINK_SECONDS} s. Open the ports between the "
+            f"could not reach the other ranks in {_JOIN_SECONDS} s. Open the ports between the "
             "nodes, or name an interface in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
         )
-        with self._line.within(_LINK_SECONDS, problem):
+        with self._channel.within(_JOIN_SECONDS, problem):
             try:
-                return RankLinks(self._line, order, index)
+                return RankCommunicator(self._channel, load, index)
             except (OSError, RuntimeError) as error:
-                raise LinkError(first_line(error)) from error
+                raise CommunicatorError(first_line(error)) from error
 
     @contextmanager
     def _progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
         def advance(amount: int) -> None:
-            self._line.loaded += amount / total
+            self._channel.loaded += amount / total
 
         yield advance
 
 
-def _take(seat: Seat, runtime: str) -> None:
+def _take(placement: Placement, runtime: str) -> None:
     """Before any weight is touched, so that its pages come from the cores' own NUMA node."""
-    if seat.cores:
-        os.sched_setaffinity(0, seat.cores)
-    if seat.visible_gpus:
-        os.environ[f"{runtime}_VISIBLE_DEVICES"] = ",".join(seat.visible_gpus)
+    if placement.cores:
+        os.sched_setaffinity(0, placement.cores)
+    if placement.visible_gpus:
+        os.environ[f"{runtime}_VISIBLE_DEVICES"] = ",".join(placement.visible_gpus)
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as planning counts them
-    os.environ["OMP_NUM_THREADS"] = str(seat.threads)
+    os.environ["OMP_NUM_THREADS"] = str(placement.threads)
 
 
 def _array(values: Any) -> Array:
     return Array(values.shape, values.astype("<f4").tobytes())
 
 
-def serve(line: Line, index: int, gpus: tuple[str, ...] = ()) -> NoReturn:
+def serve(channel: ControlChannel, index: int, gpus: tuple[str, ...] = ()) -> NoReturn:
     os.dup2(2, 1)  # what a library prints is no result
     if index:
         log.setLevel(logging.ERROR)  # all would say the same
     boot = Path("/proc/sys/kernel/random/boot_id")
     machine = boot.read_text() if boot.exists() else socket.gethostname()
-    line.send(Hello(os.getpid(), machine, cores.usable(), gpus))
-    member = None
+    channel.send(Hello(os.getpid(), machine, cores.usable(), gpus))
+    worker = None
     try:
         while True:
-            command = line.next_command()
+            command = channel.next_command()
             if isinstance(command, Load):
-                member = _Member(line, index, command)
-                line.send(Answer(command.ticket, messages.encode(member.backend.description)))
-            elif member:
-                member.obey(command)
+                worker = Worker(channel, index, command)
+                channel.send(Answer(command.ticket, messages.encode(worker.backend.description)))
+            elif worker:
+                worker.execute(command)
     except OctavoError as error:
-        line.fail(f"{'failed' if member else 'cannot start'}: {error}")
-    except LinkError as error:
+        channel.fail(f"{'failed' if worker else 'cannot start'}: {error}")
+    except CommunicatorError as error:
         time.sleep(_GRACE_SECONDS)
-        line.fail(f"has no link to another rank: {error}.")
+        channel.fail(f"has no link to another rank: {error}.")
     except Exception as error:
         traceback.print_exc()
-        line.fail(f"failed: {type(error).__name__}: {first_line(error)}.")
+        channel.fail(f"failed: {type(error).__name__}: {first_line(error)}.")
 
 
 if __name__ == "__main__":
@@ -162,4 +161,4 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     file, own, parent = map(int, sys.argv[1:])
-    serve(Line(socket.socket(fileno=file), parent), own)
+    serve(ControlChannel(socket.socket(fileno=file), parent), own)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import MsgspecError, msgpack
 
 from octavo.distributed import messages
-from octavo.distributed.channel import BEAT_SECONDS
-from octavo.distributed.messages import Answer, Beat, Failed, Hello, Post
+from octavo.distributed.channel import HEARTBEAT_SECONDS
+from octavo.distributed.messages import Answer, Failed, Heartbeat, Hello, Post
 from octavo.distributed.placement import Node
 from octavo.spec.errors import RankError, first_line, shown
 
@@ -43,7 +43,7 @@ class _Call(NamedTuple):
     done: queue.SimpleQueue[None]
 
 
-class Crew:
+class WorkerGroup:
     """All sending and receiving is in two threads, where Ctrl-C cannot cut a message in half."""
 
     def __init__(self, launcher: Launcher) -> None:
@@ -120,7 +120,7 @@ class Crew:
         while call.missing:
             self.check()
             with suppress(queue.Empty):
-                call.done.get(timeout=BEAT_SECONDS)
+                call.done.get(timeout=HEARTBEAT_SECONDS)
             if meanwhile:
                 meanwhile()
         return [call.answers[index] for index in sorted(call.answers)]
@@ -157,10 +157,10 @@ class Crew:
             for index in ranks:
                 selector.register(self._connections[index], selectors.EVENT_READ, index)
             while not self.failure:
-                ready = selector.select(BEAT_SECONDS)
+                ready = selector.select(HEARTBEAT_SECONDS)
                 # While this thread was held up, the ranks may have been too.
                 now = time.monotonic()
-                clock, last = clock + min(now - last, 2 * BEAT_SECONDS), now
+                clock, last = clock + min(now - last, 2 * HEARTBEAT_SECONDS), now
                 for index in (key.data for key, _ in ready if not self.failure):
                     heard[index] = clock
                     buffers[index] += self._read(index)
@@ -195,7 +195,7 @@ class Crew:
         match message:
             case Answer(ticket, value):
                 self._answer(ticket, index, value)
-            case Beat(loaded):
+            case Heartbeat(loaded):
                 self.loaded[index] = loaded
             case Post():
                 self.tell(message)

@@ -1,4 +1,4 @@
-"""One process's share of a model, and its links to the others."""
+"""One process's share of a model, and its communicator."""
 
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
@@ -9,7 +9,7 @@ from octavo.spec.model import Weight
 from octavo.spec.plan import Plan
 
 
-class Links(Protocol):
+class Communicator(Protocol):
     """Arrays are contiguous [rows, width]: NumPy's float32 on a CPU, and torch's on a GPU."""
 
     def reduce(self, x: Any) -> None:
@@ -31,7 +31,7 @@ class Rank:
     layers: range
     kv_heads: range  # which of the model's it holds
     tensor: int = 0  # its place in its tensor group
-    links: Links | None = None  # None if it is alone
+    communicator: Communicator | None = None  # None if it is alone
     gpu: int = 0  # among those that the process sees
 
     @classmethod
@@ -39,14 +39,16 @@ class Rank:
         return cls(plan.config, range(plan.config.layers), range(plan.config.kv_heads))
 
     @classmethod
-    def of(cls, plan: Plan, index: int, links: Links | None = None, gpu: int = 0) -> "Rank":
+    def of(
+        cls, plan: Plan, index: int, communicator: Communicator | None = None, gpu: int = 0
+    ) -> "Rank":
         """Ranks are numbered stage by stage."""
         config, width = plan.config, plan.tensor_parallel
         stage, tensor = divmod(index, width)
         shard = config.shard(width) if width > 1 else config
         head = tensor * config.kv_heads // width
         layers = stage_layers(config.layers, plan.pipeline_parallel)[stage]
-        return cls(shard, layers, range(head, head + shard.kv_heads), tensor, links, gpu)
+        return cls(shard, layers, range(head, head + shard.kv_heads), tensor, communicator, gpu)
 
     @property
     def first(self) -> bool:

@@ -10,7 +10,7 @@ from octavo.backends.cpu.kernels import allocate
 from octavo.spec.config import Activation
 from octavo.spec.model import Tensor
 from octavo.spec.plan import Plan
-from octavo.spec.rank import Links, Rank
+from octavo.spec.rank import Communicator, Rank
 
 
 class Recorder:
@@ -40,11 +40,11 @@ class Recorder:
 
     def receive(self) -> Tensor:
         out = self._buffer("residual", self._config.hidden_size)
-        self._call(self._links.receive, out)
+        self._call(self._communicator.receive, out)
         return out
 
     def send(self, x: Tensor) -> None:
-        self._call(self._links.send, x)
+        self._call(self._communicator.send, x)
 
     def norm(self, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self._buffer("norm", x.width, self._dtype)
@@ -104,12 +104,17 @@ class Recorder:
         if ranks == 1:
             return own
         out = self._buffer("logits", self._plan.config.vocab_size)
-        share, whole, size, links = self.array(own), self.array(out), own.width, self._links
+        share, whole, size, communicator = (
+            self.array(own),
+            self.array(out),
+            own.width,
+            self._communicator,
+        )
         spare = allocate(ranks * share.nbytes).view(np.float32)
 
         def gather(rows: int) -> None:
             shares = spare[: ranks * share[:rows].size].reshape(ranks, rows, -1)
-            links.gather(share[:rows], shares)
+            communicator.gather(share[:rows], shares)
             for place, each in enumerate(shares):
                 to = whole[:rows, place * size : (place + 1) * size]
                 to[:] = each[:, : to.shape[1]]
@@ -123,16 +128,16 @@ class Recorder:
         return not self._attentions_left
 
     @property
-    def _links(self) -> Links:
-        return cast(Links, self._rank.links)
+    def _communicator(self) -> Communicator:
+        return cast(Communicator, self._rank.communicator)
 
-    def _call(self, link: Callable[[np.ndarray], None], x: Tensor) -> None:
+    def _call(self, collective: Callable[[np.ndarray], None], x: Tensor) -> None:
         array = self.array(x)
-        self._program.call(lambda rows: link(array[:rows]))
+        self._program.call(lambda rows: collective(array[:rows]))
 
     def _reduced(self, x: Tensor) -> Tensor:
         if self._plan.tensor_parallel > 1:
-            self._call(self._links.reduce, x)
+            self._call(self._communicator.reduce, x)
         return x
 
     def _staged(self, x: Tensor, weight: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class _Driver:
         return GPUTarget("hip", self._isa, 64 if self._isa.startswith("gfx9") else 32)
 
 
-class _NoLinks:
+class _NoCommunicator:
     def reduce(self, x: Tensor) -> None: ...
     def gather(self, x: Tensor, out: Tensor) -> None: ...
     def send(self, x: Tensor) -> None: ...
@@ -89,7 +89,9 @@ class Absent(Runtime):
 def rehearse(plan: Plan, runtime: Runtime) -> None:
     """Launches what any rank would: one with every layer has the kernels of all stages."""
     config = plan.config.shard(plan.tensor_parallel)
-    rank = Rank(config, range(config.layers), range(config.kv_heads), links=_NoLinks())
+    rank = Rank(
+        config, range(config.layers), range(config.kv_heads), communicator=_NoCommunicator()
+    )
     backend = GpuBackend(plan, rank, runtime)
     backend.load(models.weight_table(config), None)
     with runtime.active():

@@ -1,4 +1,4 @@
-"""The back end's door. It imports PyTorch and Triton only once it has checked them."""
+"""The back end's entry point. It imports PyTorch and Triton only once it has checked them."""
 
 import importlib
 import os

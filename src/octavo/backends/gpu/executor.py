@@ -142,15 +142,15 @@ class GpuBackend:
         return self.model.forward(step, incoming, seen)
 
     def _receive(self, batch: Batch) -> Tensor | None:
-        if self._rank.first or self._rank.links is None:
+        if self._rank.first or self._rank.communicator is None:
             return None
         incoming = self._runtime.empty(len(batch.tokens), self._rank.config.hidden_size)
-        self._rank.links.receive(incoming)
+        self._rank.communicator.receive(incoming)
         return incoming
 
     def _send(self, batch: Batch, result: Tensor) -> Tensor:
-        if not self._rank.last and self._rank.links is not None:
-            self._rank.links.send(result[: len(batch.tokens)])
+        if not self._rank.last and self._rank.communicator is not None:
+            self._rank.communicator.send(result[: len(batch.tokens)])
         return result
 
     def _sample(self, picked: Tensor, picks: list[Pick]) -> Callable[[], list[Picked]]:
@@ -197,8 +197,8 @@ class GpuBackend:
 
     def _all(self, holds: bool) -> bool:
         """Whether it holds on every rank of the tensor group, which must take the same path."""
-        if self.model.links is None:
+        if self.model.communicator is None:
             return holds
         failures = self._runtime.empty(1, 1).fill_(not holds)
-        self.model.links.reduce(failures)
+        self.model.communicator.reduce(failures)
         return not failures.item()

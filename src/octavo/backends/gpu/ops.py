@@ -36,7 +36,9 @@ class Model:
         self.runtime, self.plan, self.rank = runtime, plan, rank
         self.weights: dict[int | None, dict[str, Tensor]] = {}
         self.caches: list[LayerCache] = []
-        self.links = rank.links if plan.tensor_parallel > 1 else None  # of its tensor group
+        self.communicator = (
+            rank.communicator if plan.tensor_parallel > 1 else None
+        )  # of its tensor group
         self.drawn = runtime.empty(plan.max_num_batched_tokens, dtype=torch.int32).zero_()
         self.head: Matrix  # known once a step has run
         frequencies = rank.config.rotary.frequencies if rank.config.rotary else ()
@@ -52,10 +54,10 @@ class Model:
 
     def logits(self, picked: Tensor) -> Tensor:
         own = self.head.times(picked)
-        if self.links is None:
+        if self.communicator is None:
             return own
         shares = self.runtime.empty(self.plan.tensor_parallel, *own.shape)
-        self.links.gather(own, shares)
+        self.communicator.gather(own, shares)
         whole = shares.transpose(0, 1).reshape(len(own), -1)
         return whole[:, : self.plan.config.vocab_size].contiguous()
 
@@ -158,6 +160,6 @@ class GpuOps:
         self.outgoing = total if x.bias is None else total.add_(x.bias)
 
     def _reduced(self, x: Tensor) -> Tensor:
-        if self._model.links is not None:
-            self._model.links.reduce(x)
+        if self._model.communicator is not None:
+            self._model.communicator.reduce(x)
         return x

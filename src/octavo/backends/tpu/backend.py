@@ -1,4 +1,4 @@
-"""The back end's door. It imports JAX only once `runtime` has checked it and set it up."""
+"""The back end's entry point. It imports JAX only once `runtime` has checked it and set it up."""
 
 from octavo.backends.tpu import runtime
 from octavo.spec.batch import Backend

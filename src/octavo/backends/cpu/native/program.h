@@ -1,7 +1,7 @@
 // A model's step, recorded once as a list of kernels on fixed buffers and replayed for each batch.
 //
-// This is the door: shapes are checked when an operation is recorded, and token, block and row
-// numbers when a batch comes. Kernels check nothing. Failures throw std::invalid_argument.
+// All input is checked here: shapes are checked when an operation is recorded, and token, block and
+// row numbers when a batch comes. Kernels check nothing. Failures throw std::invalid_argument.
 #pragma once
 
 #include <functional>

@@ -1,4 +1,4 @@
-"""The parts that ranks are joined and seated by, with threads for processes."""
+"""The parts that ranks are joined and placed by, with threads for processes."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from ranks.test_shards import GPTQ, LLAMA, plan_for
 from octavo import OctavoError
 from octavo.distributed import cores, messages, placement, rendezvous
 from octavo.distributed.host_transports import SharedMemory
-from octavo.distributed.messages import Hello, Seat
+from octavo.distributed.messages import Hello, Placement
 from octavo.distributed.placement import Node
 from octavo.spec.batch import Batch, Draw, Penalties, Pick, Segment
 
@@ -37,12 +37,14 @@ def test_shared_memory_sums_in_the_order_of_the_ranks_at_any_size(ranks, spin):
     inputs = [rng.normal(size=(ranks, *shape)).astype(np.float32) for shape in shapes]
 
     def run(own):
-        links = SharedMemory(own, [ends[own, each] for each in range(ranks) if each != own], spin)
+        communicator = SharedMemory(
+            own, [ends[own, each] for each in range(ranks) if each != own], spin
+        )
         results = []
         for values in inputs:
             x, out = values[own].copy(), np.empty_like(values)
-            links.gather(x, out)
-            links.reduce(x)
+            communicator.gather(x, out)
+            communicator.reduce(x)
             results.append((x, out))
         return results
 
@@ -55,7 +57,7 @@ def test_shared_memory_sums_in_the_order_of_the_ranks_at_any_size(ranks, spin):
         each.close()
 
 
-def test_only_those_with_the_key_get_in_and_nobody_holds_the_door():
+def test_only_those_with_the_key_get_in_and_nobody_holds_up_the_rendezvous():
     listener = socket.create_server(("127.0.0.1", 0), backlog=512)
     address = listener.getsockname()
     with ThreadPoolExecutor(1) as threads, ExitStack() as stack:
@@ -63,17 +65,17 @@ def test_only_those_with_the_key_get_in_and_nobody_holds_the_door():
         def connect():
             return stack.enter_context(socket.create_connection(address, 30))
 
-        admitted = threads.submit(rendezvous.admit, listener, KEY, {0, 1})
+        admitted = threads.submit(rendezvous.accept_ranks, listener, KEY, {0, 1})
         strangers = [connect() for _ in range(300)]  # silent, and more than it keeps waiting
         connect().close()
         strangers[-1].sendall(KEY[:5])
         strangers[-2].sendall(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n")
         strangers += [
-            rendezvous.knock(connect(), bytes(32), 0),
-            rendezvous.knock(connect(), KEY, 2),
+            rendezvous.greet(connect(), bytes(32), 0),
+            rendezvous.greet(connect(), KEY, 2),
         ]
         for index in (1, 0):
-            rendezvous.knock(connect(), KEY, index).sendall(bytes([index]))
+            rendezvous.greet(connect(), KEY, index).sendall(bytes([index]))
         joined = admitted.result(30)
         for index, connection in joined.items():
             assert stack.enter_context(connection).recv(1) == bytes([index])
@@ -90,7 +92,7 @@ def test_plans_and_batches_arrive_as_they_were_sent():
     draw = Draw(b"\x05", [(1, -math.inf)], Penalties(1.1, 0.0, 2.0, [3, 4], 1), np.float32(0.5))
     picks = [Pick(0, 7, 20), Pick(1, draw)]
     batch = Batch([np.int64(1), 2], [Segment(3, 2, [9])], picks, [(1, 0)])
-    for message in (messages.Allocate(1, plan), messages.Step(2, batch, True)):
+    for message in (messages.Allocate(1, plan), messages.Execute(2, batch, True)):
         assert messages.TO_RANK.decode(messages.encode(message)) == message
     with pytest.raises(msgspec.MsgspecError):
         messages.TO_RANK.decode(pickle.dumps(batch))
@@ -142,8 +144,10 @@ def test_the_threads_of_a_core_stay_together(tmp_path, monkeypatch):
 )
 def test_ranks_share_cores_only_if_they_must(caplog, nodes, machines, cpus, threads, expected):
     hellos = [Hello(1, machine, ((0, 1, 2, 3),), ()) for machine in machines]
-    seats = placement.seat(plan_for(LLAMA), [Node(n, "host", cpus) for n in nodes], hellos, threads)
-    assert seats == [Seat(*each) for each in expected]
+    placements = placement.place(
+        plan_for(LLAMA), [Node(n, "host", cpus) for n in nodes], hellos, threads
+    )
+    assert placements == [Placement(*each) for each in expected]
     assert ("ranks share" in caplog.text) == (not expected[0][0])
 
 
@@ -151,10 +155,10 @@ def test_a_rank_sees_the_gpus_of_its_node_and_uses_its_own():
     plan = plan_for(LLAMA)
     plan = replace(plan, device=replace(plan.device, backend="gpu"))
     nodes = [Node(each, each, 1) for each in "aab"]
-    seats = placement.seat(plan, nodes, [Hello(1, "", (), (gpu,)) for gpu in "530"], None)
-    assert [seat[2:] for seat in seats] == [(0, ("5", "3")), (1, ("5", "3")), (0, ("0",))]
-    seats = placement.seat(plan, nodes[:2], [Hello(1, "", (), ())] * 2, None)
-    assert [seat[2:] for seat in seats] == [(0, ()), (1, ())]
+    placements = placement.place(plan, nodes, [Hello(1, "", (), (gpu,)) for gpu in "530"], None)
+    assert [each[2:] for each in placements] == [(0, ("5", "3")), (1, ("5", "3")), (0, ("0",))]
+    placements = placement.place(plan, nodes[:2], [Hello(1, "", (), ())] * 2, None)
+    assert [each[2:] for each in placements] == [(0, ()), (1, ())]
 
 
 def test_a_node_too_small_for_its_ranks_is_named():
