@@ -26,7 +26,7 @@ from octavo import SamplingParams, models
 from octavo.backends.gpu.backend import create
 from octavo.backends.gpu.cache import LayerCache, Turning
 from octavo.backends.gpu.interpreted import Interpreted
-from octavo.backends.gpu.packing import Packer, Step
+from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.gpu.present import Present
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.checkpoint.dummy import Dummy
@@ -103,9 +103,9 @@ class Bench:
         packer = Packer(config, 16, cache.tiles, runtime.processors)
         tables = (np.random.default_rng(0).permutation(count * each) + 1).reshape(count, each)
 
-        def write(segments: list[Segment]) -> tuple[Step, Any]:
+        def write(segments: list[Segment]) -> tuple[StepInputs, Any]:
             tokens = sum(segment.length for segment in segments)
-            step = Step(*runtime.upload(packer.pack(Batch([0] * tokens, segments))))
+            step = StepInputs(*runtime.upload(packer.pack(Batch([0] * tokens, segments))))
             qkv = torch.randn(tokens, config.qkv_size, device=runtime.device)
             return step, cache.write(step, qkv, Turning(), config.head_size**-0.5)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from octavo import SamplingParams
 from octavo.cli.parser import Parser
-from octavo.engine.offline import Runner
+from octavo.engine.offline import OfflineEngine
 from octavo.planning import sysfs
 from octavo.spec.options import EngineOptions
 
@@ -23,13 +23,15 @@ def peak() -> int:
 
 def main() -> None:
     [options] = Parser("memory.py", __doc__, EngineOptions).read(sys.argv[1:])
-    runner = Runner(options)
-    runner.start()
-    plan, rng = runner.plan, random.Random(0)
+    offline_engine = OfflineEngine(options)
+    offline_engine.start()
+    plan, rng = offline_engine.plan, random.Random(0)
 
     def run(count: int, length: int, params: SamplingParams) -> None:
         prompts = [rng.choices(range(plan.config.vocab_size), k=length) for _ in range(count)]
-        runner.complete([runner.accept(each, params) for each in prompts], show_progress=False)
+        offline_engine.complete(
+            [offline_engine.accept(each, params) for each in prompts], show_progress=False
+        )
 
     # Finished prompts stay cached, so distinct ones reach every block.
     length = (min(plan.max_model_len, 1024) - 1) // plan.block_size * plan.block_size
@@ -52,7 +54,7 @@ def main() -> None:
     figures = {
         "torch_imported": "torch" in sys.modules,
         "planned_cache_bytes": plan.cache_bytes,
-        "allocated_cache_bytes": runner.engine.backend.cache_report().bytes,
+        "allocated_cache_bytes": offline_engine.engine.backend.cache_report().bytes,
         "peak_bytes": plan.peak_bytes,
         "cache_full_bytes": filled,
         "worst_step_bytes": worst,

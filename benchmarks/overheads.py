@@ -29,7 +29,7 @@ from octavo import LLM, SamplingParams
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
 from octavo.planning.prepare import prepare
-from octavo.spec.batch import Batch, Draw, Pick, Picked, Segment
+from octavo.spec.batch import Batch, LogitsRequest, SamplerOutput, SamplingMetadata, Segment
 from octavo.spec.options import EngineOptions
 from octavo.spec.request import Request
 
@@ -85,7 +85,7 @@ class Bare:
         for index in range(sequences):
             first = 1 + index * self._stride
             batch.segments.append(Segment(start, count, list(range(first, first + used))))
-            batch.picks.append(Pick((index + 1) * count - 1, Draw()))
+            batch.logits_requests.append(LogitsRequest((index + 1) * count - 1, SamplingMetadata()))
         return statistics.median(
             timed(lambda: self._backend.submit(batch)()) for _ in range(repeats)
         )
@@ -140,13 +140,13 @@ def attention(flags: Flags, rounds: int) -> Figures:
 def steps(flags: Flags, rounds: int) -> Figures:
     """Full decode steps of `LLM.generate`, with the detokenizer. Prompts share a cached prefix."""
     llm = LLM(**flags | {"max_num_seqs": SEQUENCES, "max_model_len": 512})
-    backend = llm._runner.engine.backend
+    backend = llm._offline.engine.backend
     submit, calls = backend.submit, []
 
-    def watched(batch: Batch) -> Callable[[], list[Picked]]:
+    def watched(batch: Batch) -> Callable[[], list[SamplerOutput]]:
         began = time.perf_counter()
         results = submit(batch)()
-        full = len(batch.tokens) == len(batch.picks) == SEQUENCES
+        full = len(batch.tokens) == len(batch.logits_requests) == SEQUENCES
         calls.append((began, time.perf_counter(), full))
         return lambda: results
 
@@ -193,8 +193,8 @@ class Instant:
 
     overlaps = False
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
-        return lambda: [Picked(7, 0.0, 0, [])] * len(batch.picks)
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
+        return lambda: [SamplerOutput(7, 0.0, 0, [])] * len(batch.logits_requests)
 
 
 def scheduling(flags: Flags, rounds: int) -> Figures:

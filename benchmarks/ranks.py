@@ -19,7 +19,7 @@ from pathlib import Path
 
 from octavo import SamplingParams
 from octavo.cli.parser import Parser
-from octavo.engine.offline import Runner
+from octavo.engine.offline import OfflineEngine
 from octavo.planning import sysfs
 from octavo.spec.options import EngineOptions
 
@@ -45,20 +45,22 @@ def peak_mib(pid: int) -> int:
 def hold(flags: list[str], own: argparse.Namespace, pipe: Connection) -> None:
     """Runs the workload each time it is asked, in a process of its own."""
     [options] = Parser("ranks.py", "", EngineOptions).read(flags)
-    runner = Runner(options)
-    runner.start()
-    pid, vocabulary = os.getpid(), range(runner.plan.config.vocab_size)
+    offline_engine = OfflineEngine(options)
+    offline_engine.start()
+    pid, vocabulary = os.getpid(), range(offline_engine.plan.config.vocab_size)
     ranks = list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
     params = SamplingParams(temperature=0, max_tokens=own.output_len, ignore_eos=True)
-    pipe.send(runner.plan.peak_bytes // 2**20)
+    pipe.send(offline_engine.plan.peak_bytes // 2**20)
     while (seed := pipe.recv()) is not None:
         rng = random.Random(seed)
         prompts = [rng.choices(vocabulary, k=own.input_len) for _ in range(own.num_prompts)]
         began = time.perf_counter()
-        runner.complete([runner.accept(each, params) for each in prompts], show_progress=False)
+        offline_engine.complete(
+            [offline_engine.accept(each, params) for each in prompts], show_progress=False
+        )
         pipe.send(time.perf_counter() - began)
     pipe.send((list(map(peak_mib, ranks or [pid])), peak_mib(pid) if ranks else 0))
-    runner.engine.close()
+    offline_engine.engine.close()
 
 
 def compare(model: list[str], own: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from octavo.engine.offline import Runner
+from octavo.engine.offline import OfflineEngine
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import RequestOutput
@@ -22,7 +22,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **engine_flags: Any) -> None:
         options = EngineOptions.from_keywords({"model": model, **engine_flags})
-        self._loaded: Runner | None = Runner(options)
+        self._loaded: OfflineEngine | None = OfflineEngine(options)
         self._loaded.start()
 
     def generate(
@@ -58,7 +58,7 @@ class LLM:
         """Answers one conversation, or each of several."""
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         prompts = [
-            self._runner.frontend.intake.tokenizer("messages").render_chat(
+            self._offline.frontend.input_processor.tokenizer("messages").render_chat(
                 conversation,
                 chat_template_kwargs,
                 tools=tools,
@@ -72,16 +72,16 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from Transformers."""
-        return self._runner.frontend.intake.tokenizer("get_tokenizer").hf
+        return self._offline.frontend.input_processor.tokenizer("get_tokenizer").hf
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The parameters that apply when none are given."""
-        return SamplingParams(**self._runner.frontend.defaults)
+        return SamplingParams(**self._offline.frontend.defaults)
 
     def reset_prefix_cache(self) -> bool:
         """Forgets all cached prefixes."""
-        with self._runner.turn():
-            self._runner.engine.scheduler.pool.forget()
+        with self._offline.exclusive():
+            self._offline.engine.scheduler.pool.forget()
         return True
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class LLM:
         self.close()
 
     @property
-    def _runner(self) -> Runner:
+    def _offline(self) -> OfflineEngine:
         if self._loaded is None:
             raise OctavoError("this LLM is closed. Make a new one.")
         return self._loaded
@@ -105,7 +105,7 @@ class LLM:
     def _complete(
         self, prompts: list[Any], params: Any, priority: Any, show: bool, templated: bool = False
     ) -> list[RequestOutput]:
-        runner, count = self._runner, len(prompts)
+        runner, count = self._offline, len(prompts)
         params = self.get_default_sampling_params() if params is None else params
         requests = zip(
             prompts,
@@ -113,12 +113,12 @@ class LLM:
             _one_each("priority", priority or 0, count),
             strict=True,
         )
-        replies = []
+        processors = []
         for _, run in itertools.groupby(requests, key=lambda request: id(request[1])):
             own, (shared, *_), priorities = zip(*run, strict=True)
-            replies += runner.accept_all(zip(own, priorities, strict=True), shared, templated)
-        runner.complete(replies, show)
-        return [reply.output for reply in replies]
+            processors += runner.accept_all(zip(own, priorities, strict=True), shared, templated)
+        runner.complete(processors, show)
+        return [processor.output for processor in processors]
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

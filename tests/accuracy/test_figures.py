@@ -13,7 +13,7 @@ from accuracy.rig import OUTLIERS, VERSION_1, Oracle, divergence, octavo, with_k
 from support import SMOL, load
 
 from octavo.accuracy.texts import EVALUATION
-from octavo.spec.batch import Batch, Pick, Segment
+from octavo.spec.batch import Batch, LogitsRequest, Segment
 
 SLOW = pytest.mark.exhaustive
 
@@ -40,19 +40,21 @@ class Meter:
     def __call__(self, **flags):
         """In millionths of a nat."""
         llm = load(self._model, skip_tokenizer_init=True, **flags)
-        engine, found = llm._runner.engine, []
+        engine, found = llm._offline.engine, []
         for tokens, true in zip(self._sequences, self._true, strict=True):
             tokens = tokens[:-1]
             first = len(tokens) - len(true)
             for start in range(0, len(tokens), 64):
                 rows = tokens[start : start + 64]
                 blocks = list(range(1, 2 + (start + len(rows) - 1) // engine.plan.block_size))
-                picks = [Pick(row, 0) for row in range(len(rows)) if start + row >= first]
-                batch = Batch(rows, [Segment(start, len(rows), blocks)], picks)
-                if picks:
+                logits_requests = [
+                    LogitsRequest(row, 0) for row in range(len(rows)) if start + row >= first
+                ]
+                batch = Batch(rows, [Segment(start, len(rows), blocks)], logits_requests)
+                if logits_requests:
                     logits = engine.backend.inspect(batch).logits
-                    found += list(1e6 * divergence(true[: len(picks)], logits))
-                    true = true[len(picks) :]
+                    found += list(1e6 * divergence(true[: len(logits_requests)], logits))
+                    true = true[len(logits_requests) :]
                 else:
                     engine.backend.submit(batch)()
         bits = engine.plan.kv_format.bits(engine.plan.config.head_size)

@@ -65,7 +65,7 @@ def test_scales_that_clip_are_reported_and_left_alone(random_model, tmp_path, ca
     model = edited(random_model(**SMALL), tmp_path, change)
     llm, (warning,) = start(caplog, model, kv_cache_dtype="fp8")
     assert re.search(r"damages layer 3: .* is clipped\. This works: --kv-cache-dtype int8", warning)
-    assert llm._runner.engine.plan.kv_scales[3].k == pytest.approx((0.002, 0.002))
+    assert llm._offline.engine.plan.kv_scales[3].k == pytest.approx((0.002, 0.002))
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_a_file_of_version_1_still_works(tmp_path):
     saved = tmp_path / "profile.json"
     saved.write_text(VERSION_1.read_text().replace("int8", "INT8"), "utf-8-sig", newline="\r\n")
     llm = load(SMOL, kv_cache_profile=saved, skip_tokenizer_init=True)
-    found = llm._runner.engine.backend.cache_report().format.layers
+    found = llm._offline.engine.backend.cache_report().format.layers
     assert [(k.value, v.value) for k, v in found] == [(each["k"], each["v"]) for each in stored]
 
 

@@ -53,7 +53,7 @@ def test_no_setting_changes_a_bit(random_model, dtype, format, weights, isa):
 
     cramped = engine(num_gpu_blocks_override=22, max_num_batched_tokens=100)
     assert answers(cramped.generate(PROMPTS, PARAMS)) == expected
-    assert cramped._runner.engine.scheduler.preemptions > 0
+    assert cramped._offline.engine.scheduler.preemptions > 0
 
     choice = expected[1][1]
     rescored = score(chunked, PROMPTS[1] + choice.token_ids)
@@ -66,7 +66,7 @@ def test_prompt_scores_survive_preemption_and_a_cached_prompt(random_model):
     cramped = load(random_model(), num_gpu_blocks_override=22, max_num_batched_tokens=9)
     for _ in range(2):
         assert [each.prompt_logprobs for each in cramped.generate(PROMPTS, params)] == expected
-    assert cramped._runner.engine.scheduler.preemptions > 0
+    assert cramped._offline.engine.scheduler.preemptions > 0
 
 
 def test_a_real_model_gives_the_same_bits_under_load(smol):

@@ -21,8 +21,10 @@ def answer(llm, prompt, params):
 
 def stream(llm, prompt, params):
     """The text so far, after each token."""
-    runner = llm._runner
-    return [choice.text for _, choice in runner.run([runner.accept(prompt, params)])]
+    offline_engine = llm._offline
+    return [
+        choice.text for _, choice in offline_engine.run([offline_engine.accept(prompt, params)])
+    ]
 
 
 def test_a_stop_string_across_tokens_is_never_shown(gpt2):
@@ -124,7 +126,7 @@ def test_a_top_k_beyond_the_vocabulary_is_off(gpt2):
 def test_a_bad_prompt_leaves_nothing_queued(gpt2, prompts):
     with pytest.raises(OctavoError, match="prompt"):
         gpt2.generate(prompts)
-    assert not gpt2._runner.engine.busy
+    assert not gpt2._offline.engine.busy
     assert answer(gpt2, COUNTING, greedy(2)).text == " 5,"
 
 
@@ -196,7 +198,7 @@ def test_an_interrupted_step_leaves_no_unwritten_block_to_hit(random_model, monk
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm._runner.engine.backend, "submit", interrupt)
+        patch.setattr(llm._offline.engine.backend, "submit", interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(prompt)
     assert answer(llm, prompt, greedy()) == answer(load(random_model()), prompt, greedy())
@@ -212,7 +214,7 @@ def test_threads_may_share_an_llm(random_model):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_is_refused_in_mid_step_and_answered_between_calls(random_model, monkeypatch):
     llm = load(random_model())
-    backend, expected = llm._runner.engine.backend, answer(llm, [1, 2], greedy())
+    backend, expected = llm._offline.engine.backend, answer(llm, [1, 2], greedy())
     submit, began, go_on = backend.submit, threading.Event(), threading.Event()
 
     def status_of_a_fork():

@@ -14,7 +14,7 @@ from octavo.engine.engine import Engine
 from octavo.engine.sampling_state import uniform
 from octavo.kv_cache.block_pool import BlockPool
 from octavo.planning.planner import make_plan
-from octavo.spec.batch import NULL_BLOCK, Picked
+from octavo.spec.batch import NULL_BLOCK, SamplerOutput
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Device
 from octavo.spec.request import Request
@@ -48,7 +48,7 @@ class Ledger:
     """Each slot holds the whole context of its token, so any wrong or stale block shows."""
 
     def __init__(self, plan, overlaps):
-        self.plan, self.overlaps, self.slots, self.computed = plan, overlaps, {}, 0
+        self.plan, self.overlaps, self.slots, self.num_computed_tokens = plan, overlaps, {}, 0
         self.in_flight = []  # the batches, oldest first
         self.history = []  # for each step, its sequences, its carried rows and the steps in flight
         self._last = []
@@ -62,7 +62,7 @@ class Ledger:
             batch.tokens[row] = self._last[index].token
         assert len(batch.tokens) <= self.plan.max_num_batched_tokens
         assert len(batch.segments) <= self.plan.max_num_seqs
-        self.computed += len(batch.tokens)
+        self.num_computed_tokens += len(batch.tokens)
         tokens, contexts, touched = iter(batch.tokens), [], set()
         for start, length, blocks in batch.segments:
             assert all(NULL_BLOCK < block <= self.plan.blocks for block in blocks)
@@ -76,7 +76,9 @@ class Ledger:
                 self.slots[slot] = context = (*context, next(tokens))
                 contexts.append(context)
             touched.update(slots)
-        self._last = results = [self._pick(contexts[row], target) for row, target, _ in batch.picks]
+        self._last = results = [
+            self._pick(contexts[row], target) for row, target, _ in batch.logits_requests
+        ]
 
         def handle():
             assert self.in_flight.pop(0) is batch
@@ -86,10 +88,10 @@ class Ledger:
 
     def _pick(self, context, draw):
         if isinstance(draw, int):
-            return Picked(successor(context), 0.0, 0, [])
+            return SamplerOutput(successor(context), 0.0, 0, [])
         assert not draw.penalties or tuple(draw.penalties.tokens) == context
         banned = {token for token in range(3) if draw.allowed and ~draw.allowed[0] >> token & 1}
-        return Picked(successor(context, banned), draw.uniform, 0, [])
+        return SamplerOutput(successor(context, banned), draw.uniform, 0, [])
 
 
 def engine_for(overlaps=False, **changes):
@@ -160,17 +162,22 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
 
     def step():
         running = engine.scheduler.running
-        full = {b for s in running for b in s.blocks[: s.computed // SIZE]}
+        full = {b for s in running for b in s.block_table[: s.num_computed_tokens // SIZE]}
         before = {slot: x for slot, x in engine.backend.slots.items() if slot[0] in full}
-        preemptions, computed = engine.scheduler.preemptions, engine.backend.computed
+        preemptions, num_computed_tokens = (
+            engine.scheduler.preemptions,
+            engine.backend.num_computed_tokens,
+        )
         idle = not engine.busy or bool(engine.backend.in_flight)
         events.extend(engine.step())
         assert (
-            engine.backend.computed > computed or idle or preemptions < engine.scheduler.preemptions
+            engine.backend.num_computed_tokens > num_computed_tokens
+            or idle
+            or preemptions < engine.scheduler.preemptions
         )
         if engine.scheduler.preemptions == preemptions:  # else a full block may have a new owner
             assert all(engine.backend.slots[slot] is x for slot, x in before.items())
-        assert pool.used == len({block for each in running for block in each.blocks})
+        assert pool.used == len({block for each in running for block in each.block_table})
 
     for item in script:
         if item is None:
@@ -197,13 +204,13 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         expected, reason = alone(each)
         for choice in range(each.params.n):
             own = [e for e in events if (e.request_id, e.choice) == (each.id, choice)]
-            assert each.prompt + [event.picked.token for event in own] == expected
+            assert each.prompt + [event.sampled.token for event in own] == expected
             assert [event.finish_reason for event in own] == [None] * (len(own) - 1) + [reason]
             points = [uniform(0, choice, at) for at in range(len(each.prompt), len(expected))]
-            assert [event.picked.logprob for event in own] == points
+            assert [event.sampled.logprob for event in own] == points
             if choice == 0 and each.params.prompt_logprobs is not None:
                 scored = [successor(each.prompt[:n]) for n in range(1, len(each.prompt))]
-                assert [picked.token for picked in own[0].prompt_scores] == scored
+                assert [sampled.token for sampled in own[0].prompt_scores] == scored
 
 
 @pytest.mark.parametrize("stages", [2, 3, 4])
@@ -257,7 +264,7 @@ def test_choices_share_the_prompt_even_without_prefix_caching():
     engine = engine_for(prefix_caching=False)
     engine.add(request("a", [1] * 41, max_tokens=2, n=4))
     engine.step()
-    assert (engine.scheduler.pool.used, engine.backend.computed) == (10 + 4, 40 + 4)
+    assert (engine.scheduler.pool.used, engine.backend.num_computed_tokens) == (10 + 4, 40 + 4)
     engine.add(request("b", [1] * 41, n=2))
     assert [e.cached_tokens for e in drain(engine) if e.request_id == "b"] == [0, 40]
 
@@ -318,7 +325,7 @@ def test_short_requests_do_not_starve_a_long_one():
 
 
 @pytest.mark.parametrize("tight", [{"max_num_seqs": 4}, {"blocks": 8}], ids=str)
-def test_a_higher_priority_preempts_for_a_seat_and_for_blocks(tight):
+def test_a_higher_priority_preempts_for_a_slot_and_for_blocks(tight):
     engine = engine_for(by_priority=True, prefix_caching=False, **tight)
     for name in range(4):
         engine.add(request(name, [1] * 5, max_tokens=3, priority=100))
@@ -340,14 +347,14 @@ def test_nothing_is_preempted_in_vain():
 
 def test_the_pace_fits_steps_to_the_time_that_they_take(monkeypatch):
     engine = engine_for(blocks=2000)
-    monkeypatch.setattr(time, "monotonic", lambda: engine.backend.computed / 1000)
+    monkeypatch.setattr(time, "monotonic", lambda: engine.backend.num_computed_tokens / 1000)
     engine.keep_pace(0.2)
     engine.add(request("a", [1] * 1000))
     sizes = []
     while engine.busy:
-        before = engine.backend.computed
+        before = engine.backend.num_computed_tokens
         engine.step()
-        sizes.append(engine.backend.computed - before)
+        sizes.append(engine.backend.num_computed_tokens - before)
     assert max(sizes) <= 200
     assert min(sizes[1:-1]) >= 180
 

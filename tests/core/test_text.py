@@ -41,7 +41,7 @@ TEXTS = st.text(
 
 @given(TEXTS)
 def test_the_bytes_of_tokens_join_to_the_text(gpt2, byte_fallback, text):
-    for tokenizer, start in ((gpt2._runner.frontend.tokenizer, b""), (byte_fallback, b" ")):
+    for tokenizer, start in ((gpt2._offline.frontend.tokenizer, b""), (byte_fallback, b" ")):
         tokens = tokenizer.encode("a" + text, add_special_tokens=False)
         assert b"".join(map(tokenizer.token_bytes, tokens)) == start + b"a" + text.encode()
 

@@ -6,18 +6,18 @@ import signal
 import numpy as np
 import pytest
 
-from octavo.spec.batch import Draw, Penalties, Pick, Segment
+from octavo.spec.batch import LogitsRequest, Penalties, SamplingMetadata, Segment
 
 
 @pytest.fixture
 def program(rig):
     """8 tokens a step, 10 in the vocabulary, 40 positions and 4 blocks."""
     r = rig(threads=2)
-    x, out, picked = r.rows(np.zeros((8, 48)))[0], r.operand(8, 16), r.rows(np.zeros((2, 48)))[0]
+    x, out, sampled = r.rows(np.zeros((8, 48)))[0], r.operand(8, 16), r.rows(np.zeros((2, 48)))[0]
     r.program.embed(r.matrix(np.ones((10, 48))), r.matrix(np.ones((40, 48))), x)
     r.program.attend(x, r.cache("int8", 4, 16, 1, 16), 1.0, None, None, None, 0.0, None, False, out)
-    r.program.select(x, picked)
-    r.program.sample(picked)
+    r.program.select(x, sampled)
+    r.program.sample(sampled)
     return r.program
 
 
@@ -38,18 +38,25 @@ GOOD = [Segment(0, 1, [3])]
         ([0], [Segment(2**31 - 1, 1, [1])], [], "position"),
         ([0], [Segment(0, 2, [1])], [], "do not match"),
         ([0, 0], GOOD, [], "do not match"),
-        ([0], GOOD, [Pick(1, 0)], "no logits"),
-        ([0], GOOD, [Pick(0, 48)], "vocabulary"),
-        ([0], GOOD, [Pick(0, 0, -1)], "negative"),
-        ([0], GOOD, [Pick(0, Draw(allowed=b"\xff"))], "mask"),
-        ([0], GOOD, [Pick(0, Draw(bias=[(48, 1.0)]))], "vocabulary"),
-        ([0], GOOD, [Pick(0, Draw(penalties=Penalties(1, 0, 0, [-1], 0)))], "vocabulary"),
+        ([0], GOOD, [LogitsRequest(1, 0)], "no logits"),
+        ([0], GOOD, [LogitsRequest(0, 48)], "vocabulary"),
+        ([0], GOOD, [LogitsRequest(0, 0, -1)], "negative"),
+        ([0], GOOD, [LogitsRequest(0, SamplingMetadata(allowed=b"\xff"))], "mask"),
+        ([0], GOOD, [LogitsRequest(0, SamplingMetadata(bias=[(48, 1.0)]))], "vocabulary"),
+        (
+            [0],
+            GOOD,
+            [LogitsRequest(0, SamplingMetadata(penalties=Penalties(1, 0, 0, [-1], 0)))],
+            "vocabulary",
+        ),
     ],
 )
-def test_a_bad_batch_is_refused_and_the_next_runs(program, tokens, segments, picks, problem):
+def test_a_bad_batch_is_refused_and_the_next_runs(
+    program, tokens, segments, logits_requests, problem
+):
     with pytest.raises(ValueError, match=problem):
-        program.run(tokens, segments, picks)
-    assert program.run([0], GOOD, [Pick(0, Draw(bias=[(5, 1.0)]))])[0][0] == 5
+        program.run(tokens, segments, logits_requests)
+    assert program.run([0], GOOD, [LogitsRequest(0, SamplingMetadata(bias=[(5, 1.0)]))])[0][0] == 5
 
 
 def test_buffers_and_shapes_are_checked(rig):
@@ -93,7 +100,7 @@ def test_buffers_and_shapes_are_checked(rig):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_works_without_the_threads(program):
     if (child := os.fork()) == 0:
-        os._exit(len(program.run([0], GOOD, [Pick(0, Draw())] * 6)))
+        os._exit(len(program.run([0], GOOD, [LogitsRequest(0, SamplingMetadata())] * 6)))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 6
 
 

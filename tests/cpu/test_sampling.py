@@ -6,14 +6,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo.backends.reference import sampling
-from octavo.spec.batch import NO_TOKEN, Draw, Penalties, Pick, Picked, Segment
+from octavo.spec.batch import (
+    NO_TOKEN,
+    LogitsRequest,
+    Penalties,
+    SamplerOutput,
+    SamplingMetadata,
+    Segment,
+)
 
 
-def pick(r, logits, picks):
-    picked = r.rows(np.zeros((7, len(logits))))[0]
-    r.program.select(r.rows(logits[None])[0], picked)
-    r.program.sample(picked)
-    return [Picked(*each) for each in r.program.run([0], [Segment(0, 1, [])], picks)]
+def sample(r, logits, logits_requests):
+    sampled = r.rows(np.zeros((7, len(logits))))[0]
+    r.program.select(r.rows(logits[None])[0], sampled)
+    r.program.sample(sampled)
+    return [
+        SamplerOutput(*each) for each in r.program.run([0], [Segment(0, 1, [])], logits_requests)
+    ]
 
 
 @st.composite
@@ -25,7 +34,7 @@ def cases(draw):
         logits = logits.round()  # ties
     token = st.integers(0, vocab - 1)
     history = rng.integers(0, min(vocab, 20), 30).tolist()
-    return logits, Draw(
+    return logits, SamplingMetadata(
         allowed=draw(st.none() | st.just(rng.bytes(-(-vocab // 8)))),
         bias=draw(st.lists(st.tuples(token, st.sampled_from([5.0, -2.0, -math.inf])), max_size=3)),
         penalties=draw(st.none() | st.just(Penalties(2.0, 0.5, -1.25, history, 10))),
@@ -40,10 +49,14 @@ def cases(draw):
 def test_draws_and_scores_match_a_sampler_that_sorts(rig, case):
     logits, draw = case
     points = np.random.default_rng(1).random(10)
-    picks = [Pick(0, draw._replace(uniform=point), min(3, len(logits))) for point in points]
-    picks.append(Pick(0, len(logits) // 2, len(logits)))
-    for wanted, ours in zip(picks, pick(rig(threads=2), logits, picks), strict=True):
-        theirs = sampling.pick(logits, wanted)
+    logits_requests = [
+        LogitsRequest(0, draw._replace(uniform=point), min(3, len(logits))) for point in points
+    ]
+    logits_requests.append(LogitsRequest(0, len(logits) // 2, len(logits)))
+    for wanted, ours in zip(
+        logits_requests, sample(rig(threads=2), logits, logits_requests), strict=True
+    ):
+        theirs = sampling.sample(logits, wanted)
         assert (ours.token, ours.rank) == (theirs.token, theirs.rank)
         assert ours.logprob == pytest.approx(theirs.logprob, abs=2e-5)
         np.testing.assert_allclose(ours.top, theirs.top, atol=2e-5)
@@ -51,20 +64,26 @@ def test_draws_and_scores_match_a_sampler_that_sorts(rig, case):
 
 def test_draws_follow_the_distribution(rig):
     chances = np.array([0.5, 0.25, 0.125, 0.0625, 0.0625])
-    picks = [Pick(0, Draw(temperature=1, uniform=(i + 0.5) / 160)) for i in range(160)]
-    tokens = [each.token for each in pick(rig(), np.log(chances), picks)]
+    logits_requests = [
+        LogitsRequest(0, SamplingMetadata(temperature=1, uniform=(i + 0.5) / 160))
+        for i in range(160)
+    ]
+    tokens = [each.token for each in sample(rig(), np.log(chances), logits_requests)]
     assert np.bincount(tokens).tolist() == [80, 40, 20, 10, 10]
 
 
 @pytest.mark.parametrize("point", [0.0, 1 - 2**-53])
 def test_the_ends_of_the_range_draw_no_banned_token(rig, point):
-    draw = Draw(bias=[(0, -math.inf), (999, -math.inf)], temperature=1, uniform=point)
+    draw = SamplingMetadata(bias=[(0, -math.inf), (999, -math.inf)], temperature=1, uniform=point)
     logits = np.random.default_rng(0).normal(size=1000)
-    assert pick(rig(), logits, [Pick(0, draw)])[0].token == (998 if point else 1)
+    assert sample(rig(), logits, [LogitsRequest(0, draw)])[0].token == (998 if point else 1)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_logits_that_are_not_finite_are_never_drawn_from(rig, bad):
     logits = np.array([1.0] * 40 + [bad])
-    picks = [Pick(0, Draw(), 2), Pick(0, Draw(temperature=1, top_p=0.5))]
-    assert [each.token for each in pick(rig(), logits, picks)] == [NO_TOKEN] * 2
+    logits_requests = [
+        LogitsRequest(0, SamplingMetadata(), 2),
+        LogitsRequest(0, SamplingMetadata(temperature=1, top_p=0.5)),
+    ]
+    assert [each.token for each in sample(rig(), logits, logits_requests)] == [NO_TOKEN] * 2

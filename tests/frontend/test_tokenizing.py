@@ -45,7 +45,7 @@ def test_windows_give_the_ids_of_the_whole_text(both):
 def test_windows_give_the_ids_of_a_real_vocabulary(gpt2):
     oracle = transformers.AutoTokenizer.from_pretrained(GPT2)
     for seed in range(10, 15):
-        check_windows(gpt2._runner.frontend.tokenizer, oracle, long_text(seed))
+        check_windows(gpt2._offline.frontend.tokenizer, oracle, long_text(seed))
 
 
 def test_truncation_keeps_the_start_token(both):

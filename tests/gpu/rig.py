@@ -16,7 +16,7 @@ from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.planning import host
 from octavo.planning.planner import make_plan
-from octavo.spec.batch import Batch, Draw, Pick, Segment
+from octavo.spec.batch import Batch, LogitsRequest, SamplingMetadata, Segment
 from octavo.spec.devices import CHIPS
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.model import Quantized
@@ -120,7 +120,9 @@ def conversation(plan, *steps, seed=0):
             if count:
                 batch.tokens += generator.choices(range(plan.config.vocab_size), k=count)
                 batch.segments.append(Segment(begun, count, list(table)))
-        batch.picks = [Pick(row, Draw(), logprobs=0) for row in range(len(batch.tokens))]
+        batch.logits_requests = [
+            LogitsRequest(row, SamplingMetadata(), logprobs=0) for row in range(len(batch.tokens))
+        ]
         yield batch
 
 

@@ -9,7 +9,7 @@ from gpu import rig
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.gpu.cache import LayerCache, Turning
-from octavo.backends.gpu.packing import Packer, Step
+from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
 from octavo.spec.batch import Batch, Segment
@@ -68,7 +68,7 @@ class Layer:
         config, scale = self.plan.config, self.plan.config.head_size**-0.5
         with self.runtime.active():
             packed = self.packer.pack(batch)
-            step, [there] = Step(*self.runtime.upload(packed)), self.runtime.upload([qkv])
+            step, [there] = StepInputs(*self.runtime.upload(packed)), self.runtime.upload([qkv])
             queries = self.cache.write(step, there, Turning(), scale)
             got = rig.numbers(self.cache.attend(step, queries, window))
         self.written += packed.slots.tolist()
@@ -169,7 +169,7 @@ def test_blocks_beyond_four_gigabytes():
     near, far = ([Segment(0, 20, [first, first + 1])] for first in (1, 2**20 + 50))
     wanted, _ = layer.step(Batch([0] * 20, near), qkv)
     layer.cache.k_codes[:81], layer.cache.v_codes[:81] = 0xFF, 0xFF
-    step = Step(*layer.runtime.upload(layer.packer.pack(Batch([0] * 20, far))))
+    step = StepInputs(*layer.runtime.upload(layer.packer.pack(Batch([0] * 20, far))))
     queries = layer.cache.write(step, *layer.runtime.upload([qkv]), Turning(), 128**-0.5)
     assert (rig.numbers(layer.cache.attend(step, queries, None)) == wanted).all()
     assert (layer.cache.k_codes[:81] == 0xFF).all()

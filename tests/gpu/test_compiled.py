@@ -13,7 +13,7 @@ import triton
 from gpu import rig
 
 from octavo.backends.gpu import absent
-from octavo.backends.gpu.packing import Step
+from octavo.backends.gpu.packing import StepInputs
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
 exhaustive = pytest.mark.exhaustive
@@ -98,11 +98,13 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
     for _ in range(25):
         lengths = generator.choices([1, 1, 2, 16, 17, 40], k=generator.choice([1, 2, 5, 12]))
         [batch] = rig.conversation(plan, lengths)
-        batch.picks = batch.picks[: generator.choice([0, 1, 16, 30, 999])]
+        batch.logits_requests = batch.logits_requests[: generator.choice([0, 1, 16, 30, 999])]
         backend.submit(batch)
     with runtime.active():
         [batch] = rig.conversation(plan, (1, 1, 1))
-        backend.model.forward(Step(*runtime.upload(backend._packer.pack(batch, 8))), None, seen=[])
+        backend.model.forward(
+            StepInputs(*runtime.upload(backend._packer.pack(batch, 8))), None, seen=[]
+        )
     assert asked
     assert set(asked) <= at_the_start
 

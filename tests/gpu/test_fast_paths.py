@@ -72,7 +72,7 @@ def prepared(fault=None, rank=None, raw=SMALL, **flags):
 def agrees_with_the_reference(plan, backend):
     reference = rig.start(plan, "reference")
     for batch in rig.conversation(plan, (17, 2, 1), (1, 1, 1), (0, 1), (1, 1, 1, 1)):
-        batch.picks = batch.picks[::-2]
+        batch.logits_requests = batch.logits_requests[::-2]
         got, wanted = backend.submit(batch)(), reference.submit(batch)()
         np.testing.assert_allclose([p[:2] for p in got], [p[:2] for p in wanted], atol=1e-4)
 

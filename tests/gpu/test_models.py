@@ -99,7 +99,9 @@ def test_the_cache_can_be_made_again_in_other_formats():
 def test_a_long_prompt_is_scored_a_few_rows_at_a_time():
     plan = rig.plan_for(rig.config(num_attention_heads=2))
     [batch] = rig.conversation(plan, (70,))
-    batch.picks = [pick._replace(target=pick.row) for pick in batch.picks]
+    batch.logits_requests = [
+        request._replace(target=request.row) for request in batch.logits_requests
+    ]
     got, wanted = (rig.start(plan, kind).submit(batch)() for kind in ("gpu", "reference"))
     np.testing.assert_allclose([p[:2] for p in got], [p[:2] for p in wanted], atol=1e-4)
 
@@ -109,12 +111,14 @@ def test_tokens_are_carried_from_a_step_that_was_not_read():
     backend, reference = rig.start(plan), rig.start(plan, "reference")
     assert backend.overlaps
     first, second = rig.conversation(plan, (1, 1, 1), (1, 1, 1))
-    first.picks[1] = first.picks[1]._replace(
-        target=first.picks[1].target._replace(allowed=bytes(27))
+    first.logits_requests[1] = first.logits_requests[1]._replace(
+        target=first.logits_requests[1].target._replace(allowed=bytes(27))
     )
     handles = backend.submit(first), backend.submit(replace(second, carried=[(0, 2), (1, 1)]))
     drawn = [each.token for each in reference.submit(first)()]
     assert drawn[1] == NO_TOKEN
-    wanted = reference.submit(Batch([drawn[2], 0, second.tokens[2]], second.segments, second.picks))
+    wanted = reference.submit(
+        Batch([drawn[2], 0, second.tokens[2]], second.segments, second.logits_requests)
+    )
     np.testing.assert_allclose([p[:2] for p in handles[1]()], [p[:2] for p in wanted()], atol=1e-4)
     assert [each.token for each in handles[0]()] == drawn

@@ -10,7 +10,7 @@ from server.harness import HELLO, Server
 from support import SMOL, greedy, random_tokens
 
 from octavo import SamplingParams
-from octavo.spec.batch import Batch, Pick, Segment
+from octavo.spec.batch import Batch, LogitsRequest, Segment
 from octavo.spec.formats import CACHE_DTYPES
 
 
@@ -45,24 +45,26 @@ def test_load_prefix_hits_and_preemption_change_no_bit(grid):
     together = grid.generate(prompts, params)
     assert [each.outputs for each in together] == [each.outputs for each in apart]
     assert any(each.num_cached_tokens for each in together)
-    assert grid._runner.engine.scheduler.preemptions
+    assert grid._offline.engine.scheduler.preemptions
 
 
 def test_the_ranks_insides_join_to_the_model_s(alone, grid):
-    batch = Batch(random_tokens(9), [Segment(0, 9, [1])], [Pick(3, 0), Pick(8, 0)])
+    batch = Batch(
+        random_tokens(9), [Segment(0, 9, [1])], [LogitsRequest(3, 0), LogitsRequest(8, 0)]
+    )
     insides = []
     for llm in (grid, alone):
         llm.reset_prefix_cache()
-        insides.append(llm._runner.engine.backend.inspect(batch, heads=True))
+        insides.append(llm._offline.engine.backend.inspect(batch, heads=True))
     for ours, theirs in zip(*insides, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    ours, theirs = (llm._runner.engine.backend.cache_report() for llm in (grid, alone))
+    ours, theirs = (llm._offline.engine.backend.cache_report() for llm in (grid, alone))
     assert ours.format == theirs.format
     assert ours.bytes / ours.blocks == theirs.bytes / theirs.blocks * 2 / 3  # of the layers
 
 
 def test_an_interrupt_with_steps_in_flight_harms_no_later_call(grid, monkeypatch):
-    expected, backend, calls = logprobs(grid), grid._runner.engine.backend, []
+    expected, backend, calls = logprobs(grid), grid._offline.engine.backend, []
     submit = backend.submit
 
     def interrupted(batch):
@@ -107,11 +109,11 @@ def test_every_cache_format_is_shared_out(random_model, format):
     model = random_model()
     with start(model) as exact, start(model, kv_cache_dtype=format) as one:
         expected, cost = logprobs(one), gap(logprobs(one), logprobs(exact))
-        whole = one._runner.engine.backend.cache_report()
+        whole = one._offline.engine.backend.cache_report()
     with start(model, tp=2, kv_cache_dtype=format) as two:
         assert gap(logprobs(two), expected) < max(cost / 10, 1e-4)
         assert two.generate(random_tokens(70, seed=70), greedy(1))[0].num_cached_tokens == 64
-        half = two._runner.engine.backend.cache_report()
+        half = two._offline.engine.backend.cache_report()
     assert (half.format, half.bytes / half.blocks) == (whole.format, whole.bytes / whole.blocks / 2)
 
 
@@ -138,7 +140,7 @@ def test_the_gpu_s_kernels_run_on_ranks_over_gloo(odd, tp, pp, format):
     flags = {"device": "w7900", "interpret": True, "kv_cache_dtype": format}
     with start(odd, kv_cache_dtype=format) as cpu, start(odd, tp, pp, **flags) as gpu:
         assert gap(logprobs(gpu, (19, 3), 4), logprobs(cpu, (19, 3), 4)) < 1e-3
-        assert gpu._runner.engine.backend.overlaps == (pp == 1)
+        assert gpu._offline.engine.backend.overlaps == (pp == 1)
 
 
 def test_a_repeated_chat_to_a_qwen2_on_two_ranks_with_fp8_hits_and_answers_alike(odd, random_model):

@@ -22,7 +22,7 @@ from octavo.distributed import cores, messages, placement, rendezvous
 from octavo.distributed.host_transports import SharedMemory
 from octavo.distributed.messages import Hello, Placement
 from octavo.distributed.placement import Node
-from octavo.spec.batch import Batch, Draw, Penalties, Pick, Segment
+from octavo.spec.batch import Batch, LogitsRequest, Penalties, SamplingMetadata, Segment
 
 KEY = bytes(range(rendezvous.KEY_BYTES))
 
@@ -89,9 +89,11 @@ def test_only_those_with_the_key_get_in_and_nobody_holds_up_the_rendezvous():
 def test_plans_and_batches_arrive_as_they_were_sent():
     config = LLAMA | {"quantization_config": GPTQ}
     plan = plan_for(config, tensor_parallel_size=2, kv_cache_dtype="k=int8,v=fp8")
-    draw = Draw(b"\x05", [(1, -math.inf)], Penalties(1.1, 0.0, 2.0, [3, 4], 1), np.float32(0.5))
-    picks = [Pick(0, 7, 20), Pick(1, draw)]
-    batch = Batch([np.int64(1), 2], [Segment(3, 2, [9])], picks, [(1, 0)])
+    draw = SamplingMetadata(
+        b"\x05", [(1, -math.inf)], Penalties(1.1, 0.0, 2.0, [3, 4], 1), np.float32(0.5)
+    )
+    logits_requests = [LogitsRequest(0, 7, 20), LogitsRequest(1, draw)]
+    batch = Batch([np.int64(1), 2], [Segment(3, 2, [9])], logits_requests, [(1, 0)])
     for message in (messages.Allocate(1, plan), messages.Execute(2, batch, True)):
         assert messages.TO_RANK.decode(messages.encode(message)) == message
     with pytest.raises(msgspec.MsgspecError):

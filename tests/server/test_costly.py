@@ -115,7 +115,7 @@ def test_uploads_that_stall_share_the_budget_and_keep_nobody_out(server):
         assert server.complete("a", 1).choices
 
 
-def test_a_higher_priority_takes_a_seat_from_a_full_server(server):
+def test_a_higher_priority_takes_a_slot_from_a_full_server(server):
     before = ended(server), server.metric("num_preemptions_total")
     with ExitStack() as stack:
         for seed in range(SEATS):

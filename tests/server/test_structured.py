@@ -10,7 +10,7 @@ from server.harness import HELLO, chat_both_ways
 from support import greedy
 
 from octavo import OctavoError, SamplingParams
-from octavo.engine.grammar_state import Guide
+from octavo.engine.grammar_state import GrammarState
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.spec.request import Grammar, Thinking
 
@@ -149,14 +149,16 @@ def test_the_python_api_refuses_bad_ones(smol):
 
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_grammar_waits_until_the_thinking_ends(smol, begun):
-    intake = smol._runner.frontend.intake
-    grammar = intake.blank(greedy(structured_outputs={"choice": ["a"]})).grammar
-    (letter,), start, end = intake.tokenize("a")[1], 5, 6
-    guide = Guide(Grammar(grammar.source, grammar.compiled, Thinking(start, end, begun)))
+    input_processor = smol._offline.frontend.input_processor
+    grammar = input_processor.blank(greedy(structured_outputs={"choice": ["a"]})).grammar
+    (letter,), start, end = input_processor.tokenize("a")[1], 5, 6
+    grammar_state = GrammarState(
+        Grammar(grammar.source, grammar.compiled, Thinking(start, end, begun))
+    )
     if not begun:
-        assert int.from_bytes(guide.mask(), "little") == 1 << letter | 1 << start
-        guide.advance(start)
+        assert int.from_bytes(grammar_state.mask(), "little") == 1 << letter | 1 << start
+        grammar_state.advance(start)
     for token in (999, end):
-        assert guide.mask() is None
-        guide.advance(token)
-    assert int.from_bytes(guide.mask(), "little") == 1 << letter
+        assert grammar_state.mask() is None
+        grammar_state.advance(token)
+    assert int.from_bytes(grammar_state.mask(), "little") == 1 << letter

@@ -16,7 +16,7 @@ from octavo.backends.tpu import backend as tpu
 from octavo.backends.tpu import matrices
 from octavo.checkpoint.tensors import open_weights
 from octavo.planning.prepare import prepare
-from octavo.spec.batch import NO_TOKEN, Batch, Draw, Pick, Segment
+from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, SamplingMetadata, Segment
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, LayerScales
 from octavo.spec.model import Quantized, WeightFormat
 from octavo.spec.options import EngineOptions
@@ -34,7 +34,11 @@ FLAGS = {
 }
 SEGMENTS = [Segment(0, 19, [4, 2]), Segment(0, 4, [1])]
 # With these tokens no rounding of a key or value is so near a tie that the back ends could differ.
-BATCH = Batch(random_tokens(23, seed=1), SEGMENTS, [Pick(row, Draw()) for row in (0, 18, 20, 22)])
+BATCH = Batch(
+    random_tokens(23, seed=1),
+    SEGMENTS,
+    [LogitsRequest(row, SamplingMetadata()) for row in (0, 18, 20, 22)],
+)
 
 
 def _load(model, spoil=None, **flags):
@@ -146,7 +150,7 @@ def test_logits_that_are_not_finite_give_no_token_to_their_sequence_alone(random
     plan, backends = _load(random_model(), spoil, kv_cache_dtype="k=int8,v=int4")
     for each in backends:
         each.allocate(plan)
-    got, wanted = ([pick.token for pick in each.submit(BATCH)()] for each in backends)
+    got, wanted = ([request.token for request in each.submit(BATCH)()] for each in backends)
     assert got[1] == NO_TOKEN
     assert got[2:] == wanted[2:]
     assert NO_TOKEN not in got[2:]

@@ -102,7 +102,7 @@ def test_each_dtype_and_each_format_work_on_a_gpt2_of_odd_sizes(random_model, dt
 def test_the_log_names_the_format_of_the_allocated_cache(random_model, caplog, asked, kept):
     with caplog.at_level(logging.INFO, "octavo"):
         llm = load(random_model(), kv_cache_dtype=asked, **TPU)
-    engine = llm._runner.engine
+    engine = llm._offline.engine
     assert f"KV cache: {kept}," in caplog.text
     assert "Warmed up" not in caplog.text
     assert list(engine.backend.state.cache) == [kept]
@@ -126,7 +126,7 @@ def _compilations():
 def test_nothing_is_compiled_once_every_bucket_is(random_model):
     flags = {"max_num_batched_tokens": 32, "max_num_seqs": 3, "max_model_len": 64}
     llm = load(random_model(), max_logprobs=-1, **flags | TPU)
-    backend = llm._runner.engine.backend
+    backend = llm._offline.engine.backend
     with _compilations() as at_start:
         backend.compile_all()
     features = [
@@ -136,7 +136,7 @@ def test_nothing_is_compiled_once_every_bucket_is(random_model):
     ]
     cache = jax.tree.leaves(backend.state.cache)
     with _compilations() as later:
-        warm_up(llm._runner.engine.plan, backend)
+        warm_up(llm._offline.engine.plan, backend)
         for length, each in zip((40, 3, 17), features, strict=True):
             llm.generate([random_tokens(length)] * 2, SamplingParams(max_tokens=3, **each))
     assert at_start
@@ -147,7 +147,7 @@ def test_nothing_is_compiled_once_every_bucket_is(random_model):
 @pytest.mark.exhaustive
 def test_an_engine_recovers_from_an_interrupt_that_loses_the_cache(random_model, monkeypatch):
     llm = load(random_model(), max_model_len=64, **TPU | ONE_BUCKET)
-    backend, prompt = llm._runner.engine.backend, random_tokens(20)
+    backend, prompt = llm._offline.engine.backend, random_tokens(20)
     before, step = llm.generate(prompt, greedy(3))[0], backend._programs.step
 
     def interrupted(bucket):

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from octavo.backends.reference import sampling as reference
 from octavo.backends.tpu import packing, sampling
-from octavo.spec.batch import NO_TOKEN, Draw, Penalties, Pick
+from octavo.spec.batch import NO_TOKEN, LogitsRequest, Penalties, SamplingMetadata
 
 VOCAB, ROWS = 333, 4
 _sample = jax.jit(sampling.sample)
 _tokens = st.integers(0, VOCAB - 1)
 _draws = st.builds(
-    Draw,
+    SamplingMetadata,
     allowed=st.none() | st.binary(min_size=42, max_size=42),
     bias=st.lists(st.tuples(_tokens, st.sampled_from([-np.inf, -2.5, 0.75, 100])), max_size=6),
     penalties=st.none()
@@ -32,25 +32,31 @@ _draws = st.builds(
     top_p=st.sampled_from([1, 1e-9, 0.3137, 0.9173]),
     uniform=st.sampled_from([0.01371, 0.25713, 0.61803, 0.98317]),
 )
-_picks = st.builds(Pick, st.just(0), _tokens | _draws, st.sampled_from([None, 0, 3, 32, 33, VOCAB]))
+_picks = st.builds(
+    LogitsRequest, st.just(0), _tokens | _draws, st.sampled_from([None, 0, 3, 32, 33, VOCAB])
+)
 
 
-def _run(logits, picks):
-    picked, blank = [], packing.blank_turn(ROWS, VOCAB)
-    for turn in packing.split_turns(picks, ROWS, ROWS, VOCAB):
-        rows = np.resize(logits[len(picked) :], (ROWS, VOCAB))
+def _run(logits, logits_requests):
+    sampled, blank = [], packing.blank_turn(ROWS, VOCAB)
+    for turn in packing.split_turns(logits_requests, ROWS, ROWS, VOCAB):
+        rows = np.resize(logits[len(sampled) :], (ROWS, VOCAB))
         results = jax.device_get(_sample(rows, packing.pack_turn(turn, blank, VOCAB)))
-        picked += packing.unpack([pick.logprobs for pick, _ in turn], results, rows)
-    return picked
+        sampled += packing.unpack([request.logprobs for request, _ in turn], results, rows)
+    return sampled
 
 
 @settings(max_examples=150)
 @given(st.lists(_picks, min_size=1, max_size=9), st.integers(0, 99), st.booleans())
-def test_picks_match_the_reference(picks, seed, ties):
-    logits = np.random.default_rng(seed).normal(0, 3, (len(picks), VOCAB)).astype(np.float32)
+def test_picks_match_the_reference(logits_requests, seed, ties):
+    logits = (
+        np.random.default_rng(seed).normal(0, 3, (len(logits_requests), VOCAB)).astype(np.float32)
+    )
     logits = logits.round() if ties else logits
-    for row, pick, got in zip(logits, picks, _run(logits, picks), strict=True):
-        wanted = reference.pick(row, pick)
+    for row, request, got in zip(
+        logits, logits_requests, _run(logits, logits_requests), strict=True
+    ):
+        wanted = reference.sample(row, request)
         assert (got.token, got.rank) == (wanted.token, wanted.rank)
         assert [token for token, _ in got.top] == [token for token, _ in wanted.top]
         scores = [[each.logprob, *(x for _, x in each.top)] for each in (got, wanted)]
@@ -61,13 +67,23 @@ def test_picks_match_the_reference(picks, seed, ties):
 def test_logits_that_are_not_finite_give_no_token_in_their_row_alone(bad):
     logits = np.tile(np.arange(VOCAB, dtype=np.float32), (3, 1))
     logits[:2, 7] = bad
-    picks = [Pick(0, Draw(temperature=1, top_p=0.5), 2), Pick(0, 3, 2), Pick(0, Draw())]
-    assert [each.token for each in _run(logits, picks)] == [NO_TOKEN, NO_TOKEN, VOCAB - 1]
+    logits_requests = [
+        LogitsRequest(0, SamplingMetadata(temperature=1, top_p=0.5), 2),
+        LogitsRequest(0, 3, 2),
+        LogitsRequest(0, SamplingMetadata()),
+    ]
+    assert [each.token for each in _run(logits, logits_requests)] == [NO_TOKEN, NO_TOKEN, VOCAB - 1]
 
 
 def test_the_ends_of_the_distribution_and_extreme_settings_draw_allowed_tokens():
     allowed = ((1 << 5) | (1 << 200)).to_bytes(42, "little")
-    draws = [Draw(allowed, temperature=t, uniform=u) for t in (1, 1e300) for u in (0, 1 - 2**-53)]
-    draws.append(Draw(allowed, penalties=Penalties(1e-300, 0, 0, [200], 1), temperature=1))
-    picked = _run(np.full((5, VOCAB), 9, np.float32), [Pick(0, draw) for draw in draws])
-    assert [each.token for each in picked] == [5, 200, 5, 200, 200]
+    draws = [
+        SamplingMetadata(allowed, temperature=t, uniform=u)
+        for t in (1, 1e300)
+        for u in (0, 1 - 2**-53)
+    ]
+    draws.append(
+        SamplingMetadata(allowed, penalties=Penalties(1e-300, 0, 0, [200], 1), temperature=1)
+    )
+    sampled = _run(np.full((5, VOCAB), 9, np.float32), [LogitsRequest(0, draw) for draw in draws])
+    assert [each.token for each in sampled] == [5, 200, 5, 200, 200]

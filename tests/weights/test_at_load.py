@@ -16,9 +16,9 @@ from weights.made import EXACT, config_of, edit_tensors, matrices
 
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.rounding import quantize
-from octavo.engine.offline import Runner
+from octavo.engine.offline import OfflineEngine
 from octavo.planning.prepare import prepare
-from octavo.spec.batch import INSPECTED_TOKENS, Batch, Pick, Segment
+from octavo.spec.batch import INSPECTED_TOKENS, Batch, LogitsRequest, Segment
 from octavo.spec.config import WeightFormat
 from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
@@ -178,15 +178,20 @@ def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
     import torch
 
     tokens, expected = float32_logprobs
-    runner = Runner(EngineOptions(model=SMOL, quantization=method, kv_cache_memory_bytes="32M"))
-    runner.start()
-    blocks, size = list(range(1, 1 + len(tokens) // runner.plan.block_size)), INSPECTED_TOKENS
-    picks, logits = [Pick(row, 0) for row in range(size)], []
+    offline_engine = OfflineEngine(
+        EngineOptions(model=SMOL, quantization=method, kv_cache_memory_bytes="32M")
+    )
+    offline_engine.start()
+    blocks, size = (
+        list(range(1, 1 + len(tokens) // offline_engine.plan.block_size)),
+        INSPECTED_TOKENS,
+    )
+    logits_requests, logits = [LogitsRequest(row, 0) for row in range(size)], []
     for start in range(0, len(tokens), size):
-        batch = Batch(tokens[start : start + size], [Segment(start, size, blocks)], picks)
-        logits.append(torch.tensor(runner.engine.backend.inspect(batch).logits))
+        batch = Batch(tokens[start : start + size], [Segment(start, size, blocks)], logits_requests)
+        logits.append(torch.tensor(offline_engine.engine.backend.inspect(batch).logits))
     divergence = (expected.exp() * (expected - torch.cat(logits).log_softmax(-1))).sum(-1).mean()
-    print(f"{method}: {divergence:.5f} nats in {runner.plan.weights_bytes / 2**20:.1f} MiB")
+    print(f"{method}: {divergence:.5f} nats in {offline_engine.plan.weights_bytes / 2**20:.1f} MiB")
     assert 0 < divergence <= most
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.cache import Store
-from octavo.spec.batch import INSPECTED_TOKENS, NULL_BLOCK, Backend, Batch, Pick, Segment
+from octavo.spec.batch import INSPECTED_TOKENS, NULL_BLOCK, Backend, Batch, LogitsRequest, Segment
 from octavo.spec.config import ModelConfig
 from octavo.spec.formats import Encoding
 from octavo.spec.plan import Plan
@@ -53,13 +53,15 @@ class Attention:
 
 
 def batches(plan: Plan, tokens: list[int], scored: bool) -> Iterator[Batch]:
-    """A sequence in steps that can be inspected. Each picks its last row or, if `scored`, all."""
+    """A sequence in steps that can be inspected. Each scores its last row, or all."""
     step = min(INSPECTED_TOKENS, plan.max_num_batched_tokens)
     for start in range(0, len(tokens), step):
         rows = tokens[start : start + step]
         blocks = range(NULL_BLOCK + 1, NULL_BLOCK + 2 + (start + len(rows) - 1) // plan.block_size)
-        picks = [Pick(row, 0) for row in range(0 if scored else len(rows) - 1, len(rows))]
-        yield Batch(rows, [Segment(start, len(rows), list(blocks))], picks)
+        logits_requests = [
+            LogitsRequest(row, 0) for row in range(0 if scored else len(rows) - 1, len(rows))
+        ]
+        yield Batch(rows, [Segment(start, len(rows), list(blocks))], logits_requests)
 
 
 def watch(plan: Plan, backend: Backend, tokens: list[int]) -> list[Attention]:

@@ -11,7 +11,7 @@ import aiohttp
 from octavo.spec.errors import OctavoError, RequestError, first_line
 
 
-class Remote:
+class ApiClient:
     """Make it within an event loop, and close it. A refusal is a `RequestError`."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:

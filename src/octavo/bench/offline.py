@@ -3,33 +3,35 @@
 import time
 
 from octavo.bench.datasets import DatasetOptions, Sample, make_samples
-from octavo.engine.offline import Runner
+from octavo.engine.offline import OfflineEngine
 from octavo.spec.options import EngineOptions
 from octavo.spec.sampling import SamplingParams
 
 
-def load(options: EngineOptions, dataset: DatasetOptions) -> tuple[Runner, list[Sample]]:
+def load(options: EngineOptions, dataset: DatasetOptions) -> tuple[OfflineEngine, list[Sample]]:
     """Makes the samples first, so that bad ones are refused before the weights load."""
-    runner = Runner(options)
-    frontend = runner.frontend
+    offline_engine = OfflineEngine(options)
+    frontend = offline_engine.frontend
     special = frontend.tokenizer.special if frontend.tokenizer else set()
     samples = make_samples(
         dataset,
         options.seed,
-        [token for token in range(runner.plan.config.vocab_size) if token not in special],
-        lambda text: frontend.intake.tokenize(text)[1],
-        runner.plan.max_model_len,
+        [token for token in range(offline_engine.plan.config.vocab_size) if token not in special],
+        lambda text: frontend.input_processor.tokenize(text)[1],
+        offline_engine.plan.max_model_len,
     )
-    runner.start()
-    return runner, samples
+    offline_engine.start()
+    return offline_engine, samples
 
 
-def time_samples(runner: Runner, samples: list[Sample], n: int, show: bool = True) -> float:
+def time_samples(
+    offline_engine: OfflineEngine, samples: list[Sample], n: int, show: bool = True
+) -> float:
     """Seconds to answer all the samples, sampling at temperature 1 as vLLM's benchmarks do."""
     began = time.perf_counter()
-    replies = [
-        runner.accept(prompt, SamplingParams(n=n, max_tokens=length, ignore_eos=True))
+    processors = [
+        offline_engine.accept(prompt, SamplingParams(n=n, max_tokens=length, ignore_eos=True))
         for prompt, length in samples
     ]
-    runner.complete(replies, show)
+    offline_engine.complete(processors, show)
     return time.perf_counter() - began

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.bench.client import Remote
+from octavo.bench.client import ApiClient
 from octavo.console import progress
 from octavo.spec.errors import OctavoError
 
@@ -25,7 +25,7 @@ class Timing:
 
 
 async def time_requests(
-    remote: Remote,
+    remote: ApiClient,
     path: str,
     bodies: list[dict[str, Any]],
     rate: float,
@@ -49,7 +49,7 @@ async def time_requests(
         return time.perf_counter() - began, timings
 
 
-async def _time_one(remote: Remote, path: str, body: dict[str, Any]) -> Timing:
+async def _time_one(remote: ApiClient, path: str, body: dict[str, Any]) -> Timing:
     timing = Timing(time.perf_counter())
     try:
         async for chunk in remote.stream(path, body | {"stream_options": {"include_usage": True}}):

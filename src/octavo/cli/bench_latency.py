@@ -39,11 +39,11 @@ def run(prog: str, argv: list[str]) -> None:
     dataset = DatasetOptions(
         num_prompts=own.batch_size, input_len=own.input_len, output_len=own.output_len
     )
-    runner, samples = offline.load(options, dataset)
+    offline_engine, samples = offline.load(options, dataset)
     rounds, times = own.num_iters_warmup + own.num_iters, []
     with progress("Timing", rounds) as advance:
         for _ in range(rounds):
-            times.append(offline.time_samples(runner, samples, own.n, show=False))
+            times.append(offline.time_samples(offline_engine, samples, own.n, show=False))
             advance(1)
     latencies = times[own.num_iters_warmup :]
     average = sum(latencies) / len(latencies)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from octavo.bench import online
-from octavo.bench.client import Remote
+from octavo.bench.client import ApiClient
 from octavo.bench.datasets import DatasetOptions, make_samples
 from octavo.checkpoint.source import Source
 from octavo.cli.parser import Parser
@@ -84,7 +84,7 @@ async def _measure(own: ServeBenchOptions, dataset: DatasetOptions) -> dict[str,
     host = f"[{own.host}]" if ":" in own.host else own.host
     default = "/v1/chat/completions" if own.backend == "openai-chat" else "/v1/completions"
     path = "/" + (own.endpoint or default).strip("/")
-    async with aclosing(Remote(own.base_url or f"http://{host}:{own.port}")) as remote:
+    async with aclosing(ApiClient(own.base_url or f"http://{host}:{own.port}")) as remote:
         cards, name = await remote.models(), own.served_model_name or own.model
         card = next((each for each in cards if name in (each["id"], each.get("root"))), None)
         if name and not card:

@@ -22,8 +22,8 @@ class ThroughputOptions(Flags):
 def run(prog: str, argv: list[str]) -> None:
     sets = (ThroughputOptions, DatasetOptions, EngineOptions)
     own, dataset, options = Parser(prog, "Times many requests, sent at once.", *sets).read(argv)
-    runner, samples = offline.load(options, dataset)
-    seconds = offline.time_samples(runner, samples, own.n)
+    offline_engine, samples = offline.load(options, dataset)
+    seconds = offline.time_samples(offline_engine, samples, own.n)
     prompt_tokens = sum(len(sample.prompt) for sample in samples)
     output_tokens = own.n * sum(sample.output_len for sample in samples)
     total = prompt_tokens + output_tokens

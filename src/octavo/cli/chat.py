@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from octavo.bench.client import Remote
+from octavo.bench.client import ApiClient
 from octavo.cli.parser import Parser
 from octavo.spec.errors import RequestError
 from octavo.spec.flags import Flags, flag
@@ -57,7 +57,7 @@ def _questions(model: str) -> Iterator[str]:
 
 
 async def _find_model(options: ChatOptions) -> str:
-    async with contextlib.aclosing(Remote(options.url, options.api_key)) as remote:
+    async with contextlib.aclosing(ApiClient(options.url, options.api_key)) as remote:
         cards = await remote.models()
         return options.model_name or cards[0]["id"]
 
@@ -68,7 +68,7 @@ async def _ask(options: ChatOptions, model: str, messages: Messages) -> str:
         k: v for k, v in given.items() if v is not None
     }
     answer = thought = ""
-    async with contextlib.aclosing(Remote(options.url, options.api_key)) as remote:
+    async with contextlib.aclosing(ApiClient(options.url, options.api_key)) as remote:
         async for chunk in remote.stream("/v1/chat/completions", body):
             for choice in chunk["choices"]:
                 if piece := choice["delta"].get("reasoning"):

@@ -4,8 +4,8 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 
 from octavo.cli.parser import Parser
-from octavo.engine.offline import Runner
-from octavo.frontend.output_processor import Reply
+from octavo.engine.offline import OfflineEngine
+from octavo.frontend.output_processor import OutputProcessor
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.sampling import SamplingParams
@@ -39,29 +39,31 @@ def run(prog: str, argv: list[str]) -> None:
     given = {k: value for k, value in asdict(own).items() if value is not None and k != "chat"}
     SamplingParams(**given)  # refuses a bad value before the model loads
 
-    runner = Runner(options)
-    settings = runner.frontend.defaults | given
+    offline_engine = OfflineEngine(options)
+    settings = offline_engine.frontend.defaults | given
     settings.setdefault("max_tokens", _MAX_TOKENS)
     params = SamplingParams(**settings)
     prompts = parser.words
     if own.chat:
-        tokenizer = runner.frontend.intake.tokenizer("--chat")
+        tokenizer = offline_engine.frontend.input_processor.tokenizer("--chat")
         prompts = [
             tokenizer.render_chat([{"role": "user", "content": each}], add_generation_prompt=True)
             for each in prompts
         ]
-    replies = [runner.accept(each, params, templated=own.chat) for each in prompts]
-    runner.start()
-    _stream(runner, replies)
+    processors = [offline_engine.accept(each, params, templated=own.chat) for each in prompts]
+    offline_engine.start()
+    _stream(offline_engine, processors)
 
 
-def _stream(runner: Runner, replies: list[Reply]) -> None:
-    """All replies run together, and are shown one after the other."""
-    with closing(runner.run(replies)) as growing:
-        for reply in replies:
-            choice, shown = reply.output.outputs[0], 0
+def _stream(offline_engine: OfflineEngine, processors: list[OutputProcessor]) -> None:
+    """All requests run together, and are shown one after the other."""
+    with closing(offline_engine.run(processors)) as growing:
+        for processor in processors:
+            choice, shown = processor.output.outputs[0], 0
             while not choice.finished():
                 next(growing)
                 print(choice.text[shown:], end="", flush=True)
                 shown = len(choice.text)
-            print(choice.text[shown:], end="\n" if reply is replies[-1] else "\n\n", flush=True)
+            print(
+                choice.text[shown:], end="\n" if processor is processors[-1] else "\n\n", flush=True
+            )

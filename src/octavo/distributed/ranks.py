@@ -16,7 +16,7 @@ from octavo.distributed import messages, placement, rendezvous, worker_group
 from octavo.distributed.children import Children
 from octavo.distributed.messages import Array, Model
 from octavo.distributed.worker import config_digest
-from octavo.spec.batch import Batch, CacheReport, Inspection, Picked
+from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
 from octavo.spec.formats import KVFormat, name_layers
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
@@ -63,13 +63,13 @@ class Ranks:
         overlaps = self._call(messages.Allocate, plan, answer=bool)
         self.overlaps = all(overlaps) and plan.pipeline_parallel == 1
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         workers, hold = self._workers, self.overlaps
         ticket, wait = workers.ask(
-            messages.Execute, batch, hold, answer=list[Picked], ranks=self._speaker
+            messages.Execute, batch, hold, answer=list[SamplerOutput], ranks=self._speaker
         )
 
-        def handle() -> list[Picked]:
+        def handle() -> list[SamplerOutput]:
             if hold:
                 workers.tell(messages.Collect(ticket))
             return wait()[0]

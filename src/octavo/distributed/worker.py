@@ -20,7 +20,7 @@ from octavo.console import log
 from octavo.distributed import cores, local, messages
 from octavo.distributed.channel import CommunicatorError, ControlChannel
 from octavo.distributed.messages import Answer, Array, Hello, Load, Placement
-from octavo.spec.batch import Backend, Picked
+from octavo.spec.batch import Backend, SamplerOutput
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.rank import Rank
 
@@ -37,7 +37,7 @@ class Worker:
     def __init__(self, channel: ControlChannel, index: int, load: Load) -> None:
         self._channel = channel
         self._patience: float | None = None  # once the engine is ready
-        self._held: dict[int, Callable[[], list[Picked]]] = {}
+        self._held: dict[int, Callable[[], list[SamplerOutput]]] = {}
         placement, model = load.placements[index], load.model
         self._device = device = replace(load.plan.device, threads=placement.threads)
         self._on_gpu = not (device.is_host or load.plan.interpret)
@@ -80,9 +80,9 @@ class Worker:
 
     def _collect(self, tickets: list[int]) -> None:
         for ticket in tickets:
-            picked = self._held.pop(ticket)()
+            sampled = self._held.pop(ticket)()
             if self._speaks:
-                self._channel.send(Answer(ticket, messages.encode(picked)))
+                self._channel.send(Answer(ticket, messages.encode(sampled)))
 
     def _stepping(self) -> AbstractContextManager[None]:
         if self._patience is None:

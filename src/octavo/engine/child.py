@@ -17,7 +17,7 @@ from octavo import grammars
 from octavo.engine import wire
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
-from octavo.spec.batch import NO_TOKEN, Picked, Remote
+from octavo.spec.batch import NO_TOKEN, Remote, SamplerOutput
 from octavo.spec.errors import OctavoError, RankError, first_line
 from octavo.spec.request import Event, Grammar, Request
 
@@ -101,7 +101,7 @@ class _Loop:
                 scheduler.pool.used,
                 scheduler.preemptions,
             )
-            link.send(wire.Step(began, self._started(events), events, load))
+            link.send(wire.StepOutput(began, self._started(events), events, load))
 
     def _handle(self, message: Any) -> None:
         match message:
@@ -116,7 +116,7 @@ class _Loop:
                     self._engine.add(*requests)
             case _Compiled(requests, result) if requests[0].id in self._unstarted:
                 if error := result.exception():
-                    nothing, problem = Picked(NO_TOKEN, 0, 0, []), first_line(error)
+                    nothing, problem = SamplerOutput(NO_TOKEN, 0, 0, []), first_line(error)
                     self._failures += [Event(requests[0].id, 0, nothing, "error", problem=problem)]
                 else:
                     self._engine.add(*(replace(each, grammar=result.result()) for each in requests))

@@ -46,10 +46,10 @@ class EngineClient:
             raise message
         raise OctavoError(f"{self.fate()[:-1]} while it loaded the model.")
 
-    async def steps(self) -> AsyncIterator[wire.Step]:
+    async def steps(self) -> AsyncIterator[wire.StepOutput]:
         """Ends when the process or a rank does."""
         while (message := await self._receive()) is not None:
-            if isinstance(message, wire.Step):
+            if isinstance(message, wire.StepOutput):
                 yield message
                 await asyncio.sleep(0)  # a buffered step would else be read before this is sent
             elif isinstance(message, wire.Ping) and self._pong:

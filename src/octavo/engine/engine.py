@@ -7,11 +7,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from octavo.engine.masks import Masks
-from octavo.engine.sampling_state import Drawer, allows_any
+from octavo.engine.sampling_state import SamplingState, allows_any
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
-from octavo.spec.batch import NO_TOKEN, Backend, Batch, Draw, Pick, Picked, Remote, Segment
+from octavo.spec.batch import (
+    NO_TOKEN,
+    Backend,
+    Batch,
+    LogitsRequest,
+    Remote,
+    SamplerOutput,
+    SamplingMetadata,
+    Segment,
+)
 from octavo.spec.plan import Plan
 from octavo.spec.request import Event, Request
 
@@ -19,9 +28,9 @@ from octavo.spec.request import Event, Request
 class _Flight(NamedTuple):
     """A step that has been submitted."""
 
-    handle: Callable[[], list[Picked]]
-    picks: list[Pick]
-    owners: list[Sequence]  # of each pick
+    handle: Callable[[], list[SamplerOutput]]
+    logits_requests: list[LogitsRequest]
+    owners: list[Sequence]  # of each logits request
     work: float  # as the pace counts it
 
 
@@ -33,7 +42,7 @@ class Engine:
         self.scheduler = Scheduler(plan, self._pace)
         self._masks = Masks()
         self._open: dict[str, dict[int, Sequence]] = {}  # each request's unfinished choices
-        self._drawers: dict[str, Drawer] = {}
+        self._sampling_states: dict[str, SamplingState] = {}
         self._overlaps = backend.overlaps and plan.pipeline_parallel == 1
         self._depth = 2 if self._overlaps else plan.pipeline_parallel
         self._flights: deque[_Flight] = deque()
@@ -49,16 +58,16 @@ class Engine:
 
     def add(self, *requests: Request) -> None:
         """Queues a group: the requests of one client, which takes turns with the others."""
-        drawers: dict[int, Drawer] = {}
+        states: dict[int, SamplingState] = {}
         for request in requests:
-            if id(request.params) not in drawers:
-                drawers[id(request.params)] = Drawer(request, self.plan.config.vocab_size)
-            self._drawers[request.id] = drawers[id(request.params)]
+            if id(request.params) not in states:
+                states[id(request.params)] = SamplingState(request, self.plan.config.vocab_size)
+            self._sampling_states[request.id] = states[id(request.params)]
             self._open[request.id] = {}
         for sequence in self.scheduler.add(requests):
             name = sequence.request.id
             self._open[name][sequence.choice] = sequence
-            sequence.runs_ahead = self._overlaps and not self._drawers[name].reads_tokens
+            sequence.runs_ahead = self._overlaps and not self._sampling_states[name].reads_tokens
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         """Ends a request or one of its choices, if it has not ended yet."""
@@ -77,7 +86,7 @@ class Engine:
         self.scheduler = Scheduler(self.plan, self._pace)
         self._masks = Masks()
         self._open.clear()
-        self._drawers.clear()
+        self._sampling_states.clear()
         self._flights.clear()
 
     def step(self) -> list[Event]:
@@ -101,85 +110,91 @@ class Engine:
         self._idle = not self._flights
         if self._idle:
             return []
-        handle, picks, owners, work = self._flights.popleft()
+        handle, logits_requests, owners, work = self._flights.popleft()
         events = []
-        for sequence, pick, picked in zip(owners, picks, handle(), strict=True):
+        for sequence, wanted, sampled in zip(owners, logits_requests, handle(), strict=True):
             if sequence.finished:  # since the step was submitted
                 continue
-            if isinstance(pick.target, Draw):
-                events.append(self._accept(sequence, pick.target, picked))
+            if isinstance(wanted.target, SamplingMetadata):
+                events.append(self._accept(sequence, wanted.target, sampled))
             elif sequence.prompt_scores is not None:
-                sequence.prompt_scores.append(picked)
+                sequence.prompt_scores.append(sampled)
         self._pace.learn(work, time.monotonic() - began)
         return events
 
     def _submit(self, step: list[Work]) -> _Flight:
         batch, work = Batch(), self._pace.work(step)
-        rows, picks = batch.tokens, batch.picks
+        rows, logits_requests = batch.tokens, batch.logits_requests
         owners: list[Sequence] = []
         for sequence, start, stop in step:
             request, tokens = sequence.request, sequence.tokens
             offset = len(rows) - start  # from a position to its row
             if stop > len(tokens):
-                batch.carried.append((len(rows), sequence.pick))
+                batch.carried.append((len(rows), sequence.logits_index))
                 rows.append(0)
             else:
                 rows += tokens[start:stop]
-            batch.segments.append(Segment(start, stop - start, sequence.blocks))
+            batch.segments.append(Segment(start, stop - start, sequence.block_table))
             if sequence.scoring:
                 positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
                 count = self._top(request.params.prompt_logprobs)
-                picks += (Pick(offset + at, tokens[at + 1], count) for at in positions)
+                logits_requests += (
+                    LogitsRequest(offset + at, tokens[at + 1], count) for at in positions
+                )
                 owners += [sequence] * len(positions)
                 sequence.scored += len(positions)
             if stop >= len(tokens):
-                sequence.pick = len(picks)
-                draw = self._drawers[request.id].draw(sequence, stop)
-                picks.append(Pick(offset + stop - 1, draw, self._top(request.params.logprobs)))
+                sequence.logits_index = len(logits_requests)
+                metadata = self._sampling_states[request.id].metadata(sequence, stop)
+                logits_requests.append(
+                    LogitsRequest(offset + stop - 1, metadata, self._top(request.params.logprobs))
+                )
                 owners.append(sequence)
-        return _Flight(self.backend.submit(batch), picks, owners, work)
+        return _Flight(self.backend.submit(batch), logits_requests, owners, work)
 
     def _top(self, count: int | None) -> int | None:
         vocab_size = self.plan.config.vocab_size
         return count if count is None or 0 <= count < vocab_size else vocab_size
 
-    def _accept(self, sequence: Sequence, draw: Draw, picked: Picked) -> Event:
+    def _accept(
+        self, sequence: Sequence, metadata: SamplingMetadata, sampled: SamplerOutput
+    ) -> Event:
         reason = stop_token = problem = None
         scores, sequence.prompt_scores = sequence.prompt_scores, None
         if not_finite := scores is not None and scores.failed:
-            picked = Picked(NO_TOKEN, 0.0, 0, [])
-        request, token = sequence.request, picked.token
-        drawer = self._drawers[request.id]
-        guide = drawer.guides.get(sequence)
+            sampled = SamplerOutput(NO_TOKEN, 0.0, 0, [])
+        request, token = sequence.request, sampled.token
+        state = self._sampling_states[request.id]
+        grammar_state = state.grammar_states.get(sequence)
         sequence.tokens.append(token)
-        sequence.drawing -= 1
+        sequence.num_pending_tokens -= 1
         if token == NO_TOKEN:
-            reason, problem = "error", guide.problem if guide else None
-            not_finite = not_finite or allows_any(draw, self.plan.config.vocab_size)
-        elif token in drawer.eos:
+            reason, problem = "error", grammar_state.problem if grammar_state else None
+            not_finite = not_finite or allows_any(metadata, self.plan.config.vocab_size)
+        elif token in state.eos:
             reason = "stop"
-        elif token in drawer.stop_tokens:
+        elif token in state.stop_tokens:
             reason, stop_token = "stop", token
         elif sequence.generated == request.max_tokens:
             reason = "length"
         if reason:
             self._finish(sequence)
-        elif guide:
-            guide.advance(token)
-            self._masks.ask(sequence, guide)
-        elif sequence.computed == len(sequence.tokens):
+        elif grammar_state:
+            grammar_state.advance(token)
+            self._masks.ask(sequence, grammar_state)
+        elif sequence.num_computed_tokens == len(sequence.tokens):
             self.scheduler.publish_ahead(sequence)
         choice, cached = sequence.choice, sequence.cached_tokens or 0
         return Event(
-            request.id, choice, picked, reason, stop_token, cached, scores, not_finite, problem
+            request.id, choice, sampled, reason, stop_token, cached, scores, not_finite, problem
         )
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         request_id = sequence.request.id
-        self._drawers[request_id].guides.pop(sequence, None)
+        self._sampling_states[request_id].grammar_states.pop(sequence, None)
         del self._open[request_id][sequence.choice]
         if not self._open[request_id]:
-            del self._open[request_id], self._drawers[request_id]
+            del self._open[request_id], self._sampling_states[request_id]
         if not self._open:  # or it would keep their grammars until the next step
             self._masks = Masks()

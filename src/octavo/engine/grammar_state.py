@@ -3,7 +3,7 @@
 from octavo.spec.request import Grammar
 
 
-class Guide:
+class GrammarState:
     def __init__(self, grammar: Grammar) -> None:
         self.compiled = grammar.compiled
         self._matcher = grammar.compiled.matcher()

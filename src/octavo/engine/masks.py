@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
-from octavo.engine.grammar_state import Guide
+from octavo.engine.grammar_state import GrammarState
 from octavo.scheduling.sequence import Sequence
 
 _TURN_SECONDS = 0.1  # that a grammar has of a thread at a time, and that a step waits for masks
@@ -18,7 +18,7 @@ _SLOW_SECONDS = 0.02  # for one mask
 class _Queue:
     """The choices that wait for one grammar."""
 
-    pending: deque[tuple[Sequence, Guide]] = field(default_factory=deque)
+    pending: deque[tuple[Sequence, GrammarState]] = field(default_factory=deque)
     turn: Future[list[Sequence]] | None = None
     served: list[Sequence] = field(default_factory=list)  # in the last turn
     slow: bool = False  # in the last turn
@@ -27,10 +27,10 @@ class _Queue:
         done, end = [], time.monotonic() + _TURN_SECONDS
         self.slow = False
         while self.pending and time.monotonic() < end:
-            sequence, guide = self.pending.popleft()
+            sequence, grammar_state = self.pending.popleft()
             began = time.thread_time()
             if not sequence.finished:
-                guide.mask()
+                grammar_state.mask()
             self.slow |= time.thread_time() - began > _SLOW_SECONDS
             done.append(sequence)
         return done
@@ -40,10 +40,10 @@ class Masks:
     def __init__(self) -> None:
         self._queues: defaultdict[object, _Queue] = defaultdict(_Queue)
 
-    def ask(self, sequence: Sequence, guide: Guide) -> None:
+    def ask(self, sequence: Sequence, grammar_state: GrammarState) -> None:
         """The scheduler leaves the sequence out until its mask is there."""
-        sequence.drawing += 1
-        self._queues[guide.compiled].pending.append((sequence, guide))
+        sequence.num_pending_tokens += 1
+        self._queues[grammar_state.compiled].pending.append((sequence, grammar_state))
 
     def collect(self, idle: bool) -> None:
         """Waits a little for the quick grammars or, if there is nothing else to do, for any."""
@@ -64,7 +64,7 @@ class Masks:
             if queue.turn and queue.turn.done():
                 queue.served, queue.turn = queue.turn.result(), None
                 for sequence in queue.served:
-                    sequence.drawing -= 1
+                    sequence.num_pending_tokens -= 1
             if not (queue.turn or queue.pending) and all(each.finished for each in queue.served):
                 del self._queues[grammar]
 

@@ -11,7 +11,7 @@ from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
 from octavo.frontend.detokenizer import TextRules
 from octavo.frontend.frontend import Frontend
-from octavo.frontend.output_processor import Reply
+from octavo.frontend.output_processor import OutputProcessor
 from octavo.planning.prepare import prepare
 from octavo.spec.errors import OctavoError, RankError
 from octavo.spec.options import EngineOptions
@@ -19,7 +19,7 @@ from octavo.spec.outputs import CompletionOutput
 from octavo.spec.sampling import SamplingParams
 
 
-class Runner:
+class OfflineEngine:
     """Accepts requests once it is made, and runs them once it is started."""
 
     engine: Engine
@@ -37,25 +37,29 @@ class Runner:
 
     def accept(
         self, prompt: Any, params: SamplingParams, priority: int = 0, templated: bool = False
-    ) -> Reply:
+    ) -> OutputProcessor:
         """Checks a request without queuing it. A templated prompt has its special tokens."""
         return self.accept_all([(prompt, priority)], params, templated)[0]
 
     def accept_all(
         self, prompts: Iterable[tuple[Any, int]], params: SamplingParams, templated: bool
-    ) -> list[Reply]:
+    ) -> list[OutputProcessor]:
         """Takes prompts with their priorities. Their parameters are checked and held once."""
-        intake, replies = self.frontend.intake, []
-        blank = intake.blank(params)
+        input_processor, processors = self.frontend.input_processor, []
+        blank = input_processor.blank(params)
         rules = TextRules(blank.params, self.frontend.tokenizer)
         for prompt, priority in prompts:
-            text, tokens = intake.tokenize(prompt, add_special_tokens=not templated)
+            text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
             salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-            replies.append(Reply(intake.request(blank, tokens, priority, salt or ""), text, rules))
-        return replies
+            processors.append(
+                OutputProcessor(
+                    input_processor.request(blank, tokens, priority, salt or ""), text, rules
+                )
+            )
+        return processors
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Gives this thread the engine."""
         process = os.getpid()
         with self._locks.setdefault(process, threading.RLock()):
@@ -70,20 +74,22 @@ class Runner:
             finally:
                 self._user = None
 
-    def run(self, replies: list[Reply]) -> Generator[tuple[Reply, CompletionOutput], None, None]:
+    def run(
+        self, processors: list[OutputProcessor]
+    ) -> Generator[tuple[OutputProcessor, CompletionOutput], None, None]:
         """Yields each choice as it grows by a token. Close it if you stop early."""
-        by_id = {reply.request.id: reply for reply in replies}
-        with self.turn():
+        by_id = {processor.request.id: processor for processor in processors}
+        with self.exclusive():
             try:
-                self.engine.add(*(reply.request for reply in replies))
+                self.engine.add(*(processor.request for processor in processors))
                 while self.engine.busy:
                     for event in self.engine.step():
-                        reply = by_id[event.request_id]
-                        reply.update(event)
-                        choice = reply.output.outputs[event.choice]
+                        processor = by_id[event.request_id]
+                        processor.update(event)
+                        choice = processor.output.outputs[event.choice]
                         if choice.finished():
                             self.engine.abort(event.request_id, event.choice)
-                        yield reply, choice
+                        yield processor, choice
             except RankError:
                 self.engine.close()  # waits until the other ranks have ended
                 self.engine.reset()
@@ -93,12 +99,14 @@ class Runner:
                 self.engine.reset()
                 raise
 
-    def complete(self, replies: list[Reply], show_progress: bool) -> None:
-        total = sum(reply.request.params.n * reply.request.max_tokens for reply in replies)
+    def complete(self, processors: list[OutputProcessor], show_progress: bool) -> None:
+        total = sum(
+            processor.request.params.n * processor.request.max_tokens for processor in processors
+        )
         with (
             progress("Generating", total, show_progress) as advance,
-            closing(self.run(replies)) as growing,
+            closing(self.run(processors)) as growing,
         ):
-            for reply, choice in growing:
-                unused = reply.request.max_tokens - len(choice.token_ids)
+            for processor, choice in growing:
+                unused = processor.request.max_tokens - len(choice.token_ids)
                 advance(1 + unused if choice.finished() else 1)

@@ -5,9 +5,9 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from octavo.engine.grammar_state import Guide
+from octavo.engine.grammar_state import GrammarState
 from octavo.scheduling.sequence import Sequence
-from octavo.spec.batch import Draw, Penalties
+from octavo.spec.batch import Penalties, SamplingMetadata
 from octavo.spec.request import Request
 
 _GREEDY_BELOW = 1e-5
@@ -19,7 +19,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) >> 11) / 2**53
 
 
-class Drawer:
+class SamplingState:
     """Shared by all the choices, of any prompt, that have the same parameters."""
 
     def __init__(self, request: Request, vocab_size: int) -> None:
@@ -27,7 +27,7 @@ class Drawer:
         self.stop_tokens = frozenset(params.stop_token_ids or ())
         # Nothing can follow the end of a grammar, so there the end token always counts.
         self.eos = frozenset() if params.ignore_eos and not request.grammar else request.eos
-        self.guides: dict[Sequence, Guide] = {}
+        self.grammar_states: dict[Sequence, GrammarState] = {}
         self._vocab_size = vocab_size
         self._penalties = (
             params.repetition_penalty,
@@ -42,7 +42,7 @@ class Drawer:
         self._lengths: defaultdict[int, set[int]] = defaultdict(set)  # of those, by their last
         for before in self._endings:
             self._lengths[before[-1]].add(len(before))
-        self._later = self._early = Draw(
+        self._later = self._early = SamplingMetadata(
             allowed=allowed,
             bias=list((params.logit_bias or {}).items()),
             temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
@@ -56,25 +56,29 @@ class Drawer:
         # Then a draw cannot be described before the one before it is known.
         self.reads_tokens = bool(request.grammar or self._endings or self._penalties != (1, 0, 0))
 
-    def draw(self, sequence: Sequence, position: int) -> Draw:
+    def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         request = sequence.request
         early = position - len(request.prompt) < request.params.min_tokens
-        draw = self._early if early else self._later
+        metadata = self._early if early else self._later
         if request.grammar:
-            if sequence not in self.guides:
-                self.guides[sequence] = Guide(request.grammar)
-            guide = self.guides[sequence]
-            if guide.complete:
-                return Draw(allowed=guide.mask())
-            draw = draw._replace(allowed=_both(draw.allowed, guide.mask()))
+            if sequence not in self.grammar_states:
+                self.grammar_states[sequence] = GrammarState(request.grammar)
+            grammar_state = self.grammar_states[sequence]
+            if grammar_state.complete:
+                return SamplingMetadata(allowed=grammar_state.mask())
+            metadata = metadata._replace(allowed=_both(metadata.allowed, grammar_state.mask()))
         if self._endings:
-            draw = draw._replace(allowed=self._without(draw.allowed, self._banned(sequence)))
+            metadata = metadata._replace(
+                allowed=self._without(metadata.allowed, self._banned(sequence))
+            )
         if self._penalties != (1, 0, 0):
             penalties = Penalties(*self._penalties, sequence.tokens, len(request.prompt))
-            draw = draw._replace(penalties=penalties)
-        if draw.temperature:
-            draw = Draw._make((*draw[:-1], uniform(request.seed, sequence.choice, position)))
-        return draw
+            metadata = metadata._replace(penalties=penalties)
+        if metadata.temperature:
+            metadata = SamplingMetadata._make(
+                (*metadata[:-1], uniform(request.seed, sequence.choice, position))
+            )
+        return metadata
 
     def _banned(self, sequence: Sequence) -> list[int]:
         tokens, generated = sequence.tokens, sequence.generated
@@ -102,8 +106,8 @@ class Drawer:
         return bytes(mask)
 
 
-def allows_any(draw: Draw, vocab_size: int) -> bool:
-    mask = -1 if draw.allowed is None else int.from_bytes(draw.allowed, "little")
+def allows_any(metadata: SamplingMetadata, vocab_size: int) -> bool:
+    mask = -1 if metadata.allowed is None else int.from_bytes(metadata.allowed, "little")
     return bool(mask & (1 << vocab_size) - 1)
 
 

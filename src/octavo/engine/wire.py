@@ -34,7 +34,7 @@ class Load(NamedTuple):
     preemptions: int = 0
 
 
-class Step(NamedTuple):
+class StepOutput(NamedTuple):
     began: float  # on the monotonic clock, which processes share
     started: list[str]  # the requests that ran for the first time
     events: list[Event]

@@ -63,7 +63,7 @@ class Detokenizer:
 
         If one finishes the choice, the caller must abort it in the engine.
         """
-        params, token = self._rules.params, event.picked.token
+        params, token = self._rules.params, event.sampled.token
         if event.not_finite:
             log.error("Request %s failed: the model's logits are not finite.", event.request_id)
         self.count += token != NO_TOKEN

@@ -4,7 +4,7 @@ from typing import Any
 
 from octavo.checkpoint.source import Source
 from octavo.frontend import tokenizer
-from octavo.frontend.input_processor import Intake
+from octavo.frontend.input_processor import InputProcessor
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.files import read_json
 from octavo.spec.options import EngineOptions
@@ -30,7 +30,9 @@ class Frontend:
             self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
             eos.append(self.tokenizer.hf.eos_token_id)
         ids = [each for ids in eos for each in (ids if isinstance(ids, list) else [ids])]
-        self.intake = Intake(options, plan, self.tokenizer, [i for i in ids if type(i) is int])
+        self.input_processor = InputProcessor(
+            options, plan, self.tokenizer, [i for i in ids if type(i) is int]
+        )
 
 
 def _sampling_defaults(options: EngineOptions, generation: dict[str, Any]) -> dict[str, Any]:

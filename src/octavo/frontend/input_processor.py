@@ -18,7 +18,7 @@ from octavo.spec.request import Grammar, Request, Thinking
 from octavo.spec.sampling import SamplingParams, token_ids, valid_text, whole
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self, options: EngineOptions, plan: Plan, tokenizer: Tokenizer | None, eos: Iterable[int]
     ) -> None:

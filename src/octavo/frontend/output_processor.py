@@ -3,13 +3,13 @@
 from collections import defaultdict
 
 from octavo.frontend.detokenizer import Detokenizer, TextRules
-from octavo.spec.batch import NO_TOKEN, Picked
+from octavo.spec.batch import NO_TOKEN, SamplerOutput
 from octavo.spec.outputs import CompletionOutput, Logprob, RequestOutput
 from octavo.spec.request import Event, Request
 from octavo.spec.scores import ranked
 
 
-class Reply:
+class OutputProcessor:
     def __init__(self, request: Request, prompt: str | None, rules: TextRules) -> None:
         params = request.params
         self.request = request
@@ -24,16 +24,16 @@ class Reply:
 
     def update(self, event: Event) -> None:
         """Takes an event of an unfinished choice."""
-        choice, picked = self.output.outputs[event.choice], event.picked
+        choice, sampled = self.output.outputs[event.choice], event.sampled
         if event.choice == 0:
             self.output.num_cached_tokens = event.cached_tokens
         if event.prompt_scores is not None:
             self.output.prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
-        if picked.token != NO_TOKEN:
-            choice.token_ids.append(picked.token)
+        if sampled.token != NO_TOKEN:
+            choice.token_ids.append(sampled.token)
             if choice.logprobs is not None:
-                choice.logprobs.append(self._logprobs(picked))
-                choice.cumulative_logprob = (choice.cumulative_logprob or 0.0) + picked.logprob
+                choice.logprobs.append(self._logprobs(sampled))
+                choice.cumulative_logprob = (choice.cumulative_logprob or 0.0) + sampled.logprob
         text = self._texts[event.choice]
         choice.text += text.push(event)[1]
         if text.finish_reason:
@@ -41,8 +41,8 @@ class Reply:
             self._unfinished -= 1
             self.output.finished = not self._unfinished
 
-    def _logprobs(self, picked: Picked) -> dict[int, Logprob]:
+    def _logprobs(self, sampled: SamplerOutput) -> dict[int, Logprob]:
         return {
             token: Logprob(logprob, rank, self._rules.decoded(token))
-            for token, (logprob, rank) in ranked(picked).items()
+            for token, (logprob, rank) in ranked(sampled).items()
         }

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from octavo.spec.batch import NULL_BLOCK
 
 
-def chain(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a block by its tokens and all before them. Nobody can find a collision in SHA-256."""
+def hash_block(parent: bytes, tokens: list[int]) -> bytes:
+    """Hashes a block's tokens and all before them. Nobody can find a collision in SHA-256."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
 class BlockPool:
-    """A block is in use, cached (unused, but with a name that can be hit), or empty."""
+    """A block is in use, cached (unused, but with a hash that can be hit), or empty."""
 
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
@@ -22,8 +22,8 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
         self._empty: list[int] = []
         self._untouched = NULL_BLOCK + 1  # this one and those after it have never been used
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
@@ -42,17 +42,17 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._by_name[self._names.pop(block)]
+            del self._by_hash[self._hashes.pop(block)]
         self._users[block] = 1
         return block
 
-    def lookup(self, names: Iterable[bytes]) -> list[int]:
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix."""
         blocks = []
-        for name in names:
-            if name not in self._by_name:
+        for block_hash in hashes:
+            if block_hash not in self._by_hash:
                 break
-            blocks.append(self._by_name[name])
+            blocks.append(self._by_hash[block_hash])
         return blocks
 
     def count_unused(self, blocks: list[int]) -> int:
@@ -63,11 +63,11 @@ class BlockPool:
             self._cached.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
 
-    def publish(self, block: int, name: bytes) -> None:
+    def publish(self, block: int, block_hash: bytes) -> None:
         """Lets others hit a full block, unless an equal one is known already."""
-        if name not in self._by_name:
-            self._by_name[name] = block
-            self._names[block] = name
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash] = block
+            self._hashes[block] = block_hash
 
     def release(self, blocks: list[int], keep: bool) -> None:
         """Gives a block table back. With `keep`, its published blocks stay cached."""
@@ -76,16 +76,16 @@ class BlockPool:
             if self._users[block]:
                 continue
             del self._users[block]
-            if keep and block in self._names:
+            if keep and block in self._hashes:
                 self._cached[block] = None
                 continue
-            if block in self._names:
-                del self._by_name[self._names.pop(block)]
+            if block in self._hashes:
+                del self._by_hash[self._hashes.pop(block)]
             self._empty.append(block)
 
     def forget(self) -> None:
-        """Drops every name, so that nothing computed so far is hit again."""
+        """Drops every hash, so that nothing computed so far is hit again."""
         self._empty += self._cached
         self._cached.clear()
-        self._by_name.clear()
-        self._names.clear()
+        self._by_hash.clear()
+        self._hashes.clear()

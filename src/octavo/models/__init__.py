@@ -83,7 +83,7 @@ def with_formats(config: ModelConfig, at_load: str | None = None, ranks: int = 1
 def forward(
     ops: Ops, config: ModelConfig, weights: Mapping[int | None, Weights], caches: list[Tensor]
 ) -> Tensor:
-    """Runs the whole model and returns the picked rows' logits. Replaces the items of `caches`."""
+    """Runs the whole model and returns the wanted logits. Replaces the items of `caches`."""
     family = family_of(config)
     x = family.embed(ops, weights[None])
     for index in range(config.layers):

@@ -20,7 +20,7 @@ class Pace:
         width = config.heads * config.head_size
         layer = config.hidden_size * (config.qkv_size + width + 3 * config.mlp_size)
         self._per_position = 2 * width / layer
-        self._per_pick = config.vocab_size * config.hidden_size / (layer * config.layers)
+        self._per_logits_row = config.vocab_size * config.hidden_size / (layer * config.layers)
         self._vocab_size = config.vocab_size
         self._budget = plan.max_num_batched_tokens
         self._chunked = plan.chunked_prefill
@@ -40,7 +40,7 @@ class Pace:
             entries = (entries + len(params.logit_bias or ())) // pending
         share = entries / _STEP_ENTRIES
         if self._seconds:
-            work = self._work(sequence.computed, pending, scoring)
+            work = self._work(sequence.num_computed_tokens, pending, scoring)
             share = max(share, work / pending / self._allowed)
         return max(share * self._budget, 1)
 
@@ -59,4 +59,4 @@ class Pace:
 
     def _work(self, start: int, count: int, scoring: bool) -> float:
         attention = (count + _DECODE_READS) * start * self._per_position
-        return count + attention + (count if scoring else 1) * self._per_pick
+        return count + attention + (count if scoring else 1) * self._per_logits_row

@@ -5,7 +5,7 @@ Four rules keep one client from holding up the rest:
 
 - Requests that come together are a group, and its first unfinished sequence leads it. Within a
   priority, leaders go before all followers.
-- A waiting sequence of a better rank preempts, for a seat as for blocks.
+- A waiting sequence of a better rank preempts, for a slot of `max_num_seqs` as for blocks.
 - A prompt that is too long for the step lets much shorter ones have half of it.
 - Short requests for a single token go out of turn, in a small step of their own.
 
@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Step:
+class _Schedule:
     budget: float
     work: list[Work] = field(default_factory=list)
     reached: int = 0  # of the running sequences; only the rest may be preempted
@@ -100,11 +100,11 @@ class Scheduler:
         self._hurried = bool(hurried)
         if hurried:
             return hurried
-        step = _Step(self._plan.max_num_batched_tokens)
-        seats, with_new = self._seats(room)
+        step = _Schedule(self._plan.max_num_batched_tokens)
+        most_running, with_new = self._limits(room)
         running, waiting, work = self.running, self._waiting, step.work
         while step.budget >= 1:
-            more = step.reached < len(running) and len(work) < seats
+            more = step.reached < len(running) and len(work) < most_running
             if (
                 waiting
                 and step.admits
@@ -122,13 +122,13 @@ class Scheduler:
         return work
 
     def publish_ahead(self, sequence: Sequence) -> None:
-        """Names the block that a sequence filled by running ahead, once its token is known."""
+        """Publishes the block that a sequence filled by running ahead, once its token is known."""
         full, rest = divmod(len(sequence.tokens), self._plan.block_size)
         if sequence.shares and not rest:
-            name = sequence.block_name(full - 1, self._plan.block_size)
-            self.pool.publish(sequence.blocks[full - 1], name)
+            block_hash = sequence.block_hash(full - 1, self._plan.block_size)
+            self.pool.publish(sequence.block_table[full - 1], block_hash)
 
-    def _seats(self, room: int) -> tuple[int, int]:
+    def _limits(self, room: int) -> tuple[int, int]:
         """How many running sequences a step takes, and how many with those that it admits.
 
         Each stage of a pipeline is to have an equal step of its own to work on.
@@ -136,32 +136,35 @@ class Scheduler:
         most, stages = self._plan.max_num_seqs, self._plan.pipeline_parallel
         if stages == 1:
             return most, most
-        idle = sum(not sequence.drawing for sequence in self.running)
-        seats = min(-(-len(self.running) // stages), -(-idle // room))
-        return seats, -(-min(len(self.running) + self.waiting, most) // stages)
+        idle = sum(not sequence.num_pending_tokens for sequence in self.running)
+        most_running = min(-(-len(self.running) // stages), -(-idle // room))
+        return most_running, -(-min(len(self.running) + self.waiting, most) // stages)
 
-    def _continue(self, step: _Step, sequence: Sequence) -> None:
-        if sequence.drawing and not (
+    def _continue(self, step: _Schedule, sequence: Sequence) -> None:
+        if sequence.num_pending_tokens and not (
             sequence.runs_ahead and sequence.generated + 1 < sequence.request.max_tokens
         ):
             return
-        start, size = sequence.computed, self._plan.block_size
-        pending = len(sequence.tokens) + sequence.drawing - start
+        start, size = sequence.num_computed_tokens, self._plan.block_size
+        pending = len(sequence.tokens) + sequence.num_pending_tokens - start
         if pending == 1 and 0 < start % size < size - 1:  # mostly, no block begins or ends
             step.budget -= self._weight(sequence, 1)
-            sequence.computed += 1
-            sequence.drawing += 1
+            sequence.num_computed_tokens += 1
+            sequence.num_pending_tokens += 1
             step.work.append(Work(sequence, start, start + 1))
         elif pending == 1 or len(sequence.tokens) <= step.longest:
             self._run(step, sequence, pending)
 
-    def _run(self, step: _Step, sequence: Sequence, pending: int) -> None:
+    def _run(self, step: _Schedule, sequence: Sequence, pending: int) -> None:
         weight = self._weight(sequence, pending)
         count, cost = pending, pending * weight
         if cost > step.budget and self._plan.chunked_prefill:
             cost = max(step.budget / 2, 1)
             count = min(max(int(cost / weight), min(int(cost), _LEAST_CHUNK)), pending)
-        while self._blocks_for(sequence.computed + count) - len(sequence.blocks) > self.pool.free:
+        while (
+            self._blocks_for(sequence.num_computed_tokens + count) - len(sequence.block_table)
+            > self.pool.free
+        ):
             step.admits = False
             if self._preempt() is sequence:
                 return
@@ -169,14 +172,16 @@ class Scheduler:
             step.cuts.append(len(step.work))
         # A leader's least chunk may be too heavy. The leaders behind it do not pay for that.
         step.budget -= min(cost, count * weight) if sequence.leads else count * weight
-        step.work.append(Work(sequence, sequence.computed, self._advance(sequence, count)))
+        step.work.append(
+            Work(sequence, sequence.num_computed_tokens, self._advance(sequence, count))
+        )
 
-    def _extend(self, step: _Step, index: int) -> None:
+    def _extend(self, step: _Schedule, index: int) -> None:
         """Gives a prompt that was cut what the others have left."""
         sequence, start, stop = step.work[index]
         pending = len(sequence.tokens) - stop
         weight = self._pace.weight(sequence, pending)
-        room = (len(sequence.blocks) + self.pool.free) * self._plan.block_size - stop
+        room = (len(sequence.block_table) + self.pool.free) * self._plan.block_size - stop
         if (count := min(pending, int(step.budget / weight), room)) > 0:
             step.budget -= count * weight
             step.work[index] = Work(sequence, start, self._advance(sequence, count))
@@ -186,22 +191,22 @@ class Scheduler:
         return 1 if pending == 1 and sequence.leads else self._pace.weight(sequence, pending)
 
     def _hurry(self) -> list[Work]:
-        step = _Step(self._plan.max_num_batched_tokens / 2)
+        step = _Schedule(self._plan.max_num_batched_tokens / 2)
         briefs = (s for s in self._leaders() if s.request.max_tokens == len(s.group) == 1)
         for sequence in sorted(briefs, key=_length):
             cost = _length(sequence) * self._pace.weight(sequence, _length(sequence))
-            if cost > step.budget or not self._seat(step, sequence):
+            if cost > step.budget or not self._start(step, sequence):
                 break
-            self._run(step, sequence, len(sequence.tokens) - sequence.computed)
+            self._run(step, sequence, len(sequence.tokens) - sequence.num_computed_tokens)
         return step.work
 
-    def _admit(self, step: _Step) -> None:
+    def _admit(self, step: _Schedule) -> None:
         sequence: Sequence | None = self._waiting[0]
         if step.cuts:
             sequence = min(self._leaders(), key=_length, default=None)
-        if sequence and _length(sequence) <= step.longest and self._seat(step, sequence):
+        if sequence and _length(sequence) <= step.longest and self._start(step, sequence):
             step.reached += 1
-            self._run(step, sequence, len(sequence.tokens) - sequence.computed)
+            self._run(step, sequence, len(sequence.tokens) - sequence.num_computed_tokens)
         else:
             step.admits = False
 
@@ -210,21 +215,23 @@ class Scheduler:
         first = itertools.islice(self._waiting, _MOST_PASSED)
         return itertools.takewhile(lambda s: s.leads and s.rank == self._waiting[0].rank, first)
 
-    def _seat(self, step: _Step, sequence: Sequence) -> bool:
+    def _start(self, step: _Schedule, sequence: Sequence) -> bool:
         """Moves a sequence to the running ones, if need be in the place of some of worse rank."""
         running, size = self.running, self._plan.block_size
         kept = max(bisect.bisect(running, sequence.rank, key=lambda each: each.rank), step.reached)
-        if sequence.drawing or kept >= self._plan.max_num_seqs:  # drawing: preempted in flight
+        if (
+            sequence.num_pending_tokens or kept >= self._plan.max_num_seqs
+        ):  # pending: preempted in flight
             return False
         reusable = sequence.skippable // size if sequence.shares else 0
-        hits = self.pool.lookup(sequence.block_name(i, size) for i in range(reusable))
+        hits = self.pool.lookup(sequence.block_hash(i, size) for i in range(reusable))
         if not self._plan.chunked_prefill and len(sequence.tokens) - len(hits) * size > step.budget:
             return False
         # All of its tokens must fit, not just this chunk, or it would soon be preempted.
         needed = self._blocks_for(len(sequence.tokens)) - len(hits)
         if needed + self.pool.count_unused(hits) > self.pool.free and (
             kept == len(running)
-            or needed + len(set(hits).union(*(each.blocks for each in running[:kept])))
+            or needed + len(set(hits).union(*(each.block_table for each in running[:kept])))
             > self.pool.blocks
         ):
             return False
@@ -233,25 +240,25 @@ class Scheduler:
             self._preempt()
         self._take_out(sequence)
         bisect.insort(running, sequence)
-        sequence.blocks = hits
-        sequence.computed = len(hits) * size
+        sequence.block_table = hits
+        sequence.num_computed_tokens = len(hits) * size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = sequence.num_computed_tokens
         return True
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._plan.block_size)
 
     def _advance(self, sequence: Sequence, count: int) -> int:
-        size, start = self._plan.block_size, sequence.computed
-        sequence.computed = stop = start + count
-        while len(sequence.blocks) * size < stop:
-            sequence.blocks.append(self.pool.allocate())
-        if stop == len(sequence.tokens) + sequence.drawing:
-            sequence.drawing += 1
+        size, start = self._plan.block_size, sequence.num_computed_tokens
+        sequence.num_computed_tokens = stop = start + count
+        while len(sequence.block_table) * size < stop:
+            sequence.block_table.append(self.pool.allocate())
+        if stop == len(sequence.tokens) + sequence.num_pending_tokens:
+            sequence.num_pending_tokens += 1
         if sequence.shares:
             for index in range(start // size, min(stop, len(sequence.tokens)) // size):
-                self.pool.publish(sequence.blocks[index], sequence.block_name(index, size))
+                self.pool.publish(sequence.block_table[index], sequence.block_hash(index, size))
         return stop
 
     def _preempt(self) -> Sequence:
@@ -271,14 +278,14 @@ class Scheduler:
 
     def _take_out(self, sequence: Sequence) -> list[Sequence]:
         """Returns the list that it was in."""
-        queue = self.running if sequence.blocks else self._waiting
+        queue = self.running if sequence.block_table else self._waiting
         del queue[bisect.bisect_left(queue, sequence)]
         return queue
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks, keep=self._plan.prefix_caching)
-        sequence.blocks = []
-        sequence.computed = 0
+        self.pool.release(sequence.block_table, keep=self._plan.prefix_caching)
+        sequence.block_table = []
+        sequence.num_computed_tokens = 0
 
 
 def _length(sequence: Sequence) -> int:

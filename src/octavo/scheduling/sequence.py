@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from functools import cached_property
 
-from octavo.kv_cache.block_pool import chain
+from octavo.kv_cache.block_pool import hash_block
 from octavo.spec.request import Request
 from octavo.spec.scores import Scores
 
@@ -16,7 +16,9 @@ class Prompt:
         self.request = request
         # Sequences share blocks within a namespace. With none, blocks are not even hashed.
         self.shares = namespace is not None
-        self.names = [hashlib.sha256((namespace or "").encode()).digest()]  # then its full blocks'
+        self.block_hashes = [
+            hashlib.sha256((namespace or "").encode()).digest()
+        ]  # then its full blocks'
 
 
 class Sequence:
@@ -28,11 +30,15 @@ class Sequence:
         self.group = group  # what one client asked for at once, from the first that is unfinished
         self.rank = (priority, True)  # and whether it follows another of its group
         self.arrival = arrival
-        self.blocks: list[int] = []
-        self.computed = 0  # tokens that are in the cache, or on their way in a submitted step
-        self.drawing = 0  # tokens that submitted steps will add, or whose masks are awaited
+        self.block_table: list[int] = []
+        self.num_computed_tokens = (
+            0  # tokens that are in the cache, or on their way in a submitted step
+        )
+        self.num_pending_tokens = (
+            0  # tokens that submitted steps will add, or whose masks are awaited
+        )
         self.runs_ahead = False  # whether a step may take its token from the step before
-        self.pick = 0  # where the last of its draws is among the picks of its step
+        self.logits_index = 0  # of its latest logits request, within that step
         self.cached_tokens: int | None = None  # the prefix hit when it first ran
         self.finished = False
         # Scores of the prompt from its second token on, and how many have been scheduled.
@@ -40,8 +46,8 @@ class Sequence:
         self.prompt_scores = Scores() if wanted else None
         self.scored = 0
         self.shares = prompt.shares
-        self._prompt_names = prompt.names
-        self._own_names: list[bytes] = []
+        self._prompt_hashes = prompt.block_hashes
+        self._own_hashes: list[bytes] = []
 
     def __lt__(self, other: "Sequence") -> bool:
         """The lower runs first and is preempted last."""
@@ -71,12 +77,12 @@ class Sequence:
 
     def forget(self) -> None:
         """Frees what has grown. A finished sequence stays in its group while its leader runs."""
-        self.tokens, self._own_names = [], []
+        self.tokens, self._own_hashes = [], []
 
-    def block_name(self, index: int, block_size: int) -> bytes:
-        shared, own = self._prompt_names, self._own_names
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        shared, own = self._prompt_hashes, self._own_hashes
         in_prompt = len(self.request.prompt) // block_size
         while (known := len(shared) - 1 + len(own)) <= index:
             tokens = self.tokens[known * block_size : (known + 1) * block_size]
-            (shared if known < in_prompt else own).append(chain((own or shared)[-1], tokens))
+            (shared if known < in_prompt else own).append(hash_block((own or shared)[-1], tokens))
         return shared[index + 1] if index < in_prompt else own[index - in_prompt]

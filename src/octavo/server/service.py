@@ -88,12 +88,12 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
     source, plan = prepare(options)
     frontend = Frontend(options, source, plan)
     if template:
-        frontend.intake.tokenizer("--chat-template").use_template(template)
-    vocabulary = frontend.intake.vocabulary() if frontend.tokenizer else None
+        frontend.input_processor.tokenizer("--chat-template").use_template(template)
+    vocabulary = frontend.input_processor.vocabulary() if frontend.tokenizer else None
     await asyncio.sleep(0)  # takes a Ctrl-C that came meanwhile
     with closing(EngineClient(options, source, plan, vocabulary)) as engine:
         if vocabulary:  # slow, and it holds the GIL, so no request should meet it
-            frontend.intake.compiler = grammars.Compiler(vocabulary)
+            frontend.input_processor.compiler = grammars.Compiler(vocabulary)
         plan = await engine.connect()
         model = ServedModel(options.model, plan, frontend, api)
         service = Service(model, engine)

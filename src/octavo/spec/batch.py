@@ -17,7 +17,7 @@ class Segment(NamedTuple):
 
     start: int  # the position of the first
     length: int
-    blocks: list[int]  # the sequence's block table, from position 0
+    block_table: list[int]  # from position 0
 
 
 class Penalties(NamedTuple):
@@ -28,7 +28,7 @@ class Penalties(NamedTuple):
     prompt_length: int
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to choose a token. The steps apply in the order of the fields."""
 
     allowed: bytes | None = None  # bit t % 8 of byte t // 8 allows token t
@@ -41,15 +41,15 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # in [0, 1): the point on the distribution, in vocabulary order
 
 
-class Pick(NamedTuple):
+class LogitsRequest(NamedTuple):
     """A row whose logits are wanted, to score a known token or to draw one."""
 
     row: int
-    target: int | Draw
+    target: int | SamplingMetadata
     logprobs: int | None = None  # how many of the likeliest tokens to report; None for no scores
 
 
-class Picked(NamedTuple):
+class SamplerOutput(NamedTuple):
     """The scores come from the raw logits, and are zero and empty unless asked for."""
 
     token: int
@@ -65,8 +65,8 @@ class Batch:
 
     tokens: list[int] = field(default_factory=list)  # a row each, segment after segment
     segments: list[Segment] = field(default_factory=list)
-    picks: list[Pick] = field(default_factory=list)
-    # Only if the back end overlaps: (row, index) takes its token from that pick of the step that
+    logits_requests: list[LogitsRequest] = field(default_factory=list)
+    # Only if the back end overlaps: (row, index) takes its token from that output of the step that
     # was submitted last, whose handle may not have been called yet. NO_TOKEN counts as token 0.
     carried: list[tuple[int, int]] = field(default_factory=list)
 
@@ -74,7 +74,7 @@ class Batch:
 class Inspection(NamedTuple):
     """NumPy arrays of float32."""
 
-    logits: Any  # [picks, vocabulary]
+    logits: Any  # [logits requests, vocabulary]
     # If asked for, an item for each layer: [tokens, heads + 2 * kv_heads, head_size] holds Q, K
     # and V after QK norm and rotary embedding, before any scale, Hadamard transform or rounding.
     heads: list[Any]
@@ -102,14 +102,14 @@ class Backend(Protocol):
         """Makes an empty cache, in place of any other. The plan may differ from the one that the
         back end was created with in its cache's format, scales and size."""
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
-        """Starts a step. The handle waits for it, and returns an item for each pick.
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
+        """Starts a step. The handle waits for it, and returns an item for each logits request.
 
         The batch's lists may change once this returns. Steps run in the order of submission.
         """
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        """Runs a small step at once, and shows its insides. The picks' targets are not used."""
+        """Runs a small step at once, and shows its insides. The requests' targets are not used."""
 
     def cache_report(self) -> CacheReport: ...
 

@@ -104,7 +104,7 @@ class Ops(Protocol):
         """A product, added to the residual stream."""
 
     def select(self, x: Tensor) -> Tensor:
-        """Keeps the rows that the batch picks."""
+        """Keeps the rows whose logits are wanted."""
 
     def logits(self, x: Tensor, weight: Tensor) -> Tensor: ...
 

@@ -56,7 +56,7 @@ class Rank:
 
     @property
     def last(self) -> bool:
-        """Only the last stage has logits. The others give no item for a pick."""
+        """Only the last stage has logits. The others give no sampler output."""
         return self.layers.stop == self.config.layers
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.spec.batch import Picked
+from octavo.spec.batch import SamplerOutput
 from octavo.spec.sampling import SamplingParams
 from octavo.spec.scores import Scores
 
@@ -44,7 +44,7 @@ class Event(NamedTuple):
 
     request_id: str
     choice: int
-    picked: Picked
+    sampled: SamplerOutput
     finish_reason: str | None = None  # stop, length, or error, which comes with no token
     stop_token: int | None = None  # which of `stop_token_ids` ended the choice
     cached_tokens: int = 0

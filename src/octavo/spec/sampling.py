@@ -1,4 +1,4 @@
-"""A request's sampling parameters, checked on their own. `text.intake` checks them on a model."""
+"""A request's sampling parameters, checked on their own. The frontend checks them on a model."""
 
 import copy
 import numbers

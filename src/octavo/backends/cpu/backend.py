@@ -7,7 +7,7 @@ from octavo import models
 from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.recorder import Recorder
 from octavo.backends.cpu.weights import Packer
-from octavo.spec.batch import Batch, CacheReport, Inspection, Pick, Picked
+from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.model import ReadWeight, Tensor, Weight
 from octavo.spec.plan import Plan
@@ -56,18 +56,20 @@ class CpuBackend:
             self._program.sample(logits)
             self._logits = recorder.array(logits)[:, : logits.width]
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
-        picks = batch.picks if self._rank.last else []
-        results = self._program.run(batch.tokens, batch.segments, picks)
-        return lambda: list(map(Picked._make, results))
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
+        logits_requests = batch.logits_requests if self._rank.last else []
+        results = self._program.run(batch.tokens, batch.segments, logits_requests)
+        return lambda: list(map(SamplerOutput._make, results))
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         config = self._rank.config
-        picks = [Pick(pick.row, 0) for pick in batch.picks if self._rank.last]
+        logits_requests = [
+            LogitsRequest(wanted.row, 0) for wanted in batch.logits_requests if self._rank.last
+        ]
         shape = (len(batch.tokens), config.heads + 2 * config.kv_heads, config.head_size)
         watched = np.empty((len(self._caches) * heads, *shape), np.float32)
-        self._program.run(batch.tokens, batch.segments, picks, watched if heads else None)
-        return Inspection(self._logits[: len(picks)].copy(), list(watched))
+        self._program.run(batch.tokens, batch.segments, logits_requests, watched if heads else None)
+        return Inspection(self._logits[: len(logits_requests)].copy(), list(watched))
 
     def cache_report(self) -> CacheReport:
         layers = (LayerFormat(*(Encoding[e.name] for e in c.encodings)) for c in self._caches)

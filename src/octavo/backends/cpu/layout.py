@@ -79,7 +79,7 @@ def buffer_bytes(rows: int, width: int) -> int:
     return 4 * round_up(rows, _TILE_ROWS) * round_up(width, PANEL)
 
 
-def picked_rows(tokens: int, seqs: int) -> int:
+def logits_rows(tokens: int, seqs: int) -> int:
     """How many rows get their logits at a time. Scoring a prompt takes several turns."""
     return min(max(seqs, 64), 256, tokens)
 
@@ -108,7 +108,7 @@ def working_bytes(
         return sum(map(resident_bytes, touched))
 
     body = buffers(tokens, config.hidden_size, config.qkv_size, config.head_size)
-    head = buffers(picked_rows(tokens, seqs), config.hidden_size, config.vocab_size)
+    head = buffers(logits_rows(tokens, seqs), config.hidden_size, config.vocab_size)
     threads = device.threads if device else 1
     scratch = threads * (2**20 + 8 * config.vocab_size) + max(threads, 16) * _SPLIT_ATTENTION_BYTES
     return body + head + scratch

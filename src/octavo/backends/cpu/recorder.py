@@ -82,7 +82,7 @@ class Recorder:
         return out
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        if self._picked_only:
+        if self._selected_only:
             residual = self.select(residual)
         adds = self._rank.tensor == 0  # the others' products join the residual as they are reduced
         self._program.linear(
@@ -123,8 +123,8 @@ class Recorder:
         return out
 
     @property
-    def _picked_only(self) -> bool:
-        """After the last attention no row affects another, so only the picked ones go on."""
+    def _selected_only(self) -> bool:
+        """After the last attention no row affects another, so only the selected ones go on."""
         return not self._attentions_left
 
     @property
@@ -149,11 +149,11 @@ class Recorder:
 
     def _buffer(self, role: str, width: int, operand: Any = None) -> Tensor:
         """Rows of float32 or, given its type, a product's operand."""
-        key, plan, native = (role, width, self._picked_only), self._plan, self._native
+        key, plan, native = (role, width, self._selected_only), self._plan, self._native
         if key not in self._buffers:
             rows = plan.max_num_batched_tokens
-            if self._picked_only:
-                rows = layout.picked_rows(rows, plan.max_num_seqs)
+            if self._selected_only:
+                rows = layout.logits_rows(rows, plan.max_num_seqs)
             memory = allocate(layout.buffer_bytes(rows, width))
             if operand is None:
                 self._buffers[key] = out = native.Rows(memory, rows, width)

@@ -10,7 +10,7 @@ from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import attention, rows, write
 from octavo.backends.gpu.kernels.heads import Heads, Side
 from octavo.backends.gpu.kernels.numbers import TYPES, Code
-from octavo.backends.gpu.packing import Step
+from octavo.backends.gpu.packing import StepInputs
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.spec.formats import Encoding
 from octavo.spec.model import Tensor
@@ -72,7 +72,12 @@ class LayerCache:
         self._arrays = self.k_codes, self.k_scales, self.v_codes, self.v_scales
 
     def write(
-        self, step: Step, qkv: Tensor, turning: Turning, scale: float, seen: Tensor | None = None
+        self,
+        step: StepInputs,
+        qkv: Tensor,
+        turning: Turning,
+        scale: float,
+        seen: Tensor | None = None,
     ) -> Queries:
         runtime, heads, tokens = self._runtime, self._heads, len(qkv)
         queries = Queries(
@@ -91,7 +96,7 @@ class LayerCache:
         )
         return queries
 
-    def attend(self, step: Step, queries: Queries, window: int | None) -> Tensor:
+    def attend(self, step: StepInputs, queries: Queries, window: int | None) -> Tensor:
         runtime, heads = self._runtime, self._heads
         shape = len(queries.vectors), heads.queries * heads.size
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.turns else self._dtype)

@@ -9,7 +9,15 @@ import torch
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.sampling import MOST_TOP
 from octavo.backends.gpu.weights import PRODUCT_ROWS
-from octavo.spec.batch import NULL_BLOCK, Batch, Draw, Penalties, Pick, Picked, Segment
+from octavo.spec.batch import (
+    NULL_BLOCK,
+    Batch,
+    LogitsRequest,
+    Penalties,
+    SamplerOutput,
+    SamplingMetadata,
+    Segment,
+)
 from octavo.spec.plan import Plan
 
 _LONG_CONTEXT = 4096  # a longer one takes more time, and hardly more memory
@@ -21,13 +29,19 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
     length = min(plan.max_model_len, _LONG_CONTEXT)
     table = [NULL_BLOCK] * -(-length // plan.block_size)
     penalties = Penalties(1.1, 0.1, 0.1, [0, 0], 1)
-    draw = Draw(b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5)
+    metadata = SamplingMetadata(
+        b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5
+    )
     for tokens in sorted({most, 1, *(min(each, most) for each in PRODUCT_ROWS)}, reverse=True):
         decodes = max(min(plan.max_num_seqs, tokens - 2), tokens == 1)
         segments = [Segment(length - 1, 1, table)] * decodes
         starts = range(decodes, tokens, length)
         segments += [Segment(0, min(length, tokens - each), table) for each in starts]
-        yield Batch([0] * tokens, segments, [Pick(row, draw, MOST_TOP) for row in range(tokens)])
+        yield Batch(
+            [0] * tokens,
+            segments,
+            [LogitsRequest(row, metadata, MOST_TOP) for row in range(tokens)],
+        )
 
 
 def _decodes(plan: Plan, count: int, position: int) -> Batch:
@@ -36,7 +50,7 @@ def _decodes(plan: Plan, count: int, position: int) -> Batch:
     return Batch(
         [(count + position + 7 * row) % plan.config.vocab_size for row in rows],
         [Segment(position, 1, [NULL_BLOCK + 1 + row]) for row in rows],
-        [Pick(row, Draw(), logprobs=0) for row in reversed(rows)],
+        [LogitsRequest(row, SamplingMetadata(), logprobs=0) for row in reversed(rows)],
     )
 
 
@@ -54,7 +68,9 @@ def graphs_agree(plan: Plan, graphs: Graphs) -> bool:
     return agreed
 
 
-def overlap_agrees(plan: Plan, submit: Callable[[Batch], Callable[[], list[Picked]]]) -> bool:
+def overlap_agrees(
+    plan: Plan, submit: Callable[[Batch], Callable[[], list[SamplerOutput]]]
+) -> bool:
     """Runs two steps with the tokens carried over on the device, and then by way of the host."""
     count = min(plan.max_num_seqs, 4)
     first, second = _decodes(plan, count, 0), _decodes(plan, count, 1)
@@ -62,7 +78,9 @@ def overlap_agrees(plan: Plan, submit: Callable[[Batch], Callable[[], list[Picke
     handles = submit(first), submit(second)
     overlapped = [each for handle in handles for each in handle()]
     plain = submit(first)()
-    plain += submit(Batch([max(each.token, 0) for each in plain], second.segments, second.picks))()
+    plain += submit(
+        Batch([max(each.token, 0) for each in plain], second.segments, second.logits_requests)
+    )()
     return all(
         one.token == other.token and math.isclose(one.logprob, other.logprob, abs_tol=1e-3)
         for one, other in zip(overlapped, plain, strict=True)

@@ -12,11 +12,11 @@ from octavo.backends.gpu import dummy_runs, layout, weights
 from octavo.backends.gpu.cache import LayerCache
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
-from octavo.backends.gpu.packing import Packer, Step
+from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.gpu.runtime import Runtime
 from octavo.backends.gpu.sampling import sample
 from octavo.console import log, progress
-from octavo.spec.batch import Batch, CacheReport, Inspection, Pick, Picked
+from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
 from octavo.spec.devices import MIB
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.formats import KVFormat
@@ -105,28 +105,30 @@ class GpuBackend:
             for batch in batches:
                 shape = len(batch.tokens), plan.config.hidden_size
                 incoming = None if self._rank.first else self._runtime.empty(*shape).zero_()
-                picked = self._plain(batch, incoming)
+                selected = self._plain(batch, incoming)
                 if self._rank.last:
-                    self._sample(picked, batch.picks)
+                    self._sample(selected, batch.logits_requests)
                 done(1)
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         with self._runtime.active():
             incoming = self._receive(batch)
             if self.graphs and (bucket := self.graphs.bucket(batch)):
                 result = self.graphs.replay(batch, bucket, incoming)
             else:
                 result = self._plain(batch, incoming)
-            return self._sample(self._send(batch, result), batch.picks if self._rank.last else [])
+            return self._sample(
+                self._send(batch, result), batch.logits_requests if self._rank.last else []
+            )
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         seen: list[Tensor] = []
         with self._runtime.active():
             result = self._plain(batch, self._receive(batch), seen if heads else None)
-            picked = self._send(batch, result)
+            selected = self._send(batch, result)
             logits = self._runtime.empty(0, self.model.plan.config.vocab_size)
-            if self._rank.last and batch.picks:
-                logits = self.model.logits(picked)
+            if self._rank.last and batch.logits_requests:
+                logits = self.model.logits(selected)
             first, *others = map(np.array, self._runtime.download([logits, *seen])())
         return Inspection(first, others)
 
@@ -138,7 +140,7 @@ class GpuBackend:
     def _plain(
         self, batch: Batch, incoming: Tensor | None, seen: list[Tensor] | None = None
     ) -> Tensor:
-        step = Step(*self._runtime.upload(self._packer.pack(batch)))
+        step = StepInputs(*self._runtime.upload(self._packer.pack(batch)))
         return self.model.forward(step, incoming, seen)
 
     def _receive(self, batch: Batch) -> Tensor | None:
@@ -153,17 +155,21 @@ class GpuBackend:
             self._rank.communicator.send(result[: len(batch.tokens)])
         return result
 
-    def _sample(self, picked: Tensor, picks: list[Pick]) -> Callable[[], list[Picked]]:
+    def _sample(
+        self, selected: Tensor, logits_requests: list[LogitsRequest]
+    ) -> Callable[[], list[SamplerOutput]]:
         """A few rows at a time, so that scoring a long prompt never holds all its logits."""
         model, runtime, turns = self.model, self._runtime, []
         rows = layout.head_rows(model.plan.max_num_batched_tokens, model.plan.max_num_seqs)
-        for start in range(0, len(picks), rows):
-            span = slice(start, min(start + rows, len(picks)))
-            some = picked[span].clone() if start else picked[span]  # aligned, as kernels expect
-            turns.append(sample(runtime, model.logits(some), picks[span], model.drawn[span]))
-        ended = runtime.download([])  # without picks, a handle still waits for its step
+        for start in range(0, len(logits_requests), rows):
+            span = slice(start, min(start + rows, len(logits_requests)))
+            some = selected[span].clone() if start else selected[span]  # aligned, as kernels expect
+            turns.append(
+                sample(runtime, model.logits(some), logits_requests[span], model.drawn[span])
+            )
+        ended = runtime.download([])  # without logits, a handle still waits for its step
 
-        def handle() -> list[Picked]:
+        def handle() -> list[SamplerOutput]:
             ended()
             return [each for turn in turns for each in turn()]
 

@@ -7,7 +7,7 @@ import torch
 
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.ops import Model
-from octavo.backends.gpu.packing import Packer, Step
+from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.gpu.runtime import ALIGNMENT, Capture
 from octavo.spec.batch import NULL_BLOCK, Batch, Segment
 from octavo.spec.model import Tensor
@@ -39,7 +39,7 @@ class Graphs:
 
     def bucket(self, batch: Batch) -> int | None:
         rows = len(batch.tokens)
-        if rows > min(len(batch.segments), self.buckets[-1]) or len(batch.picks) > rows:
+        if rows > min(len(batch.segments), self.buckets[-1]) or len(batch.logits_requests) > rows:
             return None
         return self.buckets[bisect_left(self.buckets, rows)]
 
@@ -54,10 +54,12 @@ class Graphs:
         """Does plainly what a replay stands for."""
         return self._work(batch, bucket)()
 
-    def _stage(self, batch: Batch, bucket: int, incoming: Tensor | None) -> Step:
+    def _stage(self, batch: Batch, bucket: int, incoming: Tensor | None) -> StepInputs:
         if self._incoming is not None and incoming is not None:
             self._incoming[: len(incoming)].copy_(incoming)
-        return Step(*self._model.runtime.upload(self._packer.pack(batch, bucket), self._inputs))
+        return StepInputs(
+            *self._model.runtime.upload(self._packer.pack(batch, bucket), self._inputs)
+        )
 
     def _work(self, batch: Batch, bucket: int) -> Callable[[], Tensor]:
         step = self._stage(batch, bucket, None)

@@ -9,7 +9,7 @@ from octavo import models
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.cache import LayerCache, Turning
 from octavo.backends.gpu.kernels import rows
-from octavo.backends.gpu.packing import Step
+from octavo.backends.gpu.packing import StepInputs
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.backends.gpu.weights import Matrix
 from octavo.spec.config import Activation
@@ -26,7 +26,7 @@ class Stream(NamedTuple):
     x: Tensor
     addend: Tensor = None
     bias: Tensor = None
-    picks: Tensor = None
+    logits_indices: Tensor = None
 
 
 class Model:
@@ -45,15 +45,15 @@ class Model:
         self.frequencies = torch.tensor(frequencies, dtype=torch.float32, device=runtime.device)
 
     def forward(
-        self, step: Step, incoming: Tensor | None, seen: list[Tensor] | None = None
+        self, step: StepInputs, incoming: Tensor | None, seen: list[Tensor] | None = None
     ) -> Tensor:
-        """The picked rows, normed for `logits`; or the residual stream, for the next stage."""
+        """The selected rows, normed for `logits`; or the residual stream, for the next stage."""
         ops = GpuOps(self, step, incoming, seen)
-        picked = models.forward_stage(ops, self.rank, self.weights, self.caches)
-        return picked if self.rank.last else ops.outgoing
+        selected = models.forward_stage(ops, self.rank, self.weights, self.caches)
+        return selected if self.rank.last else ops.outgoing
 
-    def logits(self, picked: Tensor) -> Tensor:
-        own = self.head.times(picked)
+    def logits(self, selected: Tensor) -> Tensor:
+        own = self.head.times(selected)
         if self.communicator is None:
             return own
         shares = self.runtime.empty(self.plan.tensor_parallel, *own.shape)
@@ -64,7 +64,7 @@ class Model:
 
 class GpuOps:
     def __init__(
-        self, model: Model, step: Step, incoming: Tensor | None, seen: list[Tensor] | None
+        self, model: Model, step: StepInputs, incoming: Tensor | None, seen: list[Tensor] | None
     ) -> None:
         self._model, self._step, self._incoming, self._seen = model, step, incoming, seen
         self._runtime, self._config = model.runtime, model.rank.config
@@ -83,7 +83,10 @@ class GpuOps:
         return Stream(x, positions and positions.look_up(step.positions, drawn))
 
     def norm(self, x: Stream, gain: Tensor, bias: Tensor | None = None) -> Tensor:
-        count, size = len(x.x if x.picks is None else x.picks), self._config.hidden_size
+        count, size = (
+            len(x.x if x.logits_indices is None else x.logits_indices),
+            self._config.hidden_size,
+        )
         out = self._runtime.empty(count, size, dtype=self._dtype)
         padded = layout.power_of_two(size)
         some = max(_ELEMENTS // padded, 1)
@@ -145,7 +148,7 @@ class GpuOps:
         return Stream(residual.x, self._reduced(weight.times(x)), bias)
 
     def select(self, x: Stream) -> Stream:
-        return x._replace(picks=self._step.picks)
+        return x._replace(logits_indices=self._step.logits_indices)
 
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
         """Leaves the product to `Model.logits`, which takes a few rows at a time."""

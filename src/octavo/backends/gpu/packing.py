@@ -15,13 +15,13 @@ _LEAST_PART = 128  # tokens
 _MOST_PARTS = 128
 
 
-class Step(NamedTuple):
+class StepInputs(NamedTuple):
     """Integers, on the host or on the device. `kernels/attention.py` says what items hold."""
 
-    tokens: Tensor  # ~i for the token that the last step's pick i drew
+    tokens: Tensor  # ~i for the token that the last step sampled for its logits request i
     positions: Tensor
     slots: Tensor  # of the cache
-    picks: Tensor  # their rows
+    logits_indices: Tensor  # the rows whose logits are wanted
     prefills: Tensor  # items
     parts: Tensor  # items
     decodes: Tensor
@@ -37,13 +37,15 @@ class Packer:
         programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
         self._parts = max(programs // config.kv_heads, 2)
 
-    def pack(self, batch: Batch, bucket: int | None = None) -> Step:
+    def pack(self, batch: Batch, bucket: int | None = None) -> StepInputs:
         """A batch of decodes may be padded to a bucket of rows, which fixes the arrays' shapes."""
         size, segments = self._block_size, batch.segments
         start = np.array([each.start for each in segments], np.int64)
         length = np.array([each.length for each in segments], np.int64)
         blocks = -(-(start + length) // size)
-        used = (each.blocks[:count] for each, count in zip(segments, blocks.tolist(), strict=True))
+        used = (
+            each.block_table[:count] for each, count in zip(segments, blocks.tolist(), strict=True)
+        )
         tables = np.fromiter(chain.from_iterable(used), np.int32, blocks.sum())
         table = blocks.cumsum() - blocks
         described = np.stack([length.cumsum() - length, start, length, table], axis=1)
@@ -54,12 +56,12 @@ class Packer:
         tokens = np.array(batch.tokens, np.int32)
         for row, index in batch.carried:
             tokens[row] = ~index
-        picks = np.array([each.row for each in batch.picks], np.int64)
-        step = Step(
+        logits_indices = np.array([each.row for each in batch.logits_requests], np.int64)
+        step = StepInputs(
             tokens,
             positions.astype(np.int32),
             block * size + positions % size,
-            picks,
+            logits_indices,
             self._prefills(described[length > 1]),
             *self._decodes(described[length == 1]),
             tables,
@@ -83,14 +85,14 @@ class Packer:
         decodes = np.column_stack([described[:, 0], counts.cumsum() - counts, counts])
         return items.astype(np.int32), decodes.astype(np.int32)
 
-    def _padded(self, step: Step, bucket: int) -> Step:
+    def _padded(self, step: StepInputs, bucket: int) -> StepInputs:
         decodes = _grown(step.decodes, bucket)
         decodes[:, 0] = np.arange(bucket)
         return step._replace(
             tokens=_grown(step.tokens, bucket),
             positions=_grown(step.positions, bucket),
             slots=_grown(step.slots, bucket, NULL_BLOCK * self._block_size),
-            picks=_grown(step.picks, bucket),
+            logits_indices=_grown(step.logits_indices, bucket),
             parts=_grown(step.parts, bucket + self._parts),  # each count was rounded up
             decodes=decodes,
         )

@@ -10,33 +10,36 @@ from triton import cdiv
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import sampling
 from octavo.backends.gpu.runtime import Runtime
-from octavo.spec.batch import NO_TOKEN, Draw, Pick, Picked
+from octavo.spec.batch import NO_TOKEN, LogitsRequest, SamplerOutput, SamplingMetadata
 from octavo.spec.model import Tensor
 
 MOST_TOP = 32  # likeliest tokens that the device finds; for more, the row goes to the host
-_GREEDY = Draw()
+_GREEDY = SamplingMetadata()
 _WIDTH = 4096
 
 
 def sample(
-    runtime: Runtime, logits: Tensor, picks: Sequence[Pick], drawn: Tensor
-) -> Callable[[], list[Picked]]:
-    """Also leaves the tokens in `drawn`. It keeps nothing of the picks' lists."""
+    runtime: Runtime, logits: Tensor, logits_requests: Sequence[LogitsRequest], drawn: Tensor
+) -> Callable[[], list[SamplerOutput]]:
+    """Also leaves the tokens in `drawn`. It keeps nothing of the requests' lists."""
     count, vocab = logits.shape
-    draws = [each.target if isinstance(each.target, Draw) else _GREEDY for each in picks]
-    tops = [each.logprobs for each in picks]
-    integers = [
-        (sampling.DRAW if pick.target is draw else pick.target, draw.top_k, top is not None)
-        for pick, draw, top in zip(picks, draws, tops, strict=True)
+    metadata = [
+        each.target if isinstance(each.target, SamplingMetadata) else _GREEDY
+        for each in logits_requests
     ]
-    numbers = [(_sharpness(d.temperature), d.min_p, d.top_p, d.uniform) for d in draws]
+    tops = [each.logprobs for each in logits_requests]
+    integers = [
+        (sampling.DRAW if wanted.target is each else wanted.target, each.top_k, top is not None)
+        for wanted, each, top in zip(logits_requests, metadata, tops, strict=True)
+    ]
+    numbers = [(_sharpness(d.temperature), d.min_p, d.top_p, d.uniform) for d in metadata]
     settings = runtime.upload([np.array(integers, np.int32), np.array(numbers, np.float32)])
     results = runtime.empty(count, 4, dtype=torch.int32)
     width = min(layout.power_of_two(vocab), _WIDTH)
     runtime.launch(
         sampling.sample,
         (count,),
-        *(logits, _edited(runtime, logits, draws), *settings, drawn, results),
+        *(logits, _edited(runtime, logits, metadata), *settings, drawn, results),
         vocab=vocab,
         width=width,
         chunks=layout.power_of_two(cdiv(vocab, width)),
@@ -48,12 +51,12 @@ def sample(
     wait = runtime.download([results, *whole.values(), *likeliest])
     places = {row: 1 + index for index, row in enumerate(whole)}
 
-    def read() -> list[Picked]:
+    def read() -> list[SamplerOutput]:
         arrays = wait()
-        picked = []
+        sampled = []
         for row, (token, rank) in enumerate(arrays[0][:, :2].tolist()):
             if (top := tops[row]) is None or token == NO_TOKEN:
-                picked.append(Picked(token, 0.0, 0, []))
+                sampled.append(SamplerOutput(token, 0.0, 0, []))
                 continue
             own, highest = arrays[0][row, 2:].view(np.float32)
             best = []
@@ -63,8 +66,8 @@ def sample(
                 order = np.lexsort((ids, -values))[:top]
                 logprobs = values[order] - values[order[0]] + highest
                 best = list(zip(ids[order].tolist(), logprobs.tolist(), strict=True))
-            picked.append(Picked(token, float(own), rank, best))
-        return picked
+            sampled.append(SamplerOutput(token, float(own), rank, best))
+        return sampled
 
     return read
 
@@ -73,39 +76,39 @@ def _sharpness(temperature: float) -> float:
     return temperature and max(1 / (temperature * math.log(2)), 1e-30)
 
 
-def _edited(runtime: Runtime, logits: Tensor, draws: list[Draw]) -> Tensor:
-    if not any(each.allowed is not None or each.bias or each.penalties for each in draws):
+def _edited(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
+    if not any(each.allowed is not None or each.bias or each.penalties for each in metadata):
         return logits
     logits = logits.clone()
     for edit in (_allow, _bias, _penalize):
-        edit(runtime, logits, draws)
+        edit(runtime, logits, metadata)
     return logits
 
 
-def _allow(runtime: Runtime, logits: Tensor, draws: list[Draw]) -> None:
-    if all(each.allowed is None for each in draws):
+def _allow(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> None:
+    if all(each.allowed is None for each in metadata):
         return
     count, vocab = logits.shape
     banned = np.zeros((count, cdiv(vocab, 8), 1), np.uint8)
-    for row, each in enumerate(draws):
+    for row, each in enumerate(metadata):
         if each.allowed is not None:
             banned[row, :, 0] = ~np.frombuffer(each.allowed, np.uint8, banned.shape[1])
     packed, bits = runtime.upload([banned, 1 << np.arange(8, dtype=np.uint8)])
     logits.masked_fill_((packed & bits).view(count, -1)[:, :vocab] != 0, -math.inf)
 
 
-def _bias(runtime: Runtime, logits: Tensor, draws: list[Draw]) -> None:
+def _bias(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> None:
     vocab = logits.shape[1]
-    pairs = [(row * vocab + t, bias) for row, each in enumerate(draws) for t, bias in each.bias]
+    pairs = [(row * vocab + t, bias) for row, each in enumerate(metadata) for t, bias in each.bias]
     if pairs:
         places, biases = zip(*pairs, strict=True)
         arrays = np.array(places, np.int64), np.array(biases, np.float32)
         logits.view(-1).index_add_(0, *runtime.upload(arrays))
 
 
-def _penalize(runtime: Runtime, logits: Tensor, draws: list[Draw]) -> None:
+def _penalize(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> None:
     """A token that is listed twice has the same value written twice, so nothing needs sorting."""
-    found = [(row, each.penalties) for row, each in enumerate(draws) if each.penalties]
+    found = [(row, each.penalties) for row, each in enumerate(metadata) if each.penalties]
     flat, vocab = logits.view(-1), logits.shape[1]
 
     def listed(rows: list[tuple[int, list[int], float, float]]) -> list[Tensor]:

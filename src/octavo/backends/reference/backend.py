@@ -9,7 +9,7 @@ from octavo.backends.reference import sampling
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
 from octavo.backends.reference.weights import dequantize
-from octavo.spec.batch import Batch, CacheReport, Inspection, Picked
+from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
 from octavo.spec.formats import KVFormat, LayerFormat
 from octavo.spec.model import ReadWeight, Weight
 from octavo.spec.plan import Plan
@@ -44,10 +44,13 @@ class ReferenceBackend:
             scales = plan.scales(index, range(heads))
             self.caches.append((Store(k, *shape, scales.k), Store(v, *shape, scales.v)))
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         logits = self.inspect(batch).logits
-        picked = [sampling.pick(row, pick) for row, pick in zip(logits, batch.picks, strict=True)]
-        return lambda: picked
+        sampled = [
+            sampling.sample(row, wanted)
+            for row, wanted in zip(logits, batch.logits_requests, strict=True)
+        ]
+        return lambda: sampled
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         ops = ReferenceOps(self._plan.config, self._plan.block_size, batch, watched=heads)

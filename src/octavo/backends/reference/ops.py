@@ -94,7 +94,7 @@ class ReferenceOps:
         return np.asarray(residual + self.linear(x, weight, bias))
 
     def select(self, x: Array) -> Array:
-        return x[[pick.row for pick in self._batch.picks]]
+        return x[[wanted.row for wanted in self._batch.logits_requests]]
 
     def logits(self, x: Array, weight: Array) -> Array:
         return self.linear(x, weight)

@@ -12,7 +12,7 @@ from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.sampling import Turn
 from octavo.backends.tpu.step import Programs, State
 from octavo.console import progress
-from octavo.spec.batch import INSPECTED_TOKENS, Batch, CacheReport, Inspection, Picked
+from octavo.spec.batch import INSPECTED_TOKENS, Batch, CacheReport, Inspection, SamplerOutput
 from octavo.spec.model import ReadWeight, Weight
 from octavo.spec.plan import Plan
 
@@ -29,7 +29,7 @@ class TpuBackend:
             rows: jax.device_put(
                 packing.blank_turn(rows, plan.config.vocab_size), programs.everywhere
             )
-            for rows in {bucket.picks for bucket in programs.buckets}
+            for rows in {bucket.logits_rows for bucket in programs.buckets}
         }
         self.state = State({}, None)
 
@@ -66,32 +66,37 @@ class TpuBackend:
         self._static = jax.device_put(cache.static_scales(plan), programs.static.sharding)
         self.state = weights.zeros(programs.state)
 
-    def submit(self, batch: Batch) -> Callable[[], list[Picked]]:
+    def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         programs, plan = self._programs, self._programs.plan
         if not plan.interpret and not programs.complete:
             self.compile_all()  # in warm-up, if the cache is not the planned one
         buckets, vocab = programs.buckets, plan.config.vocab_size
         tokens, requests = len(batch.tokens), len(batch.segments)
         bucket = next(b for b in buckets if b.tokens >= tokens and b.requests >= requests)
-        first, *later = packing.split_turns(batch.picks, bucket.picks, buckets[-1].picks, vocab)
-        turn = packing.pack_turn(first, self._blanks[bucket.picks], vocab)
+        first, *later = packing.split_turns(
+            batch.logits_requests, bucket.logits_rows, buckets[-1].logits_rows, vocab
+        )
+        turn = packing.pack_turn(first, self._blanks[bucket.logits_rows], vocab)
         [output] = self._run(programs.step(bucket), bucket, batch, turn)
-        picked: list[Picked] = []
+        sampled: list[SamplerOutput] = []
         for each in later:
             # Reading a turn frees its logits, so that one set is on the device at a time.
-            picked += _read(first, *output)
+            sampled += _read(first, *output)
             del output
-            first, turn = each, packing.pack_turn(each, self._blanks[buckets[-1].picks], vocab)
+            first, turn = (
+                each,
+                packing.pack_turn(each, self._blanks[buckets[-1].logits_rows], vocab),
+            )
             output = programs.head()(self._parameters.outer, self.state.stream, turn)
-        return lambda: picked + _read(first, *output)
+        return lambda: sampled + _read(first, *output)
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         """Its program is compiled on first use, which serving never makes."""
         programs, config = self._programs, self._programs.plan.config
         rows = np.zeros(INSPECTED_TOKENS, np.int32)
-        rows[: len(batch.picks)] = [pick.row for pick in batch.picks]
+        rows[: len(batch.logits_requests)] = [wanted.row for wanted in batch.logits_requests]
         logits, insides = self._run(programs.inspection(), programs.inspected, batch, rows)
-        logits = np.asarray(logits)[: len(batch.picks)]
+        logits = np.asarray(logits)[: len(batch.logits_requests)]
         if not heads:
             return Inspection(logits, [])
         shape = (config.layers, INSPECTED_TOKENS, -1, config.head_size)
@@ -99,18 +104,20 @@ class TpuBackend:
         copies = k.shape[2] // config.kv_heads  # ranks may outnumber the KV heads
         return Inspection(logits, [*np.concatenate([q, k[:, :, ::copies], v[:, :, ::copies]], 2)])
 
-    def _run(self, program: Any, bucket: Bucket, batch: Batch, picks: Any) -> list[Any]:
+    def _run(self, program: Any, bucket: Bucket, batch: Batch, head_inputs: Any) -> list[Any]:
         if self.state.stream.is_deleted():  # an interrupt fell between a step and its result
             self.state = weights.zeros(self._programs.state)
         tokens = packing.pack_tokens(self._programs.plan, bucket, batch)
-        self.state, *outputs = program(self._parameters, self._static, self.state, *tokens, picks)
+        self.state, *outputs = program(
+            self._parameters, self._static, self.state, *tokens, head_inputs
+        )
         return outputs
 
     def cache_report(self) -> CacheReport:
         return cache.report(self._programs.plan, self.state.cache)
 
 
-def _read(turn: list[packing.Edited], results: Any, logits: jax.Array) -> list[Picked]:
+def _read(turn: list[packing.Edited], results: Any, logits: jax.Array) -> list[SamplerOutput]:
     return list(
-        packing.unpack([pick.logprobs for pick, _ in turn], jax.device_get(results), logits)
+        packing.unpack([wanted.logprobs for wanted, _ in turn], jax.device_get(results), logits)
     )

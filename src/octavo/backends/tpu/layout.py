@@ -20,7 +20,7 @@ _TILE = 512  # the most rows of queries, and keys unless a page has more, in one
 _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation has
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
 _MOST_HEADS = 16
-_MOST_PICKS = 256
+_MOST_LOGITS_ROWS = 256
 
 
 class Bucket(NamedTuple):
@@ -30,9 +30,9 @@ class Bucket(NamedTuple):
     requests: int
 
     @property
-    def picks(self) -> int:
+    def logits_rows(self) -> int:
         """The rows that get their logits at a time."""
-        return min(self.requests, _MOST_PICKS)
+        return min(self.requests, _MOST_LOGITS_ROWS)
 
 
 def buckets(plan: Plan) -> list[Bucket]:
@@ -229,7 +229,7 @@ def working_bytes(
     """A bound on a step's arrays, which are float32 between products."""
     heads = config.heads * round_up(config.head_size, LANES)
     layer = 4 * config.hidden_size + 2 * config.qkv_size + 2 * heads + 3 * config.mlp_size
-    step = _most_tokens(tokens) * layer + 5 * min(seqs, _MOST_PICKS) * config.vocab_size
+    step = _most_tokens(tokens) * layer + 5 * min(seqs, _MOST_LOGITS_ROWS) * config.vocab_size
     inspection = INSPECTED_TOKENS * (
         layer + config.layers * config.qkv_size + 2 * config.vocab_size
     )

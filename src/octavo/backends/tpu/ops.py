@@ -52,12 +52,12 @@ class Products:
 
 
 class Head(Products):
-    def __init__(self, plan: Plan, picked: Array) -> None:
+    def __init__(self, plan: Plan, selected: Array) -> None:
         super().__init__(plan)
-        self._picked = picked
+        self._selected = selected
 
     def select(self, x: Array) -> Array:
-        return x[self._picked]
+        return x[self._selected]
 
     def logits(self, x: Array, weight: Tensor) -> Array:
         logits = lax.all_gather(self.linear(x, weight), RANKS, axis=1, tiled=True)

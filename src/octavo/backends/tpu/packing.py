@@ -10,11 +10,28 @@ from octavo.backends.sizes import round_up
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.layout import LANES, Bucket
 from octavo.backends.tpu.ops import Rows
-from octavo.backends.tpu.sampling import DRAW, EDITS_AT_ONCE, TOP, Edits, Picks, Results, Turn
-from octavo.spec.batch import NO_TOKEN, NULL_BLOCK, Batch, Draw, Pick, Picked
+from octavo.backends.tpu.sampling import (
+    DRAW,
+    EDITS_AT_ONCE,
+    TOP,
+    Edits,
+    Results,
+    SamplingTensors,
+    Turn,
+)
+from octavo.spec.batch import (
+    NO_TOKEN,
+    NULL_BLOCK,
+    Batch,
+    LogitsRequest,
+    SamplerOutput,
+    SamplingMetadata,
+)
 from octavo.spec.plan import Plan
 
-Edited = tuple[Pick, np.ndarray]  # with a row of token, bias, repetition, penalty for each edit
+Edited = tuple[
+    LogitsRequest, np.ndarray
+]  # with a row of token, bias, repetition, penalty for each edit
 
 _NO_EDITS = np.empty((0, 4))
 _FLOAT32 = np.finfo(np.float32)
@@ -38,28 +55,28 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
 
 
 def split_turns(
-    picks: Sequence[Pick], first: int, later: int, vocab: int
+    logits_requests: Sequence[LogitsRequest], first: int, later: int, vocab: int
 ) -> Iterator[list[Edited]]:
     """At least one turn. Each has room for as many edits as a single row can have."""
     turn: list[Edited] = []
     rows, room = first, vocab
-    for pick in picks:
-        edits = _edits(pick.target) if isinstance(pick.target, Draw) else _NO_EDITS
+    for wanted in logits_requests:
+        edits = _edits(wanted.target) if isinstance(wanted.target, SamplingMetadata) else _NO_EDITS
         if len(turn) == rows or len(edits) > room:
             yield turn
             turn, rows, room = [], later, vocab
-        turn.append((pick, edits))
+        turn.append((wanted, edits))
         room -= len(edits)
     yield turn
 
 
-def _edits(draw: Draw) -> np.ndarray:
-    if not draw.bias and draw.penalties is None:
+def _edits(metadata: SamplingMetadata) -> np.ndarray:
+    if not metadata.bias and metadata.penalties is None:
         return _NO_EDITS
-    repetition, presence, frequency, tokens, prompt_length = draw.penalties or (1, 0, 0, [], 0)
+    repetition, presence, frequency, tokens, prompt_length = metadata.penalties or (1, 0, 0, [], 0)
     answer = Counter(tokens[prompt_length:])
     seen = list(set(tokens) if repetition != 1 else answer)
-    bias = np.array(draw.bias, float).reshape(-1, 2)
+    bias = np.array(metadata.bias, float).reshape(-1, 2)
     ids = np.union1d(seen, bias[:, 0])
     edits = np.tile([0.0, 0.0, 1.0, 0.0], (len(ids), 1))
     edits[:, 0] = ids
@@ -76,17 +93,17 @@ def _normal(x: float) -> float:
 
 def blank_turn(rows: int, vocab: int) -> Turn:
     banned = np.zeros((rows, round_up(-(-vocab // 32), LANES)), np.int32)
-    return Turn(_pack_picks([], rows), banned, _pack_edits([], rows, vocab))
+    return Turn(_pack_sampling([], rows), banned, _pack_edits([], rows, vocab))
 
 
 def pack_turn(turn: list[Edited], blank: Turn, vocab: int) -> Turn:
-    """The large arrays are `blank`'s unless a pick needs them, so those can stay on the device."""
+    """The large arrays are `blank`'s unless a row needs them, so those can stay on the device."""
     rows, width = blank.banned.shape
-    picks = [pick for pick, _ in turn]
+    logits_requests = [wanted for wanted, _ in turn]
     masks = {
-        row: pick.target.allowed
-        for row, pick in enumerate(picks)
-        if isinstance(pick.target, Draw) and pick.target.allowed is not None
+        row: wanted.target.allowed
+        for row, wanted in enumerate(logits_requests)
+        if isinstance(wanted.target, SamplingMetadata) and wanted.target.allowed is not None
     }
     banned = np.zeros((rows, width), np.int32) if masks else blank.banned
     for row, mask in masks.items():
@@ -94,18 +111,20 @@ def pack_turn(turn: list[Edited], blank: Turn, vocab: int) -> Turn:
         banned[row] = np.packbits(bits.reshape(32, width).T.ravel(), bitorder="little").view("<i4")
     edited = any(len(edits) for _, edits in turn)
     edits = _pack_edits(turn, rows, vocab) if edited else blank.edits
-    return Turn(_pack_picks(picks, rows), banned, edits)
+    return Turn(_pack_sampling(logits_requests, rows), banned, edits)
 
 
-def _pack_picks(picks: list[Pick], rows: int) -> Picks:
+def _pack_sampling(logits_requests: list[LogitsRequest], rows: int) -> SamplingTensors:
     whole = np.tile(np.array([0, 0, -1, 0], np.int32), (rows, 1))
     real = np.tile(np.array([0, 0, 1, 0], np.float32), (rows, 1))
-    for index, (row, target, logprobs) in enumerate(picks):
-        draw, token = (target, DRAW) if isinstance(target, Draw) else (Draw(), target)
-        whole[index] = row, token, -1 if logprobs is None else logprobs, draw.top_k
-        temperature = draw.temperature and _normal(draw.temperature)
-        real[index] = temperature, draw.min_p, draw.top_p, draw.uniform
-    return Picks(*whole.T, *real.T)
+    for index, (row, target, logprobs) in enumerate(logits_requests):
+        metadata, token = (
+            (target, DRAW) if isinstance(target, SamplingMetadata) else (SamplingMetadata(), target)
+        )
+        whole[index] = row, token, -1 if logprobs is None else logprobs, metadata.top_k
+        temperature = metadata.temperature and _normal(metadata.temperature)
+        real[index] = temperature, metadata.min_p, metadata.top_p, metadata.uniform
+    return SamplingTensors(*whole.T, *real.T)
 
 
 def _pack_edits(turn: list[Edited], rows: int, vocab: int) -> Edits:
@@ -118,12 +137,12 @@ def _pack_edits(turn: list[Edited], rows: int, vocab: int) -> Edits:
     return Edits(*places, *values)
 
 
-def unpack(counts: list[int | None], results: Results, logits: Any) -> Iterator[Picked]:
-    """`counts` is each pick's `logprobs`. The logits leave the device only for more than `TOP`."""
+def unpack(counts: list[int | None], results: Results, logits: Any) -> Iterator[SamplerOutput]:
+    """`counts` is each row's `logprobs`. The logits leave the device only for more than `TOP`."""
     tokens, logprobs, ranks = (each.tolist() for each in results[:3])
     for row, count in enumerate(counts):
         if count is None or tokens[row] == NO_TOKEN:
-            yield Picked(tokens[row], 0.0, 0, [])
+            yield SamplerOutput(tokens[row], 0.0, 0, [])
             continue
         ids, scores = results.top_tokens[row, :count], results.top_logprobs[row, :count]
         if count > TOP:
@@ -132,4 +151,4 @@ def unpack(counts: list[int | None], results: Results, logits: Any) -> Iterator[
             ids = np.append(ids, rest)
             scores = np.append(scores, whole[rest] - results.normalizer[row])
         top = list(zip(ids.tolist(), scores.tolist(), strict=True))
-        yield Picked(tokens[row], logprobs[row], ranks[row], top)
+        yield SamplerOutput(tokens[row], logprobs[row], ranks[row], top)

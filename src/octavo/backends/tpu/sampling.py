@@ -14,7 +14,7 @@ EDITS_AT_ONCE = 256
 DRAW = -1  # as a target
 
 
-class Picks(NamedTuple):
+class SamplingTensors(NamedTuple):
     """An item for each row of a turn."""
 
     row: Array
@@ -38,7 +38,7 @@ class Edits(NamedTuple):
 
 
 class Turn(NamedTuple):
-    picks: Picks
+    sampling: SamplingTensors
     banned: Array  # [row, n] words: bit t // n of word t % n bans token t
     edits: Edits
 
@@ -53,19 +53,19 @@ class Results(NamedTuple):
 
 
 def sample(logits: Array, turn: Turn) -> Results:
-    picks = turn.picks
+    sampling = turn.sampling
     shaped = lax.cond(turn.banned.any(), lambda: _ban(logits, turn.banned), lambda: logits)
     shaped = _edit(shaped, turn.edits)
     highest = shaped.max(axis=1)
     best = _first(shaped == highest[:, None])
-    random = picks.temperature > 0
-    drawn = lax.cond(random.any(), lambda: _draw(shaped, highest, picks), lambda: best)
+    random = sampling.temperature > 0
+    drawn = lax.cond(random.any(), lambda: _sample_token(shaped, highest, sampling), lambda: best)
     token = jnp.where(highest == -jnp.inf, NO_TOKEN, jnp.where(random, drawn, best))
-    token = jnp.where(picks.target == DRAW, token, picks.target)
+    token = jnp.where(sampling.target == DRAW, token, sampling.target)
     token = jnp.where(jnp.isfinite(logits).all(axis=1), token, NO_TOKEN)
     zeros, top = jnp.zeros(len(token)), jnp.zeros((len(token), TOP))
     blank = Results(token, zeros, zeros.astype(jnp.int32), top.astype(jnp.int32), top, zeros)
-    most = picks.logprobs.max()
+    most = sampling.logprobs.max()
     return lax.cond(most >= 0, lambda: _score(logits, blank, most), lambda: blank)
 
 
@@ -108,9 +108,9 @@ def _total(x: Array, where: Array) -> Array:
     return jnp.where(where, x, 0).sum(axis=1, keepdims=True)
 
 
-def _draw(logits: Array, highest: Array, picks: Picks) -> Array:
+def _sample_token(logits: Array, highest: Array, sampling: SamplingTensors) -> Array:
     rows, vocab = logits.shape
-    _, _, _, top_k, temperature, min_p, top_p, uniform = (each[:, None] for each in picks)
+    _, _, _, top_k, temperature, min_p, top_p, uniform = (each[:, None] for each in sampling)
     weights = jnp.exp((logits - highest[:, None]) / jnp.where(temperature > 0, temperature, 1))
     weights = jnp.where(logits == highest[:, None], 1, jnp.minimum(weights, 1))
     # Numbers from 0 to 1 have 30 bits, and are in the order of those bits.

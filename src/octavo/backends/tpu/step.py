@@ -1,4 +1,4 @@
-"""The programs that the device runs: the step, the head alone for picks that it leaves over, and
+"""The programs that the device runs: the step, the head alone for logits that it leaves over, and
 a step that shows its insides."""
 
 import functools
@@ -69,9 +69,9 @@ class Programs:
         outputs = (_specs(self.state), PartitionSpec(), PartitionSpec(None, None, RANKS))
         return self._compile(self._inspect, inputs, outputs, donate=2)
 
-    def _inputs(self, bucket: Bucket, picks: Any) -> tuple[Any, ...]:
+    def _inputs(self, bucket: Bucket, head_inputs: Any) -> tuple[Any, ...]:
         tokens = packing.pack_tokens(self.plan, bucket, Batch())
-        return self.parameters, self.static, self.state, *self._copied((*tokens, picks))
+        return self.parameters, self.static, self.state, *self._copied((*tokens, head_inputs))
 
     def _step(
         self,
@@ -88,7 +88,7 @@ class Programs:
         return State(stores, stream), self._head(parameters.outer, x, turn)
 
     def _head(self, outer: dict[str, Array], x: Array, turn: Turn) -> tuple[Results, Array]:
-        logits = self._logits(outer, x, turn.picks.row)
+        logits = self._logits(outer, x, turn.sampling.row)
         return sample(logits, turn), logits
 
     def _inspect(
@@ -98,7 +98,7 @@ class Programs:
         state: State,
         rows: Rows,
         segments: Segments,
-        picked: Array,
+        selected: Array,
     ) -> tuple[State, Array, list[Array]]:
         ops, config = Body(self.plan, rows, segments), self.plan.config.shard(self.mesh.size)
         heads = [
@@ -106,10 +106,10 @@ class Programs:
             for count in (config.heads, config.kv_heads, config.kv_heads)
         ]
         x, stores, heads = layers.run(self.plan, ops, parameters, static, state.cache, heads)
-        return State(stores, state.stream), self._logits(parameters.outer, x, picked), heads
+        return State(stores, state.stream), self._logits(parameters.outer, x, selected), heads
 
-    def _logits(self, outer: dict[str, Array], x: Array, picked: Array) -> Array:
-        ops = cast(Ops, Head(self.plan, picked))
+    def _logits(self, outer: dict[str, Array], x: Array, selected: Array) -> Array:
+        ops = cast(Ops, Head(self.plan, selected))
         return cast(Array, models.family_of(self.plan.config).head(ops, outer, x))
 
     def _compile(self, function: Any, inputs: tuple[Any, ...], outputs: Any, donate: Any) -> Any:
@@ -120,7 +120,7 @@ class Programs:
         return jax.jit(mapped, donate_argnums=donate).lower(*inputs).compile(options)
 
     def _turn(self, bucket: Bucket) -> Turn:
-        return packing.blank_turn(bucket.picks, self.plan.config.vocab_size)
+        return packing.blank_turn(bucket.logits_rows, self.plan.config.vocab_size)
 
     def _copied(self, arrays: Any) -> Any:
         return jax.tree.map(

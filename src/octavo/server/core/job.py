@@ -71,19 +71,19 @@ class Job:
         thought, answer = map(str.encode, text.push(event))
         growth.thought += thought
         growth.text += answer
-        growth.tokens.append(event.picked.token)
+        growth.tokens.append(event.sampled.token)
         self.written += 1
         self._held += len(thought) + len(answer) + _ID_BYTES
         if growth.scores is not None:
-            growth.scores.append(event.picked)
-            self._held += SCORE_BYTES * (2 + len(event.picked.top))
+            growth.scores.append(event.sampled)
+            self._held += SCORE_BYTES * (2 + len(event.sampled.top))
         if text.finish_reason:
             growth.finish_reason, growth.stop_reason = text.finish_reason, text.stop_reason
             del self._texts[index]
             self.unfinished -= 1
         if self._stream or not self.unfinished:
             self._changed.set()
-        self._bound(1 + len(event.picked.top))
+        self._bound(1 + len(event.sampled.top))
         return text
 
     def fail(self, error: RequestError) -> None:

@@ -12,7 +12,7 @@ from octavo.server.core.encoding import Later
 from octavo.server.core.job import Growth, Job
 from octavo.server.openai import schemas
 from octavo.server.openai.model import ServedModel
-from octavo.spec.batch import Picked
+from octavo.spec.batch import SamplerOutput
 from octavo.spec.errors import RequestError
 from octavo.spec.scores import ranked
 
@@ -104,11 +104,11 @@ class Answer(ABC):
             fields["prompt_logprobs"] = Later(itertools.chain([None], scores))
         return fields
 
-    def _ranks(self, picked: Picked) -> dict[int, Json]:
+    def _ranks(self, sampled: SamplerOutput) -> dict[int, Json]:
         decoded = self.job.rules.decoded
         return {
             token: {"logprob": logprob, "rank": rank, "decoded_token": decoded(token)}
-            for token, (logprob, rank) in ranked(picked).items()
+            for token, (logprob, rank) in ranked(sampled).items()
         }
 
     def _bytes(self, token: int) -> bytes:

@@ -8,7 +8,7 @@ from octavo.server.openai.answer import Answer, Json
 from octavo.server.openai.calling import Calling, Calls
 from octavo.server.openai.model import ServedModel
 from octavo.server.openai.schemas import ChatBody
-from octavo.spec.batch import Picked
+from octavo.spec.batch import SamplerOutput
 from octavo.spec.errors import RequestError
 
 
@@ -35,7 +35,7 @@ class Chat(Answer):
         thought = find_thought(model.options.reasoning_parser, prompt, calling.format)
         tags = list(calling.format.markers) if calling.format else []
         tags += thought.tags if thought else ()
-        added = map(model.intake.tokenizer("messages").added_token, tags)
+        added = map(model.input_processor.tokenizer("messages").added_token, tags)
         markers = [token for token in added if token is not None]
         self.job, _ = model.accept([prompt], body, params, claim, markers, thought)
 
@@ -69,9 +69,9 @@ class Chat(Answer):
         key = "delta" if self.stream else "message"
         return {key: message, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, picked: Picked) -> Json:
-        top = [self._score(*each) for each in picked.top]
-        return self._score(picked.token, picked.logprob) | {"top_logprobs": top}
+    def _logprobs(self, sampled: SamplerOutput) -> Json:
+        top = [self._score(*each) for each in sampled.top]
+        return self._score(sampled.token, sampled.logprob) | {"top_logprobs": top}
 
     def _score(self, token: int, logprob: float) -> Json:
         return {"token": self._label(token), "logprob": logprob, "bytes": list(self._bytes(token))}

@@ -14,7 +14,7 @@ from octavo.server.openai import offsets
 from octavo.server.openai.answer import Answer, Json
 from octavo.server.openai.model import ServedModel
 from octavo.server.openai.schemas import CompletionBody
-from octavo.spec.batch import Picked
+from octavo.spec.batch import SamplerOutput
 from octavo.spec.errors import RequestError
 from octavo.spec.scores import Scores, ranked
 
@@ -27,7 +27,7 @@ class _Scored:
 
     counter: offsets.Offsets
     sent: int  # characters
-    held: list[Picked] = field(default_factory=list)
+    held: list[SamplerOutput] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
 
 
@@ -46,7 +46,7 @@ class Completion(Answer):
             settled["prompt_logprobs"] = body.logprobs
         self.job, texts = model.accept(_prompts(body), body, model.params(body, **settled), claim)
         self._echoes = [
-            text or model.intake.tokenizer("echo").decode(list(request.prompt))
+            text or model.input_processor.tokenizer("echo").decode(list(request.prompt))
             for text, request in zip(texts, self.job.requests, strict=True)
             if body.echo
         ]
@@ -85,10 +85,12 @@ class Completion(Answer):
             self._scored[growth.index] = state
         tokens, logprobs = tokens[:count], logprobs[:count]
         places = [min(each, state.sent) for each in places[:count]]
-        rows: Iterable[Picked | None] = itertools.islice(itertools.chain(held, scores), count)
+        rows: Iterable[SamplerOutput | None] = itertools.islice(
+            itertools.chain(held, scores), count
+        )
         if growth.first and self._echoes:
             prompt, scored = self.job.requests[growth.prompt].prompt, self.job.prompt_scores
-            special = self._model.intake.tokenizer("echo").special
+            special = self._model.input_processor.tokenizer("echo").special
             tokens[:0] = prompt
             logprobs[:0] = [None, *scored[growth.prompt].logprobs]
             places[:0] = offsets.in_prompt(echo, ((self._bytes(t), t in special) for t in prompt))
@@ -100,8 +102,8 @@ class Completion(Answer):
             "text_offset": places,
         }
 
-    def _top(self, picked: Picked) -> dict[str, float]:
-        return {self._label(token): logprob for token, (logprob, _) in ranked(picked).items()}
+    def _top(self, sampled: SamplerOutput) -> dict[str, float]:
+        return {self._label(token): logprob for token, (logprob, _) in ranked(sampled).items()}
 
 
 def _prompts(body: CompletionBody) -> Sequence[Any]:

@@ -27,7 +27,7 @@ _FEW_VALUES = 4096
 _PROMPT = 3000
 _CHOICE = 2000
 _PROMPT_TOKEN = 16  # an array in each process, and the pickle between them
-_SEATED_TOKEN = 44  # a list of integers, for a choice that has begun
+_RUNNING_TOKEN = 44  # a list of integers, for a choice that has begun
 _ANSWER_TOKEN = 9  # its id and its text
 _USUAL_ANSWER = 4096  # tokens, if the request sets no limit; the claim grows with a longer one
 _LISTED_ID = 150
@@ -68,10 +68,10 @@ def of_fields(
     tokens = choices * length
     if body.stream:
         tokens = min(tokens, 2 * limits.UNREAD_TOKENS // max(top, 1))
-    seated = min(choices, plan.max_num_seqs)
-    grown = min(seated * length, plan.cache_tokens)  # tokens in the engine's hands
+    running = min(choices, plan.max_num_seqs)
+    grown = min(running * length, plan.cache_tokens)  # tokens in the engine's hands
     parts = {
-        "n": _PROMPT * prompts + _CHOICE * choices + _SEATED_TOKEN * grown,
+        "n": _PROMPT * prompts + _CHOICE * choices + _RUNNING_TOKEN * grown,
         "logprobs" if top else "max_tokens": tokens * (_ANSWER_TOKEN + SCORE_BYTES * top)
         + _ENCODED_LOGPROB * top,
         "stop": _STOP_BYTE * sum(len(each.encode()) for each in params.stop or ()),
@@ -86,8 +86,8 @@ def of_fields(
 
 
 def of_grammar(grammar: Grammar, choices: int, plan: Plan) -> dict[str, int]:
-    compiled, seated = grammar.compiled, min(choices, plan.max_num_seqs)
-    return {"structured_outputs": compiled.size + seated * compiled.matcher_bytes}
+    compiled, running = grammar.compiled, min(choices, plan.max_num_seqs)
+    return {"structured_outputs": compiled.size + running * compiled.matcher_bytes}
 
 
 def of_prompts(
@@ -96,7 +96,7 @@ def of_prompts(
     """`lengths` are the tokens of all the prompts, and of the longest."""
     total, longest = lengths
     copied = min(total * params.n, longest * min(prompts * params.n, plan.max_num_seqs))
-    parts = {"prompt": _PROMPT_TOKEN * total + _SEATED_TOKEN * copied}
+    parts = {"prompt": _PROMPT_TOKEN * total + _RUNNING_TOKEN * copied}
     if top := _entries(params.prompt_logprobs, plan):
         # Only one prompt's are in transit, or being written, at a time.
         held = SCORE_BYTES * top * (total + 3 * longest)

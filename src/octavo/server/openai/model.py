@@ -33,7 +33,7 @@ class ServedModel:
         self.max_length = plan.max_model_len
         self.vocab_size = plan.config.vocab_size
         self.frontend = frontend
-        self.intake = frontend.intake
+        self.input_processor = frontend.input_processor
 
     def name_for(self, body: schemas.Body) -> str:
         if body.model and body.model not in self.names:
@@ -56,7 +56,7 @@ class ServedModel:
                 "chat_template_kwargs",
             )
         prompted = body.add_generation_prompt is not False and not body.continue_final_message
-        return self.intake.tokenizer("messages").render_chat(
+        return self.input_processor.tokenizer("messages").render_chat(
             [message.model_dump(exclude_none=True) for message in messages],
             variables,
             defaults=self.options.default_chat_template_kwargs,
@@ -86,7 +86,7 @@ class ServedModel:
         """The job, and the text of each prompt that came as text and is whole."""
         plan, count = self.plan, len(prompts)
         claim.hold(costs.of_fields(body, params, count, plan))
-        blank = self.intake.blank(
+        blank = self.input_processor.blank(
             params, self._thinking(thought), claim.reserver("structured_outputs", patient=True)
         )
         if blank.grammar:
@@ -104,7 +104,7 @@ class ServedModel:
         return Job(requests, rules, body.stream, claim), texts
 
     def tokenize(self, body: schemas.TokenizeBody, claim: Claim) -> dict[str, Any]:
-        tokenizer = self.intake.tokenizer("/tokenize")
+        tokenizer = self.input_processor.tokenizer("/tokenize")
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages.", "prompt")
         text = self.render(body.messages, body, claim) if body.messages else body.prompt or ""
@@ -124,7 +124,7 @@ class ServedModel:
         }
 
     def detokenize(self, body: schemas.DetokenizeBody, claim: Claim) -> dict[str, Any]:
-        tokenizer = self.intake.tokenizer("/detokenize")
+        tokenizer = self.input_processor.tokenizer("/detokenize")
         if len(body.tokens) > (most := max(limits.TOKENIZED, self.max_length)):
             raise RequestError(f"there are over {most} tokens. Send them in parts.", "tokens")
         size = 0
@@ -148,7 +148,7 @@ class ServedModel:
         if keep == -1:
             keep = max(self.max_length - (asked or 1), 1)
         reserve = claim.reserver(costs.TOKENIZER)
-        text, tokens = self.intake.tokenize(prompt, body.add_special_tokens, keep, reserve)
+        text, tokens = self.input_processor.tokenize(prompt, body.add_special_tokens, keep, reserve)
         if asked and len(tokens) < self.max_length < len(tokens) + asked:
             raise RequestError(
                 f"the maximum context length is {self.max_length} tokens, but the prompt has "
@@ -156,11 +156,13 @@ class ServedModel:
                 f"Ask for at most {self.max_length - len(tokens)}, or shorten the prompt.",
                 "max_tokens",
             )
-        return text, self.intake.request(blank, tokens, body.priority, body.cache_salt or "")
+        return text, self.input_processor.request(
+            blank, tokens, body.priority, body.cache_salt or ""
+        )
 
     def _thinking(self, thought: Thought | None) -> Thinking | None:
         if thought:
-            start, end = map(self.intake.tokenizer("messages").added_token, thought.tags)
+            start, end = map(self.input_processor.tokenizer("messages").added_token, thought.tags)
             if start is not None and end is not None:
                 return Thinking(start, end, thought.begun)
         return None

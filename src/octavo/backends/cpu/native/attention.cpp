@@ -233,10 +233,10 @@ void merge_task(const Job& job, const AttentionTask& task) {
 
 }  // namespace
 
-void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache, float scale,
-            int window, bool picked_only, Operand out) {
+void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
+            int window, bool selected_only, Operand out) {
   const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window,
-                             partial_size(cache.head_size), picked_only};
+                             partial_size(cache.head_size), selected_only};
   const AttentionPartition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
   const Job job{heads, cache, shape, scale, out, split_memory.get<float>(parts.partial_floats)};

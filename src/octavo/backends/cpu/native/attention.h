@@ -6,7 +6,7 @@
 namespace OCTAVO_ISA {
 
 // Reads every key and value from the cache, so `write_cache` comes first.
-void attend(Pool& pool, const Step& step, const Heads& heads, const Cache& cache, float scale,
-            int window, bool picked_only, Operand out);
+void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
+            int window, bool selected_only, Operand out);
 
 }  // namespace OCTAVO_ISA

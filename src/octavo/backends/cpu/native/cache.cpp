@@ -149,7 +149,7 @@ Cache::Cache(Format keys, Format values, int block_size, int heads, int head_siz
   leaf_bytes = v.scales_at + v.groups * kScalesBytes;
 }
 
-void write_cache(Pool& pool, const Step& step, const Heads& heads, const Cache& cache) {
+void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache) {
   struct Run {  // tokens of one leaf, so that one thread clears and fills it
     const Segment* segment;
     int start, stop;

@@ -1,9 +1,9 @@
 // One layer's paged cache.
 #pragma once
 
+#include "batch.h"
 #include "heads.h"
 #include "pool.h"
-#include "step.h"
 
 namespace OCTAVO_ISA {
 
@@ -45,14 +45,14 @@ struct Cache {
   size_t block_bytes() const { return size_t(block_size / kSide) * heads * leaf_bytes; }
 
   char* leaf(const Segment& segment, int head, int position) const {
-    const int block = segment.blocks[position / block_size], first = block / kShelf * kShelf;
+    const int block = segment.block_table[position / block_size], first = block / kShelf * kShelf;
     const size_t run =
         size_t(first) * heads + head * std::min(kShelf, blocks - first) + block % kShelf;
     return data + (run * block_size + position % block_size) / kSide * leaf_bytes;
   }
 };
 
-void write_cache(Pool& pool, const Step& step, const Heads& heads, const Cache& cache);
+void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache);
 
 // Decodes a leaf's keys or values into `side.format.plain()`.
 void decode(const Side& side, bool keys, const char* leaf, char* to);

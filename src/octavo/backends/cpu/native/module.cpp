@@ -70,35 +70,36 @@ void place(Matrix* self, Matrix matrix, const Memory& memory) {
   new (self) Matrix(matrix);
 }
 
-Draw to_draw(nb::handle object) {
+SamplingMetadata to_sampling_metadata(nb::handle object) {
   using PenaltyFields = std::tuple<float, float, float, std::vector<int>, int>;
   auto [allowed, bias, penalties, temperature, min_p, top_k, top_p, uniform] =
       nb::cast<std::tuple<std::optional<nb::bytes>, std::vector<std::pair<int, float>>,
                           std::optional<PenaltyFields>, float, float, int, float, double>>(object);
-  Draw draw{{}, std::move(bias), {}, temperature, min_p, top_k, top_p, uniform};
-  if (allowed) draw.allowed.emplace(allowed->c_str(), allowed->size());
-  if (penalties) draw.penalties = std::make_from_tuple<Penalties>(std::move(*penalties));
-  return draw;
+  SamplingMetadata metadata{{}, std::move(bias), {}, temperature, min_p, top_k, top_p, uniform};
+  if (allowed) metadata.allowed.emplace(allowed->c_str(), allowed->size());
+  if (penalties) metadata.penalties = std::make_from_tuple<Penalties>(std::move(*penalties));
+  return metadata;
 }
 
-std::vector<Picked> run(Program& program, std::vector<int> tokens,
-                        std::vector<std::tuple<int, int, std::vector<int>>> segments,
-                        const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted,
-                        std::optional<Dense<float>> heads) {
-  Step step{std::move(tokens), {}, {}, {}, {}};
+std::vector<SamplerOutput> run(
+    Program& program, std::vector<int> tokens,
+    std::vector<std::tuple<int, int, std::vector<int>>> segments,
+    const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted,
+    std::optional<Dense<float>> heads) {
+  Batch step{std::move(tokens), {}, {}, {}, {}};
   if (heads) step.watched = {heads->data(), heads->size()};
   for (auto& [start, length, blocks] : segments)
     step.segments.push_back({0, start, length, std::move(blocks)});
-  std::vector<Pick> picks;
+  std::vector<LogitsRequest> logits_requests;
   for (const auto& [row, target, logprobs] : wanted) {
     if (nb::isinstance<nb::int_>(target)) {
-      picks.push_back({row, nb::cast<int>(target), logprobs});
+      logits_requests.push_back({row, nb::cast<int>(target), logprobs});
     } else {
-      picks.push_back({row, to_draw(target), logprobs});
+      logits_requests.push_back({row, to_sampling_metadata(target), logprobs});
     }
   }
   nb::gil_scoped_release unlocked;
-  return program.run(std::move(step), picks, [] {
+  return program.run(std::move(step), logits_requests, [] {
     nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals()) throw nb::python_error();  // Ctrl-C
   });
@@ -143,7 +144,7 @@ void bind_partitions(nb::module_& m) {
         [](int start, int length, int kv_heads, int group, int head_size, int threads) {
           require(start >= 0 && std::min({length, kv_heads, group, head_size, threads}) > 0,
                   "a size is out of range");
-          const Step step{std::vector<int>(length), {}, {{0, start, length, {}}}, {}, {}};
+          const Batch step{std::vector<int>(length), {}, {{0, start, length, {}}}, {}, {}};
           const AttentionShape shape{kv_heads, group, INT32_MAX, partial_size(head_size), false};
           nb::list tasks;
           for (const AttentionTask& t : partition(step, shape, threads).tasks)
@@ -240,7 +241,8 @@ void bind_program(nb::module_& m) {
   auto vector = [](const char* name) { return nb::arg(name).noconvert().none(); };
   nb::class_<Program> p(m, "Program");
   p.def(nb::init<int>(), "threads"_a);
-  p.def("run", run, "tokens"_a, "segments"_a, "picks"_a, "heads"_a.noconvert() = nb::none());
+  p.def("run", run, "tokens"_a, "segments"_a, "logits_requests"_a,
+        "heads"_a.noconvert() = nb::none());
   p.def(
       "fill",
       [](Program& self, const Matrix& matrix, int first, Bytes rows) {
@@ -288,12 +290,12 @@ void bind_program(nb::module_& m) {
   operation<0, 1, 4, 5, 7, 9>(
       p, "attend",
       [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_gain,
-         Maybe k_gain, float epsilon, std::optional<Rows> angles, bool picked_only, Operand out) {
+         Maybe k_gain, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out) {
         self.attend(qkv, cache, scale, window, view(q_gain), view(k_gain), epsilon, angles,
-                    picked_only, out);
+                    selected_only, out);
       },
       "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_gain"), vector("k_gain"),
-      "epsilon"_a, "angles"_a.none(), "picked_only"_a, "out"_a);
+      "epsilon"_a, "angles"_a.none(), "selected_only"_a, "out"_a);
   operation<0, 1>(p, "select", nb::overload_cast<Rows, Rows>(&Program::select));
   operation<0, 1>(p, "select", nb::overload_cast<Operand, Operand>(&Program::select));
   operation<0>(p, "sample", &Program::sample);

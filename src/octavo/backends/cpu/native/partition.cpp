@@ -7,12 +7,12 @@ constexpr int kTasksPerThread = 4;
 constexpr size_t kLeastTaskBytes = 1 << 20;  // of weights, summed over tiles: streams start slowly
 constexpr int64_t kPartialFloats = 1 << 18;  // for each thread, and for at least 16
 
-std::vector<AttentionTask> by_queries(const Step& step, const AttentionShape& shape, int tokens) {
+std::vector<AttentionTask> by_queries(const Batch& step, const AttentionShape& shape, int tokens) {
   std::vector<AttentionTask> tasks;
   for (const Segment& s : step.segments) {
     for (int at = 0; at < s.length; at += tokens) {
       int from = at, to = std::min(s.length, at + tokens);
-      while (shape.picked_only && from < to && !step.picked[s.row + from]) ++from;
+      while (shape.selected_only && from < to && !step.selected[s.row + from]) ++from;
       const int start = s.start + from, stop = s.start + to;
       for (int head = 0; from < to && head < shape.kv_heads; ++head)
         tasks.push_back(
@@ -40,7 +40,7 @@ ProductPartition partition(int rows, int panels, size_t panel_bytes, int threads
   return {rows, panels, block_rows, best};
 }
 
-AttentionPartition partition(const Step& step, const AttentionShape& shape, int threads) {
+AttentionPartition partition(const Batch& step, const AttentionShape& shape, int threads) {
   const int wanted = threads == 1 ? 1 : threads * kTasksPerThread;
   const int64_t queries = int64_t(step.tokens.size()) * shape.kv_heads * shape.group;
   const int64_t room = kPartialFloats * std::max(threads, 16);

@@ -1,8 +1,8 @@
 // Cuts products and attention into tasks for threads.
 #pragma once
 
+#include "batch.h"
 #include "span.h"
-#include "step.h"
 
 namespace OCTAVO_ISA {
 
@@ -38,7 +38,7 @@ struct AttentionShape {
   int kv_heads, group;  // `group` query heads share a KV head
   int window;           // tokens that a query sees, with its own
   int partial_size;
-  bool picked_only;  // nobody reads the other rows
+  bool selected_only;  // nobody reads the other rows
 
   int first_seen(int position) const { return std::max(position - window + 1, 0); }
 };
@@ -61,6 +61,6 @@ struct AttentionPartition {
   int64_t partial_floats = 0;
 };
 
-AttentionPartition partition(const Step& step, const AttentionShape& shape, int threads);
+AttentionPartition partition(const Batch& step, const AttentionShape& shape, int threads);
 
 }  // namespace OCTAVO_ISA

@@ -117,7 +117,7 @@ void Program::expand(Operand x, Matrix w, Vector bias, Activation activation, Op
 }
 
 void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
-                     Vector k_gain, float epsilon, std::optional<Rows> angles, bool picked_only,
+                     Vector k_gain, float epsilon, std::optional<Rows> angles, bool selected_only,
                      Operand out) {
   const int size = cache.head_size, kv_width = cache.heads * size, padded = cache.k.squares * kSide;
   require(head_.kernels.empty(), "attention needs every row");
@@ -135,7 +135,7 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
     if (!step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
     write_cache(pool_, step_, heads, cache);
-    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, seen, picked_only, out);
+    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, seen, selected_only, out);
   });
 }
 
@@ -167,7 +167,7 @@ void Program::sample(Rows logits) {
 }
 
 // Also numbers the rows and their positions.
-void Program::check(Step& step) const {
+void Program::check(Batch& step) const {
   require(step.tokens.size() <= size_t(body_.capacity), "the batch has too many tokens");
   require(step.watched.empty() || step.watched.size() == watched_width_ * step.tokens.size(),
           "the heads do not fit their array");
@@ -177,35 +177,39 @@ void Program::check(Step& step) const {
     require(s.length > 0 && size_t(s.length) <= step.tokens.size() - s.row,
             "segments do not match the tokens");
     require(s.start >= 0 && s.start <= positions_ - s.length, "a position is out of range");
-    require(!block_size_ || s.blocks.size() * block_size_ >= size_t(s.start + s.length),
+    require(!block_size_ || s.block_table.size() * block_size_ >= size_t(s.start + s.length),
             "a block table is too short");
-    for (int block : s.blocks) require(within(block, blocks_), "a block is not in the cache");
+    for (int block : s.block_table) require(within(block, blocks_), "a block is not in the cache");
     for (int i = 0; i < s.length; ++i) step.positions.push_back(s.start + i);
   }
   require(step.positions.size() == step.tokens.size(), "segments do not match the tokens");
 }
 
-void Program::check(const Pick& pick, int rows) const {
-  require(logits_ && within(pick.row, rows), "a picked row has no logits");
-  require(pick.logprobs.value_or(0) >= 0, "a count of logprobs is negative");
+void Program::check(const LogitsRequest& wanted, int rows) const {
+  require(logits_ && within(wanted.row, rows), "a selected row has no logits");
+  require(wanted.logprobs.value_or(0) >= 0, "a count of logprobs is negative");
   auto check_token = [&](int t) {
     require(within(t, logits_->width), "a token is not in the vocabulary");
   };
-  const Draw* draw = std::get_if<Draw>(&pick.target);
-  if (!draw) return check_token(std::get<int>(pick.target));
-  require(!draw->allowed || draw->allowed->size() * 8 >= size_t(logits_->width),
+  const SamplingMetadata* metadata = std::get_if<SamplingMetadata>(&wanted.target);
+  if (!metadata) return check_token(std::get<int>(wanted.target));
+  require(!metadata->allowed || metadata->allowed->size() * 8 >= size_t(logits_->width),
           "a mask is too short");
-  require(draw->temperature >= 0 && draw->min_p <= 1 && draw->top_k >= 0, "a draw is out of range");
-  for (auto [token, _] : draw->bias) check_token(token);
-  if (draw->penalties) std::ranges::for_each(draw->penalties->tokens, check_token);
+  require(metadata->temperature >= 0 && metadata->min_p <= 1 && metadata->top_k >= 0,
+          "a sampling parameter is out of range");
+  for (auto [token, _] : metadata->bias) check_token(token);
+  if (metadata->penalties) std::ranges::for_each(metadata->penalties->tokens, check_token);
 }
 
-std::vector<Picked> Program::run(Step step, const std::vector<Pick>& picks, void (*poll)()) {
+std::vector<SamplerOutput> Program::run(Batch step,
+                                        const std::vector<LogitsRequest>& logits_requests,
+                                        void (*poll)()) {
   std::lock_guard lock(running_);
   check(step);
   rows_ = int(step.tokens.size());
-  step.picked.assign(rows_, false);
-  for (const Pick& each : picks) check(each, rows_), step.picked[each.row] = true;
+  step.selected.assign(rows_, false);
+  for (const LogitsRequest& each : logits_requests)
+    check(each, rows_), step.selected[each.row] = true;
   step_ = std::move(step);
 
   auto polled = Clock::now();
@@ -217,14 +221,15 @@ std::vector<Picked> Program::run(Step step, const std::vector<Pick>& picks, void
   };
   [[maybe_unused]] FlushSubnormals flush;
   play(body_);
-  std::vector<Picked> results(picks.size());
-  for (size_t first = 0; first < picks.size(); first += rows_) {
-    rows_ = int(std::min<size_t>(head_.capacity, picks.size() - first));
+  std::vector<SamplerOutput> results(logits_requests.size());
+  for (size_t first = 0; first < logits_requests.size(); first += rows_) {
+    rows_ = int(std::min<size_t>(head_.capacity, logits_requests.size() - first));
     selected_.clear();
-    for (int i = 0; i < rows_; ++i) selected_.push_back(picks[first + i].row);
+    for (int i = 0; i < rows_; ++i) selected_.push_back(logits_requests[first + i].row);
     play(head_);
     pool_.run(rows_, [&](int i) {
-      results[first + i] = pick(logits_->row(i), logits_->width, picks[first + i]);
+      results[first + i] =
+          OCTAVO_ISA::sample(logits_->row(i), logits_->width, logits_requests[first + i]);
     });
   }
   return results;

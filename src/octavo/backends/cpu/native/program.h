@@ -36,23 +36,25 @@ class Program {
   void linear(Operand x, Matrix w, Vector bias, Rows out, bool add);
   void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
   void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
-              Vector k_gain, float epsilon, std::optional<Rows> angles, bool picked_only,
+              Vector k_gain, float epsilon, std::optional<Rows> angles, bool selected_only,
               Operand out);
   void call(std::function<void(int rows)> function);
-  // What is recorded from the first of these on runs for the picked rows only, a buffer at a time.
+  // What is recorded from the first of these on runs for the selected rows only, a buffer at a
+  // time.
   void select(Rows x, Rows out);
   void select(Operand x, Operand out);
   void sample(Rows logits);
 
   // Calls `poll` between kernels, a few times a second. It may throw, to abandon a long step.
-  std::vector<Picked> run(Step step, const std::vector<Pick>& picks, void (*poll)());
+  std::vector<SamplerOutput> run(Batch step, const std::vector<LogitsRequest>& logits_requests,
+                                 void (*poll)());
 
  private:
   void record(std::initializer_list<int> capacities, std::function<void()> kernel);
   template <class Buffer>
   void record_select(Buffer x, Buffer out);
-  void check(Step& step) const;
-  void check(const Pick& pick, int rows) const;
+  void check(Batch& step) const;
+  void check(const LogitsRequest& wanted, int rows) const;
 
   struct Stage {
     std::vector<std::function<void()>> kernels;
@@ -67,7 +69,7 @@ class Program {
   int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0;
   size_t watched_width_ = 0;
   // What the kernels that are running work on.
-  Step step_;
+  Batch step_;
   std::vector<int> selected_;
   int rows_ = 0;
 };

@@ -10,7 +10,7 @@ constexpr int kGrain = 24;
 
 }  // namespace
 
-void embed(Pool& pool, const Step& step, const Matrix& tokens, int first, const Matrix* positions,
+void embed(Pool& pool, const Batch& step, const Matrix& tokens, int first, const Matrix* positions,
            Rows out) {
   pool.run(int(step.tokens.size()), 4, [&](int row) {
     std::fill_n(out.row(row), out.stride, 0.0f);
@@ -42,7 +42,7 @@ void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, fl
   });
 }
 
-void angles(Pool& pool, const Step& step, std::span<const float> frequencies, float scale,
+void angles(Pool& pool, const Batch& step, std::span<const float> frequencies, float scale,
             Rows out) {
   pool.run(int(step.positions.size()), kGrain, [&](int row) {
     for (size_t i = 0; i < frequencies.size(); ++i) {

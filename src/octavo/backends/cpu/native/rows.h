@@ -3,13 +3,13 @@
 
 #include <span>
 
+#include "batch.h"
 #include "matmul.h"
-#include "step.h"
 
 namespace OCTAVO_ISA {
 
 // The table holds the tokens from `first` on; others give zeros.
-void embed(Pool& pool, const Step& step, const Matrix& tokens, int first, const Matrix* positions,
+void embed(Pool& pool, const Batch& step, const Matrix& tokens, int first, const Matrix* positions,
            Rows out);
 
 // Layer norm with a bias, RMS norm without. Gain and bias are padded with zeros, like the rows.
@@ -17,7 +17,7 @@ void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, fl
           Operand out);
 
 // Fills each row with the cosines of its position's angles, then the sines.
-void angles(Pool& pool, const Step& step, std::span<const float> frequencies, float scale,
+void angles(Pool& pool, const Batch& step, std::span<const float> frequencies, float scale,
             Rows out);
 
 void select(std::span<const int> rows, Rows x, Rows out);

@@ -105,36 +105,36 @@ void penalize(Floats logits, const Penalties& p) {
   }
 }
 
-int draw_token(Floats logits, int vocab, const Draw& draw) {
+int sample_token(Floats logits, int vocab, const SamplingMetadata& metadata) {
   thread_local Scratch scratch;
   const Floats work(scratch.get<float>(logits.size()), logits.size());
-  if (draw.allowed || !draw.bias.empty() || draw.penalties) {
+  if (metadata.allowed || !metadata.bias.empty() || metadata.penalties) {
     std::copy(logits.begin(), logits.end(), work.begin());
     logits = work;
-    for (int t = 0; draw.allowed && t < vocab; ++t)
-      logits[t] = (*draw.allowed)[t / 8] >> t % 8 & 1 ? logits[t] : -kInfinity;
-    for (auto [token, bias] : draw.bias) logits[token] += bias;
-    if (draw.penalties) penalize(logits, *draw.penalties);
+    for (int t = 0; metadata.allowed && t < vocab; ++t)
+      logits[t] = (*metadata.allowed)[t / 8] >> t % 8 & 1 ? logits[t] : -kInfinity;
+    for (auto [token, bias] : metadata.bias) logits[token] += bias;
+    if (metadata.penalties) penalize(logits, *metadata.penalties);
   }
   float most = highest(logits);
   int token = kNoToken;
   if (!std::isfinite(most)) return token;
-  if (draw.temperature == 0) {
+  if (metadata.temperature == 0) {
     each_at_least(logits, most, [&](int i) { token = i, most = kInfinity; });
     return token;
   }
 
-  const float sharpness = kLog2E / draw.temperature;
+  const float sharpness = kLog2E / metadata.temperature;
   for (size_t i = 0; i < work.size(); i += kLanes)
     store(&work[i], exp2((load(&logits[i]) - most) * sharpness));
-  float floor = std::max(draw.min_p, std::numeric_limits<float>::min());
-  if (draw.top_k) floor = find_floor(work, floor, draw.top_k, count_from);
-  if (draw.top_p < 1) {
-    const double target = std::max(draw.top_p * mass_from(work, floor), 1.0);
+  float floor = std::max(metadata.min_p, std::numeric_limits<float>::min());
+  if (metadata.top_k) floor = find_floor(work, floor, metadata.top_k, count_from);
+  if (metadata.top_p < 1) {
+    const double target = std::max(metadata.top_p * mass_from(work, floor), 1.0);
     floor = find_floor(work, floor, target, mass_from);
   }
 
-  double point = draw.uniform * mass_from(work, floor);
+  double point = metadata.uniform * mass_from(work, floor);
   for (size_t start = 0; start < work.size(); start += kChunk) {
     const Floats chunk = work.subspan(start, std::min<size_t>(kChunk, work.size() - start));
     const double mass = mass_from(chunk, floor);
@@ -171,13 +171,14 @@ std::vector<std::pair<int, float>> likeliest(Floats logits, int count) {
 
 }  // namespace
 
-Picked pick(float* row, int vocab, const Pick& wanted) {
+SamplerOutput sample(float* row, int vocab, const LogitsRequest& wanted) {
   const Floats logits(row, round_up(vocab, kLanes));
   std::fill(logits.begin() + vocab, logits.end(), 0.0f);
   if (!all_finite(logits)) return {kNoToken, 0, 0, {}};
   std::fill(logits.begin() + vocab, logits.end(), -kInfinity);
-  const Draw* draw = std::get_if<Draw>(&wanted.target);
-  const int token = draw ? draw_token(logits, vocab, *draw) : std::get<int>(wanted.target);
+  const SamplingMetadata* metadata = std::get_if<SamplingMetadata>(&wanted.target);
+  const int token =
+      metadata ? sample_token(logits, vocab, *metadata) : std::get<int>(wanted.target);
   if (!wanted.logprobs || token == kNoToken) return {token, 0, 0, {}};
 
   const float most = highest(logits), own = logits[token];

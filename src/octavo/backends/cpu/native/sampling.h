@@ -17,7 +17,7 @@ struct Penalties {
   int prompt_length;
 };
 
-struct Draw {
+struct SamplingMetadata {
   std::optional<std::string> allowed;
   std::vector<std::pair<int, float>> bias;
   std::optional<Penalties> penalties;
@@ -27,16 +27,16 @@ struct Draw {
   double uniform;
 };
 
-struct Pick {
+struct LogitsRequest {
   int row;
-  std::variant<int, Draw> target;
+  std::variant<int, SamplingMetadata> target;
   std::optional<int> logprobs;
 };
 
 // The token, its logprob, its rank, and the likeliest tokens.
-using Picked = std::tuple<int, float, int, std::vector<std::pair<int, float>>>;
+using SamplerOutput = std::tuple<int, float, int, std::vector<std::pair<int, float>>>;
 
 // `logits` must have room up to a multiple of 32.
-Picked pick(float* logits, int vocab, const Pick& wanted);
+SamplerOutput sample(float* logits, int vocab, const LogitsRequest& wanted);
 
 }  // namespace OCTAVO_ISA

@@ -16,7 +16,7 @@ def norm(
     stream: tl.tensor,
     addend: tl.tensor,
     addend_bias: tl.tensor,
-    picks: tl.tensor,
+    logits_indices: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -26,19 +26,19 @@ def norm(
     rows: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
-    """Adds a product to the residual stream and norms the sum. With `picks`, it takes those rows
-    and leaves the stream as it is."""
+    """Adds a product to the residual stream and norms the sum. With `logits_indices`, it takes
+    those rows and leaves the stream as it is."""
     row = (tl.program_id(0) * rows + tl.arange(0, rows)).to(tl.int64)[:, None]
     column = tl.arange(0, padded)[None, :]
     real = column < size
     mask = real & (row < count)
-    source = row if picks is None else tl.load(picks + row, row < count, other=0)
+    source = row if logits_indices is None else tl.load(logits_indices + row, row < count, other=0)
     x = tl.load(stream + source * size + column, mask, other=0.0)
     if addend is not None:
         x += tl.load(addend + source * size + column, mask, other=0.0)
         if addend_bias is not None:
             x += tl.load(addend_bias + column, real, other=0.0)
-        if picks is None:
+        if logits_indices is None:
             tl.store(stream + row * size + column, x, mask)
     if bias is not None:
         x = tl.where(real, x - tl.sum(x, 1, keep_dims=True) / size, 0.0)

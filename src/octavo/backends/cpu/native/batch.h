@@ -8,13 +8,13 @@ namespace OCTAVO_ISA {
 
 struct Segment {
   int row, start, length;  // its first row, that row's position, and how many rows it has
-  std::vector<int> blocks;
+  std::vector<int> block_table;
 };
 
-struct Step {
+struct Batch {
   std::vector<int> tokens, positions;  // for each row
   std::vector<Segment> segments;
-  std::vector<bool> picked;  // for each row, whether its logits are wanted
+  std::vector<bool> selected;  // for each row, whether its logits are wanted
   std::span<float> watched;  // if not empty, gets each layer's heads as [layer][row][head][channel]
 };
 
