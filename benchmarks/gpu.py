@@ -24,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from octavo import SamplingParams, models
 from octavo.backends.gpu.backend import create
-from octavo.backends.gpu.cache import LayerCache, Turning
+from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.interpreted import Interpreted
 from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.gpu.present import Present
@@ -107,7 +107,7 @@ class Bench:
             tokens = sum(segment.length for segment in segments)
             step = StepInputs(*runtime.upload(packer.pack(Batch([0] * tokens, segments))))
             qkv = torch.randn(tokens, config.qkv_size, device=runtime.device)
-            return step, cache.write(step, qkv, Turning(), config.head_size**-0.5)
+            return step, cache.write(step, qkv, QKTransform(), config.head_size**-0.5)
 
         for table in tables.tolist():
             write([Segment(0, context, table)])

@@ -108,9 +108,9 @@ def kernels(flags: Flags, rounds: int) -> Figures:
     for _ in range(rounds):
         peaks = Peaks.of(measure_rates(plan.device.threads), plan.device.isa)
         yield "machine: bandwidth, GB/s", peaks.bandwidth / 1e9
-        yield "machine: peak for products, GFLOP/s", peaks.products / 1e9
+        yield "machine: peak for matmuls, GFLOP/s", peaks.products / 1e9
         yield "machine: peak for attention, GFLOP/s", peaks.attention / 1e9
-        for name, sequences, length in (("products", 16, 64), ("with attention", 1, 1024)):
+        for name, sequences, length in (("matmuls", 16, 64), ("with attention", 1, 1024)):
             share = costs.prefill(peaks, sequences, length) / bare.step(sequences, 0, length)
             yield f"prefill of {sequences} x {length} ({name}), share of peak", share
         for name, sequences, context, repeats in (("bandwidth", 1, 32, 25), ("limit", 16, 1023, 5)):

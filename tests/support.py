@@ -50,8 +50,8 @@ def save_random_model(folder, model_type="llama", shard_size="1GB", **settings):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(1.0 if gain else 0.0, 0.12)
+        norm_weight = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(1.0 if norm_weight else 0.0, 0.12)
     model.save_pretrained(folder, max_shard_size=shard_size)
     words = {f"token_{i}": i for i in range(config.vocab_size)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="token_0"))

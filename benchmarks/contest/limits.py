@@ -66,7 +66,7 @@ def _built() -> tempfile.TemporaryDirectory[str]:
 
 
 class Costs:
-    """A model's FLOPs and bytes. Only products and attention count."""
+    """A model's FLOPs and bytes. Only matmuls and attention count."""
 
     def __init__(self, config: ModelConfig, weight_bits: float = 16, cache_bits: float = 8) -> None:
         matrices = [w for w in models.weight_table(config) if w.columns and w.layer is not None]

@@ -36,7 +36,7 @@ def _rates(results: Results) -> str:
     )
     return (
         f"Measured beside the workloads: {read} GB/s of reading, and peaks of {products} GFLOP/s "
-        f"for products and {attention} for attention."
+        f"for matmuls and {attention} for attention."
     )
 
 

@@ -84,12 +84,12 @@ def fp8(x, scale=1.0):
 def int8(x):
     import torch
 
-    turn = torch.ones(1, 1)
-    while len(turn) < x.shape[-1]:
-        turn = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, turn)
-    x = x @ turn
+    hadamard = torch.ones(1, 1)
+    while len(hadamard) < x.shape[-1]:
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, hadamard)
+    x = x @ hadamard
     step = (x.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
-    return (x / step).round().clamp(-127, 127) * step @ turn
+    return (x / step).round().clamp(-127, 127) * step @ hadamard
 
 
 class Oracle:

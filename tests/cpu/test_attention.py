@@ -51,7 +51,7 @@ def off_the_boundaries(qkv, format, shape, scales):
 
 def reference(format, shape, qkv, tables, window, block_size, scales):
     heads, kv_heads, size = shape
-    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_size=size, rotary=None)
+    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_size=size, rope=None)
     batch = Batch([], [Segment(0, len(x), table) for x, table in zip(qkv, tables, strict=True)])
     slots = (1 + max(map(max, tables))) * block_size
     cache = [

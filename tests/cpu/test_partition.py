@@ -20,8 +20,8 @@ def efficiency(costs):
 @pytest.mark.parametrize(
     ("outputs", "inputs"), [(2048, 2048), (4096, 14336), (6144, 4096), (28672, 4096), (50257, 768)]
 )
-def test_a_product_is_covered_once_and_evenly(rig, rows, outputs, inputs):
-    tasks = rig().native.product_tasks(rows, outputs, inputs, THREADS)
+def test_a_matmul_is_covered_once_and_evenly(rig, rows, outputs, inputs):
+    tasks = rig().native.matmul_tasks(rows, outputs, inputs, THREADS)
     costs = [(bottom - top) * (right - left) for top, bottom, left, right in tasks]
     for block in {task[:2] for task in tasks}:
         edges = [edge for task in tasks if task[:2] == block for edge in task[2:]]

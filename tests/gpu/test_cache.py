@@ -8,7 +8,7 @@ import torch
 from gpu import rig
 
 from octavo.backends.arrays import NUMPY_TYPES
-from octavo.backends.gpu.cache import LayerCache, Turning
+from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
@@ -33,7 +33,7 @@ class Layer:
     def __init__(self, format, chip="h100", size=32, group=3, scales=None, processors=1, **flags):
         shape = {"head_dim": size + size % 2, "num_attention_heads": 2 * group}
         plan = rig.plan_for(rig.config(**shape), chip, kv_cache_dtype=format, **flags)
-        config = replace(plan.config, rotary=None, head_size=size)
+        config = replace(plan.config, rope=None, head_size=size)
         self.plan = plan = replace(plan, config=config, kv_scales=(scales,) if scales else ())
         self.runtime = rig.runtime_for(plan)
         self.cache = LayerCache(self.runtime, plan, Rank.whole(plan), 0)
@@ -69,7 +69,7 @@ class Layer:
         with self.runtime.active():
             packed = self.packer.pack(batch)
             step, [there] = StepInputs(*self.runtime.upload(packed)), self.runtime.upload([qkv])
-            queries = self.cache.write(step, there, Turning(), scale)
+            queries = self.cache.write(step, there, QKTransform(), scale)
             got = rig.numbers(self.cache.attend(step, queries, window))
         self.written += packed.slots.tolist()
         ops = ReferenceOps(config, self.plan.block_size, batch)
@@ -170,6 +170,6 @@ def test_blocks_beyond_four_gigabytes():
     wanted, _ = layer.step(Batch([0] * 20, near), qkv)
     layer.cache.k_codes[:81], layer.cache.v_codes[:81] = 0xFF, 0xFF
     step = StepInputs(*layer.runtime.upload(layer.packer.pack(Batch([0] * 20, far))))
-    queries = layer.cache.write(step, *layer.runtime.upload([qkv]), Turning(), 128**-0.5)
+    queries = layer.cache.write(step, *layer.runtime.upload([qkv]), QKTransform(), 128**-0.5)
     assert (rig.numbers(layer.cache.attend(step, queries, None)) == wanted).all()
     assert (layer.cache.k_codes[:81] == 0xFF).all()

@@ -88,7 +88,7 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
     flags = {"dtype": "bfloat16", "kv_cache_dtype": "int8", "quantization": "int4"}
     flags |= {"max_num_seqs": 67, "num_gpu_blocks_override": 999, "enforce_eager": True}
     plan = rig.plan_for(rig.config(vocab_size=208), chip, absent=True, **flags)
-    absent.rehearse(plan, absent.Absent(plan.device))
+    absent.dummy_run(plan, absent.Absent(plan.device))
     at_the_start = set(asked)
 
     monkeypatch.setattr("octavo.backends.gpu.dummy_runs.overlap_agrees", lambda *_: True)

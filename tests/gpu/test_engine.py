@@ -32,7 +32,7 @@ def support():
     [
         ({"dtype": "float32", "hf_overrides": {"num_hidden_layers": 2}}, 2, 1e-3),
         pytest.param({"dtype": "float32"}, 2, 1e-3, marks=pytest.mark.exhaustive),
-        # The CPU's products are finer than bfloat16.
+        # The CPU's matmuls are finer than bfloat16.
         pytest.param({"kv_cache_dtype": "int8"}, 3, 0.15, marks=pytest.mark.exhaustive),
     ],
 )

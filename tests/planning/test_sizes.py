@@ -27,7 +27,7 @@ def test_llama_on_a_v6e_holds_what_vllm_reports(octavo, model):
 def test_on_a_gpu_the_share_bounds_everything(octavo, model):
     plan = octavo.plan(model("8b"), "--device", "a100", "--gpu-memory-utilization", 0.5)
     assert 39.9 * GIB < plan["peak_bytes"] <= 40 * GIB
-    assert plan["weights_bytes"] == 2 * ALL + 2 * NORMS  # gains are float32
+    assert plan["weights_bytes"] == 2 * ALL + 2 * NORMS  # norm weights are float32
 
 
 def test_a_72b_model_in_int8_needs_two_w7900(octavo, model):

@@ -117,7 +117,7 @@ def test_quantized_weights_stay_so_and_match_the_reference(
         (WeightFormat(Encoding.E4M3, 1500, Encoding.FLOAT32), 1500),
     ],
 )
-def test_products_of_several_tiles_and_lookups_match_the_reference(format, columns):
+def test_matmuls_of_several_tiles_and_lookups_match_the_reference(format, columns):
     random, rows, most = np.random.default_rng(0), 600, 2 ** (format.codes.bits - 1)
     codes = random.integers(-most, most, (rows, columns)).astype(NUMPY_TYPES[format.codes])
     scales = random.normal(size=(rows, format.groups(columns))).astype(NUMPY_TYPES[format.scales])

@@ -56,7 +56,7 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
         Store(each, PAGES * page, kv_heads, size, tuple(scales))
         for each, scales in zip(sides, static, strict=True)
     ]
-    oracle = ReferenceOps(replace(plan.config, rotary=None), page, Batch(segments=whole))
+    oracle = ReferenceOps(replace(plan.config, rope=None), page, Batch(segments=whole))
     expected = oracle.attend(qkv.reshape(len(qkv), -1), stores, size**-0.5, window)[0][new]
 
     poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))

@@ -38,11 +38,11 @@ _picks = st.builds(
 
 
 def _run(logits, logits_requests):
-    sampled, blank = [], packing.blank_turn(ROWS, VOCAB)
-    for turn in packing.split_turns(logits_requests, ROWS, ROWS, VOCAB):
+    sampled, blank = [], packing.blank_chunk(ROWS, VOCAB)
+    for chunk in packing.split_chunks(logits_requests, ROWS, ROWS, VOCAB):
         rows = np.resize(logits[len(sampled) :], (ROWS, VOCAB))
-        results = jax.device_get(_sample(rows, packing.pack_turn(turn, blank, VOCAB)))
-        sampled += packing.unpack([request.logprobs for request, _ in turn], results, rows)
+        results = jax.device_get(_sample(rows, packing.pack_chunk(chunk, blank, VOCAB)))
+        sampled += packing.unpack([request.logprobs for request, _ in chunk], results, rows)
     return sampled
 
 

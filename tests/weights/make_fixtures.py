@@ -38,8 +38,8 @@ def save_model(folder, model_type="llama", dtype=torch.float16, **settings):
     config = transformers.AutoConfig.for_model(model_type, **shape | ids | settings)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(1.0 if gain else 0.0, 0.12)
+        norm_weight = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data.normal_(1.0 if norm_weight else 0.0, 0.12)
         if name.endswith("o_proj.weight"):  # groups of one sign have zero points at the extremes
             parameter.data[3, :32].abs_()
             parameter.data[12, 32:].abs_().neg_()

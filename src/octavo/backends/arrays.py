@@ -28,6 +28,6 @@ def hadamard(size: int) -> np.ndarray:
 
 
 def rotate(x: np.ndarray) -> np.ndarray:
-    """Turns the last axis, in blocks of the largest power of two that divides it."""
+    """Transforms the last axis, in blocks of the largest power of two that divides it."""
     block = x.shape[-1] & -x.shape[-1]
     return (x.reshape(-1, block) @ hadamard(block)).reshape(x.shape)

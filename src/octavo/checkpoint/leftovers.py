@@ -24,7 +24,7 @@ _HARMLESS = re.compile(
     )""",
     re.VERBOSE,
 )
-_NOTHING_IF_ZERO = (".bias", "_zero_point")  # AutoGPTQ gives every product a bias
+_NOTHING_IF_ZERO = (".bias", "_zero_point")  # AutoGPTQ gives every matmul a bias
 
 
 def refuse_operations(files: TensorFiles) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from octavo.engine.grammar_state import GrammarState
 from octavo.scheduling.sequence import Sequence
 
-_TURN_SECONDS = 0.1  # that a grammar has of a thread at a time, and that a step waits for masks
+_SLICE_SECONDS = 0.1  # that a grammar has of a thread at a time, and that a step waits for masks
 _SLOW_SECONDS = 0.02  # for one mask
 
 
@@ -19,12 +19,12 @@ class _Queue:
     """The choices that wait for one grammar."""
 
     pending: deque[tuple[Sequence, GrammarState]] = field(default_factory=deque)
-    turn: Future[list[Sequence]] | None = None
-    served: list[Sequence] = field(default_factory=list)  # in the last turn
-    slow: bool = False  # in the last turn
+    task: Future[list[Sequence]] | None = None
+    served: list[Sequence] = field(default_factory=list)  # in the last task
+    slow: bool = False  # in the last task
 
-    def take_turn(self) -> list[Sequence]:
-        done, end = [], time.monotonic() + _TURN_SECONDS
+    def compute(self) -> list[Sequence]:
+        done, end = [], time.monotonic() + _SLICE_SECONDS
         self.slow = False
         while self.pending and time.monotonic() < end:
             sequence, grammar_state = self.pending.popleft()
@@ -51,21 +51,21 @@ class Masks:
             return
         quick = []
         for queue in self._queues.values():
-            if queue.pending and not queue.turn:
+            if queue.pending and not queue.task:
                 slow = queue.slow
-                queue.turn = _threads(os.getpid(), slow).submit(queue.take_turn)
-                quick += [] if slow else [queue.turn]
+                queue.task = _threads(os.getpid(), slow).submit(queue.compute)
+                quick += [] if slow else [queue.task]
         if quick:
-            wait(quick, _TURN_SECONDS)
+            wait(quick, _SLICE_SECONDS)
         elif idle:
-            turns = [queue.turn for queue in self._queues.values() if queue.turn]
-            wait(turns, _TURN_SECONDS, FIRST_COMPLETED)
+            tasks = [queue.task for queue in self._queues.values() if queue.task]
+            wait(tasks, _SLICE_SECONDS, FIRST_COMPLETED)
         for grammar, queue in list(self._queues.items()):
-            if queue.turn and queue.turn.done():
-                queue.served, queue.turn = queue.turn.result(), None
+            if queue.task and queue.task.done():
+                queue.served, queue.task = queue.task.result(), None
                 for sequence in queue.served:
                     sequence.num_pending_tokens -= 1
-            if not (queue.turn or queue.pending) and all(each.finished for each in queue.served):
+            if not (queue.task or queue.pending) and all(each.finished for each in queue.served):
                 del self._queues[grammar]
 
 

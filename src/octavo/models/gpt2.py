@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, layer norm, and a bias on every product."""
+"""GPT-2: learned positions, layer norm, and a bias on every matmul."""
 
 from octavo.spec.config import ModelConfig
 from octavo.spec.fields import Fields

@@ -1,6 +1,6 @@
 """Llama, and the families that differ from it only in settings: Mistral, Qwen2 and Qwen3."""
 
-from octavo.models.rope import read_rotary
+from octavo.models.rope import read_rope
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import shown
 from octavo.spec.fields import Fields
@@ -24,7 +24,7 @@ def read_config(architecture: str, fields: Fields) -> ModelConfig:
     if heads % kv_heads or not head_size:
         fields.refuse(f"{heads} heads do not fit {kv_heads} KV heads and hidden_size {hidden}")
     length = fields.size("max_position_embeddings", _DEFAULT_LENGTHS[kind])
-    rotary, length = read_rotary(fields, head_size, length)
+    rope, length = read_rope(fields, head_size, length)
     bias = kind != "Mistral" and fields.get("attention_bias", bool, False)
     return ModelConfig(
         architecture=architecture,
@@ -42,7 +42,7 @@ def read_config(architecture: str, fields: Fields) -> ModelConfig:
         tied=fields.get("tie_word_embeddings", bool, False),
         windows=_windows(kind, fields, layers),
         score_scales=(head_size**-0.5,) * layers,
-        rotary=rotary,
+        rope=rope,
         qk_norm=kind == "Qwen3",
         qkv_bias=bias or kind == "Qwen2",
         out_bias=bias and kind != "Qwen2",
@@ -88,10 +88,10 @@ def _layer_weights(config: ModelConfig, index: int) -> list[Weight]:
     def parts(sources: dict[str, int], suffix: str) -> tuple[Part, ...]:
         return tuple(Part(f"layers.{index}.{name}.{suffix}", n) for name, n in sources.items())
 
-    def gain(name: str, source: str, size: int) -> None:
+    def norm(name: str, source: str, size: int) -> None:
         table.append(Weight(name, parts({source: size}, "weight"), layer=index))
 
-    def product(name: str, sources: dict[str, int], inputs: int, bias: bool, split: Split) -> None:
+    def linear(name: str, sources: dict[str, int], inputs: int, bias: bool, split: Split) -> None:
         gated = name == "expand"
         matrix = Weight(name, parts(sources, "weight"), inputs, index, gated=gated, split=split)
         table.append(matrix)
@@ -99,16 +99,16 @@ def _layer_weights(config: ModelConfig, index: int) -> list[Weight]:
             table.append(matrix.bias(parts(sources, "bias")))
 
     qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-    gain("attention_norm", "input_layernorm", hidden)
-    product("qkv", qkv, hidden, config.qkv_bias, Split.HEADS)
+    norm("attention_norm", "input_layernorm", hidden)
+    linear("qkv", qkv, hidden, config.qkv_bias, Split.HEADS)
     if config.qk_norm:
-        gain("q_norm", "self_attn.q_norm", config.head_size)
-        gain("k_norm", "self_attn.k_norm", config.head_size)
-    product("out", {"self_attn.o_proj": hidden}, q, config.out_bias, Split.COLUMNS)
-    gain("mlp_norm", "post_attention_layernorm", hidden)
+        norm("q_norm", "self_attn.q_norm", config.head_size)
+        norm("k_norm", "self_attn.k_norm", config.head_size)
+    linear("out", {"self_attn.o_proj": hidden}, q, config.out_bias, Split.COLUMNS)
+    norm("mlp_norm", "post_attention_layernorm", hidden)
     halves = {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}
-    product("expand", halves, hidden, config.mlp_bias, Split.ROWS)
-    product("down", {"mlp.down_proj": hidden}, mlp, config.mlp_bias, Split.COLUMNS)
+    linear("expand", halves, hidden, config.mlp_bias, Split.ROWS)
+    linear("down", {"mlp.down_proj": hidden}, mlp, config.mlp_bias, Split.COLUMNS)
     return table
 
 

@@ -1,8 +1,8 @@
-"""Rotary frequencies, with the scalings that stretch a model's context."""
+"""RoPE frequencies, with the scalings that stretch a model's context."""
 
 import math
 
-from octavo.spec.config import Rotary
+from octavo.spec.config import Rope
 from octavo.spec.errors import shown
 from octavo.spec.fields import Fields
 from octavo.spec.keys import HARMLESS_IN_ROTARY
@@ -10,7 +10,7 @@ from octavo.spec.keys import HARMLESS_IN_ROTARY
 _THETA = 10_000.0
 
 
-def read_rotary(fields: Fields, head_size: int, length: int) -> tuple[Rotary, int]:
+def read_rope(fields: Fields, head_size: int, length: int) -> tuple[Rope, int]:
     """Returns the frequencies, and the context length that they reach."""
     rope = _settings(fields)
     found = _read(fields, rope, head_size, length)
@@ -32,7 +32,7 @@ def _settings(fields: Fields) -> Fields:
     return fields.within(given, f"the rotary settings in {fields.origin}")
 
 
-def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Rotary, int]:
+def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Rope, int]:
     outer = fields.number("rope_theta", None)
     theta = rope.number("rope_theta", outer or _THETA)
     if outer not in (None, theta):
@@ -40,7 +40,7 @@ def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Ro
     if rope.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1)) != 1:
         fields.refuse("partial_rotary_factor must be 1")
     if head_size % 2 or theta <= 1:
-        fields.refuse("rotary embeddings need an even head size and rope_theta above 1")
+        fields.refuse("RoPE needs an even head size and rope_theta above 1")
     plain = [theta ** (-i / head_size) for i in range(0, head_size, 2)]
 
     kind = rope.word("rope_type", "type") or "default"
@@ -48,7 +48,7 @@ def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Ro
         # It sets in only beyond `length`, and would there change the keys that are in the cache.
         rope.number("factor")
     if kind in ("default", "dynamic"):
-        return Rotary(tuple(plain)), length
+        return Rope(tuple(plain)), length
     if kind not in ("linear", "llama3", "yarn"):
         fields.refuse(f"rotary scaling {shown(kind)} is not one of dynamic, linear, llama3, yarn")
 
@@ -63,7 +63,7 @@ def _read(fields: Fields, rope: Fields, head_size: int, length: int) -> tuple[Ro
         kept, scale = _yarn(rope, head_size, theta, trained), _yarn_scale(rope, factor)
     blend = tuple(f * (keep + (1 - keep) / factor) for f, keep in zip(plain, kept, strict=True))
     reach = length if kind == "llama3" else max(length, int(min(trained * factor, 2**30)))
-    return Rotary(blend, scale), reach
+    return Rope(blend, scale), reach
 
 
 def _ramp(x: float, low: float, high: float) -> float:

@@ -21,7 +21,7 @@ def wants_fp8_cache(fields: Fields) -> bool:
 
 
 def _quark_wants_fp8(config: dict[str, Any]) -> bool:
-    """Quark describes the cache as quantized outputs of the K and V products."""
+    """Quark describes the cache as quantized outputs of the K and V matmuls."""
     modules = config.get("kv_cache_quant_config")
     if not modules and _at(config, "export", "kv_cache_group"):
         modules = config.get("layer_quant_config")

@@ -76,7 +76,7 @@ class Inspection(NamedTuple):
 
     logits: Any  # [logits requests, vocabulary]
     # If asked for, an item for each layer: [tokens, heads + 2 * kv_heads, head_size] holds Q, K
-    # and V after QK norm and rotary embedding, before any scale, Hadamard transform or rounding.
+    # and V after QK-norm and RoPE, before any scale, Hadamard transform or rounding.
     heads: list[Any]
 
 

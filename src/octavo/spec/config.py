@@ -17,8 +17,8 @@ class Activation(Enum):
 
 
 @dataclass(frozen=True)
-class Rotary:
-    """Channels i and i + head_size / 2 turn by position * frequencies[i], and grow by `scale`."""
+class Rope:
+    """Channels i and i + head_size / 2 rotate by position * frequencies[i], and grow by `scale`."""
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
@@ -94,7 +94,7 @@ class ModelConfig:
     tied: bool  # the output head is the embedding table
     windows: tuple[int | None, ...]  # for each layer, the tokens that a query sees, with its own
     score_scales: tuple[float, ...]  # for each layer, the factor on q·k
-    rotary: Rotary | None = None
+    rope: Rope | None = None
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False

@@ -76,8 +76,8 @@ class Ops(Protocol):
     def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """Looks the step's tokens up in one table and adds their positions from another."""
 
-    def norm(self, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
-        """RMS norm or, with a bias, layer norm. Only a product may take the result."""
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """RMS norm or, with a bias, layer norm. Only a matmul may take the result."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
@@ -87,21 +87,21 @@ class Ops(Protocol):
         cache: Tensor,
         scale: float,
         window: int | None = None,
-        q_gain: Tensor | None = None,
-        k_gain: Tensor | None = None,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Norms and turns Q and K, writes K and V to the layer's cache, and attends to the cache.
+        """Applies QK-norm and RoPE, writes K and V to the layer's cache, and attends to it.
 
-        Returns the heads' outputs, which only a product may take, and the cache.
+        Returns the heads' outputs, which only a matmul may take, and the cache.
         """
 
     def expand(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool
     ) -> Tensor:
-        """A product and its activation. Only a product may take the result."""
+        """A matmul and its activation. Only a matmul may take the result."""
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        """A product, added to the residual stream."""
+        """A matmul, added to the residual stream."""
 
     def select(self, x: Tensor) -> Tensor:
         """Keeps the rows whose logits are wanted."""

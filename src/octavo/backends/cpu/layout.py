@@ -11,7 +11,7 @@ from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.model import Weight, WeightFormat
 
-SIDE = 16  # of the squares that weights, keys and values are stored in
+SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
 _SLICE = 768  # the most columns that share a unit in fixed point
 _TILE_ROWS = 12  # a multiple of every instruction set's
@@ -80,7 +80,7 @@ def buffer_bytes(rows: int, width: int) -> int:
 
 
 def logits_rows(tokens: int, seqs: int) -> int:
-    """How many rows get their logits at a time. Scoring a prompt takes several turns."""
+    """How many rows get their logits at a time. Scoring a prompt takes several chunks."""
     return min(max(seqs, 64), 256, tokens)
 
 
@@ -92,11 +92,11 @@ def working_bytes(
     device: Device | None = None,
 ) -> int:
     """What the fullest step touches: the recorder's buffers and the kernels' scratch."""
-    # With bfloat16 instructions, what only a product reads fills half of its buffer.
+    # With bfloat16 instructions, what only a matmul reads fills half of its buffer.
     shrink = 2 if device and dtype is Encoding.BFLOAT16 and dtype in device.native else 1
     operands = (config.hidden_size, config.heads * config.head_size, config.mlp_size)
 
-    # Before a product in fixed point, its input is copied into one more buffer.
+    # Before a matmul in fixed point, its input is copied into one more buffer.
     staged = config.quantization is not None or (dtype is Encoding.BFLOAT16 and shrink == 1)
 
     def buffers(rows: int, *widths: int) -> int:

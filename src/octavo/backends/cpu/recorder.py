@@ -24,9 +24,9 @@ class Recorder:
         self._arrays: dict[int, np.ndarray] = {}
         self._attentions_left = plan.config.layers - rank.layers.start
         self._angles: Tensor | None = None
-        if rotary := plan.config.rotary:
+        if rope := plan.config.rope:
             self._angles = self._buffer("angles", plan.config.head_size)
-            program.angles(rotary.frequencies, rotary.scale, self._angles)
+            program.angles(rope.frequencies, rope.scale, self._angles)
 
     def array(self, rows: Tensor) -> np.ndarray:
         """A view of a float32 buffer, with its padding."""
@@ -46,9 +46,9 @@ class Recorder:
     def send(self, x: Tensor) -> None:
         self._call(self._communicator.send, x)
 
-    def norm(self, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self._buffer("norm", x.width, self._dtype)
-        self._program.norm(x, gain, bias, self._epsilon, out)
+        self._program.norm(x, weight, bias, self._epsilon, out)
         return out
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -62,13 +62,13 @@ class Recorder:
         cache: Tensor,
         scale: float,
         window: int | None = None,
-        q_gain: Tensor | None = None,
-        k_gain: Tensor | None = None,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         config, last = self._config, self._attentions_left == 1
         out = self._buffer("attend", config.heads * config.head_size, self._dtype)
         self._program.attend(
-            qkv, cache, scale, window, q_gain, k_gain, self._epsilon, self._angles, last, out
+            qkv, cache, scale, window, q_norm, k_norm, self._epsilon, self._angles, last, out
         )
         self._attentions_left -= 1
         return self.select(out) if last else out, cache
@@ -84,7 +84,7 @@ class Recorder:
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
         if self._selected_only:
             residual = self.select(residual)
-        adds = self._rank.tensor == 0  # the others' products join the residual as they are reduced
+        adds = self._rank.tensor == 0  # the others' matmuls join the residual as they are reduced
         self._program.linear(
             self._staged(x, weight), weight, bias if adds else None, residual, adds
         )
@@ -148,7 +148,7 @@ class Recorder:
         return out
 
     def _buffer(self, role: str, width: int, operand: Any = None) -> Tensor:
-        """Rows of float32 or, given its type, a product's operand."""
+        """Rows of float32 or, given its type, a matmul's operand."""
         key, plan, native = (role, width, self._selected_only), self._plan, self._native
         if key not in self._buffers:
             rows = plan.max_num_batched_tokens

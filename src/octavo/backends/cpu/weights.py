@@ -44,7 +44,7 @@ class Packer:
 
 
 def _in_runs(rows: Quantized, format: WeightFormat) -> Quantized:
-    """Pads each group to whole squares, and gives each run the scale of its group."""
+    """Pads each group to whole micro-tiles, and gives each run the scale of its group."""
     codes, order = rows.codes.view(np.int8), rows.order
     columns = codes.shape[1]
     group, width, run = layout.runs(columns, format)

@@ -86,7 +86,7 @@ class Absent(Runtime):
         return list
 
 
-def rehearse(plan: Plan, runtime: Runtime) -> None:
+def dummy_run(plan: Plan, runtime: Runtime) -> None:
     """Launches what any rank would: one with every layer has the kernels of all stages."""
     config = plan.config.shard(plan.tensor_parallel)
     rank = Rank(
@@ -96,12 +96,12 @@ def rehearse(plan: Plan, runtime: Runtime) -> None:
     backend.load(models.weight_table(config), None)
     with runtime.active():
         backend.make_cache(replace(plan, interpret=False))
-        backend.rehearse(f"Compiling for {plan.device.name}")
+        backend.dummy_run(f"Compiling for {plan.device.name}")
 
 
 def compile_kernels(plan: Plan) -> list[CompiledKernel]:
     runtime, found, met = Absent(plan.device), [], Counter[str]()
-    rehearse(plan, runtime)
+    dummy_run(plan, runtime)
     for kernel, name in runtime.kernels.items():
         met[name] += 1
         label = name if met[name] == 1 else f"{name} ({met[name]})"

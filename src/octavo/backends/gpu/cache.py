@@ -20,13 +20,13 @@ from octavo.spec.rank import Rank
 _ELEMENTS = 1024  # for a program of the small kernels
 
 
-class Turning(NamedTuple):
+class QKTransform(NamedTuple):
     """What comes before the cache. Any of it may be None."""
 
     cos: Tensor = None  # [tokens, half a head]
     sin: Tensor = None
-    q_gain: Tensor = None
-    k_gain: Tensor = None
+    q_norm: Tensor = None
+    k_norm: Tensor = None
 
 
 class Queries(NamedTuple):
@@ -46,9 +46,11 @@ class LayerCache:
 
         def side(encoding: Encoding, operand: Encoding) -> Side:
             row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
-            turns = (size & -size).bit_length() - 1 if encoding.rotated else 0
+            hadamard_stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
             types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
-            return Side(Code.of(encoding, device), row, encoding.groups(size), turns, *types)
+            return Side(
+                Code.of(encoding, device), row, encoding.groups(size), hadamard_stages, *types
+            )
 
         k, v = map(side, format, operands)
         self._heads = Heads(
@@ -75,7 +77,7 @@ class LayerCache:
         self,
         step: StepInputs,
         qkv: Tensor,
-        turning: Turning,
+        transform: QKTransform,
         scale: float,
         seen: Tensor | None = None,
     ) -> Queries:
@@ -88,7 +90,7 @@ class LayerCache:
         runtime.launch(
             write.write,
             (cdiv(tokens * heads.queries, count) + 2 * cdiv(tokens * heads.kv, count),),
-            *(qkv, *turning, step.slots, self._static, *queries, *self._arrays),
+            *(qkv, *transform, step.slots, self._static, *queries, *self._arrays),
             *(qkv if seen is None else seen, tokens, int(seen is not None), scale / math.log(2)),
             epsilon=self._epsilon,
             heads=heads,
@@ -99,7 +101,7 @@ class LayerCache:
     def attend(self, step: StepInputs, queries: Queries, window: int | None) -> Tensor:
         runtime, heads = self._runtime, self._heads
         shape = len(queries.vectors), heads.queries * heads.size
-        out = runtime.empty(*shape, dtype=torch.float32 if heads.v.turns else self._dtype)
+        out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
 
         def launch(items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor) -> None:
             runtime.launch(
@@ -123,7 +125,7 @@ class LayerCache:
             parts, masses = runtime.empty(count, shape[1]), runtime.empty(count, heads.queries)
             launch(step.parts, tile, cdiv(heads.queries // heads.kv, tile.rows), parts, masses)
             self._merge(step.decodes, parts, masses, out)
-        return self._turn_back(out) if heads.v.turns else out
+        return self._inverse_hadamard(out) if heads.v.hadamard_stages else out
 
     def _merge(self, decodes: Tensor, parts: Tensor, masses: Tensor, out: Tensor) -> None:
         heads = self._heads
@@ -139,9 +141,12 @@ class LayerCache:
             depth=8,
         )
 
-    def _turn_back(self, x: Tensor) -> Tensor:
-        stages, out = self._heads.v.turns, self._runtime.empty(*x.shape, dtype=self._dtype)
+    def _inverse_hadamard(self, x: Tensor) -> Tensor:
+        stages, out = (
+            self._heads.v.hadamard_stages,
+            self._runtime.empty(*x.shape, dtype=self._dtype),
+        )
         blocks, count = x.numel() >> stages, max(2 * _ELEMENTS >> stages, 1)
         grid = (cdiv(blocks, count),)
-        self._runtime.launch(rows.turn, grid, x, out, blocks, stages=stages, rows=count)
+        self._runtime.launch(rows.hadamard_rows, grid, x, out, blocks, stages=stages, rows=count)
         return out

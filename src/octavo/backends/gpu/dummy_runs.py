@@ -8,7 +8,7 @@ import torch
 
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.sampling import MOST_TOP
-from octavo.backends.gpu.weights import PRODUCT_ROWS
+from octavo.backends.gpu.weights import MATMUL_ROWS
 from octavo.spec.batch import (
     NULL_BLOCK,
     Batch,
@@ -24,7 +24,7 @@ _LONG_CONTEXT = 4096  # a longer one takes more time, and hardly more memory
 
 
 def every_kind(plan: Plan) -> Iterator[Batch]:
-    """The largest step, and one for each smaller tile of a product. All is in the null block."""
+    """The largest step, and one for each smaller tile of a matmul. All is in the null block."""
     vocab, most = plan.config.vocab_size, plan.max_num_batched_tokens
     length = min(plan.max_model_len, _LONG_CONTEXT)
     table = [NULL_BLOCK] * -(-length // plan.block_size)
@@ -32,7 +32,7 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
     metadata = SamplingMetadata(
         b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5
     )
-    for tokens in sorted({most, 1, *(min(each, most) for each in PRODUCT_ROWS)}, reverse=True):
+    for tokens in sorted({most, 1, *(min(each, most) for each in MATMUL_ROWS)}, reverse=True):
         decodes = max(min(plan.max_num_seqs, tokens - 2), tokens == 1)
         segments = [Segment(length - 1, 1, table)] * decodes
         starts = range(decodes, tokens, length)

@@ -58,9 +58,9 @@ class GpuBackend:
             small = replace(plan, blocks=min(plan.blocks, 16))
             try:
                 self.make_cache(small)
-                self.rehearse("Compiling kernels")
+                self.dummy_run("Compiling kernels")
                 self._take_fast_paths()
-                self.rehearse("Measuring a step")  # a capture frees what the allocator has kept
+                self.dummy_run("Measuring a step")  # a capture frees what the allocator has kept
             except torch.OutOfMemoryError:
                 raise OctavoError(
                     f"{self.description} ran out of memory in a step of "
@@ -97,7 +97,7 @@ class GpuBackend:
             rank.config, plan.block_size, model.caches[0].tiles, runtime.processors
         )
 
-    def rehearse(self, label: str) -> None:
+    def dummy_run(self, label: str) -> None:
         """Launches every kernel, and nothing that other stages would have to take part in."""
         plan = self.model.plan
         batches = list(dummy_runs.every_kind(plan))
@@ -159,19 +159,19 @@ class GpuBackend:
         self, selected: Tensor, logits_requests: list[LogitsRequest]
     ) -> Callable[[], list[SamplerOutput]]:
         """A few rows at a time, so that scoring a long prompt never holds all its logits."""
-        model, runtime, turns = self.model, self._runtime, []
+        model, runtime, chunks = self.model, self._runtime, []
         rows = layout.head_rows(model.plan.max_num_batched_tokens, model.plan.max_num_seqs)
         for start in range(0, len(logits_requests), rows):
             span = slice(start, min(start + rows, len(logits_requests)))
             some = selected[span].clone() if start else selected[span]  # aligned, as kernels expect
-            turns.append(
+            chunks.append(
                 sample(runtime, model.logits(some), logits_requests[span], model.drawn[span])
             )
         ended = runtime.download([])  # without logits, a handle still waits for its step
 
         def handle() -> list[SamplerOutput]:
             ended()
-            return [each for turn in turns for each in turn()]
+            return [each for chunk in chunks for each in chunk()]
 
         return handle
 

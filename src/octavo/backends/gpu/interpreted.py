@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from octavo.backends.gpu.kernels.rows import turn
+from octavo.backends.gpu.kernels.rows import hadamard_rows
 from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.model import Tensor
 from octavo.spec.plan import Plan
@@ -85,7 +85,10 @@ class Interpreted(Runtime):
         builder = interpreter.interpreter_builder
         with _switch, ExitStack() as undo, warnings.catch_warnings(action="ignore"):  # of NaNs
             if not isinstance(builder, _Builder):
-                for function in (turn, tl.sum):  # one knows the language as `tl`, one as `core`
+                for function in (
+                    hadamard_rows,
+                    tl.sum,
+                ):  # one knows the language as `tl`, one as `core`
                     patches = interpreter._patch_lang(function.fn)
                     undo.callback(patches.restore)
                 patches.set_attr(builder, "__class__", _Builder)

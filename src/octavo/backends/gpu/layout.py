@@ -147,7 +147,7 @@ def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerForma
         min(tile.stages, 2) * old.bits + new.bits * (old is not new)
         for old, new in zip(format, types, strict=True)
     ]
-    # A float32 product has no copies in flight, so keys and values take turns in one place.
+    # A float32 matmul has no copies in flight, so keys and values take turns in one place.
     bits = max(sides) if Encoding.FLOAT32 in types else sum(sides)
     loop = tile.rows * (width + tile.keys) * operand + 16 * tile.keys
     loop += bits * tile.keys * width // 8

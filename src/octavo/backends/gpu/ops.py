@@ -1,4 +1,4 @@
-"""The operations of one step. Products take the model's dtype; the residual stream is float32."""
+"""The operations of one step. Matmuls take the model's dtype; the residual stream is float32."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from triton import cdiv
 
 from octavo import models
 from octavo.backends.gpu import layout
-from octavo.backends.gpu.cache import LayerCache, Turning
+from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.kernels import rows
 from octavo.backends.gpu.packing import StepInputs
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
@@ -41,7 +41,7 @@ class Model:
         )  # of its tensor group
         self.drawn = runtime.empty(plan.max_num_batched_tokens, dtype=torch.int32).zero_()
         self.head: Matrix  # known once a step has run
-        frequencies = rank.config.rotary.frequencies if rank.config.rotary else ()
+        frequencies = rank.config.rope.frequencies if rank.config.rope else ()
         self.frequencies = torch.tensor(frequencies, dtype=torch.float32, device=runtime.device)
 
     def forward(
@@ -70,11 +70,11 @@ class GpuOps:
         self._runtime, self._config = model.runtime, model.rank.config
         self._dtype = TORCH_TYPES[model.plan.dtype]
         self._cos = self._sin = self.outgoing = None
-        if rotary := self._config.rotary:
+        if rope := self._config.rope:
             angles = step.positions[:, None] * model.frequencies
             self._cos, self._sin = angles.cos(), angles.sin()
-            if rotary.scale != 1:
-                self._cos, self._sin = self._cos * rotary.scale, self._sin * rotary.scale
+            if rope.scale != 1:
+                self._cos, self._sin = self._cos * rope.scale, self._sin * rope.scale
 
     def embed(self, tokens: Matrix, positions: Matrix | None = None) -> Stream:
         step, drawn = self._step, self._model.drawn
@@ -82,7 +82,7 @@ class GpuOps:
         x = self._reduced(tokens.look_up(step.tokens, drawn, first))
         return Stream(x, positions and positions.look_up(step.positions, drawn))
 
-    def norm(self, x: Stream, gain: Tensor, bias: Tensor | None = None) -> Tensor:
+    def norm(self, x: Stream, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         count, size = (
             len(x.x if x.logits_indices is None else x.logits_indices),
             self._config.hidden_size,
@@ -94,7 +94,7 @@ class GpuOps:
             self._runtime.launch(
                 rows.norm,
                 (cdiv(count, some),),
-                *(*x, gain, bias, out, count),
+                *(*x, weight, bias, out, count),
                 size=size,
                 epsilon=self._config.norm_epsilon,
                 rows=some,
@@ -112,15 +112,15 @@ class GpuOps:
         cache: LayerCache,
         scale: float,
         window: int | None = None,
-        q_gain: Tensor | None = None,
-        k_gain: Tensor | None = None,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
     ) -> tuple[Tensor, LayerCache]:
         seen = None
         if self._seen is not None:
             seen = torch.empty_like(qkv)
             self._seen.append(seen.view(len(qkv), -1, self._config.head_size))
-        turning = Turning(self._cos, self._sin, q_gain, k_gain)
-        queries = cache.write(self._step, qkv, turning, scale, seen)
+        transform = QKTransform(self._cos, self._sin, q_norm, k_norm)
+        queries = cache.write(self._step, qkv, transform, scale, seen)
         return cache.attend(self._step, queries, window), cache
 
     def expand(
@@ -151,7 +151,7 @@ class GpuOps:
         return x._replace(logits_indices=self._step.logits_indices)
 
     def logits(self, x: Tensor, weight: Matrix) -> Tensor:
-        """Leaves the product to `Model.logits`, which takes a few rows at a time."""
+        """Leaves the matmul to `Model.logits`, which takes a few rows at a time."""
         self._model.head = weight
         return x
 

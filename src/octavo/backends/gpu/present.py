@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from octavo.backends.gpu.kernels.rows import turn
+from octavo.backends.gpu.kernels.rows import hadamard_rows
 from octavo.backends.gpu.runtime import OPTIONS, TORCH_TYPES, Capture, Runtime
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.model import Tensor
@@ -94,7 +94,7 @@ class Present(Runtime):
     def _check_triton(self) -> None:
         try:
             ones = torch.ones(16, device=self.device)
-            self.launch(turn, (1,), ones, torch.empty_like(ones), 1, stages=4, rows=1)
+            self.launch(hadamard_rows, (1,), ones, torch.empty_like(ones), 1, stages=4, rows=1)
         except Exception as error:  # of any kind: it runs compilers and loads what they make
             raise OctavoError(
                 f"Triton cannot run a kernel on {self.description} ({first_line(error)}). It needs "
@@ -103,7 +103,7 @@ class Present(Runtime):
             ) from None
 
     def _can_widen(self, dtype: Any) -> bool:
-        """Whether 16-bit products can give float32. On ROCm, that depends on the version."""
+        """Whether 16-bit matmuls can give float32. On ROCm, that depends on the version."""
         ones = torch.ones((16, 16), dtype=dtype, device=self.device)
         try:
             return bool((torch.mm(ones, ones.t(), out_dtype=torch.float32) == 16).all())

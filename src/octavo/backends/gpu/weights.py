@@ -16,7 +16,7 @@ from octavo.spec.formats import Encoding
 from octavo.spec.model import Quantized, ReadWeight, Tensor, Weight
 from octavo.spec.plan import Plan
 
-PRODUCT_ROWS = (16, 64, 128)  # the tokens in a quantized product's tiles
+MATMUL_ROWS = (16, 64, 128)  # the tokens in a quantized matmul's tiles
 _READ_AT_ONCE = 2**24  # values
 _MOST_PARTS = 8
 
@@ -84,19 +84,19 @@ class Matrix:
         parts = min(4 * runtime.processors // (grid[0] * grid[1]), shape.inputs // 256, _MOST_PARTS)
         out = runtime.empty(max(parts, 1), tokens, shape.outputs)
         arrays = x, self.codes, self.scales, self.zeros, out
-        runtime.launch(matrices.product, (*grid, len(out)), *arrays, tokens, shape=shape, **tile)
+        runtime.launch(matrices.matmul, (*grid, len(out)), *arrays, tokens, shape=shape, **tile)
         return out.sum(0) if parts > 1 else out[0]
 
     def _tile(self, tokens: int) -> dict[str, int]:
         device = self._plan.device
         if not layout.has_matrix_units(device, self._plan.dtype):
             return {"rows": 16, "outputs": 64, "depth": 32, "num_warps": 4, "num_stages": 1}
-        rows = next((each for each in PRODUCT_ROWS if each >= tokens), PRODUCT_ROWS[-1])
-        large = rows == PRODUCT_ROWS[-1]
+        rows = next((each for each in MATMUL_ROWS if each >= tokens), MATMUL_ROWS[-1])
+        large = rows == MATMUL_ROWS[-1]
         return {
             "rows": rows,
             "outputs": 128 if large else 64,
-            "depth": 128 if rows == PRODUCT_ROWS[0] and self.shape.run >= 16 else 64,
+            "depth": 128 if rows == MATMUL_ROWS[0] and self.shape.run >= 16 else 64,
             "num_warps": 8 if large else 4,
             "num_stages": 3 if device.on_chip_bytes > 96 * KIB else 1,
         }

@@ -75,7 +75,7 @@ def _scaled_e4m3(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _int4(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes run from -8 to 7, so the largest value is turned to the negative side. Of a few ways
+    """Codes run from -8 to 7, so the largest value is flipped to the negative side. Of a few ways
     to stretch the values, the first with the least squared error wins."""
     high, low = x.max(axis=-1, keepdims=True), x.min(axis=-1, keepdims=True)
     extreme = np.where(high >= -low, high, low)

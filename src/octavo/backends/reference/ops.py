@@ -34,10 +34,10 @@ class ReferenceOps:
         x = tokens[self._batch.tokens]
         return x if positions is None else x + positions[self._positions]
 
-    def norm(self, x: Array, gain: Array, bias: Array | None = None) -> Array:
+    def norm(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         if bias is not None:
             x = x - x.mean(axis=-1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._config.norm_epsilon) * gain
+        x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._config.norm_epsilon) * weight
         return x if bias is None else x + bias
 
     def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -49,13 +49,13 @@ class ReferenceOps:
         cache: tuple[Store, Store],
         scale: float,
         window: int | None = None,
-        q_gain: Array | None = None,
-        k_gain: Array | None = None,
+        q_norm: Array | None = None,
+        k_norm: Array | None = None,
     ) -> tuple[Array, tuple[Store, Store]]:
         config, (keys, values) = self._config, cache
         heads = qkv.reshape(len(qkv), -1, config.head_size)
         q, k, v = np.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-        q, k = self._turn(q, q_gain), self._turn(k, k_gain)
+        q, k = self._norm_and_rope(q, q_norm), self._norm_and_rope(k, k_norm)
         if self._watched:
             self.heads.append(np.concatenate([q, k, v], axis=1).astype(np.float32))
 
@@ -99,13 +99,13 @@ class ReferenceOps:
     def logits(self, x: Array, weight: Array) -> Array:
         return self.linear(x, weight)
 
-    def _turn(self, x: Array, gain: Array | None) -> Array:
-        if gain is not None:
-            x = self.norm(x, gain)
-        if (rotary := self._config.rotary) is None:
+    def _norm_and_rope(self, x: Array, weight: Array | None) -> Array:
+        if weight is not None:
+            x = self.norm(x, weight)
+        if (rope := self._config.rope) is None:
             return x
-        frequencies = np.array(rotary.frequencies, np.float32)
+        frequencies = np.array(rope.frequencies, np.float32)
         angles = self._positions.astype(np.float32)[:, None, None] * frequencies
-        cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
+        cos, sin = np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
         a, b = np.split(x, 2, axis=-1)
         return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

@@ -16,7 +16,7 @@ _PIECE = 128
 
 
 def rotate(x: Array) -> Array:
-    """Turns the last axis in blocks, of the largest power of two that divides it."""
+    """Transforms the last axis in blocks, of the largest power of two that divides it."""
     size = x.shape[-1]
     matrix = np.kron(np.eye(size // (size & -size), dtype=np.float32), hadamard(size & -size))
     return jnp.asarray(_by_pieces(lambda x: jnp.matmul(x, matrix, precision="highest"), x))

@@ -9,7 +9,7 @@ import numpy as np
 
 from octavo.backends.tpu import cache, layout, packing, weights
 from octavo.backends.tpu.layout import Bucket
-from octavo.backends.tpu.sampling import Turn
+from octavo.backends.tpu.sampling import SamplingChunk
 from octavo.backends.tpu.step import Programs, State
 from octavo.console import progress
 from octavo.spec.batch import INSPECTED_TOKENS, Batch, CacheReport, Inspection, SamplerOutput
@@ -25,9 +25,9 @@ class TpuBackend:
         self.description += ", interpreted on the CPU" * plan.interpret
         self._devices = devices
         self._planned = self._programs = programs = Programs(plan, devices)
-        self._blanks: dict[int, Turn] = {
+        self._blanks: dict[int, SamplingChunk] = {
             rows: jax.device_put(
-                packing.blank_turn(rows, plan.config.vocab_size), programs.everywhere
+                packing.blank_chunk(rows, plan.config.vocab_size), programs.everywhere
             )
             for rows in {bucket.logits_rows for bucket in programs.buckets}
         }
@@ -73,21 +73,21 @@ class TpuBackend:
         buckets, vocab = programs.buckets, plan.config.vocab_size
         tokens, requests = len(batch.tokens), len(batch.segments)
         bucket = next(b for b in buckets if b.tokens >= tokens and b.requests >= requests)
-        first, *later = packing.split_turns(
+        first, *later = packing.split_chunks(
             batch.logits_requests, bucket.logits_rows, buckets[-1].logits_rows, vocab
         )
-        turn = packing.pack_turn(first, self._blanks[bucket.logits_rows], vocab)
-        [output] = self._run(programs.step(bucket), bucket, batch, turn)
+        chunk = packing.pack_chunk(first, self._blanks[bucket.logits_rows], vocab)
+        [output] = self._run(programs.step(bucket), bucket, batch, chunk)
         sampled: list[SamplerOutput] = []
         for each in later:
-            # Reading a turn frees its logits, so that one set is on the device at a time.
+            # Reading a chunk frees its logits, so that one set is on the device at a time.
             sampled += _read(first, *output)
             del output
-            first, turn = (
+            first, chunk = (
                 each,
-                packing.pack_turn(each, self._blanks[buckets[-1].logits_rows], vocab),
+                packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab),
             )
-            output = programs.head()(self._parameters.outer, self.state.stream, turn)
+            output = programs.head()(self._parameters.outer, self.state.stream, chunk)
         return lambda: sampled + _read(first, *output)
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
@@ -117,7 +117,7 @@ class TpuBackend:
         return cache.report(self._programs.plan, self.state.cache)
 
 
-def _read(turn: list[packing.Edited], results: Any, logits: jax.Array) -> list[SamplerOutput]:
+def _read(chunk: list[packing.Edited], results: Any, logits: jax.Array) -> list[SamplerOutput]:
     return list(
-        packing.unpack([wanted.logprobs for wanted, _ in turn], jax.device_get(results), logits)
+        packing.unpack([wanted.logprobs for wanted, _ in chunk], jax.device_get(results), logits)
     )

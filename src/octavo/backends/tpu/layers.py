@@ -53,7 +53,7 @@ def run(
         return Carried(x, own.stores, [a.at[index].set(b.reshape(len(x), -1)) for a, b in pairs])
 
     def any_layer(index: Array, carried: Carried) -> Carried:
-        # Each kind is a loop of one turn or none. Around a conditional, XLA may copy the cache.
+        # Each kind is a loop that runs once or never. Around a `cond`, XLA may copy the cache.
         for like in sorted(set(likes)):
             end = index + (jnp.array(likes)[index] == like)
             carried = lax.fori_loop(index, end, functools.partial(layer, like), carried)

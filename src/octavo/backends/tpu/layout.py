@@ -16,7 +16,7 @@ from octavo.spec.plan import Plan, Tiles, format_bytes
 
 LANES = 128
 SUBLANES = 16  # of bfloat16
-_TILE = 512  # the most rows of queries, and keys unless a page has more, in one product
+_TILE = 512  # the most rows of queries, and keys unless a page has more, in one matmul
 _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation has
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
 _MOST_HEADS = 16
@@ -181,7 +181,7 @@ def vmem_bytes(
     pages = max(buffers(k) + buffers(v) for k, v in set(format.layers))
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
-    # For these two, the compiler spills far more of a float32 product over wide heads.
+    # For these two, the compiler spills far more of a float32 matmul over wide heads.
     scores = 32 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
     spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
     return pages + state + spills
@@ -226,14 +226,14 @@ def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
 def working_bytes(
     config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
 ) -> int:
-    """A bound on a step's arrays, which are float32 between products."""
+    """A bound on a step's arrays, which are float32 between matmuls."""
     heads = config.heads * round_up(config.head_size, LANES)
     layer = 4 * config.hidden_size + 2 * config.qkv_size + 2 * heads + 3 * config.mlp_size
     step = _most_tokens(tokens) * layer + 5 * min(seqs, _MOST_LOGITS_ROWS) * config.vocab_size
     inspection = INSPECTED_TOKENS * (
         layer + config.layers * config.qkv_size + 2 * config.vocab_size
     )
-    # A quantized product widens its scales and zero points first. Few groups are below 32 columns.
+    # A quantized matmul widens its scales and zero points first. Few groups are below 32 columns.
     factors = 2 * max(config.vocab_size, 2 * config.mlp_size) * config.hidden_size // 32
     return 4 * (max(step, inspection) + factors * bool(config.quantization))
 

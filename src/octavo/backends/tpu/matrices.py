@@ -1,4 +1,4 @@
-"""Products with a matrix, and lookups in one, whether it is plain or quantized."""
+"""Matmuls with a matrix, and lookups in one, whether it is plain or quantized."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -134,7 +134,7 @@ def _by_tiles(plan: Plan, x: Array, matrix: Packed) -> Array:
             dimension_semantics=("parallel", "parallel", "arbitrary")
         ),
         interpret=plan.interpret,
-        name="quantized_product",
+        name="quantized_matmul",
     )(
         index,
         _pad_to(x, (len(x), steps * depth), jnp.pad),

@@ -1,4 +1,4 @@
-"""The operations, as one rank of the mesh sees them. Activations are float32 between products."""
+"""The operations, as one rank of the mesh sees them. Activations are float32 between matmuls."""
 
 import functools
 from collections.abc import Callable
@@ -34,24 +34,24 @@ class Rows(NamedTuple):
     blocks: Array  # that its key and value go to
 
 
-class Products:
+class Matmuls:
     """The operations that need to know nothing of the step."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def norm(self, x: Array, gain: Array, bias: Array | None = None) -> Array:
+    def norm(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         if bias is not None:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self._plan.config.norm_epsilon)
-        return x * gain if bias is None else x * gain + bias
+        return x * weight if bias is None else x * weight + bias
 
     def linear(self, x: Array, weight: Tensor, bias: Array | None = None) -> Array:
         y = multiply(self._plan, x, weight)
         return y if bias is None else y + bias
 
 
-class Head(Products):
+class Head(Matmuls):
     def __init__(self, plan: Plan, selected: Array) -> None:
         super().__init__(plan)
         self._selected = selected
@@ -64,16 +64,16 @@ class Head(Products):
         return logits[:, : self._plan.config.vocab_size]
 
 
-class Body(Products):
+class Body(Matmuls):
     def __init__(self, plan: Plan, rows: Rows, segments: Segments) -> None:
         super().__init__(plan)
         self._config = config = plan.config.shard(plan.tensor_parallel)
         self._rows = rows
         self._segments = segments
         self.heads: list[Array] = []  # the last Q, K and V
-        if rotary := config.rotary:
-            angles = rows.positions[:, None, None] * jnp.array(rotary.frequencies, jnp.float32)
-            self._cos, self._sin = jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
+        if rope := config.rope:
+            angles = rows.positions[:, None, None] * jnp.array(rope.frequencies, jnp.float32)
+            self._cos, self._sin = jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
 
     def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Array:
         count = count_rows(tokens)
@@ -88,14 +88,14 @@ class Body(Products):
         cache: LayerCache,
         scale: float,
         window: int | None = None,
-        q_gain: Array | None = None,
-        k_gain: Array | None = None,
+        q_norm: Array | None = None,
+        k_norm: Array | None = None,
     ) -> tuple[Array, LayerCache]:
         plan, config, rows = self._plan, self._config, self._rows
-        # Or XLA folds the reshape into the product, and copies the layer's weights to do so.
+        # Or XLA folds the reshape into the matmul, and copies the layer's weights to do so.
         heads = lax.optimization_barrier(qkv).reshape(len(qkv), -1, config.head_size)
         q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-        q, k = self._turn(q, q_gain), self._turn(k, k_gain)
+        q, k = self._norm_and_rope(q, q_norm), self._norm_and_rope(k, k_norm)
         self.heads = [q, k, v]
         cache = write(cache, rows.blocks, rows.positions % plan.block_size, k, v)
         out = attention.attend(plan, q, cache, self._segments, scale, window)
@@ -114,10 +114,10 @@ class Body(Products):
         y = residual + lax.psum(self.linear(x, weight), RANKS)
         return y if bias is None else y + bias
 
-    def _turn(self, x: Array, gain: Array | None) -> Array:
-        if gain is not None:
-            x = self.norm(x, gain)
-        if self._config.rotary is None:
+    def _norm_and_rope(self, x: Array, weight: Array | None) -> Array:
+        if weight is not None:
+            x = self.norm(x, weight)
+        if self._config.rope is None:
             return x
         (a, b), cos, sin = jnp.split(x, 2, axis=-1), self._cos, self._sin
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

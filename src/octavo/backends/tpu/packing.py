@@ -16,8 +16,8 @@ from octavo.backends.tpu.sampling import (
     TOP,
     Edits,
     Results,
+    SamplingChunk,
     SamplingTensors,
-    Turn,
 )
 from octavo.spec.batch import (
     NO_TOKEN,
@@ -54,20 +54,20 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
     return Rows(tokens, positions, written), Segments(bounds, starts, table.ravel())
 
 
-def split_turns(
+def split_chunks(
     logits_requests: Sequence[LogitsRequest], first: int, later: int, vocab: int
 ) -> Iterator[list[Edited]]:
-    """At least one turn. Each has room for as many edits as a single row can have."""
-    turn: list[Edited] = []
+    """At least one chunk. Each has room for as many edits as a single row can have."""
+    chunk: list[Edited] = []
     rows, room = first, vocab
     for wanted in logits_requests:
         edits = _edits(wanted.target) if isinstance(wanted.target, SamplingMetadata) else _NO_EDITS
-        if len(turn) == rows or len(edits) > room:
-            yield turn
-            turn, rows, room = [], later, vocab
-        turn.append((wanted, edits))
+        if len(chunk) == rows or len(edits) > room:
+            yield chunk
+            chunk, rows, room = [], later, vocab
+        chunk.append((wanted, edits))
         room -= len(edits)
-    yield turn
+    yield chunk
 
 
 def _edits(metadata: SamplingMetadata) -> np.ndarray:
@@ -91,15 +91,15 @@ def _normal(x: float) -> float:
     return min(max(x, float(_FLOAT32.tiny)), 1 / float(_FLOAT32.tiny))
 
 
-def blank_turn(rows: int, vocab: int) -> Turn:
+def blank_chunk(rows: int, vocab: int) -> SamplingChunk:
     banned = np.zeros((rows, round_up(-(-vocab // 32), LANES)), np.int32)
-    return Turn(_pack_sampling([], rows), banned, _pack_edits([], rows, vocab))
+    return SamplingChunk(_pack_sampling([], rows), banned, _pack_edits([], rows, vocab))
 
 
-def pack_turn(turn: list[Edited], blank: Turn, vocab: int) -> Turn:
+def pack_chunk(chunk: list[Edited], blank: SamplingChunk, vocab: int) -> SamplingChunk:
     """The large arrays are `blank`'s unless a row needs them, so those can stay on the device."""
     rows, width = blank.banned.shape
-    logits_requests = [wanted for wanted, _ in turn]
+    logits_requests = [wanted for wanted, _ in chunk]
     masks = {
         row: wanted.target.allowed
         for row, wanted in enumerate(logits_requests)
@@ -109,9 +109,9 @@ def pack_turn(turn: list[Edited], blank: Turn, vocab: int) -> Turn:
     for row, mask in masks.items():
         bits = np.unpackbits(~np.frombuffer(mask, np.uint8), count=32 * width, bitorder="little")
         banned[row] = np.packbits(bits.reshape(32, width).T.ravel(), bitorder="little").view("<i4")
-    edited = any(len(edits) for _, edits in turn)
-    edits = _pack_edits(turn, rows, vocab) if edited else blank.edits
-    return Turn(_pack_sampling(logits_requests, rows), banned, edits)
+    edited = any(len(edits) for _, edits in chunk)
+    edits = _pack_edits(chunk, rows, vocab) if edited else blank.edits
+    return SamplingChunk(_pack_sampling(logits_requests, rows), banned, edits)
 
 
 def _pack_sampling(logits_requests: list[LogitsRequest], rows: int) -> SamplingTensors:
@@ -127,11 +127,11 @@ def _pack_sampling(logits_requests: list[LogitsRequest], rows: int) -> SamplingT
     return SamplingTensors(*whole.T, *real.T)
 
 
-def _pack_edits(turn: list[Edited], rows: int, vocab: int) -> Edits:
+def _pack_edits(chunk: list[Edited], rows: int, vocab: int) -> Edits:
     capacity = round_up(vocab, EDITS_AT_ONCE)
     places, values = np.zeros((2, capacity), np.int32), np.ones((3, capacity), np.float32)
     places[0], start = rows, 0
-    for row, (_, edits) in enumerate(turn):
+    for row, (_, edits) in enumerate(chunk):
         part = slice(start, start := start + len(edits))
         places[0, part], places[1, part], values[:, part] = row, edits[:, 0], edits[:, 1:].T
     return Edits(*places, *values)

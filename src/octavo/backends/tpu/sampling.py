@@ -1,5 +1,5 @@
 """Sampling on the device. Thresholds are found by bisection, since a TPU sorts slowly, and what
-no row of a turn asks for is skipped."""
+no row of a chunk asks for is skipped."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +15,7 @@ DRAW = -1  # as a target
 
 
 class SamplingTensors(NamedTuple):
-    """An item for each row of a turn."""
+    """An item for each row of a chunk."""
 
     row: Array
     target: Array
@@ -37,7 +37,7 @@ class Edits(NamedTuple):
     penalty: Array
 
 
-class Turn(NamedTuple):
+class SamplingChunk(NamedTuple):
     sampling: SamplingTensors
     banned: Array  # [row, n] words: bit t // n of word t % n bans token t
     edits: Edits
@@ -52,10 +52,10 @@ class Results(NamedTuple):
     normalizer: Array  # what a logit exceeds its logprob by
 
 
-def sample(logits: Array, turn: Turn) -> Results:
-    sampling = turn.sampling
-    shaped = lax.cond(turn.banned.any(), lambda: _ban(logits, turn.banned), lambda: logits)
-    shaped = _edit(shaped, turn.edits)
+def sample(logits: Array, chunk: SamplingChunk) -> Results:
+    sampling = chunk.sampling
+    shaped = lax.cond(chunk.banned.any(), lambda: _ban(logits, chunk.banned), lambda: logits)
+    shaped = _edit(shaped, chunk.edits)
     highest = shaped.max(axis=1)
     best = _first(shaped == highest[:, None])
     random = sampling.temperature > 0

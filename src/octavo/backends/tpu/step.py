@@ -16,7 +16,7 @@ from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import Store
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.ops import RANKS, Body, Head, Rows
-from octavo.backends.tpu.sampling import Results, Turn, sample
+from octavo.backends.tpu.sampling import Results, SamplingChunk, sample
 from octavo.backends.tpu.weights import Parameters, spread
 from octavo.spec.batch import INSPECTED_TOKENS, Batch
 from octavo.spec.model import Ops
@@ -30,7 +30,7 @@ class State(NamedTuple):
     """What a step changes in place."""
 
     cache: dict[str, Store]
-    stream: Any  # the last layer's output, which later turns of the head read
+    stream: Any  # the last layer's output, which later chunks of the head read
 
 
 class Programs:
@@ -56,12 +56,12 @@ class Programs:
         self.inspection = functools.cache(self._compile_inspection)
 
     def _compile_step(self, bucket: Bucket) -> Any:
-        inputs = self._inputs(bucket, self._turn(bucket))
+        inputs = self._inputs(bucket, self._chunk(bucket))
         return self._compile(self._step, inputs, (_specs(self.state), PartitionSpec()), donate=2)
 
     def _compile_head(self) -> Any:
-        turn = self._copied(self._turn(self.buckets[-1]))
-        inputs = (self.parameters.outer, self.state.stream, turn)
+        chunk = self._copied(self._chunk(self.buckets[-1]))
+        inputs = (self.parameters.outer, self.state.stream, chunk)
         return self._compile(self._head, inputs, PartitionSpec(), donate=())
 
     def _compile_inspection(self) -> Any:
@@ -80,16 +80,18 @@ class Programs:
         state: State,
         rows: Rows,
         segments: Segments,
-        turn: Turn,
+        chunk: SamplingChunk,
     ) -> tuple[State, tuple[Results, Array]]:
         ops = Body(self.plan, rows, segments)
         x, stores, _ = layers.run(self.plan, ops, parameters, static, state.cache, [])
         stream = lax.dynamic_update_slice(state.stream, x, (0, 0))
-        return State(stores, stream), self._head(parameters.outer, x, turn)
+        return State(stores, stream), self._head(parameters.outer, x, chunk)
 
-    def _head(self, outer: dict[str, Array], x: Array, turn: Turn) -> tuple[Results, Array]:
-        logits = self._logits(outer, x, turn.sampling.row)
-        return sample(logits, turn), logits
+    def _head(
+        self, outer: dict[str, Array], x: Array, chunk: SamplingChunk
+    ) -> tuple[Results, Array]:
+        logits = self._logits(outer, x, chunk.sampling.row)
+        return sample(logits, chunk), logits
 
     def _inspect(
         self,
@@ -119,8 +121,8 @@ class Programs:
         options = None if self.plan.interpret else _OPTIONS.get(self.plan.device.isa)
         return jax.jit(mapped, donate_argnums=donate).lower(*inputs).compile(options)
 
-    def _turn(self, bucket: Bucket) -> Turn:
-        return packing.blank_turn(bucket.logits_rows, self.plan.config.vocab_size)
+    def _chunk(self, bucket: Bucket) -> SamplingChunk:
+        return packing.blank_chunk(bucket.logits_rows, self.plan.config.vocab_size)
 
     def _copied(self, arrays: Any) -> Any:
         return jax.tree.map(

@@ -76,19 +76,19 @@ struct Span {
   }
 };
 
-// The keys or the values of a span, as the products read them.
-struct Squares {
+// The keys or the values of a span, as the matmuls read them.
+struct MicroTiles {
   Format format;
   Leaves leaves;
   alignas(kLine) float scales[kSpan];  // if each token has one
 
   // A few queries decode the cache as they read it. More share one decoded copy, at `to`.
-  Squares(const Side& side, bool keys, const Span& span, int queries, char* to)
+  MicroTiles(const Side& side, bool keys, const Span& span, int queries, char* to)
       : format(side.format) {
     const bool fused = queries <= kFusedRows && format.encoding != Encoding::kInt4;
     const bool copied = !fused && format.encoding != format.plain().encoding;
     if (copied) format = format.plain();
-    for (int i = 0; i < span.count; ++i, to += side.squares * square_bytes(format.encoding)) {
+    for (int i = 0; i < span.count; ++i, to += side.microtiles * microtile_bytes(format.encoding)) {
       if (copied) decode(side, keys, span.leaves[i], to);
       leaves[i] = copied ? to : span.leaves[i] + side.codes_at;
     }
@@ -113,7 +113,7 @@ void softmax(const float* scores, int leaves, const float* scales, char* weights
   for (int p = 1; p < kParts; ++p) most[0] = max(most[0], most[p]);
   const float highest = result.most() = max_of(most[0]);
   Vec total{};
-  for (int leaf = 0; leaf < leaves; ++leaf, weights += operand.square_bytes()) {
+  for (int leaf = 0; leaf < leaves; ++leaf, weights += operand.microtile_bytes()) {
     for (int i = 0; i < kSide; i += kLanes) {
       Vec weight = exp2<Paired>(load(scores + leaf * kSide + i) - highest);
       total += weight;
@@ -126,8 +126,8 @@ void softmax(const float* scores, int leaves, const float* scales, char* weights
 
 // One tile of queries, from `first` on, against one span. Writes a partial for each.
 void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int first, int rows,
-                 const Span& span, const Squares& keys, const Squares& values, Fetcher& fetcher,
-                 float* results) {
+                 const Span& span, const MicroTiles& keys, const MicroTiles& values,
+                 Fetcher& fetcher, float* results) {
   const Cache& cache = job.cache;
   const int low = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0) / kSide;
   const int reach = job.position(task, first + rows - 1) + 1 - span.start;
@@ -139,7 +139,7 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
   alignas(kLine) char weight_bytes[kRows * kSpan * sizeof(float)];
   const Operand weights{weight_bytes, kRows, kSpan, queries.paired};
   score(keys.format, rows,
-        {queries.at(first, 0), &keys.leaves[low], count, cache.k.squares, scores, kScoreStride,
+        {queries.at(first, 0), &keys.leaves[low], count, cache.k.microtiles, scores, kScoreStride,
          fetcher});
 
   const int origin = span.start + low * kSide, size = count * kSide;
@@ -161,15 +161,15 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
     weigh_row(scores + r * kScoreStride, count, values.scales + low * kSide, weights.at(r, 0),
               job.partial(results, r));
   weigh(values.format, rows,
-        {weights.data, &values.leaves[low], count, cache.v.squares, results, job.shape.partial_size,
-         fetcher});
+        {weights.data, &values.leaves[low], count, cache.v.microtiles, results,
+         job.shape.partial_size, fetcher});
 }
 
 // Unless the task is `cold`, the one before it has fetched its first span.
 void run_task(const Job& job, const AttentionTask& task, bool cold,
               const AttentionTask* following) {
   const Cache& cache = job.cache;
-  const int count = job.queries(task), width = cache.k.squares * kSide;
+  const int count = job.queries(task), width = cache.k.microtiles * kSide;
   const bool paired = cache.k.format.paired, split = task.partials >= 0;
   Span spans[2];
   spans[0].find(job, task, task.first_span);
@@ -201,8 +201,8 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
       next.find(job, *following, following->first_span);
     }
     Fetcher fetcher(next.leaves.data(), next.count, cache.leaf_bytes);
-    const Squares keys(cache.k, true, span, count, decoded);
-    const Squares values(cache.v, false, span, count, decoded + side_bytes);
+    const MicroTiles keys(cache.k, true, span, count, decoded);
+    const MicroTiles values(cache.v, false, span, count, decoded + side_bytes);
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
       float* results = latest;

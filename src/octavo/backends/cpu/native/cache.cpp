@@ -6,12 +6,12 @@ namespace {
 
 constexpr float kInt4Divisors[] = {6.9f, 7.2f, 7.5f, 7.8f, 8.1f, 8.4f, 8.7f, 9.0f};
 
-// An int4 square is words of eight depths, as [depth / 8][column].
+// An int4 micro-tile is words of eight depths, as [depth / 8][column].
 constexpr int nibble_word(int depth, int column) { return depth / 8 * kSide + column; }
 
 // Stores a scale, and returns it as it was rounded.
 float put_scale(float scale, char* to) {
-  const uint16_t bits = uint16_t(Square<Encoding::kBfloat16, false>::encode(splat(scale))[0]);
+  const uint16_t bits = uint16_t(MicroTile<Encoding::kBfloat16, false>::encode(splat(scale))[0]);
   store(to, bits);
   return std::bit_cast<float>(uint32_t(bits) << 16);
 }
@@ -56,12 +56,12 @@ float fit_int4(float* x, int count) {
 template <bool Key>
 void put_int4(const Side& side, float* x, int slot, char* leaf) {
   for (int group = 0; group < side.groups; ++group) {
-    const int squares = group + 1 < side.groups ? 2 : side.squares - 2 * group;
-    const float scale = fit_int4(x + 2 * group * kSide, squares * kSide);
+    const int microtiles = group + 1 < side.groups ? 2 : side.microtiles - 2 * group;
+    const float scale = fit_int4(x + 2 * group * kSide, microtiles * kSide);
     put_scale(scale, leaf + side.scales_at + group * kScalesBytes + slot * 2);
   }
   auto* words = reinterpret_cast<uint32_t*>(leaf + side.codes_at);
-  for (int square = 0; square < side.squares; ++square, words += 2 * kSide) {
+  for (int microtile = 0; microtile < side.microtiles; ++microtile, words += 2 * kSide) {
     for (int i = 0; i < kSide; ++i) {
       uint32_t& word = words[Key ? nibble_word(i, slot) : nibble_word(slot, i)];
       const int shift = (Key ? i : slot) % 8 * 4;
@@ -71,11 +71,11 @@ void put_int4(const Side& side, float* x, int slot, char* leaf) {
 }
 
 template <class S, bool Key>
-void put_codes(const float* x, int squares, int slot, char* to) {
+void put_codes(const float* x, int microtiles, int slot, char* to) {
   // An index is the sum of a depth's part and a column's part.
   auto* codes =
       reinterpret_cast<typename S::Code*>(to) + (Key ? S::index(0, slot) : S::index(slot, 0));
-  for (int square = 0; square < squares; ++square, x += kSide, codes += kSide * kSide) {
+  for (int microtile = 0; microtile < microtiles; ++microtile, x += kSide, codes += kSide * kSide) {
     uint32_t encoded[kSide];
     for (int i = 0; i < kSide; i += kLanes) store(encoded + i, S::encode(load(x + i)));
     UNROLLED (int i = 0; i < kSide; ++i)
@@ -95,17 +95,17 @@ void put(const Side& side, int head, float* x, int size, int slot, char* leaf) {
     divide(x, size, put_scale(scale, leaf + side.scales_at + slot * 2));
   }
   side.format.visit(
-      [&]<class S>(S) { put_codes<S, Key>(x, side.squares, slot, leaf + side.codes_at); });
+      [&]<class S>(S) { put_codes<S, Key>(x, side.microtiles, slot, leaf + side.codes_at); });
 }
 
 template <bool Key, bool Paired>
 void decode_int4(const Side& side, const char* leaf, char* to) {
-  using Plain = typename Square<Encoding::kBfloat16, Paired>::Plain;
-  for (int square = 0; square < side.squares; ++square, to += Plain::kBytes) {
-    const char* words = leaf + side.codes_at + square * square_bytes(Encoding::kInt4);
+  using Plain = typename MicroTile<Encoding::kBfloat16, Paired>::Plain;
+  for (int microtile = 0; microtile < side.microtiles; ++microtile, to += Plain::kBytes) {
+    const char* words = leaf + side.codes_at + microtile * microtile_bytes(Encoding::kInt4);
     float scales[kSide];
     for (int i = 0; i < kSide; i += kLanes) {
-      const char* at = leaf + side.scales_at + side.group_of(square) * kScalesBytes + i * 2;
+      const char* at = leaf + side.scales_at + side.group_of(microtile) * kScalesBytes + i * 2;
       store(scales + i, from_bfloat16(load<Shorts>(at)));
     }
     for (int column = 0; column < kSide; column += kLanes) {
@@ -183,8 +183,8 @@ void decode(const Side& side, bool keys, const char* leaf, char* to) {
       return (keys ? decode_int4<true, kHasPairs> : decode_int4<false, kHasPairs>)(side, leaf, to);
     return (keys ? decode_int4<true, false> : decode_int4<false, false>)(side, leaf, to);
   }
-  side.format.visit([from = leaf + side.codes_at, squares = side.squares, to]<class S>(S) {
-    for (int step = 0; step < squares * S::kSteps; step += S::kBurst) {
+  side.format.visit([from = leaf + side.codes_at, microtiles = side.microtiles, to]<class S>(S) {
+    for (int step = 0; step < microtiles * S::kSteps; step += S::kBurst) {
       for (int part = 0; part < kParts; ++part) {
         Vec x[S::kBurst];
         S::read(from, step, part, x);

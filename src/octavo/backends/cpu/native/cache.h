@@ -16,7 +16,7 @@ constexpr int kScalesBytes = kSide * 2;  // a bfloat16 for each token of a leaf
 // The keys or the values of a cache.
 struct Side {
   Format format;
-  int squares, groups;      // of a head; `groups` counts its scales
+  int microtiles, groups;   // of a head; `groups` counts its scales
   int codes_at, scales_at;  // in a leaf
   const float* statics;     // for each head, its static scale
 
@@ -26,13 +26,13 @@ struct Side {
   }
   // A token's one scale goes into its score or its weight. Those of int4 go in as it is decoded.
   bool scaled_by_token() const { return groups && format.encoding != Encoding::kInt4; }
-  int group_of(int square) const { return std::min(square / 2, groups - 1); }
-  int codes_bytes() const { return squares * square_bytes(format.encoding); }
+  int group_of(int microtile) const { return std::min(microtile / 2, groups - 1); }
+  int codes_bytes() const { return microtiles * microtile_bytes(format.encoding); }
 };
 
 // Laid out as [shelf][head][block][leaf]. A leaf is 16 tokens of one head: their keys, their
-// values, and the scales of each as [group][token]. Keys are squares whose columns are tokens;
-// values, squares whose columns are channels.
+// values, and the scales of each as [group][token]. Keys are micro-tiles whose columns are tokens;
+// values, micro-tiles whose columns are channels.
 //
 // Kernels read whole leaves, so writing a leaf's first token clears it: nothing stale is ever read.
 struct Cache {

@@ -17,7 +17,7 @@ namespace OCTAVO_ISA {
 template <Encoding E, bool Zeros>
 struct Codes {
   static constexpr bool kFloat = E == Encoding::kE4M3;
-  static constexpr int kBits = value_bits(E), kPairBytes = 2 * square_bytes(E);
+  static constexpr int kBits = value_bits(E), kPairBytes = 2 * microtile_bytes(E);
 
   // Where an integer code is: the byte at which its depth's words start, and its lowest bit.
   static constexpr int words_at(int depth) { return depth / (32 / kBits) * kPanel * 4; }
@@ -25,10 +25,11 @@ struct Codes {
     return depth % 2 * 16 + 16 - kBits * (1 + depth % (32 / kBits) / 2);
   }
 
-  static INLINE Vec code(const char* squares, int depth, int column) {
+  static INLINE Vec code(const char* microtiles, int depth, int column) {
     if constexpr (kFloat)
-      return from_e4m3(squares + depth * kPanel + column / kSide * kSide, column % kSide / kLanes);
-    const Bits word = load<Bits>(squares + words_at(depth) + column * 4);
+      return from_e4m3(microtiles + depth * kPanel + column / kSide * kSide,
+                       column % kSide / kLanes);
+    const Bits word = load<Bits>(microtiles + words_at(depth) + column * 4);
     return to_floats(Ints(word << (32 - kBits - shift(depth))) >> (32 - kBits));
   }
 
@@ -40,8 +41,9 @@ struct Codes {
       scale = load(header + column * 4);
       if constexpr (Zeros) zero = to_floats(widen(load<Shorts>(header + kPanel * 4 + column * 2)));
     }
-    INLINE Vec read(const char* squares, int depth, int column) const {
-      return (Zeros ? code(squares, depth, column) - zero : code(squares, depth, column)) * scale;
+    INLINE Vec read(const char* microtiles, int depth, int column) const {
+      return (Zeros ? code(microtiles, depth, column) - zero : code(microtiles, depth, column)) *
+             scale;
     }
   };
 
@@ -57,15 +59,15 @@ struct Codes {
       scale = kFloat ? load<Bits>(header + column * 4) : twice(header + column * 2);
       if constexpr (Zeros) zero = twice(header + (kPanel + column) * 2);
     }
-    INLINE Vec read(const char* squares, int step, int column) const {
+    INLINE Vec read(const char* microtiles, int step, int column) const {
       if constexpr (kFloat) {
         auto whole = [&](int depth) {
-          return Bits(fma(code(squares, depth, column), Vec(scale), splat(kRounder)));
+          return Bits(fma(code(microtiles, depth, column), Vec(scale), splat(kRounder)));
         };
         return Vec((whole(2 * step) & 0xffff) | whole(2 * step + 1) << 16);
       }
       constexpr uint32_t top = (0xffff << (16 - kBits) & 0xffff) * 0x10001u;
-      const Bits word = load<Bits>(squares + words_at(2 * step) + column * 4);
+      const Bits word = load<Bits>(microtiles + words_at(2 * step) + column * 4);
       const Bits pair = multiply_high(word << (16 - kBits - shift(2 * step)) & top, scale);
       return Vec(Zeros ? Bits(Halves(pair) - Halves(zero)) : pair);
     }

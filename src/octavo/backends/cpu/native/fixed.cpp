@@ -3,29 +3,29 @@
 namespace OCTAVO_ISA {
 namespace {
 
-// Writes one row in fixed point. read(square, offset) gives a vector of it.
+// Writes one row in fixed point. read(microtile, offset) gives a vector of it.
 template <class Read>
 INLINE void put_fixed(int depth, int slice, int row, Operand out, Read read) {
   char* to = out.at(row, 0);
   for (int start = 0; start < depth; start += slice) {
     const int count = std::min(slice, depth - start);
     const float unit =
-        fixed_unit(count, [=](int square, int at) { return read(start + square, at); });
+        fixed_unit(count, [=](int microtile, int at) { return read(start + microtile, at); });
     out.units(start / slice)[row] = unit;
     const float inverse = unit > 0 ? 1 / unit : 0;
-    for (int square = start; square < start + count; ++square, to += kRows * kSide * 2)
+    for (int microtile = start; microtile < start + count; ++microtile, to += kRows * kSide * 2)
       UNROLLED (int at = 0; at < kSide; at += kLanes)
-        store(to + 2 * at, to_fixed(read(square, at) * inverse));
+        store(to + 2 * at, to_fixed(read(microtile, at) * inverse));
   }
 }
 
 }  // namespace
 
 void stage(Pool& pool, int rows, Operand x, const Matrix& w, Operand out) {
-  const int depth = w.depth(), slice = w.slice_depth(), pitch = x.square_bytes();
+  const int depth = w.depth(), slice = w.slice_depth(), pitch = x.microtile_bytes();
   pool.run(rows, 2 * kRows, [=](int row) {
-    auto read = [=, from = x.at(row, 0)](int square, int at) {
-      return x.get(from + square * pitch, at);
+    auto read = [=, from = x.at(row, 0)](int microtile, int at) {
+      return x.get(from + microtile * pitch, at);
     };
     if (!w.order) return put_fixed(depth, slice, row, out, read);
 
@@ -37,7 +37,7 @@ void stage(Pool& pool, int rows, Operand x, const Matrix& w, Operand out) {
       ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
     if (!w.fixed) return out.write(row, 0, ordered, depth * kSide);
     put_fixed(depth, slice, row, out,
-              [=](int square, int at) { return load(ordered + square * kSide + at); });
+              [=](int microtile, int at) { return load(ordered + microtile * kSide + at); });
   });
 }
 

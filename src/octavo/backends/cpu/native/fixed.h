@@ -1,4 +1,4 @@
-// Products in 16-bit fixed point: for quantized weights, and for bfloat16 ones on processors that
+// Matmuls in 16-bit fixed point: for quantized weights, and for bfloat16 ones on processors that
 // multiply integers twice as fast as floats.
 //
 // Each slice of a row, of weights and of activations, is scaled until its Euclidean length is just
@@ -13,14 +13,14 @@
 namespace OCTAVO_ISA {
 
 // What 1 is worth when some values become integers: 0 if all are zero, and not finite if one is
-// not. read(square, offset) gives a vector of them.
+// not. read(microtile, offset) gives a vector of them.
 template <class Read>
-INLINE float fixed_unit(int squares, Read read) {
+INLINE float fixed_unit(int microtiles, Read read) {
   constexpr float kLongest = 46000, kLargest = 32700;  // with room for rounding
   Vec most[kParts] = {}, sums[kParts] = {};
-  for (int square = 0; square < squares; ++square) {
+  for (int microtile = 0; microtile < microtiles; ++microtile) {
     UNROLLED (int p = 0; p < kParts; ++p) {
-      const Vec x = read(square, p * kLanes);
+      const Vec x = read(microtile, p * kLanes);
       most[p] = max(most[p], abs(x)), sums[p] = fma(x, x, sums[p]);
     }
   }
@@ -29,13 +29,13 @@ INLINE float fixed_unit(int squares, Read read) {
   float length = std::sqrt(sum_of(sums[0]));
   // Where squares leave the range of floats, a bound stands in.
   if (length == length && (largest < 1e-15f || largest > 1e15f))
-    length = largest * std::sqrt(float(squares * kSide));
+    length = largest * std::sqrt(float(microtiles * kSide));
   return length < 1e-30f ? 0 : std::max(length / kLongest, largest / kLargest);
 }
 
 INLINE float fixed_unit(const float* x, int count) {
   return fixed_unit(count / kSide,
-                    [x](int square, int at) { return load(x + square * kSide + at); });
+                    [x](int microtile, int at) { return load(x + microtile * kSide + at); });
 }
 
 // Copies activations into the form that `w` multiplies: in its order, and in fixed point if it is.

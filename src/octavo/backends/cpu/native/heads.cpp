@@ -22,11 +22,11 @@ void Heads::read(int row, int index, float* __restrict out) const {
   std::copy_n(qkv.row(row) + index * size, size, out);
   std::fill(out + size, out + round_up(size, kSide), 0.0f);
   if (index >= query_heads + kv_heads) return;
-  if (const float* gain = index < query_heads ? q_gain : k_gain) {
+  if (const float* weight = index < query_heads ? q_norm : k_norm) {
     Vec squares{};
     for (int i = 0; i < size; i += kLanes) squares = fma(load(out + i), load(out + i), squares);
     const float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
-    for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) * scale * load(gain + i));
+    for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) * scale * load(weight + i));
   }
   if (!angles.data) return;
   const int half = size / 2;

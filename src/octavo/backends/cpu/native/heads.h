@@ -1,4 +1,4 @@
-// The way of queries, keys and values out of the QKV product.
+// The way of queries, keys and values out of the QKV matmul.
 #pragma once
 
 #include "tile.h"
@@ -11,11 +11,11 @@ constexpr int kMaxHeadSize = 512;
 struct Heads {
   Rows qkv;
   int query_heads, kv_heads, size;
-  const float *q_gain, *k_gain;  // null without QK norm
+  const float *q_norm, *k_norm;  // null without QK-norm
   float epsilon;
-  Rows angles;  // its data is null without rotary embeddings
+  Rows angles;  // its data is null without RoPE
 
-  // Writes a head, normed and turned unless it is a value, with zeros up to a multiple of 16.
+  // Writes a head, after QK-norm and RoPE unless it is a value, with zeros up to a multiple of 16.
   void read(int row, int index, float* out) const;
 
   void query(int row, int head, float* out) const { read(row, head, out); }

@@ -12,12 +12,12 @@ namespace {
 // For each row of each panel, calls fetch(row, panel), then makes the sums, then calls
 // finish(row, panel, sums).
 template <class Fetch, class Finish>
-void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetch& fetch,
-             const Finish& finish) {
+void blocked_matmul(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetch& fetch,
+                    const Finish& finish) {
   if (rows == 0) return;
   const int depth = w.depth(), panels = w.panels(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
-  const ProductPartition parts = partition(rows, panels, panel_bytes, pool.threads());
+  const MatmulPartition parts = partition(rows, panels, panel_bytes, pool.threads());
   const int tiles = std::min(rows, parts.block_rows) / kRows;
   const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows, tiles);
   const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1, tiles);
@@ -27,8 +27,8 @@ void product(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetc
 
   // The whole of a slice, to be fetched.
   auto all_of = [&](int panel, int index) {
-    const int squares = std::min(slice_depth, depth - index * slice_depth);
-    const int bytes = int(w.slice_bytes(squares)) / kStreams;
+    const int microtiles = std::min(slice_depth, depth - index * slice_depth);
+    const int bytes = int(w.slice_bytes(microtiles)) / kStreams;
     return Ahead{weights(panel, index), bytes, bytes};
   };
 
@@ -102,7 +102,7 @@ void linear(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Rows o
   auto fetch = [=](int row, int panel) {
     prefetch(out.row(row) + panel * kPanel, kPanel * sizeof(float));
   };
-  product(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
+  blocked_matmul(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
     float* to = out.row(row) + panel * kPanel;
     UNROLLED (int i = 0; i < kPanel; i += kLanes) {
       Vec y = biased(sums + i, bias, panel * kPanel + i);
@@ -115,7 +115,7 @@ void expand(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Activa
             Operand out) {
   const int step = w.gated ? kSide : kPanel, padded = round_up(out.width, kSide);
   auto fetch = [=](int row, int panel) { prefetch(out.at(row, panel * step), kLine); };
-  product(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
+  blocked_matmul(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
     for (int i = 0, column = panel * step; i < step && column < padded;
          i += kLanes, column += kLanes) {
       Vec y = activate(activation, biased(sums + i, bias, column));

@@ -1,4 +1,4 @@
-// Dense products with packed weights.
+// Dense matmuls with packed weights.
 #pragma once
 
 #include "matrix.h"

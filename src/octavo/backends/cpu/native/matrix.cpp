@@ -132,7 +132,7 @@ void unpack_runs(const Matrix& w, const char* from, int depth, char* to) {
     Reader readers[kPanel / kLanes];
     UNROLLED (int i = 0; i < kPanel; i += kLanes) readers[i / kLanes].start(from, i);
     from += header_bytes;
-    for (int square = 0; square < run; ++square, from += C::kPairBytes) {
+    for (int microtile = 0; microtile < run; ++microtile, from += C::kPairBytes) {
       UNROLLED (int step = 0; step < Steps; ++step, to += kPanel * 4) {
         UNROLLED (int i = 0; i < kPanel; i += kLanes)
           store(to + i * 4, readers[i / kLanes].read(from, step, i));
@@ -161,7 +161,7 @@ void read_row(const Matrix& w, const char* slice, int column, int count, float* 
       typename C::Exact exact;
       w.fixed ? fixed.start(from, first) : exact.start(from, first);
       from += w.header_bytes();
-      for (int square = 0; square < w.run; ++square, from += C::kPairBytes) {
+      for (int microtile = 0; microtile < w.run; ++microtile, from += C::kPairBytes) {
         for (int i = 0; w.fixed && i < kSide / 2; ++i)
           put_pair(Bits(fixed.read(from, i, first))[lane]);
         for (int i = 0; !w.fixed && i < kSide; ++i) *out++ = exact.read(from, i, first)[lane];
@@ -215,7 +215,7 @@ void Matrix::add_row(int row, float* to) const {
       UNROLLED (int j = 0; j < kSide; ++j) codes[j] = from[distance<S>(j)];
       for (int part = 0; part < kParts; ++part, to += kLanes) {
         Vec x[1];
-        Square<S::kEncoding, false>::read(reinterpret_cast<const char*>(codes), 0, part, x);
+        MicroTile<S::kEncoding, false>::read(reinterpret_cast<const char*>(codes), 0, part, x);
         store(to, load(to) + x[0]);
       }
     }

@@ -7,7 +7,7 @@
 namespace OCTAVO_ISA {
 
 constexpr int kPanel = 2 * kSide;       // outputs that are computed together
-constexpr int kSliceBytes = 48 * 1024;  // of a panel, as a product's inner loop reads it
+constexpr int kSliceBytes = 48 * 1024;  // of a panel, as a matmul's inner loop reads it
 
 // Rows of a quantized matrix: (code - zero) * scale, with a scale and a zero for each run.
 struct QuantizedRows {
@@ -16,13 +16,13 @@ struct QuantizedRows {
   const int8_t* zeros;  // may be null
 };
 
-// Weights [outputs, inputs], panel after panel, so that a product reads memory strictly in order,
+// Weights [outputs, inputs], panel after panel, so that a matmul reads memory strictly in order,
 // which hardware fetches fastest. In a gated matrix a panel is 16 gates, then the 16 outputs that
 // they gate. A panel is cut along its depth into slices.
 //
-// A plain slice is two columns of squares whose steps alternate. A quantized one is runs of one to
-// eight such pairs of squares, each after a header with its scales; see codes.h. In fixed point
-// (see fixed.h), a slice starts with a float for each output, the worth of its integers.
+// A plain slice is two columns of micro-tiles whose steps alternate. A quantized one is runs of one
+// to eight such pairs of micro-tiles, each after a header with its scales; see codes.h. In fixed
+// point (see fixed.h), a slice starts with a float for each output, the worth of its integers.
 struct Matrix {
   char* data;
   Format format;  // of the stored numbers
@@ -30,7 +30,7 @@ struct Matrix {
   bool gated;
   bool fixed;
   int width;    // of a stored row; `inputs` unless there is an order
-  int run = 0;  // squares of depth that share a scale, if it is quantized
+  int run = 0;  // micro-tiles of depth that share a scale, if it is quantized
   bool zero_points = false;
   const int* order = nullptr;  // for each stored column its input, or -1 for padding
 
@@ -45,15 +45,15 @@ struct Matrix {
                  : format;
   }
   int slice_depth() const {
-    const int slices = ceil_div(depth(), kSliceBytes / (2 * square_bytes(unpacked().encoding)));
+    const int slices = ceil_div(depth(), kSliceBytes / (2 * microtile_bytes(unpacked().encoding)));
     return round_up(ceil_div(depth(), slices), run || fixed ? 8 : 1);
   }
   bool float_scales() const { return !fixed || format.encoding == Encoding::kE4M3; }
   int header_bytes() const { return kPanel * ((float_scales() ? 4 : 2) + 2 * zero_points); }
   int units_bytes() const { return fixed ? kPanel * 4 : 0; }
-  size_t slice_bytes(int squares) const {
-    return units_bytes() + size_t(squares) * 2 * square_bytes(format.encoding) +
-           (run ? size_t(squares / run) * header_bytes() : 0);
+  size_t slice_bytes(int microtiles) const {
+    return units_bytes() + size_t(microtiles) * 2 * microtile_bytes(format.encoding) +
+           (run ? size_t(microtiles / run) * header_bytes() : 0);
   }
   size_t panel_bytes() const {
     return slice_bytes(depth()) + size_t(ceil_div(depth(), slice_depth()) - 1) * units_bytes();

@@ -129,7 +129,7 @@ std::vector<std::string> supported() {
 
 // For tests: how work would be cut for any number of threads.
 void bind_partitions(nb::module_& m) {
-  m.def("product_tasks", [](int rows, int outputs, int inputs, int threads) {
+  m.def("matmul_tasks", [](int rows, int outputs, int inputs, int threads) {
     require(std::min({rows, outputs, inputs, threads}) > 0, "a size is out of range");
     const auto parts =
         partition(rows, ceil_div(outputs, kPanel), size_t(inputs) * kPanel * 2, threads);
@@ -271,10 +271,10 @@ void bind_program(nb::module_& m) {
   operation<2>(p, "angles", &Program::angles);
   operation<0, 1, 2, 4>(
       p, "norm",
-      [](Program& self, Rows x, Maybe gain, Maybe bias, float epsilon, Operand out) {
-        self.norm(x, view(gain), view(bias), epsilon, out);
+      [](Program& self, Rows x, Maybe weight, Maybe bias, float epsilon, Operand out) {
+        self.norm(x, view(weight), view(bias), epsilon, out);
       },
-      "x"_a, vector("gain"), vector("bias"), "epsilon"_a, "out"_a);
+      "x"_a, vector("weight"), vector("bias"), "epsilon"_a, "out"_a);
   operation<0, 1, 2, 3>(
       p, "linear",
       [](Program& self, Operand x, Matrix w, Maybe bias, Rows out, bool add) {
@@ -289,12 +289,12 @@ void bind_program(nb::module_& m) {
       "x"_a, "weight"_a, vector("bias"), "activation"_a, "out"_a);
   operation<0, 1, 4, 5, 7, 9>(
       p, "attend",
-      [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_gain,
-         Maybe k_gain, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out) {
-        self.attend(qkv, cache, scale, window, view(q_gain), view(k_gain), epsilon, angles,
+      [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_norm,
+         Maybe k_norm, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out) {
+        self.attend(qkv, cache, scale, window, view(q_norm), view(k_norm), epsilon, angles,
                     selected_only, out);
       },
-      "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_gain"), vector("k_gain"),
+      "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_norm"), vector("k_norm"),
       "epsilon"_a, "angles"_a.none(), "selected_only"_a, "out"_a);
   operation<0, 1>(p, "select", nb::overload_cast<Rows, Rows>(&Program::select));
   operation<0, 1>(p, "select", nb::overload_cast<Operand, Operand>(&Program::select));

@@ -24,7 +24,7 @@ std::vector<AttentionTask> by_queries(const Batch& step, const AttentionShape& s
 
 }  // namespace
 
-ProductPartition partition(int rows, int panels, size_t panel_bytes, int threads) {
+MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads) {
   const int block_rows = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kRows);
   const int blocks = ceil_div(rows, block_rows), widest = kTaskPanels * kTaskRows / block_rows;
   const size_t worth = panels * panel_bytes * ceil_div(rows, kRows) / kLeastTaskBytes;

@@ -1,4 +1,4 @@
-// Cuts products and attention into tasks for threads.
+// Cuts matmuls and attention into tasks for threads.
 #pragma once
 
 #include "batch.h"
@@ -11,7 +11,7 @@ constexpr int kTaskRows = kLanes > 8 ? 192 : 96;
 constexpr int kTaskPanels = 8;  // at that many rows
 
 // Blocks of rows by groups of panels.
-struct ProductPartition {
+struct MatmulPartition {
   int rows, panels, block_rows, groups;
 
   int count() const { return ceil_div(rows, block_rows) * groups; }
@@ -25,7 +25,7 @@ struct ProductPartition {
   }
 };
 
-ProductPartition partition(int rows, int panels, size_t panel_bytes, int threads);
+MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads);
 
 constexpr int kTaskQueries = 192;  // enough to make decoding a span cheap beside using it
 

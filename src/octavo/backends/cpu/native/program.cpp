@@ -14,8 +14,8 @@ const float* checked(Vector vector, int size, bool optional = true) {
   return vector.empty() ? nullptr : vector.data();
 }
 
-void check_product(const Operand& x, const Matrix& w, int out_width) {
-  require(x.width == w.width && out_width == w.results(), "a product's shapes do not match");
+void check_matmul(const Operand& x, const Matrix& w, int out_width) {
+  require(x.width == w.width && out_width == w.results(), "a matmul's shapes do not match");
   require(x.paired == w.unpacked().paired && x.fixed == w.fixed,
           "an operand was made for weights of another type");
 }
@@ -52,8 +52,9 @@ void Program::fill(const Matrix& matrix, int first, int count, std::span<const c
 void Program::fill(const Matrix& matrix, int first, int count, std::span<const int8_t> codes,
                    Vector scales, std::span<const int8_t> zeros) {
   check_rows(matrix, first, count);
-  const size_t squares = size_t(count) * matrix.depth();
-  require(matrix.run && codes.size() == squares * kSide && scales.size() == squares / matrix.run &&
+  const size_t microtiles = size_t(count) * matrix.depth();
+  require(matrix.run && codes.size() == microtiles * kSide &&
+              scales.size() == microtiles / matrix.run &&
               zeros.size() == (matrix.zero_points ? scales.size() : 0),
           "rows do not have the matrix's width and type");
   std::lock_guard lock(running_);
@@ -87,22 +88,22 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
   record({out.capacity}, [=, this] { OCTAVO_ISA::angles(pool_, step_, frequencies, scale, out); });
 }
 
-void Program::norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out) {
+void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out) {
   require(x.width == out.width && !out.fixed, "a norm's shapes do not match");
-  const float *g = checked(gain, x.stride, false), *b = checked(bias, x.stride);
+  const float *g = checked(weight, x.stride, false), *b = checked(bias, x.stride);
   record({x.capacity, out.capacity},
          [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, g, b, epsilon, out); });
 }
 
 void Program::stage(Operand x, Matrix w, Operand out) {
   require(x.width == w.inputs && !x.fixed && (w.fixed || w.order) && x.data != out.data,
-          "a product's shapes do not match");
-  check_product(out, w, w.results());
+          "a matmul's shapes do not match");
+  check_matmul(out, w, w.results());
   record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::stage(pool_, rows_, x, w, out); });
 }
 
 void Program::linear(Operand x, Matrix w, Vector bias, Rows out, bool add) {
-  check_product(x, w, out.width);
+  check_matmul(x, w, out.width);
   require(!w.gated, "only expand takes a gated matrix");
   const float* b = checked(bias, w.panels() * kPanel);
   record({x.capacity, out.capacity},
@@ -110,16 +111,17 @@ void Program::linear(Operand x, Matrix w, Vector bias, Rows out, bool add) {
 }
 
 void Program::expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out) {
-  check_product(x, w, out.width);
+  check_matmul(x, w, out.width);
   const float* b = checked(bias, w.panels() * kPanel);
   record({x.capacity, out.capacity},
          [=, this] { OCTAVO_ISA::expand(pool_, rows_, x, w, b, activation, out); });
 }
 
-void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
-                     Vector k_gain, float epsilon, std::optional<Rows> angles, bool selected_only,
+void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
+                     Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
                      Operand out) {
-  const int size = cache.head_size, kv_width = cache.heads * size, padded = cache.k.squares * kSide;
+  const int size = cache.head_size, kv_width = cache.heads * size,
+            padded = cache.k.microtiles * kSide;
   require(head_.kernels.empty(), "attention needs every row");
   require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
           "attention's shapes do not match");
@@ -128,7 +130,7 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   require(block_size_ == 0 || block_size_ == cache.block_size, "caches differ in block size");
   block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
   const Heads heads{qkv,     out.width / size,        cache.heads,
-                    size,    checked(q_gain, padded), checked(k_gain, padded),
+                    size,    checked(q_norm, padded), checked(k_norm, padded),
                     epsilon, angles.value_or(Rows{})};
   const size_t watched_at = std::exchange(watched_width_, watched_width_ + qkv.width);
   const int seen = window.value_or(std::numeric_limits<int>::max());

@@ -31,12 +31,12 @@ class Program {
   void embed(Matrix tokens, std::optional<Matrix> positions, Rows out, int first,
              std::optional<int> vocab);
   void angles(std::vector<float> frequencies, float scale, Rows out);
-  void norm(Rows x, Vector gain, Vector bias, float epsilon, Operand out);
+  void norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out);
   void stage(Operand x, Matrix w, Operand out);
   void linear(Operand x, Matrix w, Vector bias, Rows out, bool add);
   void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
-  void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_gain,
-              Vector k_gain, float epsilon, std::optional<Rows> angles, bool selected_only,
+  void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
+              Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
               Operand out);
   void call(std::function<void(int rows)> function);
   // What is recorded from the first of these on runs for the selected rows only, a buffer at a

@@ -20,7 +20,7 @@ void embed(Pool& pool, const Batch& step, const Matrix& tokens, int first, const
   });
 }
 
-void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, float epsilon,
+void norm(Pool& pool, int rows, Rows x, const float* weight, const float* bias, float epsilon,
           Operand out) {
   const int padded = round_up(x.width, kSide), whole = x.width / kLanes * kLanes;
   pool.run(rows, kGrain, [=](int row) {
@@ -36,7 +36,7 @@ void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, fl
     for (int i = whole; i < x.width; ++i) total += (from[i] - mean) * (from[i] - mean);
     const float scale = 1 / std::sqrt(total / x.width + epsilon);
     for (int i = 0; i < padded; i += kLanes) {
-      Vec y = (load(from + i) - mean) * scale * load(gain + i);
+      Vec y = (load(from + i) - mean) * scale * load(weight + i);
       out.put(out.at(row, i), bias ? y + load(bias + i) : y);
     }
   });
@@ -60,7 +60,7 @@ void select(std::span<const int> rows, Rows x, Rows out) {
 void select(std::span<const int> rows, Operand x, Operand out) {
   for (int i = 0; i < int(rows.size()); ++i)
     for (int depth = 0; depth < x.width; depth += kSide)
-      std::memcpy(out.at(i, depth), x.at(rows[i], depth), x.square_bytes() / kRows);
+      std::memcpy(out.at(i, depth), x.at(rows[i], depth), x.microtile_bytes() / kRows);
 }
 
 }  // namespace OCTAVO_ISA

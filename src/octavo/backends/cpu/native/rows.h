@@ -12,8 +12,8 @@ namespace OCTAVO_ISA {
 void embed(Pool& pool, const Batch& step, const Matrix& tokens, int first, const Matrix* positions,
            Rows out);
 
-// Layer norm with a bias, RMS norm without. Gain and bias are padded with zeros, like the rows.
-void norm(Pool& pool, int rows, Rows x, const float* gain, const float* bias, float epsilon,
+// Layer norm with a bias, RMS norm without. Weight and bias are padded with zeros, like the rows.
+void norm(Pool& pool, int rows, Rows x, const float* weight, const float* bias, float epsilon,
           Operand out);
 
 // Fills each row with the cosines of its position's angles, then the sines.

@@ -21,7 +21,7 @@
 
 namespace OCTAVO_ISA {
 
-// kRows is how many rows a product keeps in registers, and kAccumulators how many vectors.
+// kRows is how many rows a matmul keeps in registers, and kAccumulators how many vectors.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kRows = 12, kAccumulators = 24;
 #elif defined(__AVX2__)

@@ -50,16 +50,16 @@ NOINLINE __attribute__((flatten)) void multiply(const Slice& slice) {
   constexpr int kPairBytes = 2 * S::kBytes;
   Streams streams(slice.ahead, slice.depth * (Crowded ? kStreams * 2 / C : kPairBytes / kLine));
   for (int half = 0; half < 2; half += C) {
-    const char* const squares[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
+    const char* const microtiles[2] = {weights + half * S::kStepBytes, weights + S::kStepBytes};
     Tile<S, R, C> tile;
     if constexpr (kFixed) {
       tile.clear();
     } else {
       slice.resume ? tile.resume(slice.sums + half * kSide, kPanel) : tile.clear();
     }
-    auto add = [&](int square, auto&& fetch) {
-      tile.template add<2>(slice.operand + square * tile.kOperandBytes, squares,
-                           size_t(square) * kPairBytes, [&](int bytes) {
+    auto add = [&](int microtile, auto&& fetch) {
+      tile.template add<2>(slice.operand + microtile * tile.kOperandBytes, microtiles,
+                           size_t(microtile) * kPairBytes, [&](int bytes) {
                              UNROLLED (int i = 0; i < bytes; i += kLine) fetch();
                            });
     };
@@ -67,15 +67,15 @@ NOINLINE __attribute__((flatten)) void multiply(const Slice& slice) {
       // Few rows only wait for memory, and integers add up in any order: this slice is the streams.
       const int length = ceil_div(slice.depth, kStreams);
       for (int i = 0; i < length; ++i)
-        for (int square = i; square < slice.depth; square += length) {
-          const char* line = i + 1 < length ? weights + (square + 1) * kPairBytes
-                                            : slice.ahead.start + (square - i) * kPairBytes;
-          add(square, [&] { __builtin_prefetch(std::exchange(line, line + kLine), 0, 2); });
+        for (int microtile = i; microtile < slice.depth; microtile += length) {
+          const char* line = i + 1 < length ? weights + (microtile + 1) * kPairBytes
+                                            : slice.ahead.start + (microtile - i) * kPairBytes;
+          add(microtile, [&] { __builtin_prefetch(std::exchange(line, line + kLine), 0, 2); });
         }
     } else {
-      for (int square = 0; square < slice.depth; ++square) {
+      for (int microtile = 0; microtile < slice.depth; ++microtile) {
         UNROLLED (int i = 0; i < Crowded * kStreams; ++i) streams.fetch();
-        add(square, [&] {
+        add(microtile, [&] {
           if constexpr (R > 2 && !Crowded) streams.fetch();
         });
       }
@@ -104,7 +104,8 @@ NOINLINE void multiply_packed(const Slice& slice) {
       UNROLLED (int v = 0; v < V; ++v) readers[v].start(from, column + v * kLanes);
       UNROLLED (int i = 0; i < kStreams; ++i) streams.fetch();
       from += header_bytes;
-      for (int square = 0; square < run; ++square, from += C::kPairBytes, a += kRows * kSide * 2) {
+      for (int microtile = 0; microtile < run;
+           ++microtile, from += C::kPairBytes, a += kRows * kSide * 2) {
         UNROLLED (int step = 0; step < kSide / 2; ++step) {
           constexpr int each = kFetched / (kSide / 2);
           if (step * each % kLine == 0) streams.fetch();
@@ -112,7 +113,7 @@ NOINLINE void multiply_packed(const Slice& slice) {
             const Vec right = readers[v].read(from, step, column + v * kLanes);
             UNROLLED (int r = 0; r < R; ++r) {
               const Vec left = Vec(Bits{} + load<uint32_t>(a + (r * kSide + 2 * step) * 2));
-              sums[r][v] = Square<Encoding::kInt16, true>::dot(left, right, sums[r][v]);
+              sums[r][v] = MicroTile<Encoding::kInt16, true>::dot(left, right, sums[r][v]);
             }
           }
         }
@@ -128,10 +129,11 @@ Kernel plain_kernel(const Matrix& w, int rows, int tiles) {
   Kernel kernel = nullptr;
   auto choose = [&]<class S>(S) {
     with_rows<kRows>(rows, [&](auto r) { kernel = multiply<S, r()>; });
-    const bool crowded = tiles * kStreams * kLine >= 2 * S::kBytes;  // a line a stream and square
+    const bool crowded =
+        tiles * kStreams * kLine >= 2 * S::kBytes;  // a line a stream and micro-tile
     if (rows == kRows && crowded) kernel = multiply<S, kRows, true>;
   };
-  w.fixed ? choose(Square<Encoding::kInt16, true>{})
+  w.fixed ? choose(MicroTile<Encoding::kInt16, true>{})
           : w.unpacked().visit<Encoding::kFloat16>(choose);
   return kernel;
 }

@@ -1,4 +1,4 @@
-// The inner loops of dense products.
+// The inner loops of dense matmuls.
 #pragma once
 
 #include "matrix.h"

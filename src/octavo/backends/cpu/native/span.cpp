@@ -3,7 +3,7 @@
 namespace OCTAVO_ISA {
 namespace {
 
-// A full tile is one of many on its span, so it fetches only a line for each square.
+// A full tile is one of many on its span, so it fetches only a line for each micro-tile.
 template <int R>
 INLINE auto pace(Fetcher& fetcher) {
   return [&](int bytes) {
@@ -12,15 +12,15 @@ INLINE auto pace(Fetcher& fetcher) {
 }
 
 template <class S, int R>
-NOINLINE void score_tile(const SpanProduct& p) {
+NOINLINE void score_tile(const SpanMatmul& p) {
   constexpr int C = tile_width(R);
   Fetcher fetcher = p.fetcher;
   for (int leaf = 0; leaf < p.count; leaf += C) {
     Tile<S, R, C> tile;
     tile.clear();
-    for (int square = 0; square < p.squares; ++square) {
+    for (int microtile = 0; microtile < p.microtiles; ++microtile) {
       if constexpr (R == kRows) fetcher(kLine);
-      tile.add(p.operand + square * tile.kOperandBytes, p.leaves + leaf, square * S::kBytes,
+      tile.add(p.operand + microtile * tile.kOperandBytes, p.leaves + leaf, microtile * S::kBytes,
                pace<R>(fetcher));
     }
     tile.save(p.out + leaf * kSide, p.stride);
@@ -29,21 +29,21 @@ NOINLINE void score_tile(const SpanProduct& p) {
 }
 
 template <class S, int R>
-NOINLINE void weigh_tile(const SpanProduct& p) {
+NOINLINE void weigh_tile(const SpanMatmul& p) {
   constexpr int C = tile_width(R);
   Fetcher fetcher = p.fetcher;
-  for (int square = 0; square < p.squares; square += C) {
+  for (int microtile = 0; microtile < p.microtiles; microtile += C) {
     int offsets[C];
-    for (int c = 0; c < C; ++c) offsets[c] = std::min(square + c, p.squares - 1) * S::kBytes;
+    for (int c = 0; c < C; ++c) offsets[c] = std::min(microtile + c, p.microtiles - 1) * S::kBytes;
     Tile<S, R, C> tile;
     tile.clear();
     for (int leaf = 0; leaf < p.count; ++leaf) {
-      const char* squares[C];
-      for (int c = 0; c < C; ++c) squares[c] = p.leaves[leaf] + offsets[c];
+      const char* microtiles[C];
+      for (int c = 0; c < C; ++c) microtiles[c] = p.leaves[leaf] + offsets[c];
       if constexpr (R == kRows) fetcher(kLine);
-      tile.add(p.operand + leaf * tile.kOperandBytes, squares, 0, pace<R>(fetcher));
+      tile.add(p.operand + leaf * tile.kOperandBytes, microtiles, 0, pace<R>(fetcher));
     }
-    tile.save(p.out + square * kSide, p.stride);
+    tile.save(p.out + microtile * kSide, p.stride);
   }
   p.fetcher = fetcher;
 }
@@ -53,15 +53,15 @@ constexpr int kMostRows = std::is_same_v<S, typename S::Plain> ? kRows : kFusedR
 
 }  // namespace
 
-void score(Format format, int rows, const SpanProduct& product) {
+void score(Format format, int rows, const SpanMatmul& matmul) {
   format.visit([&]<class S>(S) {
-    with_rows<kMostRows<S>>(rows, [&](auto r) { score_tile<S, r()>(product); });
+    with_rows<kMostRows<S>>(rows, [&](auto r) { score_tile<S, r()>(matmul); });
   });
 }
 
-void weigh(Format format, int rows, const SpanProduct& product) {
+void weigh(Format format, int rows, const SpanMatmul& matmul) {
   format.visit([&]<class S>(S) {
-    with_rows<kMostRows<S>>(rows, [&](auto r) { weigh_tile<S, r()>(product); });
+    with_rows<kMostRows<S>>(rows, [&](auto r) { weigh_tile<S, r()>(matmul); });
   });
 }
 

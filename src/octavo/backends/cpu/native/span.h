@@ -1,4 +1,4 @@
-// The two products of attention, for one tile of queries and one span of the context.
+// The two matmuls of attention, for one tile of queries and one span of the context.
 #pragma once
 
 #include "tile.h"
@@ -44,19 +44,19 @@ class Fetcher {
       at_ = 0;  // the first stream's leaf, the next to fetch, and where in it
 };
 
-struct SpanProduct {
+struct SpanMatmul {
   const char* operand;        // queries, or the weights from the first leaf on
   const char* const* leaves;  // `count` of them
-  int count, squares;
+  int count, microtiles;
   float* out;
   int stride;
   Fetcher& fetcher;
 };
 
 // Scores: out[query][token]. May write as many as kWidestTile - 1 leaves too far.
-void score(Format format, int rows, const SpanProduct& product);
+void score(Format format, int rows, const SpanMatmul& matmul);
 
-// Weighted values: out[query][channel], padded to kWidestTile squares.
-void weigh(Format format, int rows, const SpanProduct& product);
+// Weighted values: out[query][channel], padded to kWidestTile micro-tiles.
+void weigh(Format format, int rows, const SpanMatmul& matmul);
 
 }  // namespace OCTAVO_ISA

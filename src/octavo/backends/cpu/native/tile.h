@@ -1,10 +1,10 @@
-// The one inner loop, of dense products and of both products in attention.
+// The one inner loop, of dense matmuls and of both matmuls in attention.
 //
 // Each result is one lane of one accumulator, summed in order of depth. Its bits therefore do not
 // depend on the tile's shape, on its neighbours, or on the thread that ran it.
 #pragma once
 
-#include "squares.h"
+#include "microtile.h"
 
 namespace OCTAVO_ISA {
 
@@ -16,7 +16,7 @@ struct Rows {
   float* row(int index) const { return data + size_t(index) * stride; }
 };
 
-// The left side of a product, as [row / kRows][depth / 16][row % kRows][depth % 16], so that a
+// The left side of a matmul, as [row / kRows][depth / 16][row % kRows][depth % 16], so that a
 // tile finds its rows at fixed offsets. bfloat16 if `paired`, else float32. In fixed point it is
 // pairs of 16-bit integers, followed by their units as [slice][row].
 struct Operand {
@@ -27,11 +27,11 @@ struct Operand {
   static size_t bytes(int rows, int width, bool paired) {
     return size_t(round_up(rows, kRows)) * round_up(width, kSide) * (paired ? 2 : 4);
   }
-  int square_bytes() const { return kRows * kSide * (paired ? 2 : 4); }
+  int microtile_bytes() const { return kRows * kSide * (paired ? 2 : 4); }
 
   INLINE char* at(unsigned row, unsigned depth) const {
-    size_t square = size_t(row / kRows) * ceil_div(width, kSide) + depth / kSide;
-    return data + (((square * kRows + row % kRows) * kSide + depth % kSide) << (paired ? 1 : 2));
+    size_t microtile = size_t(row / kRows) * ceil_div(width, kSide) + depth / kSide;
+    return data + (((microtile * kRows + row % kRows) * kSide + depth % kSide) << (paired ? 1 : 2));
   }
 
   float* units(int slice) const {
@@ -65,7 +65,7 @@ struct Operand {
   }
 };
 
-// How many squares side by side a tile of so many rows takes.
+// How many micro-tiles side by side a tile of so many rows takes.
 constexpr int tile_width(int rows) {
   int fit = kAccumulators / (rows * kParts);
   return fit >= 4 && rows <= 4 ? 4 : fit >= 2 ? 2 : 1;
@@ -92,7 +92,7 @@ struct Tile {
       UNROLLED (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, sums[r][v]);
   }
 
-  // Adds 16 of depth: the operand's at `a` times the squares at b[c] + offset, whose steps lie
+  // Adds 16 of depth: the operand's at `a` times the micro-tiles at b[c] + offset, whose steps lie
   // `Pitch` apart. Calls fetch(bytes) as it reads so many, since prefetches in bursts stall.
   template <int Pitch = 1, class Fetch>
   INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
@@ -112,7 +112,7 @@ struct Tile {
  private:
   template <int Pitch>
   INLINE void add_step(const char*& a, const char* const* b, size_t offset, ptrdiff_t step) {
-    // With few registers, one square's vectors are held at a time.
+    // With few registers, one micro-tile's vectors are held at a time.
     constexpr int kHeld = kAccumulators < 24 ? kParts : kVectors;
     UNROLLED (int first = 0; first < kVectors; first += kHeld) {
       Vec right[kHeld][S::kBurst];

@@ -13,7 +13,7 @@ class Side:
     code: Code
     row: int  # elements of the array
     groups: int  # scales for each head vector
-    turns: int  # stages of the Hadamard transform
+    hadamard_stages: int  # stages of the Hadamard transform
     operand: Any  # the type in which attention multiplies them
     scaling: Any  # that in which 4-bit codes get their scales
 

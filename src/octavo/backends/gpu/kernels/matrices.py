@@ -1,4 +1,4 @@
-"""The kernels that read weights: a product with quantized ones, and the lookup of rows."""
+"""The kernels that read weights: a matmul with quantized ones, and the lookup of rows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +51,7 @@ def _dequantize(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product(
+def matmul(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,

@@ -187,7 +187,7 @@ def spread(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def hadamard(x: tl.tensor, stages: tl.constexpr) -> tl.tensor:
-    """Turns float32 in blocks of 2**stages. A sum over pairs moves no data between warps."""
+    """Transforms float32 in blocks of 2**stages. A sum over pairs moves no data between warps."""
     first = (tl.arange(0, 2) == 0)[None, :, None]
     y = x
     for stage in tl.static_range(stages):

@@ -17,7 +17,7 @@ def norm(
     addend: tl.tensor,
     addend_bias: tl.tensor,
     logits_indices: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: int,
@@ -26,7 +26,7 @@ def norm(
     rows: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
-    """Adds a product to the residual stream and norms the sum. With `logits_indices`, it takes
+    """Adds a matmul to the residual stream and norms the sum. With `logits_indices`, it takes
     those rows and leaves the stream as it is."""
     row = (tl.program_id(0) * rows + tl.arange(0, rows)).to(tl.int64)[:, None]
     column = tl.arange(0, padded)[None, :]
@@ -43,7 +43,7 @@ def norm(
     if bias is not None:
         x = tl.where(real, x - tl.sum(x, 1, keep_dims=True) / size, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + epsilon)
-    x *= tl.load(gain + column, real, other=0.0)
+    x *= tl.load(weight + column, real, other=0.0)
     if bias is not None:
         x += tl.load(bias + column, real, other=0.0)
     tl.store(out + row * size + column, x, mask)
@@ -86,11 +86,11 @@ def gate(
 
 
 @triton.jit(do_not_specialize=["count"])
-def turn(
+def hadamard_rows(
     x: tl.tensor, out: tl.tensor, count: int, stages: tl.constexpr, rows: tl.constexpr
 ) -> None:
     """The Hadamard transform of `count` blocks."""
     row = (tl.program_id(0) * rows + tl.arange(0, rows)).to(tl.int64)[:, None]
     place = row * (1 << stages) + tl.arange(0, 1 << stages)[None, :]
-    turned = hadamard(tl.load(x + place, row < count, other=0.0), stages)
-    tl.store(out + place, turned, row < count)
+    rotated = hadamard(tl.load(x + place, row < count, other=0.0), stages)
+    tl.store(out + place, rotated, row < count)

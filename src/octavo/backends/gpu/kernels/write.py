@@ -1,4 +1,4 @@
-"""QK norm, rotary embedding, quantizing and the write to the cache, in one kernel."""
+"""QK-norm, RoPE, quantizing and the write to the cache, in one kernel."""
 
 import triton
 import triton.language as tl
@@ -16,8 +16,8 @@ def write(
     qkv: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    q_gain: tl.tensor,
-    k_gain: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
     slots: tl.tensor,
     static: tl.tensor,
     queries: tl.tensor,
@@ -36,7 +36,7 @@ def write(
 ) -> None:
     """A program takes `rows` head vectors of one kind: the first Q, the next K, the last V.
 
-    Q goes to `queries`, and what turns its product with a key's codes into a score to `factors`.
+    Q goes to `queries`, and what scales its dot product with a key's codes to `factors`.
     If the step is watched, `seen` gets all three as they are before the cache's format.
     """
     k: tl.constexpr = heads.k
@@ -46,13 +46,13 @@ def write(
     program = tl.program_id(0) - q_programs
     if program < 0:
         token, head = _place(program + q_programs, heads.queries, rows)
-        x = _read(qkv, cos, sin, q_gain, seen, watched, token, head, tokens, epsilon, heads)
+        x = _read(qkv, cos, sin, q_norm, seen, watched, token, head, tokens, epsilon, heads)
         scale = score_scale * tl.load(static + head // (heads.queries // heads.kv))
         _write_queries(x, queries, factors, scale, token, head, tokens, heads)
     elif program < kv_programs:
         token, head = _place(program, heads.kv, rows)
         at = head + heads.queries
-        x = _read(qkv, cos, sin, k_gain, seen, watched, token, at, tokens, epsilon, heads)
+        x = _read(qkv, cos, sin, k_norm, seen, watched, token, at, tokens, epsilon, heads)
         _write_cache(x, k_codes, k_scales, static, slots, token, head, tokens, k, heads)
     else:
         token, head = _place(program - kv_programs, heads.kv, rows)
@@ -73,7 +73,7 @@ def _read(
     qkv: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     seen: tl.tensor,
     watched: int,
     token: tl.tensor,
@@ -88,14 +88,14 @@ def _read(
     mask = real & (token < tokens)
     vector = (token * (heads.queries + 2 * heads.kv) + head) * heads.size
     x = tl.load(qkv + vector + channel, mask, other=0.0)
-    if gain is not None:
+    if weight is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / heads.size + epsilon)
-        x = x * shrink * tl.load(gain + channel, real, other=0.0)
+        x = x * shrink * tl.load(weight + channel, real, other=0.0)
     if cos is not None:
         partner = (channel + half) % heads.size
         y = tl.load(qkv + vector + partner, mask, other=0.0)
-        if gain is not None:
-            y = y * shrink * tl.load(gain + partner)
+        if weight is not None:
+            y = y * shrink * tl.load(weight + partner)
         angle = token * half + channel % half
         x *= tl.load(cos + angle, mask, other=0.0)
         x += tl.where(channel < half, -y, y) * tl.load(sin + angle, mask, other=0.0)
@@ -114,7 +114,7 @@ def _write_queries(
     tokens: int,
     heads: tl.constexpr,
 ) -> None:
-    x = hadamard(x, heads.k.turns)
+    x = hadamard(x, heads.k.hadamard_stages)
     if heads.k.operand == tl.float16:
         # A power of two brings the vector into float16's range, and rounds nothing.
         largest = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
@@ -144,7 +144,7 @@ def _write_cache(
     slot = tl.load(slots + token, live, other=0)
     block, offset = slot // heads.block_size, slot % heads.block_size
     vector = (block * heads.kv + head) * heads.block_size + offset
-    x = hadamard(x, side.turns)
+    x = hadamard(x, side.hadamard_stages)
     if code.bits == 4:
         stored, fitted = _search_int4(x, side.groups, heads.size)
         group = tl.arange(0, fitted.shape[1])[None, :]

@@ -1,6 +1,6 @@
-// Weights, keys and values are all stored as squares of 16 x 16 numbers: 16 columns, which become
-// the lanes of an accumulator, by 16 steps of the depth that is summed over. This file encodes and
-// decodes them.
+// Weights, keys and values are all stored as micro-tiles of 16 x 16 numbers: 16 columns, which
+// become the lanes of an accumulator, by 16 steps of the depth that is summed over. This file
+// encodes and decodes them.
 #pragma once
 
 #include <array>
@@ -11,7 +11,7 @@
 namespace OCTAVO_ISA {
 
 constexpr int kSide = 16;
-constexpr int kParts = kSide / kLanes;  // vectors across a square
+constexpr int kParts = kSide / kLanes;  // vectors across a micro-tile
 
 // `Format::visit` counts on this order.
 enum class Encoding {
@@ -33,7 +33,7 @@ constexpr int value_bits(Encoding e) {
          : e == kInt4                                     ? 4
                                                           : 8;
 }
-constexpr int square_bytes(Encoding e) { return kSide * kSide * value_bits(e) / 8; }
+constexpr int microtile_bytes(Encoding e) { return kSide * kSide * value_bits(e) / 8; }
 constexpr bool fits_bfloat16(Encoding e) { return e == Encoding::kBfloat16 || value_bits(e) <= 8; }
 
 // Rounds to the nearest float with the given bits, ties to even. Saturates, and keeps NaN.
@@ -86,16 +86,16 @@ INLINE Vec from_e4m3(const char* codes, int part) {
 
 // With `Paired`, a lane holds two 16-bit numbers of neighbouring depths; without, one float.
 template <Encoding E, bool Paired>
-struct Square {
+struct MicroTile {
   static constexpr Encoding kEncoding = E;
-  static constexpr int kValueBytes = value_bits(E) / 8, kBytes = square_bytes(E);
-  static constexpr int kSteps = Paired ? kSide / 2 : kSide;          // vectors down the square
+  static constexpr int kValueBytes = value_bits(E) / 8, kBytes = microtile_bytes(E);
+  static constexpr int kSteps = Paired ? kSide / 2 : kSide;          // vectors down the micro-tile
   static constexpr int kBurst = Paired && kValueBytes == 1 ? 2 : 1;  // steps that `read` gives
   static constexpr int kStepBytes = kBytes / kSteps;
   using Code = std::conditional_t<kValueBytes == 4, uint32_t,
                                   std::conditional_t<kValueBytes == 2, uint16_t, uint8_t>>;
   using Sum = std::conditional_t<E == Encoding::kInt16, Bits, Vec>;
-  using Plain = Square<Paired ? Encoding::kBfloat16 : Encoding::kFloat32, Paired>;
+  using Plain = MicroTile<Paired ? Encoding::kBfloat16 : Encoding::kFloat32, Paired>;
 
   static constexpr int index(int depth, int column) {
     if (!Paired) return depth * kSide + column;
@@ -116,8 +116,8 @@ struct Square {
     return x < 0 ? (Paired ? size | 0x80 : -size) : size;
   }
 
-  static INLINE void read(const char* square, int step, int part, Vec (&out)[kBurst]) {
-    const char* at = square + step * kStepBytes + part * kStepBytes / kParts;
+  static INLINE void read(const char* microtile, int step, int part, Vec (&out)[kBurst]) {
+    const char* at = microtile + step * kStepBytes + part * kStepBytes / kParts;
     if constexpr (E == Encoding::kFloat32 || (Paired && kValueBytes == 2)) {
       out[0] = load(at);
     } else if constexpr (Paired) {
@@ -135,7 +135,7 @@ struct Square {
     } else if constexpr (E == Encoding::kFloat16) {
       out[0] = from_halves(load<Shorts>(at));
     } else if constexpr (E == Encoding::kE4M3) {
-      out[0] = from_e4m3(square + step * kStepBytes, part);
+      out[0] = from_e4m3(microtile + step * kStepBytes, part);
     } else if constexpr (E == Encoding::kE5M2) {
       out[0] = from_halves(to_shorts(load<Chars>(at)) * 256);
     } else {
@@ -163,7 +163,7 @@ struct Format {
   bool paired;
 
   // Calls f(Square<...>{}). Plain weights have only the encodings up to float16, and int4 has no
-  // such square.
+  // such micro-tile.
   template <Encoding Last = Encoding::kInt8, class F>
   INLINE void visit(F&& f) const {
     if constexpr (Last != Encoding::kFloat32) {
@@ -171,9 +171,9 @@ struct Format {
       if (codes != Last) return visit<static_cast<Encoding>(static_cast<int>(Last) - 1)>(f);
     }
     if constexpr (kHasPairs && fits_bfloat16(Last)) {
-      if (paired) return f(Square<Last, true>{});
+      if (paired) return f(MicroTile<Last, true>{});
     }
-    f(Square<Last, false>{});
+    f(MicroTile<Last, false>{});
   }
 
   // What the results of `Square::read` must be multiplied by.

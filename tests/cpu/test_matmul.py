@@ -48,7 +48,7 @@ def fixed_point_error(x, weight):
     inputs=st.integers(1, 70) | st.just(801),
     outputs=st.integers(1, 300),
 )
-def test_a_product_matches_numpy_and_each_row_stands_alone(rig, dtype, rows, inputs, outputs):
+def test_a_matmul_matches_numpy_and_each_row_stands_alone(rig, dtype, rows, inputs, outputs):
     rng = np.random.default_rng(0)
     shapes = (rows, inputs), (outputs, inputs), outputs, (rows, outputs)
     x, weight, bias, residual = (rng.normal(size=shape) for shape in shapes)
@@ -88,7 +88,7 @@ def random_quantized(rng, format, outputs, inputs):
     zeros=st.booleans(),
     reordered=st.booleans(),
 )
-def test_quantized_products_and_lookups_match_numpy(
+def test_quantized_matmuls_and_lookups_match_numpy(
     rig, codes, dtype, rows, inputs, outputs, group, zeros, reordered
 ):
     rng, zeros = np.random.default_rng(0), zeros and codes is not Encoding.E4M3
@@ -154,10 +154,14 @@ def test_activations_match_their_formulas(rig, activation, gated):
 @pytest.mark.parametrize("width", [1, 16, 75])
 def test_layer_norm_ignores_padding(rig, width):
     r, rng = rig(), np.random.default_rng(0)
-    x, gain, bias = rng.normal(50, size=(5, width)), rng.normal(size=width), rng.normal(size=width)
+    x, weight, bias = (
+        rng.normal(50, size=(5, width)),
+        rng.normal(size=width),
+        rng.normal(size=width),
+    )
     out = r.operand(5, width)
-    r.program.norm(r.rows(x)[0], r.vector(gain), r.vector(bias), 1e-5, out)
+    r.program.norm(r.rows(x)[0], r.vector(weight), r.vector(bias), 1e-5, out)
     result = r.watch(out, 5)
     r.run(5)
     expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
-    np.testing.assert_allclose(result, expected * gain + bias, atol=1e-4)
+    np.testing.assert_allclose(result, expected * weight + bias, atol=1e-4)
