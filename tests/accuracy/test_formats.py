@@ -66,7 +66,7 @@ def test_sliding_window_skips_the_layers_that_have_one(random_model):
 
 
 @pytest.mark.parametrize(
-    ("flags", "mend"),
+    ("flags", "fix"),
     [
         ("--kv-cache-dtype-skip-layers 0 4", "layer 4, which .* from 0 to 3"),
         ("--kv-cache-dtype-skip-layers=-1", "layer numbers from 0"),
@@ -74,8 +74,8 @@ def test_sliding_window_skips_the_layers_that_have_one(random_model):
         ("--kv-cache-dtype k=int8,v=int5", "did you mean int"),
     ],
 )
-def test_bad_layers_and_sides_are_refused(random_model, flags, mend):
-    assert re.search(mend, refusal("plan", random_model(**SMALL), *flags.split()))
+def test_bad_layers_and_sides_are_refused(random_model, flags, fix):
+    assert re.search(fix, refusal("plan", random_model(**SMALL), *flags.split()))
 
 
 def test_the_log_and_the_plan_name_a_mixed_cache(random_model, caplog):

@@ -67,7 +67,7 @@ def test_eight_bits_take_half_the_bytes_and_the_log_says_so(random_model, device
 
 
 @pytest.mark.parametrize(
-    ("name", "mend"),
+    ("name", "fix"),
     [
         ("fp8_5m2", "did you mean fp8_e5m2"),
         ("fp8_inc", "Gaudi.*nearest format here is fp8"),
@@ -75,6 +75,6 @@ def test_eight_bits_take_half_the_bytes_and_the_log_says_so(random_model, device
         ("nvfp4", "nearest format here is int4"),
     ],
 )
-def test_other_formats_are_refused_with_the_nearest(name, mend):
-    with pytest.raises(OctavoError, match=mend):
+def test_other_formats_are_refused_with_the_nearest(name, fix):
+    with pytest.raises(OctavoError, match=fix):
         load("unused", kv_cache_dtype=name)

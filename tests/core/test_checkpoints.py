@@ -110,17 +110,17 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize(
-    ("name", "mend"),
+    ("name", "fix"),
     [("a/gated", "Accept its terms"), ("a/mispelt", "spelling"), ("a/unreachable", "network")],
 )
-def test_trouble_with_the_hub_gets_one_line(tmp_path, name, mend):
+def test_trouble_with_the_hub_gets_one_line(tmp_path, name, fix):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        settings["HF_HUB_OFFLINE"] = str(int(mend == "network"))
+        settings["HF_HUB_OFFLINE"] = str(int(fix == "network"))
         result = run_octavo("generate", name, "hi", env=os.environ | settings)
         hub.shutdown()
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert name in line
-    assert mend in line
+    assert fix in line

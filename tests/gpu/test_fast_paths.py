@@ -180,7 +180,7 @@ def test_measuring_leaves_out_the_weights_and_the_cache():
     assert measured + plan.weights_bytes + backend.cache_report().bytes == 2**30 + 2**28
 
 
-def test_running_out_of_memory_names_the_mend():
+def test_running_out_of_memory_names_the_fix():
     def multiply(*_):
         raise torch.OutOfMemoryError
 

@@ -68,7 +68,7 @@ def check(plan, inputs):
 
 @settings(max_examples=300)
 @given(name=NAMES, flags=SOME_FLAGS, device=DEVICES)
-def test_any_options_give_a_plan_or_mends_that_do(shapes, name, flags, device):
+def test_any_options_give_a_plan_or_fixes_that_do(shapes, name, flags, device):
     config = models.read_config(shapes[name], name)
     try:
         inputs = Inputs(EngineOptions(model=name, **flags), config, device)
@@ -78,8 +78,8 @@ def test_any_options_give_a_plan_or_mends_that_do(shapes, name, flags, device):
         lines = str(error).splitlines()
     assert 1 <= len(lines) <= 10
     words = [f"--{flag}={value}" for flag, value in flags.items()]
-    for mend in (line.split() for line in lines if line.startswith("  -")):
-        [options] = Parser("plan", "", EngineOptions).read([name, *words, *mend])
+    for fix in (line.split() for line in lines if line.startswith("  -")):
+        [options] = Parser("plan", "", EngineOptions).read([name, *words, *fix])
         plan = make_plan(options, config, device)
         assert device.backend != "cpu" or plan.ranks == 1
 

@@ -7,7 +7,7 @@ from octavo.planning import accelerators
 from octavo.spec.devices import CHIPS
 
 
-def mends(refusal):
+def fixes(refusal):
     return [line.split() for line in refusal.splitlines() if line.startswith("  -")]
 
 
@@ -28,14 +28,14 @@ def mends(refusal):
         ("gpt2", "--num-gpu-blocks-override 8 --max-model-len 300", ["128", "19"]),
     ],
 )
-def test_a_refusal_is_short_and_each_of_its_mends_fits(octavo, model, shape, flags, expected):
+def test_a_refusal_is_short_and_each_of_its_fixes_fits(octavo, model, shape, flags, expected):
     command = [model(shape), *flags.split()]
     refusal = octavo.refusal(*command)
     assert re.search(r"\d [KMG]iB (short|more)", refusal)
     assert len(refusal.splitlines()) <= 10
-    assert set(expected) <= {word for mend in mends(refusal) for word in mend}
-    for mend in mends(refusal):
-        plan = octavo.plan(*command, *mend)
+    assert set(expected) <= {word for fix in fixes(refusal) for word in fix}
+    for fix in fixes(refusal):
+        plan = octavo.plan(*command, *fix)
         assert plan["warnings"] == []
         assert plan["device"] != "cpu" or plan["tensor_parallel_size"] == 1
 
@@ -48,7 +48,7 @@ def test_the_shortfall_is_exact(octavo, model):
 
 def test_what_no_setting_can_save_says_so(octavo, model):
     refusal = octavo.refusal(model("72b-gptq"))
-    assert mends(refusal) == []
+    assert fixes(refusal) == []
     assert "smaller model" in refusal
 
 
@@ -62,7 +62,7 @@ def test_auto_and_unset_take_the_longest_length_that_fits(octavo, model, chunkin
     assert f"--max-model-len is {longest}" in unset["warnings"][0]
     assert octavo.plan(*command, "--max-model-len", longest)["max_concurrency"] >= 1
     refusal = octavo.refusal(*command, "--max-model-len", longest + 1)
-    assert ["--max-model-len", str(longest)] in mends(refusal)
+    assert ["--max-model-len", str(longest)] in fixes(refusal)
 
 
 def test_ranks_that_do_not_divide_the_model_get_the_sizes_that_do(octavo, model):

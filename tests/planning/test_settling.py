@@ -43,7 +43,7 @@ def test_the_length_is_kept_beyond_the_share_but_not_beyond_the_device(settled, 
 
 
 @pytest.mark.parametrize("flags", [{}, {"num_gpu_blocks_override": 2000, "max_model_len": 4096}])
-def test_what_does_not_fit_is_refused_with_a_mend_that_does(settled, flags):
+def test_what_does_not_fit_is_refused_with_a_fix_that_does(settled, flags):
     with pytest.raises(OctavoError, match=r"a step took 6\.00 GiB") as refusal:
         settled(6 * GIB, **flags)
     flag, value = re.search(r"Pass --(\S+) (\d+)\.", str(refusal.value)).groups()

@@ -79,7 +79,7 @@ def test_every_step_has_a_bucket_that_is_whole_tiles(tokens, seqs):
         ("serve --port 0 --device tpu-v6e", "add --interpret"),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_mend(llama, capsys, flags, words):
+def test_what_cannot_work_is_refused_with_the_fix(llama, capsys, flags, words):
     command, *rest = flags.split()
     assert main([command, str(llama), *rest]) == 2
     assert words in capsys.readouterr().err

@@ -46,7 +46,7 @@ def check_cache(options: EngineOptions, source: Source, plan: Plan, backend: Bac
     if not found:
         return
     if wrecked := {i: each for i, each in found.items() if _harmful(each, formats[i])}:
-        _warn(wrecked, plan, _mend(options, plan, layers, set(wrecked)))
+        _warn(wrecked, plan, _fix(options, plan, layers, set(wrecked)))
     else:
         worst = max(found, key=lambda index: found[index].error)
         log.info(
@@ -81,7 +81,7 @@ def _harmful(damage: "Damage", format: LayerFormat) -> bool:
     return not (damage.error <= most and damage.clipped <= _MOST_CLIPPED)
 
 
-def _warn(wrecked: dict[int, "Damage"], plan: Plan, mend: str) -> None:
+def _warn(wrecked: dict[int, "Damage"], plan: Plan, fix: str) -> None:
     formats = dict.fromkeys(str(plan.kv_format.layers[index]) for index in wrecked)
     error, clipped = (max(each) for each in zip(*wrecked.values(), strict=True))
     log.warning(
@@ -91,11 +91,11 @@ def _warn(wrecked: dict[int, "Damage"], plan: Plan, mend: str) -> None:
         name_layers(wrecked),
         100 * error,
         f", and {clipped:.0%} of the keys or values is clipped" * (clipped >= 0.01),
-        mend,
+        fix,
     )
 
 
-def _mend(options: EngineOptions, plan: Plan, layers: list["Attention"], wrecked: set[int]) -> str:
+def _fix(options: EngineOptions, plan: Plan, layers: list["Attention"], wrecked: set[int]) -> str:
     """The first setting under which no layer is damaged, by its new format's limit or its old."""
     before = plan.kv_format.layers
     for change in _settings(options, wrecked):

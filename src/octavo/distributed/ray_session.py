@@ -59,10 +59,10 @@ def session(plan: Plan) -> Iterator[bool]:
 
 
 def _connect(address: str) -> None:
-    mend = "Set it to a head node's host:port, or unset it to start Ray on this host."
+    fix = "Set it to a head node's host:port, or unset it to start Ray on this host."
     if "://" in address:
         raise OctavoError(
-            f"RAY_ADDRESS is {shown(address)}, but Octavo must run on a node of the cluster. {mend}"
+            f"RAY_ADDRESS is {shown(address)}, but Octavo must run on a node of the cluster. {fix}"
         )
     try:
         if address != "auto":  # Ray itself would try for many minutes
@@ -71,7 +71,7 @@ def _connect(address: str) -> None:
         _init(address=address)
     except Exception as error:
         raise OctavoError(
-            f"cannot join Ray at RAY_ADDRESS={shown(address)}: {first_line(error)}. {mend}"
+            f"cannot join Ray at RAY_ADDRESS={shown(address)}: {first_line(error)}. {fix}"
         ) from None
 
 

@@ -47,6 +47,6 @@ def _sampling_defaults(options: EngineOptions, generation: dict[str, Any]) -> di
         SamplingParams(**defaults)
     except RequestError as error:
         raise OctavoError(
-            f"in the generation config, {error} Mend it, or pass --generation-config vllm."
+            f"in the generation config, {error} Fix it, or pass --generation-config vllm."
         ) from None
     return defaults

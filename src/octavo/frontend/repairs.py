@@ -11,25 +11,25 @@ from octavo.spec.errors import RequestError
 _BLANK: Message = {"role": "assistant", "content": " "}
 
 
-def render_mended(
+def render_repaired(
     messages: list[Message], render: Callable[[list[Message]], str]
 ) -> tuple[list[Message], str]:
-    """The messages that the template took, and its text. A mend stays if it ends a complaint."""
+    """The messages that the template took, and its text. A repair stays if it ends an error."""
     try:
         return messages, render(messages)
     except RequestError as error:
         complaint = str(error)
-    unused = list(_MENDS)
+    unused = list(_REPAIRS)
     while True:
-        for mend in unused:
-            if (mended := mend(messages)) == messages:
+        for repair in unused:
+            if (repaired := repair(messages)) == messages:
                 continue
             try:
-                return mended, render(mended)
+                return repaired, render(repaired)
             except RequestError as error:
                 if str(error) != complaint:
-                    messages, complaint = mended, str(error)
-                    unused.remove(mend)
+                    messages, complaint = repaired, str(error)
+                    unused.remove(repair)
                     break
         else:
             raise RequestError(complaint, "messages")
@@ -44,12 +44,12 @@ def _no_empty_answers(messages: list[Message]) -> list[Message]:
 
 def _answers_after_calls(messages: list[Message]) -> list[Message]:
     """Mistral's templates count no call as an answer, and want one before the user goes on."""
-    mended = messages[:1]
+    repaired = messages[:1]
     for message in messages[1:]:
-        if message["role"] == "user" and (mended[-1]["role"] == "tool" or _calls(mended[-1])):
-            mended.append(_BLANK)
-        mended.append(message)
-    return mended
+        if message["role"] == "user" and (repaired[-1]["role"] == "tool" or _calls(repaired[-1])):
+            repaired.append(_BLANK)
+        repaired.append(message)
+    return repaired
 
 
 def _short_ids(messages: list[Message]) -> list[Message]:
@@ -70,17 +70,17 @@ def _short_ids(messages: list[Message]) -> list[Message]:
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """For Llama 3's templates. Each call is followed by its result."""
-    mended: list[Message] = []
+    repaired: list[Message] = []
     waiting: list[Message] = []  # in reverse order
     for message in messages:
         if message["role"] != "tool":
-            mended += reversed(waiting)
+            repaired += reversed(waiting)
             waiting = [_asking(call) for call in reversed(_calls(message)[1:])]
             message = _with_calls(message, _calls(message)[:1])
-        elif waiting and mended[-1]["role"] == "tool":
-            mended.append(waiting.pop())
-        mended.append(message)
-    return mended + waiting[::-1]
+        elif waiting and repaired[-1]["role"] == "tool":
+            repaired.append(waiting.pop())
+        repaired.append(message)
+    return repaired + waiting[::-1]
 
 
 def _no_content_beside_calls(messages: list[Message]) -> list[Message]:
@@ -89,14 +89,14 @@ def _no_content_beside_calls(messages: list[Message]) -> list[Message]:
 
 def _named_results(messages: list[Message]) -> list[Message]:
     names: dict[str, Any] = {}
-    mended = []
+    repaired = []
     for message in messages:
         for call in _calls(message):
             if isinstance(call.get("function"), dict):
                 names[str(call.get("id"))] = call["function"].get("name")
         name = message["role"] == "tool" and names.get(str(message.get("tool_call_id")))
-        mended.append({"name": name} | message if name else message)
-    return mended
+        repaired.append({"name": name} | message if name else message)
+    return repaired
 
 
 def _arguments_as_objects(messages: list[Message]) -> list[Message]:
@@ -151,7 +151,7 @@ def _text(value: Any) -> str:
 
 
 # Those that lose least come first.
-_MENDS = (
+_REPAIRS = (
     _no_empty_answers,
     _answers_after_calls,
     _short_ids,

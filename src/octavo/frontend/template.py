@@ -15,7 +15,7 @@ from typing import Any
 
 from octavo.frontend.controls import MARKERS, Controls
 from octavo.frontend.messages import LONGEST, plain_messages, written_size
-from octavo.frontend.repairs import render_mended
+from octavo.frontend.repairs import render_repaired
 from octavo.frontend.windows import Reserve
 from octavo.spec.errors import RequestError, first_line
 from octavo.spec.sampling import valid_text
@@ -67,7 +67,7 @@ class Template:
             )
         reserve(2 * _COPIES * (size + len(self._source)))
         settings = {**trusted, **variables}
-        plain, text = render_mended(plain, lambda each: self._apply(each, settings))
+        plain, text = render_repaired(plain, lambda each: self._apply(each, settings))
         valid_text("messages", text)
 
         # A mark adds two characters, also to the fields that the template does not show.

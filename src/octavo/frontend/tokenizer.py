@@ -40,9 +40,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     def __init__(self, name: str, files: list[Path], allow_control_tokens: bool = False) -> None:
         """`files` are those of `FILES` that the model has, and those in `TEMPLATES`."""
-        mend = "Pass --tokenizer with one that works, or --skip-tokenizer-init to use token ids."
+        fix = "Pass --tokenizer with one that works, or --skip-tokenizer-init to use token ids."
         if not any(file.name in _VOCABULARIES for file in files):
-            raise OctavoError(f"{name} has no tokenizer. {mend}")
+            raise OctavoError(f"{name} has no tokenizer. {fix}")
         # Without this, Transformers advises users to install PyTorch.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         with _clean_folder(files) as folder:
@@ -55,7 +55,7 @@ class Tokenizer:
                 if "tiktoken" in problem:  # Transformers' last guess at the file's format
                     problem = "tokenizer.model is not a SentencePiece model"
                 raise OctavoError(
-                    f"cannot load the tokenizer of {name} ({problem}). {mend}"
+                    f"cannot load the tokenizer of {name} ({problem}). {fix}"
                 ) from None
         self.hf.name_or_path = name
         added = self.hf.added_tokens_decoder

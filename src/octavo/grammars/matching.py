@@ -105,7 +105,7 @@ class Matcher:
     """
 
     def __init__(self, compiled: Compiled) -> None:
-        self.error: str | None = None  # why the mask is empty: the cause and the mend
+        self.error: str | None = None  # why the mask is empty: the cause and the fix
         self._compiled = compiled
         self._tokens: list[int] = []
         self._next: tuple[bytes, bool] | None = (compiled.first_mask, compiled.empty)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from octavo.console import log
 from octavo.planning.budget import Budget
 from octavo.planning.fitting import NoRoomError, fit
-from octavo.planning.suggestions import find_mends
+from octavo.planning.suggestions import find_fixes
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
@@ -19,9 +19,9 @@ def make_plan(options: EngineOptions, config: ModelConfig, device: Device) -> Pl
         return fit(options, config, device)
     except NoRoomError as failure:
         lines = [str(failure)]
-        if mends := find_mends(options, config, device, failure):
-            lines.append("Each of these fits:" if len(mends) > 1 else "This fits:")
-            lines += (f"  {mend}" for mend in mends)
+        if fixes := find_fixes(options, config, device, failure):
+            lines.append("Each of these fits:" if len(fixes) > 1 else "This fits:")
+            lines += (f"  {fix}" for fix in fixes)
         else:
             lines.append("No setting was found that fits. Use a smaller model, or more memory.")
         raise OctavoError("\n".join(lines)) from None
@@ -40,14 +40,14 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
     if (excess := device.excess(usage)) > 0:
         del budget.limits[1:]
         most = budget.most_blocks(length)
-        mend = "a lower --max-num-batched-tokens or --max-num-seqs"
+        fix = "a lower --max-num-batched-tokens or --max-num-seqs"
         if budget.asked_blocks() and most >= budget.blocks_for(length):
-            mend = f"--num-gpu-blocks-override {most}"
+            fix = f"--num-gpu-blocks-override {most}"
         elif most and not budget.asked_blocks():
-            mend = f"--max-model-len {most * plan.block_size}"
+            fix = f"--max-model-len {most * plan.block_size}"
         raise OctavoError(
             f"{options.model} does not fit: a step took {format_bytes(measured)} beside weights "
-            f"and cache, which is {format_bytes(excess)} too much for {device.name}. Pass {mend}."
+            f"and cache, which is {format_bytes(excess)} too much for {device.name}. Pass {fix}."
         )
     for share in shares:
         if (excess := share.excess(usage)) > 0:

@@ -18,7 +18,7 @@ from octavo.spec.plan import Plan
 
 Change = dict[str, Any]  # of options
 
-_MOST_MENDS = 4
+_MOST_FIXES = 4
 _HIGHEST_SHARE = 0.98  # above it, a driver's own growth fails an allocation
 _SHORT_FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp"}
 
@@ -32,7 +32,7 @@ def attempt(
         return None
 
 
-def find_mends(
+def find_fixes(
     options: EngineOptions, config: ModelConfig, device: Device, failure: NoRoomError
 ) -> list[str]:
     """Flags to add to the command: a length, then changes that keep it, then both."""
@@ -63,7 +63,7 @@ def find_mends(
     if not any(found):  # all the savings at once
         savings = [kind[-1] for kind in kinds if kind and not kind[-1].keys() & _SHORT_FLAGS.keys()]
         found = [checked({k: v for change in savings for k, v in change.items()}, 1)]
-    return list(dict.fromkeys(_flags(change) for change in found if change))[:_MOST_MENDS]
+    return list(dict.fromkeys(_flags(change) for change in found if change))[:_MOST_FIXES]
 
 
 def _goal(options: EngineOptions, config: ModelConfig) -> int:

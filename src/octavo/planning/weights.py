@@ -22,8 +22,8 @@ def quantization(options: EngineOptions, config: ModelConfig) -> Quantization | 
     asked, stored = options.quantization, config.quantization
     if asked not in ((None, stored.method) if stored else (None, *AT_LOAD)):
         has = f"weights quantized with {stored.method}" if stored else "no quantized weights"
-        mend = "" if stored else f", or pass one of {', '.join(AT_LOAD)} to quantize at load"
+        fix = "" if stored else f", or pass one of {', '.join(AT_LOAD)} to quantize at load"
         raise OctavoError(
-            f"--quantization is {asked}, but {options.model} has {has}. Leave it out{mend}."
+            f"--quantization is {asked}, but {options.model} has {has}. Leave it out{fix}."
         )
     return models.with_formats(config, asked, options.tensor_parallel_size).quantization

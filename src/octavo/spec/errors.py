@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user: each names the cause and the mend."""
+"""Errors whose message is meant for the user: each names the cause and the fix."""
 
 import difflib
 import signal

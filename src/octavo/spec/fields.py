@@ -51,7 +51,7 @@ class Fields:
             self.warn(f"Octavo ignores {named}. If the model depends on that, answers are wrong")
 
     def refuse(self, problem: str) -> NoReturn:
-        raise OctavoError(f"{self.origin}: {problem}. Mend the file or pass --hf-overrides.")
+        raise OctavoError(f"{self.origin}: {problem}. Fix the file or pass --hf-overrides.")
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         return self._checked(key, default, _KINDS[kind], lambda value: isinstance(value, kind))

@@ -28,7 +28,7 @@ def read_json(path: str | Path, kind: type = dict) -> Any:
     except json.JSONDecodeError as error:
         raise OctavoError(
             f"{path} is not valid JSON ({error.msg}, line {error.lineno}). "
-            "Mend it or download it again."
+            "Fix it or download it again."
         ) from None
     if not isinstance(value, kind):
         raise OctavoError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")

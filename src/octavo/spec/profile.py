@@ -65,7 +65,7 @@ def read_profile(path: str) -> Profile:
     except ValueError as error:
         problem = str(error)
     raise OctavoError(
-        f"cannot use the profile {path}: {problem.rstrip('?')}. Mend it, or make a new one with "
+        f"cannot use the profile {path}: {problem.rstrip('?')}. Fix it, or make a new one with "
         "`octavo calibrate`."
     )
 

@@ -70,12 +70,12 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     if page != (aligned := max(_power_of_two(page), SUBLANES)):
         raise OctavoError(f"--block-size must be a power of two from 16 on a TPU. Pass {aligned}.")
     if most_seqs(page) < seqs:
-        mends = [f"--block-size {least}"] * bool(least)
-        mends += [f"--max-num-seqs {most_seqs(page)}"] * bool(most_seqs(page))
-        mends.append(f"--max-model-len {(_TABLE_BYTES // 4 // seqs - 2) * page}")
+        fixes = [f"--block-size {least}"] * bool(least)
+        fixes += [f"--max-num-seqs {most_seqs(page)}"] * bool(most_seqs(page))
+        fixes.append(f"--max-model-len {(_TABLE_BYTES // 4 // seqs - 2) * page}")
         raise OctavoError(
             f"the block tables of {seqs:,} sequences of {length:,} tokens, in blocks of {page}, do "
-            f"not fit a TPU's scalar memory. Pass {' or '.join(mends)}."
+            f"not fit a TPU's scalar memory. Pass {' or '.join(fixes)}."
         )
     return page
 
@@ -148,12 +148,12 @@ def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device
     for each in _candidates(config, block_size, limit):
         if (needed := vmem_bytes(config, format, block_size, each, device)) <= limit:
             return each
-    mend = "Pass --device reference"
+    fix = "Pass --device reference"
     if block_size > LANES:
-        mend = f"Pass --block-size {LANES}, with fewer or shorter sequences if need be"
+        fix = f"Pass --block-size {LANES}, with fewer or shorter sequences if need be"
     raise OctavoError(
         f"attention over blocks of {block_size} tokens needs {format_bytes(needed)} of vector "
-        f"memory, and may take {format_bytes(limit)} on a {device.name}. {mend}."
+        f"memory, and may take {format_bytes(limit)} on a {device.name}. {fix}."
     )
 
 

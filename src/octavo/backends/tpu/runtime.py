@@ -45,10 +45,10 @@ def virtual_devices(plan: Plan) -> list[Any]:
     return _take(jax.devices("cpu"), plan.ranks, f"Set JAX_NUM_CPU_DEVICES={plan.ranks}")
 
 
-def _take(devices: list[Any], ranks: int, mend: str) -> list[Any]:
+def _take(devices: list[Any], ranks: int, fix: str) -> list[Any]:
     if len(devices) < ranks:
         raise OctavoError(
-            f"--tensor-parallel-size is {ranks}, but JAX has {len(devices)} devices. {mend}."
+            f"--tensor-parallel-size is {ranks}, but JAX has {len(devices)} devices. {fix}."
         )
     return devices[:ranks]
 

@@ -125,9 +125,9 @@ class Results:
         try:
             yield
         except OSError as error:
-            mend = " Mend that and run the command again: finished results are kept."
+            fix = " Fix that and run the command again: finished results are kept."
             raise OctavoError(
-                f"cannot write {self._path}: {error.strerror}.{mend if self._regular else ''}"
+                f"cannot write {self._path}: {error.strerror}.{fix if self._regular else ''}"
             ) from None
 
 

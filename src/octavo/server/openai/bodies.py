@@ -74,10 +74,10 @@ def _reword(error: ValidationError, fields: dict[str, Any], kind: type[Body]) ->
         return RequestError(f"{where or 'the request'} needs the field {last}.", param)
     if fault["type"] == "extra_forbidden":
         nearest = difflib.get_close_matches(where, kind.model_fields, n=1, cutoff=0.85)
-        mend = f"Did you mean {nearest[0]}?" if nearest else "Leave it out."
+        fix = f"Did you mean {nearest[0]}?" if nearest else "Leave it out."
         if param.startswith("guided_"):
-            mend = "Use structured_outputs."
-        return RequestError(f"Octavo does not support the field {where}. {mend}", param)
+            fix = "Use structured_outputs."
+        return RequestError(f"Octavo does not support the field {where}. {fix}", param)
     problem = fault["msg"][0].lower() + fault["msg"][1:]
     return RequestError(f"{where} cannot be {shown(fault['input'])}: {problem}.", param)
 
