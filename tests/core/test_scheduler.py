@@ -48,7 +48,7 @@ class Ledger:
     """Each slot holds the whole context of its token, so any wrong or stale block shows."""
 
     def __init__(self, plan, overlaps):
-        self.plan, self.overlaps, self.slots, self.num_computed_tokens = plan, overlaps, {}, 0
+        self.plan, self.overlaps, self.slots, self.computed = plan, overlaps, {}, 0
         self.in_flight = []  # the batches, oldest first
         self.history = []  # for each step, its sequences, its carried rows and the steps in flight
         self._last = []
@@ -62,7 +62,7 @@ class Ledger:
             batch.tokens[row] = self._last[index].token
         assert len(batch.tokens) <= self.plan.max_num_batched_tokens
         assert len(batch.segments) <= self.plan.max_num_seqs
-        self.num_computed_tokens += len(batch.tokens)
+        self.computed += len(batch.tokens)
         tokens, contexts, touched = iter(batch.tokens), [], set()
         for start, length, blocks in batch.segments:
             assert all(NULL_BLOCK < block <= self.plan.blocks for block in blocks)
@@ -164,16 +164,11 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         running = engine.scheduler.running
         full = {b for s in running for b in s.block_table[: s.num_computed_tokens // SIZE]}
         before = {slot: x for slot, x in engine.backend.slots.items() if slot[0] in full}
-        preemptions, num_computed_tokens = (
-            engine.scheduler.preemptions,
-            engine.backend.num_computed_tokens,
-        )
+        preemptions, computed = engine.scheduler.preemptions, engine.backend.computed
         idle = not engine.busy or bool(engine.backend.in_flight)
         events.extend(engine.step())
         assert (
-            engine.backend.num_computed_tokens > num_computed_tokens
-            or idle
-            or preemptions < engine.scheduler.preemptions
+            engine.backend.computed > computed or idle or preemptions < engine.scheduler.preemptions
         )
         if engine.scheduler.preemptions == preemptions:  # else a full block may have a new owner
             assert all(engine.backend.slots[slot] is x for slot, x in before.items())
@@ -264,7 +259,7 @@ def test_choices_share_the_prompt_even_without_prefix_caching():
     engine = engine_for(prefix_caching=False)
     engine.add(request("a", [1] * 41, max_tokens=2, n=4))
     engine.step()
-    assert (engine.scheduler.pool.used, engine.backend.num_computed_tokens) == (10 + 4, 40 + 4)
+    assert (engine.scheduler.pool.used, engine.backend.computed) == (10 + 4, 40 + 4)
     engine.add(request("b", [1] * 41, n=2))
     assert [e.cached_tokens for e in drain(engine) if e.request_id == "b"] == [0, 40]
 
@@ -347,14 +342,14 @@ def test_nothing_is_preempted_in_vain():
 
 def test_the_pace_fits_steps_to_the_time_that_they_take(monkeypatch):
     engine = engine_for(blocks=2000)
-    monkeypatch.setattr(time, "monotonic", lambda: engine.backend.num_computed_tokens / 1000)
+    monkeypatch.setattr(time, "monotonic", lambda: engine.backend.computed / 1000)
     engine.keep_pace(0.2)
     engine.add(request("a", [1] * 1000))
     sizes = []
     while engine.busy:
-        before = engine.backend.num_computed_tokens
+        before = engine.backend.computed
         engine.step()
-        sizes.append(engine.backend.num_computed_tokens - before)
+        sizes.append(engine.backend.computed - before)
     assert max(sizes) <= 200
     assert min(sizes[1:-1]) >= 180
 

@@ -25,7 +25,7 @@ GOOD = [Segment(0, 1, [3])]
 
 
 @pytest.mark.parametrize(
-    ("tokens", "segments", "picks", "problem"),
+    ("tokens", "segments", "logits_requests", "problem"),
     [
         ([10], GOOD, [], "vocabulary"),
         ([-1], GOOD, [], "vocabulary"),

@@ -45,10 +45,8 @@ class Ranks:
             atexit.register(finalizer)  # after Ray's own, so that it runs first
             placements = placement.place(plan, launcher.nodes, hellos, options.cpu_threads)
             self._announce(placements)
-            nodes, key = (
-                [node.id for node in launcher.nodes],
-                secrets.token_bytes(rendezvous.KEY_BYTES),
-            )
+            nodes = [node.id for node in launcher.nodes]
+            key = secrets.token_bytes(rendezvous.KEY_BYTES)
             first, *_ = self._load(plan, model, placements, nodes, key)
         except BaseException:
             self.close()

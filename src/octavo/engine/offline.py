@@ -51,11 +51,8 @@ class OfflineEngine:
         for prompt, priority in prompts:
             text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
             salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-            processors.append(
-                OutputProcessor(
-                    input_processor.request(blank, tokens, priority, salt or ""), text, rules
-                )
-            )
+            request = input_processor.request(blank, tokens, priority, salt or "")
+            processors.append(OutputProcessor(request, text, rules))
         return processors
 
     @contextmanager
@@ -100,9 +97,7 @@ class OfflineEngine:
                 raise
 
     def complete(self, processors: list[OutputProcessor], show_progress: bool) -> None:
-        total = sum(
-            processor.request.params.n * processor.request.max_tokens for processor in processors
-        )
+        total = sum(each.request.params.n * each.request.max_tokens for each in processors)
         with (
             progress("Generating", total, show_progress) as advance,
             closing(self.run(processors)) as growing,

@@ -16,9 +16,8 @@ class Prompt:
         self.request = request
         # Sequences share blocks within a namespace. With none, blocks are not even hashed.
         self.shares = namespace is not None
-        self.block_hashes = [
-            hashlib.sha256((namespace or "").encode()).digest()
-        ]  # then its full blocks'
+        # The namespace's, and then those of the prompt's full blocks.
+        self.block_hashes = [hashlib.sha256((namespace or "").encode()).digest()]
 
 
 class Sequence:
@@ -31,12 +30,8 @@ class Sequence:
         self.rank = (priority, True)  # and whether it follows another of its group
         self.arrival = arrival
         self.block_table: list[int] = []
-        self.num_computed_tokens = (
-            0  # tokens that are in the cache, or on their way in a submitted step
-        )
-        self.num_pending_tokens = (
-            0  # tokens that submitted steps will add, or whose masks are awaited
-        )
+        self.num_computed_tokens = 0  # in the cache, or on their way in a submitted step
+        self.num_pending_tokens = 0  # that submitted steps will add, or whose masks are awaited
         self.runs_ahead = False  # whether a step may take its token from the step before
         self.logits_index = 0  # of its latest logits request, within that step
         self.cached_tokens: int | None = None  # the prefix hit when it first ran

@@ -83,10 +83,8 @@ class TpuBackend:
             # Reading a chunk frees its logits, so that one set is on the device at a time.
             sampled += _read(first, *output)
             del output
-            first, chunk = (
-                each,
-                packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab),
-            )
+            first = each
+            chunk = packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab)
             output = programs.head()(self._parameters.outer, self.state.stream, chunk)
         return lambda: sampled + _read(first, *output)
 

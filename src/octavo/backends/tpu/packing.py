@@ -29,9 +29,8 @@ from octavo.spec.batch import (
 )
 from octavo.spec.plan import Plan
 
-Edited = tuple[
-    LogitsRequest, np.ndarray
-]  # with a row of token, bias, repetition, penalty for each edit
+# With a row of token, bias, repetition and penalty for each edit.
+Edited = tuple[LogitsRequest, np.ndarray]
 
 _NO_EDITS = np.empty((0, 4))
 _FLOAT32 = np.finfo(np.float32)
