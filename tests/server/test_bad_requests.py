@@ -10,6 +10,7 @@ from server.harness import HELLO
 
 from octavo.server.service import ENDPOINTS
 
+CROWD = dict.fromkeys(range(257), 1)
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -20,6 +21,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("n", "two", "integer"),
         ("max_completion_tokens", 0, "whole number"),
         ("temprature", 1, "Did you mean temperature"),
+        ("stream_options", {"include_usge": True}, "Did you mean include_usage?"),
+        ("stream_options", {"0": 1}, "stream_options.0. Leave it out."),
+        ("stream_options", CROWD, "more than 256 fields"),
+        ("messages", [HELLO[0] | CROWD], "more than 256 fields"),
         ("best_of", 2, "does not support"),
         ("guided_json", {}, "structured_outputs"),
         ("chat_template", "{{ 1 }}", "does not support"),

@@ -2,9 +2,9 @@
 
 import difflib
 import json
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from octavo.server.core import limits
 from octavo.server.core.errors import ApiError
@@ -73,13 +73,26 @@ def _reword(error: ValidationError, fields: dict[str, Any], kind: type[Body]) ->
     if fault["type"] == "missing":
         return RequestError(f"{where or 'the request'} needs the field {last}.", param)
     if fault["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(where, kind.model_fields, n=1, cutoff=0.85)
+        known = _fields_at(kind, fault["loc"][:-1])
+        nearest = difflib.get_close_matches(last, known, n=1, cutoff=0.85)
         fix = f"Did you mean {nearest[0]}?" if nearest else "Leave it out."
         if param.startswith("guided_"):
             fix = "Use structured_outputs."
         return RequestError(f"Octavo does not support the field {where}. {fix}", param)
     problem = fault["msg"][0].lower() + fault["msg"][1:]
     return RequestError(f"{where} cannot be {shown(fault['input'])}: {problem}.", param)
+
+
+def _fields_at(kind: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
+    """The names that the object at a location takes."""
+    fields = {field.alias or name: field for name, field in kind.model_fields.items()}
+    if not location:
+        return list(fields)
+    field = fields.get(str(location[0]))
+    for inner in get_args(field and field.annotation):
+        if hasattr(inner, "model_fields"):
+            return _fields_at(inner, location[1:])
+    return []
 
 
 def _path(value: Any, location: tuple[int | str, ...]) -> list[str]:

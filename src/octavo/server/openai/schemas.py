@@ -3,6 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic_core import PydanticCustomError
 
 from octavo.server.core import limits
 
@@ -21,6 +22,8 @@ class Object(BaseModel):
     def _drop_unset(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > limits.FIELDS:  # each unknown one would get an error of its own
+            raise PydanticCustomError("fields", f"it has more than {limits.FIELDS} fields")
         return {k: v for k, v in data.items() if v is not None and v != cls.MISSING.get(k)}
 
 
