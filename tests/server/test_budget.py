@@ -80,8 +80,14 @@ def test_signs_within_strings_are_no_values(value, escaped):
 @pytest.mark.parametrize(("item", "most"), [(b"0", limits.VALUES), (b"[]", limits.CONTAINERS)])
 def test_too_many_values_are_refused_before_they_are_parsed(item, most):
     assert costs.of_values(b"[%s]" % b",".join([item] * (most - 1)))
-    with pytest.raises(RequestError, match="JSON values"):
+    with pytest.raises(RequestError, match=f"{most} JSON"):
         costs.of_values(b"[%s]" % b",".join([item] * (most + 1)))
+
+
+def test_keys_have_a_limit_of_their_own_above_that_of_a_bias():
+    assert costs.of_values(b"{%s}" % b",".join([b'"0":0'] * (limits.TOKEN_IDS + 10_000)))
+    with pytest.raises(RequestError, match="JSON keys"):
+        costs.of_values(b"{%s}" % b",".join([b'"0":0'] * (limits.KEYS + 1)))
 
 
 @given(JSON, st.integers(1, 3), st.integers(0, 9000))

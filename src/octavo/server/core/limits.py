@@ -5,6 +5,7 @@ NESTING = 64
 FIELDS = 256
 VALUES = 2**21  # in a body's JSON, with the keys
 CONTAINERS = 2**18  # lists and objects among them
+KEYS = 2**18 + 2**16  # among them, which are slow to parse; logit_bias may have most
 STOPS = 256
 STOP_LENGTH = 1024
 BAD_WORDS = 4096

@@ -48,12 +48,14 @@ def of_values(data: bytes | bytearray) -> int:
     counts = [data.count(each) for each in b"{[,:"]
     if sum(counts) > _FEW_VALUES:
         counts = _outside_strings(data, b"{[,:")
-    objects, lists, values = counts[0], counts[1], sum(counts)
-    if values > limits.VALUES or objects + lists > limits.CONTAINERS:
-        raise RequestError(
-            f"the request holds more than {limits.VALUES} JSON values, or {limits.CONTAINERS} "
-            "lists and objects. Split the request."
-        )
+    (objects, lists, _, keys), values = counts, sum(counts)
+    for count, most, what in (
+        (values, limits.VALUES, "values"),
+        (objects + lists, limits.CONTAINERS, "lists and objects"),
+        (keys, limits.KEYS, "keys"),
+    ):
+        if count > most:
+            raise RequestError(f"the request holds more than {most} JSON {what}. Split it.")
     return _VALUE * values + _OBJECT * objects
 
 
