@@ -77,7 +77,7 @@ def test_more_connections_than_descriptors_cost_one_line():
 
 
 def test_an_upload_has_a_deadline_and_does_not_hold_up_sigterm():
-    code = "from octavo.server import limits; limits.UPLOAD_PAUSE_SECONDS = 2;"
+    code = "from octavo.server.core import limits; limits.UPLOAD_PAUSE_SECONDS = 2;"
     code += "import runpy; runpy.run_module('octavo', run_name='__main__')"
     upload = ("POST", "/v1/completions", b"{", {"Content-Length": 2})
     with Server(*TINY, start=[sys.executable, "-c", code, "serve"]) as server:
