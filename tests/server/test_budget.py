@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from octavo.server.core import limits
-from octavo.server.core.budget import Budget, Claim
+from octavo.server.core.budget import Budget, Claim, Pool, Share
 from octavo.server.core.encoding import Later, pieces
 from octavo.server.core.errors import describe
 from octavo.server.openai import costs
@@ -22,9 +22,9 @@ JSON = st.recursive(
 )
 
 
-def status(claim, parts):
+def status(claim, parts, *shares):
     try:
-        claim.hold(parts)
+        claim.hold(parts, *shares)
     except RequestError as error:
         return describe(error)[0]
     return 200
@@ -54,6 +54,20 @@ def test_claims_of_any_size_leave_room_for_smaller_ones(size):
         pass
     assert outcome == 429
     assert status(Claim(budget), {"n": size // 64}) == 200
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, SIZE // 2), st.integers(1, 4))))
+def test_a_pool_counts_only_its_largest_pieces(moves):
+    budget, pool = Budget(SIZE), Pool("slots", 3)
+    claims, held = [Claim(budget) for _ in range(6)], {}
+    for owner, size, pieces in moves:
+        if status(claims[owner], {}, Share("n", pool, size, pieces)) == 200:
+            held[owner] = [size] * pieces
+        largest = sorted(size for each in held.values() for size in each)[-3:]
+        assert budget.used == sum(largest) <= SIZE
+    for claim in claims:
+        claim.__exit__()
+    assert (budget.used, budget._pools) == (0, {})
 
 
 def test_a_claim_whose_client_left_may_only_shrink():

@@ -104,6 +104,15 @@ def test_what_cannot_fit_now_is_told_to_come_back(server):
             assert (response.status, response.getheader("retry-after")) == (429, "1")
 
 
+def test_requests_that_only_wait_claim_no_slot_and_share_their_grammar(server):
+    body = {"prompt": "a", "max_tokens": 2000, "structured_outputs": {"regex": "[a-z]{30000}"}}
+    with ExitStack() as stack:
+        for _ in range(400):
+            stack.enter_context(closing(server.open("POST", "/v1/completions", body)))
+        eventually(lambda: server.metric("num_requests_waiting") >= 400 - SEATS, 20)
+    eventually(server.idle)
+
+
 def test_uploads_that_stall_share_the_budget_and_keep_nobody_out(server):
     size = 2**24
     with server.unharmed(), ExitStack() as stack, within_budget(server):

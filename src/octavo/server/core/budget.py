@@ -2,7 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from octavo.server.core.errors import ApiError
 from octavo.spec.errors import RequestError
@@ -12,21 +14,64 @@ _ROOM_FACTOR = 16
 _PATIENCE_SECONDS = 5
 
 
+class Pool(NamedTuple):
+    """Memory of which only so many pieces exist at once, however many requests want one."""
+
+    name: Hashable
+    pieces: int
+    most: int = 2**63  # bytes
+
+    def size(self, wanted: Counter[int]) -> int:
+        """At worst, the largest pieces exist together. `wanted` counts them by size."""
+        total, left = 0, self.pieces
+        for size in sorted(wanted, reverse=True):
+            total += size * min(wanted[size], left)
+            if (left := left - wanted[size]) <= 0:
+                break
+        return min(total, self.most)
+
+
+class Share(NamedTuple):
+    """The pieces that one request wants of a pool."""
+
+    field: str
+    pool: Pool
+    size: int
+    pieces: int
+
+
 class Budget:
     def __init__(self, size: int) -> None:
         self.size = size
         self.used = 0
         self.lock = threading.Lock()
+        self._pools: dict[Pool, Counter[int]] = {}
 
     @property
     def most(self) -> int:
         """The largest claim."""
         return self.size - self.size // 4
 
-    def grants(self, claim: int, more: int) -> bool:
-        """A claim must leave room for many of its size, or else a quarter of the budget. So large
-        requests cannot keep small ones out."""
-        return self.size - self.used - more >= min(_ROOM_FACTOR * claim, self.size // 4)
+    def room(self, claim: int) -> int:
+        """What a claim must leave free, so that large requests cannot keep small ones out."""
+        return min(_ROOM_FACTOR * claim, self.size // 4)
+
+    def swap(self, old: dict[Pool, Share], new: dict[Pool, Share]) -> int:
+        """Replaces shares, and returns by how much their pools grow."""
+        more = 0
+        for pool in old | new:
+            if old.get(pool) != new.get(pool):
+                wanted = self._pools.pop(pool, Counter())
+                more -= pool.size(wanted)
+                for share, sign in ((new.get(pool), 1), (old.get(pool), -1)):
+                    if share:
+                        wanted[share.size] += sign * share.pieces
+                        if not wanted[share.size]:
+                            del wanted[share.size]
+                more += pool.size(wanted)
+                if wanted:
+                    self._pools[pool] = wanted
+        return more
 
 
 class Claim:
@@ -36,12 +81,15 @@ class Claim:
         self.abandoned = False  # by its client: work on it ends where it next asks for memory
         self._budget = budget
         self._parts: dict[str, int] = {}
+        self._shares: dict[Pool, Share] = {}
 
     def __enter__(self) -> "Claim":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.hold(dict.fromkeys(self._parts, 0))
+        with self._budget.lock:
+            self._budget.used += self._budget.swap(self._shares, {}) - sum(self._parts.values())
+            self._parts, self._shares = {}, {}
 
     def size(self, name: str) -> int:
         return self._parts.get(name, 0)
@@ -61,19 +109,25 @@ class Claim:
 
         return reserve
 
-    def hold(self, parts: dict[str, int]) -> None:
-        """Sets the size of some parts, or raises and changes nothing."""
+    def hold(self, parts: dict[str, int], *shares: Share) -> None:
+        """Sets the size of some parts and shares, or raises and changes nothing."""
         budget = self._budget
         with budget.lock:
             wanted = self._parts | parts
-            total = sum(wanted.values())
-            if (more := total - sum(self._parts.values())) > 0:
-                self._check(wanted, total, more)
-            self._parts = wanted
+            shared = self._shares | {share.pool: share for share in shares}
+            more = sum(wanted.values()) - sum(self._parts.values())
+            more += budget.swap(self._shares, shared)
+            try:
+                if more > 0 or shares:
+                    self._check(_alone(wanted, shared), more)
+            except RequestError:
+                budget.swap(shared, self._shares)
+                raise
+            self._parts, self._shares = wanted, shared
             budget.used += more
 
-    def _check(self, parts: dict[str, int], total: int, more: int) -> None:
-        budget = self._budget
+    def _check(self, parts: dict[str, int], more: int) -> None:
+        budget, total = self._budget, sum(parts.values())
         if self.abandoned:
             raise ApiError(499, "the client hung up.")
         if total > budget.most:
@@ -84,9 +138,17 @@ class Claim:
                 "raise --request-memory-bytes.",
                 name if name.isidentifier() else None,
             )
-        if not budget.grants(total, more):
+        if more > 0 and budget.size - budget.used - more < budget.room(total):
             raise ApiError(
                 429,
                 f"the request needs up to {format_bytes(total)}, and others hold too much of the "
                 "server's memory. Try again later.",
             )
+
+
+def _alone(parts: dict[str, int], shares: dict[Pool, Share]) -> dict[str, int]:
+    """What a request would take by field, if there were no other."""
+    sizes = Counter(parts)
+    for pool, share in shares.items():
+        sizes[share.field] += pool.size(Counter({share.size: share.pieces}))
+    return sizes

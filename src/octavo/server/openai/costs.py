@@ -3,10 +3,13 @@
 `benchmarks/costs.py` shows them beside the memory that is really taken.
 """
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from octavo import grammars
 from octavo.server.core import limits
+from octavo.server.core.budget import Pool, Share
 from octavo.server.openai import schemas
 from octavo.spec.errors import RequestError
 from octavo.spec.plan import Plan
@@ -64,16 +67,12 @@ def of_fields(
 ) -> dict[str, int]:
     """All that does not depend on the prompts' tokens, by the field to blame."""
     choices = prompts * params.n
-    usual = params.max_tokens if body.max_tokens else min(params.max_tokens or 2**31, _USUAL_ANSWER)
-    length = min(usual or 1, plan.max_model_len)
     top = _entries(params.logprobs, plan)
-    tokens = choices * length
+    tokens = choices * _length(body, params, plan)
     if body.stream:
         tokens = min(tokens, 2 * limits.UNREAD_TOKENS // max(top, 1))
-    running = min(choices, plan.max_num_seqs)
-    grown = min(running * length, plan.cache_tokens)  # tokens in the engine's hands
-    parts = {
-        "n": _PROMPT * prompts + _CHOICE * choices + _RUNNING_TOKEN * grown,
+    return {
+        "n": _PROMPT * prompts + _CHOICE * choices,
         "logprobs" if top else "max_tokens": tokens * (_ANSWER_TOKEN + SCORE_BYTES * top)
         + _ENCODED_LOGPROB * top,
         "stop": _STOP_BYTE * sum(len(each.encode()) for each in params.stop or ()),
@@ -82,23 +81,37 @@ def of_fields(
         "allowed_token_ids": _LISTED_ID * len(params.allowed_token_ids or ()),
         "logit_bias": _BIAS * len(params.logit_bias or ()),
     }
-    if params.structured_outputs:
-        parts["n"] += grammars.TOKEN_BYTES * grown
-    return parts
 
 
-def of_grammar(grammar: Grammar, choices: int, plan: Plan) -> dict[str, int]:
-    compiled, running = grammar.compiled, min(choices, plan.max_num_seqs)
-    return {"structured_outputs": compiled.size + running * compiled.matcher_bytes}
+def of_running(body: schemas.Generation, params: SamplingParams, prompts: int, plan: Plan) -> Share:
+    """The answers' tokens in the engine's hands."""
+    token = _RUNNING_TOKEN + (grammars.TOKEN_BYTES if params.structured_outputs else 0)
+    choices = prompts * params.n
+    pool = _slots(("tokens", token), body, choices, plan)._replace(most=token * plan.cache_tokens)
+    return Share("n", pool, token * _length(body, params, plan), choices)
 
 
-def of_prompts(
-    params: SamplingParams, lengths: tuple[int, int], prompts: int, plan: Plan
-) -> dict[str, int]:
+def of_grammar(body: schemas.Generation, grammar: Grammar, choices: int, plan: Plan) -> list[Share]:
+    compiled, field = grammar.compiled, "structured_outputs"
+    return [
+        Share(field, Pool(grammar.source, 1), compiled.size, 1),
+        Share(field, _slots("matchers", body, choices, plan), compiled.matcher_bytes, choices),
+    ]
+
+
+def of_copies(
+    body: schemas.Generation, lengths: tuple[int, int], choices: int, plan: Plan
+) -> Share:
+    """Each choice that has begun has its prompt as a list."""
+    (total, longest), running = lengths, min(choices, plan.max_num_seqs)
+    size = _RUNNING_TOKEN * min(total * (body.n or 1), longest * running) // running
+    return Share("prompt", _slots("prompts", body, choices, plan), size, running)
+
+
+def of_prompts(params: SamplingParams, lengths: tuple[int, int], plan: Plan) -> dict[str, int]:
     """`lengths` are the tokens of all the prompts, and of the longest."""
     total, longest = lengths
-    copied = min(total * params.n, longest * min(prompts * params.n, plan.max_num_seqs))
-    parts = {"prompt": _PROMPT_TOKEN * total + _RUNNING_TOKEN * copied}
+    parts = {"prompt": _PROMPT_TOKEN * total}
     if top := _entries(params.prompt_logprobs, plan):
         # Only one prompt's are in transit, or being written, at a time.
         held = SCORE_BYTES * top * (total + 3 * longest)
@@ -108,6 +121,16 @@ def of_prompts(
 
 def of_decoding(tokens: int, text_bytes: int) -> int:
     return 100 * tokens + 16 * text_bytes
+
+
+def _slots(name: Hashable, body: schemas.Generation, choices: int, plan: Plan) -> Pool:
+    """A preempted choice keeps its state, so requests that can preempt each other pool apart."""
+    return Pool((name, body.priority, choices > 1), plan.max_num_seqs)
+
+
+def _length(body: schemas.Generation, params: SamplingParams, plan: Plan) -> int:
+    usual = params.max_tokens if body.max_tokens else min(params.max_tokens or 2**31, _USUAL_ANSWER)
+    return min(usual or 1, plan.max_model_len)
 
 
 def _entries(top: int | None, plan: Plan) -> int:

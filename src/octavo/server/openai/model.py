@@ -84,20 +84,23 @@ class ServedModel:
         thought: Thought | None = None,
     ) -> tuple[Job, list[str | None]]:
         """The job, and the text of each prompt that came as text and is whole."""
-        plan, count = self.plan, len(prompts)
-        claim.hold(costs.of_fields(body, params, count, plan))
+        plan, count, choices = self.plan, len(prompts), len(prompts) * params.n
+        running = costs.of_running(body, params, count, plan)
+        claim.hold(costs.of_fields(body, params, count, plan), running)
         blank = self.input_processor.blank(
             params, self._thinking(thought), claim.reserver("structured_outputs", patient=True)
         )
         if blank.grammar:
-            claim.hold(costs.of_grammar(blank.grammar, count * params.n, plan))
+            shares = costs.of_grammar(body, blank.grammar, choices, plan)
+            claim.hold({"structured_outputs": 0}, *shares)
             blank = replace(blank, grammar=blank.grammar._replace(compiled=None))
         requests, texts, total, longest = [], [], 0, 0
         for prompt in prompts:
             text, request = self._request(prompt, blank, body, claim)
             total, longest = total + len(request.prompt), max(longest, len(request.prompt))
             _check_prompt_logprobs(body, params, total, self.vocab_size)
-            claim.hold(costs.of_prompts(params, (total, longest), count, plan))
+            copies = costs.of_copies(body, (total, longest), choices, plan)
+            claim.hold(costs.of_prompts(params, (total, longest), plan), copies)
             requests.append(request)
             texts.append(text)
         rules = TextRules(blank.params, self.frontend.tokenizer, markers, thought)
