@@ -70,6 +70,20 @@ def test_a_pool_counts_only_its_largest_pieces(moves):
     assert (budget.used, budget._pools) == (0, {})
 
 
+def test_brief_work_and_begun_answers_may_use_the_reserve():
+    budget = Budget(SIZE)
+    large, new, begun = (Claim(budget) for _ in range(3))
+    begun.hold({"max_tokens": SIZE // 10})
+    large.hold({"n": SIZE * 65 // 100})
+    assert status(new, {"n": SIZE // 10}) == 429
+    new.reserver("the tokenizer")(SIZE // 10)
+    assert status(new, {"prompt": SIZE // 1000}) == 200
+    begun.admitted = True
+    assert status(begun, {"max_tokens": SIZE // 5}) == 200
+    assert status(begun, {"max_tokens": SIZE // 4 - SIZE // 100}) == 429
+    assert status(Claim(budget), {"n": SIZE // 1000}) == 200
+
+
 def test_a_claim_whose_client_left_may_only_shrink():
     claim = Claim(Budget(SIZE))
     claim.hold({"n": 10})

@@ -121,7 +121,7 @@ def test_uploads_that_stall_share_the_budget_and_keep_nobody_out(server):
             stack.enter_context(closing(link))
         assert 0.5 < server.metric("request_memory_usage_perc") < 1
         assert link.getresponse().status == 429
-        assert server.complete("a", 1).choices
+        assert server.complete("word " * 7000, 1).choices
 
 
 def test_a_higher_priority_takes_a_slot_from_a_full_server(server):

@@ -67,6 +67,7 @@ class Service:
         if not getattr(body, "tools", None):  # whose schemas the parser of calls keeps
             claim.hold({costs.BODY: costs.REQUEST_BYTES + len(data)})
         claim.hold({costs.TEMPLATE: 0, costs.TOKENIZER: 0})
+        claim.admitted = True
         return result
 
     def _handle(self, endpoint: Endpoint, body: schemas.Body, claim: Claim) -> Any:

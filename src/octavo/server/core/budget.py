@@ -52,9 +52,13 @@ class Budget:
         """The largest claim."""
         return self.size - self.size // 4
 
-    def room(self, claim: int) -> int:
-        """What a claim must leave free, so that large requests cannot keep small ones out."""
-        return min(_ROOM_FACTOR * claim, self.size // 4)
+    def room(self, claim: int, brief: int, admitted: bool) -> int:
+        """What a claim must leave free, so that large requests cannot keep small ones out.
+
+        Its `brief` part, and an answer that has begun, may take most of that reserve.
+        """
+        lasting = 0 if admitted else claim - min(brief, self.size // 5)
+        return max(min(_ROOM_FACTOR * lasting, self.size // 4), min(claim, self.size // 32))
 
     def swap(self, old: dict[Pool, Share], new: dict[Pool, Share]) -> int:
         """Replaces shares, and returns by how much their pools grow."""
@@ -79,7 +83,9 @@ class Claim:
 
     def __init__(self, budget: Budget) -> None:
         self.abandoned = False  # by its client: work on it ends where it next asks for memory
+        self.admitted = False  # a refusal would now lose work
         self._budget = budget
+        self._brief: set[str] = set()
         self._parts: dict[str, int] = {}
         self._shares: dict[Pool, Share] = {}
 
@@ -95,7 +101,8 @@ class Claim:
         return self._parts.get(name, 0)
 
     def reserver(self, name: str, patient: bool = False) -> Callable[[int], None]:
-        """Sets one part. A patient one blocks its thread for a while before it gives up."""
+        """Sets a short-lived part. A patient one blocks its thread a while before it gives up."""
+        self._brief.add(name)
 
         def reserve(size: int) -> None:
             end = time.monotonic() + _PATIENCE_SECONDS * patient
@@ -119,14 +126,15 @@ class Claim:
             more += budget.swap(self._shares, shared)
             try:
                 if more > 0 or shares:
-                    self._check(_alone(wanted, shared), more)
+                    brief = sum(size for name, size in wanted.items() if name in self._brief)
+                    self._check(_alone(wanted, shared), brief, more)
             except RequestError:
                 budget.swap(shared, self._shares)
                 raise
             self._parts, self._shares = wanted, shared
             budget.used += more
 
-    def _check(self, parts: dict[str, int], more: int) -> None:
+    def _check(self, parts: dict[str, int], brief: int, more: int) -> None:
         budget, total = self._budget, sum(parts.values())
         if self.abandoned:
             raise ApiError(499, "the client hung up.")
@@ -138,7 +146,7 @@ class Claim:
                 "raise --request-memory-bytes.",
                 name if name.isidentifier() else None,
             )
-        if more > 0 and budget.size - budget.used - more < budget.room(total):
+        if more > max(budget.size - budget.used - budget.room(total, brief, self.admitted), 0):
             raise ApiError(
                 429,
                 f"the request needs up to {format_bytes(total)}, and others hold too much of the "
