@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 import schemathesis
 from schemathesis.checks import not_a_server_error
-from server.harness import HELLO
+from server.harness import HELLO, eventually
 
 from octavo.server.service import ENDPOINTS
 
@@ -95,6 +95,17 @@ def test_others_are_answered_while_a_huge_text_is_tokenized(tiny_server):
             answered += len(tiny_server.complete("a", 1).choices)
         assert response.result().status == 200
     assert answered > 5
+
+
+def test_a_large_text_passes_one_that_must_be_tokenized_whole(tiny_server):
+    cut = {"truncate_prompt_tokens": 8, "max_tokens": 1}
+    with closing(tiny_server.open("POST", "/v1/completions", cut | {"prompt": "a" * 16_000_000})):
+        eventually(lambda: tiny_server.metric("request_memory_usage_perc") > 0.05)
+        before = tiny_server.metric("prompt_tokens_total")
+        assert tiny_server.complete("word " * 300_000, **cut).choices
+        assert tiny_server.metric("prompt_tokens_total") == before + 8
+        assert not tiny_server.idle()
+    eventually(tiny_server.idle)
 
 
 @pytest.mark.parametrize("path", ENDPOINTS)

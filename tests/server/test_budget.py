@@ -89,6 +89,8 @@ def test_a_claim_whose_client_left_may_only_shrink():
     claim.hold({"n": 10})
     claim.abandoned = True
     assert (status(claim, {"n": 11}), status(claim, {"n": 9})) == (499, 200)
+    with pytest.raises(RequestError, match="hung up"):
+        claim.reserver("n")(9)  # for another window of the same size
 
 
 def blanked(value):

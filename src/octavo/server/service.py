@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from octavo import grammars
@@ -18,6 +19,7 @@ from octavo.server.core.budget import Budget, Claim
 from octavo.server.core.dispatch import Dispatcher
 from octavo.server.core.metrics import Metrics
 from octavo.server.core.options import ApiOptions, ServedEngineOptions
+from octavo.server.core.turns import Turns
 from octavo.server.openai import bodies, costs, schemas
 from octavo.server.openai.chat import Chat
 from octavo.server.openai.completions import Completion
@@ -28,6 +30,7 @@ T = TypeVar("T")
 
 _LOG_SECONDS = 5
 _SIZES = (2**15, 2**20)  # of bodies, between their classes
+_LARGE = len(_SIZES)
 _GIL_SECONDS = 0.001  # that a thread keeps it from the event loop, which asks often
 
 
@@ -56,19 +59,36 @@ class Service:
         # up neither the event loop nor quicker work.
         self._threads: defaultdict[tuple[int, bool], ThreadPoolExecutor]
         self._threads = defaultdict(lambda: ThreadPoolExecutor(2))
-        self._threads[len(_SIZES), False] = self._threads[len(_SIZES), True] = ThreadPoolExecutor(1)
+        # The largest take one core between them, a window of the tokenizer at a time.
+        self._threads[_LARGE, False] = self._threads[_LARGE, True] = ThreadPoolExecutor(4)
+        self._turns = Turns()
 
     async def prepare(self, path: str, data: bytes | bytearray, claim: Claim) -> Any:
         """Checks a request in full, and claims its memory. The engine hears nothing of it yet."""
         endpoint, size = ENDPOINTS[path], bisect.bisect(_SIZES, len(data))
-        body = await _run(self._threads[size, False], claim, lambda: _parse(endpoint, data, claim))
-        threads = self._threads[size, bool(_grammar_field(body))]
-        result = await _run(threads, claim, lambda: self._handle(endpoint, body, claim))
+        body = await self._run(size, False, claim, lambda: _parse(endpoint, data, claim))
+        grammar = bool(_grammar_field(body))
+        result = await self._run(size, grammar, claim, lambda: self._handle(endpoint, body, claim))
         if not getattr(body, "tools", None):  # whose schemas the parser of calls keeps
             claim.hold({costs.BODY: costs.REQUEST_BYTES + len(data)})
         claim.hold({costs.TEMPLATE: 0, costs.TOKENIZER: 0})
         claim.admitted = True
         return result
+
+    async def _run(self, size: int, grammar: bool, claim: Claim, work: Callable[[], T]) -> T:
+        """Work that has begun keeps its memory until it notices that it is cancelled."""
+        if size == _LARGE:
+            claim.pause, work = self._turns.pause, partial(self._turns.run, work)
+        future = self._threads[size, grammar].submit(work)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            claim.abandoned = True
+            with suppress(Exception):
+                await asyncio.wrap_future(future)
+            raise
+        finally:
+            del future  # which holds the error whose traceback holds this frame
 
     def _handle(self, endpoint: Endpoint, body: schemas.Body, claim: Claim) -> Any:
         self.model.name_for(body)
@@ -112,20 +132,6 @@ def _parse(endpoint: Endpoint, data: bytes | bytearray, claim: Claim) -> schemas
     claim.hold({costs.BODY: (text := costs.of_text(data))})
     claim.hold({costs.BODY: text + costs.of_values(data)})
     return bodies.validate(bodies.read_object(data), endpoint.body)
-
-
-async def _run(threads: ThreadPoolExecutor, claim: Claim, work: Callable[[], T]) -> T:
-    """Work that has begun keeps its memory until it notices that it is cancelled."""
-    future = threads.submit(work)
-    try:
-        return await asyncio.wrap_future(future)
-    except asyncio.CancelledError:
-        claim.abandoned = True
-        with suppress(Exception):
-            await asyncio.wrap_future(future)
-        raise
-    finally:
-        del future  # which holds the error whose traceback holds this frame
 
 
 async def _log_load(metrics: Metrics) -> None:

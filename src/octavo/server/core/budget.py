@@ -84,6 +84,7 @@ class Claim:
     def __init__(self, budget: Budget) -> None:
         self.abandoned = False  # by its client: work on it ends where it next asks for memory
         self.admitted = False  # a refusal would now lose work
+        self.pause: Callable[[], None] = lambda: None  # lets other work go first there
         self._budget = budget
         self._brief: set[str] = set()
         self._parts: dict[str, int] = {}
@@ -107,6 +108,9 @@ class Claim:
         def reserve(size: int) -> None:
             end = time.monotonic() + _PATIENCE_SECONDS * patient
             while True:
+                self.pause()
+                if self.abandoned:  # even if the part does not grow
+                    raise ApiError(499, "the client hung up.")
                 try:
                     return self.hold({name: size})
                 except ApiError as error:
