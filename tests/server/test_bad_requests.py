@@ -29,7 +29,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("guided_json", {}, "structured_outputs"),
         ("chat_template", "{{ 1 }}", "does not support"),
         ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}, "--chat-template"),
-        ("messages", IMAGE, "messages[0].content[0].type"),
+        ("messages", IMAGE, "text alone. Leave out the image in messages[0].content[0]"),
         ("messages", [{"content": "a"}], "messages[0] needs the field role"),
         ("messages", [{"role": "user", "content": "\udc00"}], "surrogate"),
         ("stop", ["a"] * 257, "256"),
@@ -77,6 +77,26 @@ def test_unknown_routes_and_models_get_errors_in_the_same_form(tiny_server):
 def test_a_large_body_is_a_413_whether_announced_or_not(tiny_server):
     assert tiny_server.ask("/tokenize", b"", {"Content-Length": str(2**40)})[0] == 413
     assert tiny_server.ask("/tokenize", iter([b" " * 2**20] * 16 + [b"{}"]))[0] == 413
+
+
+def test_headers_are_limited_in_number_and_in_size(tiny_server):
+    def ask(headers):
+        return tiny_server.ask("/v1/models", headers=headers)
+
+    assert ask({"Cookie": "a" * 65_000})[0] == ask({f"x-{i}": "a" for i in range(250)})[0] == 200
+    for headers in ({"Cookie": "a" * 66_000}, {f"x-{i}": "a" for i in range(257)}):
+        status, answer = ask(headers)
+        assert status == answer["error"]["code"] == 431
+
+
+@pytest.mark.parametrize(
+    ("method", "headers"), [("POST", {"Content-Length": 2}), ("GET", {"Cookie": "a" * 40_000})]
+)
+def test_a_request_holds_a_claim_before_its_body_comes(tiny_server, method, headers):
+    eventually(tiny_server.idle)
+    with closing(tiny_server.open(method, "/tokenize", headers=headers)):
+        eventually(lambda: tiny_server.metric("request_memory_usage_perc"), 10)
+    eventually(tiny_server.idle)
 
 
 def test_too_many_choices_are_refused(tiny_server):

@@ -101,6 +101,7 @@ class Exchange(Response):
 async def _upload(request: Request, claim: Claim) -> bytearray:
     """Bytes are claimed as they come, so that a promise of many holds nothing."""
     bodies.check_size(int(request.headers.get("content-length", 0)))
+    claim.hold({costs.BODY: costs.REQUEST_BYTES})
     data, loop = bytearray(), asyncio.get_running_loop()
     try:
         async with (

@@ -28,6 +28,7 @@ async def serve(
         config = uvicorn.Config(
             make_app(service, http),
             ws="none",
+            h11_max_incomplete_event_size=limits.HEADER_BYTES,
             lifespan="off",
             log_config=None,
             log_level=http.uvicorn_log_level,

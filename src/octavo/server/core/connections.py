@@ -1,18 +1,22 @@
 """Takes connections, as many as there are file descriptors for, and drops those that stall."""
 
 import asyncio
+import re
 import resource
 import socket
 import time
 from contextlib import suppress
 from typing import Any
 
+import h11
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from octavo.console import log
 from octavo.server.core import limits
 from octavo.server.core.budget import Budget, Claim
+from octavo.server.core.errors import ApiError
+from octavo.server.core.responses import error_response
 from octavo.spec.errors import RequestError
 
 _SPARE_DESCRIPTORS = 48
@@ -20,6 +24,9 @@ _GRACE_SECONDS = 0.1  # that a silent client keeps its connection while others w
 _WARNING_SECONDS = 600
 # A read is parsed at once, and may consist of chunks of one byte. So reads are small.
 _BUFFER = memoryview(bytearray(2**14))
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_HEADER_BYTES = 150  # for the objects of each, besides its text
+_USUAL_HEADERS_BYTES = 6 * 1024  # which are not claimed, or an idle connection would hold a claim
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
@@ -43,10 +50,30 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self.heard = time.monotonic()
         self.data_received(bytes(_BUFFER[:nbytes]))
+
+    def handle_events(self) -> None:
+        if self.conn.their_state is h11.IDLE:  # counted before they are parsed, which is slow
+            head = _BLANK_LINE.split(self.conn.trailing_data[0], 1)[0]
+            if len(head) > limits.HEADER_BYTES or head.rstrip().count(b"\n") > limits.HEADERS:
+                return self._refuse_headers()
+        super().handle_events()
+        size = sum(_HEADER_BYTES + len(name) + len(value) for name, value in self.headers or ())
+        if self.scope:
+            size += 2 * len(self.scope["raw_path"]) + len(self.scope["query_string"])
+        unparsed = len(self.conn.trailing_data[0])
         try:
-            self._claim.hold({"its headers": len(self.conn.trailing_data[0])})
+            self._claim.hold({"its headers": unparsed + max(size - _USUAL_HEADERS_BYTES, 0)})
         except RequestError:
             self.transport.abort()
+
+    def _refuse_headers(self) -> None:
+        most = f"{limits.HEADERS} headers, or {limits.HEADER_BYTES} bytes of them"
+        body = error_response(ApiError(431, f"the request has over {most}. Send less.")).body
+        self.transport.write(
+            b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+            b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        self.transport.close()
 
     def pause_writing(self) -> None:
         self.heard = time.monotonic()

@@ -1,6 +1,8 @@
 """Bounds on what clients can ask, well above real use. docs/server.md lists them."""
 
 BODY_BYTES = 16 * 2**20
+HEADER_BYTES = 64 * 1024  # with the request line
+HEADERS = 256
 NESTING = 64
 FIELDS = 256
 VALUES = 2**21  # in a body's JSON, with the keys
