@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import socket
+import ssl
 import subprocess
 import sys
 import urllib.request
@@ -61,10 +62,11 @@ def test_what_a_client_puts_in_the_log_is_escaped(tiny_server):
     assert tiny_server.log.replace("\n", "").isprintable()
 
 
-def test_more_connections_than_descriptors_cost_one_line():
-    def few_descriptors():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+def few_descriptors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
 
+
+def test_more_connections_than_descriptors_cost_one_line():
     with Server(*TINY, preexec_fn=few_descriptors) as server, ExitStack() as stack:
         options = {"include_usage": True}
         stream = server.complete("a", 2000, stream=True, ignore_eos=True, stream_options=options)
@@ -73,6 +75,22 @@ def test_more_connections_than_descriptors_cost_one_line():
         assert server.ask("/health")[0] == 200
         assert list(stream)[-1].usage.completion_tokens == 2000
         assert server.log.count("No room for another connection") == 1
+        assert "Traceback" not in server.log
+
+
+def test_connections_that_never_begin_their_handshake_make_room(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    making = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    subprocess.run([*making, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.create_default_context(cafile=certificate)
+    context.check_hostname = False
+    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate]
+    with Server(*TINY, *flags, preexec_fn=few_descriptors) as server, ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        body = json.dumps({"prompt": "word " * 100_000}).encode()
+        with urllib.request.urlopen(f"{server.url}/tokenize", body, 30, context=context) as reply:
+            assert json.load(reply)["count"] == 100_001
         assert "Traceback" not in server.log
 
 

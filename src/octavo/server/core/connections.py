@@ -1,6 +1,7 @@
 """Takes connections, as many as there are file descriptors for, and drops those that stall."""
 
 import asyncio
+import asyncio.sslproto
 import re
 import resource
 import socket
@@ -101,7 +102,8 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self.budget = budget
         self._listener = listener
-        self._opening: set[asyncio.Task] = set()
+        self._opening: dict[asyncio.Task, float] = {}  # since when each is in its TLS handshake
+        asyncio.sslproto.SSLProtocol.max_size = len(_BUFFER)  # each would fill 256 KiB at once
         self._warned = -float("inf")
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
@@ -137,8 +139,8 @@ class Server(uvicorn.Server):
                 continue
             while len(self.server_state.connections) + len(self._opening) >= self._most:
                 await self._make_room(f"There are {self._most} already")
-            self._opening.add(task := asyncio.create_task(self._open(client)))
-            task.add_done_callback(self._opening.discard)
+            self._opening[task := asyncio.create_task(self._open(client))] = time.monotonic()
+            task.add_done_callback(self._opening.pop)
 
     async def _open(self, client: socket.socket) -> None:
         with suppress(OSError):  # such as a failed TLS handshake
@@ -154,9 +156,11 @@ class Server(uvicorn.Server):
                 "If this goes on, raise `ulimit -n` or add servers.",
                 cause,
             )
-        silent = sorted(self._silent(_GRACE_SECONDS), key=lambda each: each.heard)
-        for connection in silent[: self._most // 4 + 1]:
-            connection.transport.abort()
+        since = time.monotonic() - _GRACE_SECONDS
+        silent = [(each.heard, each.transport.abort) for each in self._silent(_GRACE_SECONDS)]
+        silent += [(began, task.cancel) for task, began in self._opening.items() if began < since]
+        for _, close in sorted(silent, key=lambda each: each[0])[: self._most // 4 + 1]:
+            close()
         await asyncio.sleep(_GRACE_SECONDS / 10)
 
     def _silent(self, seconds: float) -> list[Any]:
