@@ -11,6 +11,7 @@ import pytest
 from support import GPT2, answer_scores, edit_json, greedy, load, random_tokens
 
 from octavo import OctavoError, SamplingParams
+from octavo.sampling_params import StructuredOutputsParams
 
 COUNTING = "1, 2, 3, 4,"
 
@@ -211,35 +212,51 @@ def test_threads_may_share_an_llm(random_model):
     assert choices == [each.outputs[0] for each in llm.generate(prompts, greedy(30))]
 
 
+def status_of_a_fork(work):
+    """0 if the work gives True in the child, and 2 if it is refused for being there."""
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        try:
+            os._exit(not work())
+        except OctavoError as error:
+            os._exit(2 + ("Fork between calls" not in str(error)))
+        finally:
+            os._exit(4)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_fork_is_refused_in_mid_step_and_answered_between_calls(random_model, monkeypatch):
+@pytest.mark.parametrize("stage", ["blank", "submit"], ids=["checking", "stepping"])
+def test_a_fork_is_refused_in_a_call_and_answered_between_calls(random_model, monkeypatch, stage):
     llm = load(random_model())
-    backend, expected = llm._offline.engine.backend, answer(llm, [1, 2], greedy())
-    submit, began, go_on = backend.submit, threading.Event(), threading.Event()
+    offline, expected = llm._offline, answer(llm, [1, 2], greedy())
+    owner = offline.engine.backend if stage == "submit" else offline.frontend.input_processor
+    work, began, go_on = getattr(owner, stage), threading.Event(), threading.Event()
 
-    def status_of_a_fork():
-        if not (child := os.fork()):
-            signal.alarm(60)
-            try:
-                os._exit(answer(llm, [1, 2], greedy()) != expected)
-            except OctavoError as error:
-                os._exit(2 + ("Fork between calls" not in str(error)))
-            finally:
-                os._exit(4)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    def answers():
+        return answer(llm, [1, 2], greedy()) == expected
 
-    def held_up(batch):
+    def held_up(argument):
         began.set()
         go_on.wait()
-        return submit(batch)
+        return work(argument)
 
-    monkeypatch.setattr(backend, "submit", held_up)
+    monkeypatch.setattr(owner, stage, held_up)
     with ThreadPoolExecutor(1) as threads:
-        generating = threads.submit(answer, llm, [1, 2], greedy())
+        generating = threads.submit(answers)
         began.wait()
-        status = status_of_a_fork()
+        status = status_of_a_fork(answers)
         go_on.set()
-    assert (status, generating.result(), status_of_a_fork()) == (2, expected, 0)
+    assert (status, generating.result(), status_of_a_fork(answers)) == (2, True, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_does_not_wait_for_a_grammar_that_its_parent_works_on(gpt2):
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["ebb tide"]))
+    compiled = gpt2._offline.accept("a", params).request.grammar.compiled
+    with compiled._lock:
+        assert status_of_a_fork(lambda: answer(gpt2, "a", params).text == "ebb tide") == 0
 
 
 def test_the_prefix_cache_can_be_reset_and_the_model_closed(random_model):

@@ -46,13 +46,14 @@ class OfflineEngine:
     ) -> list[OutputProcessor]:
         """Takes prompts with their priorities. Their parameters are checked and held once."""
         input_processor, processors = self.frontend.input_processor, []
-        blank = input_processor.blank(params)
-        rules = TextRules(blank.params, self.frontend.tokenizer)
-        for prompt, priority in prompts:
-            text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
-            salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-            request = input_processor.request(blank, tokens, priority, salt or "")
-            processors.append(OutputProcessor(request, text, rules))
+        with self.exclusive():  # compiling and tokenizing take locks that a fork would inherit
+            blank = input_processor.blank(params)
+            rules = TextRules(blank.params, self.frontend.tokenizer)
+            for prompt, priority in prompts:
+                text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
+                salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+                request = input_processor.request(blank, tokens, priority, salt or "")
+                processors.append(OutputProcessor(request, text, rules))
         return processors
 
     @contextmanager
@@ -65,11 +66,12 @@ class OfflineEngine:
                     "this process was forked while its parent was generating, so its LLM is in "
                     "mid-step. Fork between calls, or make a new LLM here."
                 )
+            outer = self._user
             try:
                 self._user = process
                 yield
             finally:
-                self._user = None
+                self._user = outer
 
     def run(
         self, processors: list[OutputProcessor]

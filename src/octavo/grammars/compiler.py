@@ -1,5 +1,6 @@
 """Compiles each grammar once."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,14 +10,15 @@ from octavo.grammars.matching import Compiled
 from octavo.grammars.vocabulary import Vocabulary, load_tokenizer
 from octavo.spec.errors import RequestError, first_line
 
+_COMPILERS: "weakref.WeakSet[Compiler]" = weakref.WeakSet()
+
 
 class Compiler:
     """Threads may share one. Making it holds the GIL, but compiling does not."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._lock = threading.Lock()
-        self._alive: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
-        self._recent: dict[Compiled, None] = {}  # the oldest first
+        self._forget()
+        _COMPILERS.add(self)
         self._tokenizer = self._problem = None
         try:
             self._tokenizer = load_tokenizer(vocabulary)
@@ -37,9 +39,23 @@ class Compiler:
         self._keep(compiled)
         return compiled
 
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._alive: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
+        self._recent: dict[Compiled, None] = {}  # the oldest first
+
     def _keep(self, compiled: Compiled) -> None:
         with self._lock:
             self._recent.pop(compiled, None)
             self._recent[compiled] = None
             while sum(each.size for each in self._recent) > CACHE_BYTES:
                 del self._recent[next(iter(self._recent))]
+
+
+def _after_fork() -> None:
+    """A thread that the fork lacks may hold a grammar's lock, even between calls."""
+    for compiler in _COMPILERS:
+        compiler._forget()
+
+
+os.register_at_fork(after_in_child=_after_fork)
