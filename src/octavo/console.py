@@ -30,6 +30,8 @@ class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if logging.getLogger().handlers:  # the application shows the record itself
             return
+        if sys.stderr is None:  # it was closed, and its number may be another file's
+            return
         with suppress(OSError, ValueError):
             if sys.stderr is sys.__stderr__:
                 self._write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
@@ -54,12 +56,20 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+def fill_closed_streams() -> None:
+    """After `2>&-`, the next socket would become stderr, here and in child processes."""
+    for name in ("stdin", "stdout", "stderr"):  # in order: a file gets the lowest free number
+        if getattr(sys, name) is None:
+            os.set_inheritable(descriptor := os.open(os.devnull, os.O_RDWR), True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+
+
 @contextmanager
 def progress(label: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances a bar or, off a terminal, logs a line now and then."""
     if not show:
         yield lambda amount: None
-    elif sys.stderr.isatty():
+    elif sys.stderr and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import Progress
 

@@ -21,18 +21,23 @@ def healthy(url):
 
 @contextmanager
 def broken_log(kind):
+    if kind == "none":
+        yield {"preexec_fn": lambda: os.close(2)}
+        return
     if kind == "a full disk":
         with open("/dev/full", "w") as file:
-            yield file
+            yield {"stderr": file}
         return
     reader, writer = os.pipe()
     with open(reader) as reading, open(writer, "w") as file:
         if kind == "a closed pipe":
             reading.close()
-        yield file
+        yield {"stderr": file}
 
 
-@pytest.mark.parametrize("kind", ["a full disk", "a closed pipe", "a pipe that nobody reads"])
+@pytest.mark.parametrize(
+    "kind", ["none", "a full disk", "a closed pipe", "a pipe that nobody reads"]
+)
 def test_a_log_that_fails_costs_only_its_lines(kind):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -40,7 +45,7 @@ def test_a_log_that_fails_costs_only_its_lines(kind):
     body = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
     with (
         broken_log(kind) as log,
-        subprocess.Popen(arguments, env=ENVIRONMENT, stderr=log) as process,
+        subprocess.Popen(arguments, env=ENVIRONMENT, **log) as process,
     ):
         try:
             eventually(lambda: process.poll() is not None or healthy(url), 300)

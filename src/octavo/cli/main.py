@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from octavo import __version__
+from octavo.console import fill_closed_streams
 from octavo.spec.errors import OctavoError, shown, suggest
 
 # A command's module has its name, with underscores.
@@ -26,6 +27,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    fill_closed_streams()
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
