@@ -208,12 +208,12 @@ def test_grammars_that_nobody_uses_are_kept_within_a_bound():
     assert sum(references[source]().size for source in kept) <= grammars.CACHE_BYTES
 
 
-def test_grammars_without_regexes_of_their_own_are_estimated_as_cheap():
+def test_grammars_whose_regexes_cannot_expand_are_estimated_as_cheap():
     def estimate(**wanted):
         return grammars.compile_bytes(grammars.source_of(StructuredOutputsParams(**wanted)))
 
     schema = {"properties": {"day": {"type": "string", "format": "date"}}}
     calls = grammars.calls_grammar({"a/b": schema}, True)
     cheap = [estimate(json=schema), estimate(choice=["a/b", "{"]), estimate(grammar=calls)]
-    costly = [estimate(regex="a+"), estimate(json={"pattern": "a"}), estimate(grammar=AMBIGUOUS)]
-    assert 5 * max(cheap) < min(costly)
+    costly = [estimate(regex="a{9}"), estimate(json={"pattern": "a"}), estimate(grammar=AMBIGUOUS)]
+    assert 5 * max(*cheap, estimate(regex=r"[ab]\w+")) < min(costly)

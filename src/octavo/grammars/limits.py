@@ -27,6 +27,8 @@ _COSTLY = re.compile(r'"(?:pattern|patternProperties|multipleOf|allOf)"\s*:')
 _COUNTED = re.compile(r'"m(?:in|ax)Length"\s*:')
 # Lark with no regex, no count and no terminal but that of a list of choices.
 _PLAIN_LARK = re.compile(r"(?:[a-z\d_:|()*\s]++|CHOICE)*+")
+# One short regex without counts, which cannot expand; about 3 MiB were measured.
+_SMALL_REGEX = re.compile(r"start: /(?:[^{/\\]|\\.){,256}/\s*")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 _LEAST_COUNT = re.compile(r"[{~]\s*0*([1-9]\d{0,17})")
@@ -52,6 +54,8 @@ _UNENFORCED = {
 
 def compile_bytes(source: str) -> int:
     """An upper estimate of the memory for compiling a grammar, and for its lexer as it grows."""
+    if _SMALL_REGEX.fullmatch(source):
+        return 16 * 2**20
     rest, schemas = ([], [source]) if source.startswith("{") else split_schemas(source)
     text = "".join(schemas)
     for pattern in PATTERNS.values():  # these are known to be cheap
