@@ -86,9 +86,9 @@ class LLM:
 
     def close(self) -> None:
         """Frees the weights, the cache and the threads, and ends the ranks."""
-        runner, self._loaded = self._loaded, None
-        if runner:
-            runner.engine.close()
+        offline, self._loaded = self._loaded, None
+        if offline:
+            offline.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +105,7 @@ class LLM:
     def _complete(
         self, prompts: list[Any], params: Any, priority: Any, show: bool, templated: bool = False
     ) -> list[RequestOutput]:
-        runner, count = self._offline, len(prompts)
+        offline, count = self._offline, len(prompts)
         params = self.get_default_sampling_params() if params is None else params
         requests = zip(
             prompts,
@@ -116,8 +116,8 @@ class LLM:
         processors = []
         for _, run in itertools.groupby(requests, key=lambda request: id(request[1])):
             own, (shared, *_), priorities = zip(*run, strict=True)
-            processors += runner.accept_all(zip(own, priorities, strict=True), shared, templated)
-        runner.complete(processors, show)
+            processors += offline.accept_all(zip(own, priorities, strict=True), shared, templated)
+        offline.complete(processors, show)
         return [processor.output for processor in processors]
 
 
