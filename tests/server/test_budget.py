@@ -60,9 +60,9 @@ def test_claims_of_any_size_leave_room_for_smaller_ones(size):
 def test_a_pool_counts_only_its_largest_pieces(moves):
     budget, pool = Budget(SIZE), Pool("slots", 3)
     claims, held = [Claim(budget) for _ in range(6)], {}
-    for owner, size, pieces in moves:
-        if status(claims[owner], {}, Share("n", pool, size, pieces)) == 200:
-            held[owner] = [size] * pieces
+    for owner, size, count in moves:
+        if status(claims[owner], {}, Share("n", pool, size, count)) == 200:
+            held[owner] = [size] * count
         largest = sorted(size for each in held.values() for size in each)[-3:]
         assert budget.used == sum(largest) <= SIZE
     for claim in claims:

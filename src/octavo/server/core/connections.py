@@ -69,7 +69,8 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
     def _refuse_headers(self) -> None:
         most = f"{limits.HEADERS} headers, or {limits.HEADER_BYTES} bytes of them"
-        body = error_response(ApiError(431, f"the request has over {most}. Send less.")).body
+        error = ApiError(431, f"the request has over {most}. Send less.")
+        body = bytes(error_response(error).body)
         self.transport.write(
             b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
             b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
