@@ -125,11 +125,22 @@ def test_arguments_that_a_model_miswrote_can_be_sent_back(both, family, argument
     assert "Dry." in Chat(both[0], family).render([QUESTION, answer, *results(answer)])
 
 
-def test_the_calls_of_one_turn_are_each_followed_by_their_result(both):
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"Snow": None, "Fog": None},
+        {"Fog": "2", "Snow": "1"},
+        {"Fog": None, "Snow": "1"},
+        {"Fog": "2", "Snow": None},
+    ],
+)
+def test_each_call_keeps_its_result_in_whatever_order_they_come(both, given):
     answer = {"role": "assistant", "tool_calls": [call("Oslo", "1"), call("Bonn", "2")]}
-    given = [{"role": "tool", "content": text} for text in ("Snow", "Fog")]
-    text = Chat(both[0], "llama").render([QUESTION, answer, *given])
+    messages = [QUESTION, answer]
+    messages += [{"role": "tool", "content": k, "tool_call_id": id} for k, id in given.items()]
+    text = Chat(both[0], "llama").render(messages)
     assert text.index("Oslo") < text.index("Snow") < text.index("Bonn") < text.index("Fog")
+    assert "Snow\nFog" in both[0].render_chat(messages, chat_template=NO_TOOLS)
 
 
 def test_a_template_without_tools_takes_calls_and_results_as_text(both):

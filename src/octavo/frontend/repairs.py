@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from octavo.frontend.messages import Message, functions
@@ -71,16 +73,12 @@ def _short_ids(messages: list[Message]) -> list[Message]:
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """For Llama 3's templates. Each call is followed by its result."""
     repaired: list[Message] = []
-    waiting: list[Message] = []  # in reverse order
-    for message in messages:
-        if message["role"] != "tool":
-            repaired += reversed(waiting)
-            waiting = [_asking(call) for call in reversed(_calls(message)[1:])]
-            message = _with_calls(message, _calls(message)[:1])
-        elif waiting and repaired[-1]["role"] == "tool":
-            repaired.append(waiting.pop())
-        repaired.append(message)
-    return repaired + waiting[::-1]
+    for message, results in _turns(messages):
+        calls = _calls(message)
+        turns = [_with_calls(message, calls[:1]), *map(_asking, calls[1:])]
+        for turn, own in zip(turns, results, strict=True):
+            repaired += [turn, *own]
+    return repaired
 
 
 def _no_content_beside_calls(messages: list[Message]) -> list[Message]:
@@ -111,7 +109,7 @@ def _no_tools(messages: list[Message]) -> list[Message]:
     """For a template that knows only users and assistants: calls and results become their text."""
     turns: list[tuple[Message, list[str]]] = []
     previous = ""
-    for message in messages:
+    for message in chain(*(chain([each], *results) for each, results in _turns(messages))):
         texts = [message["content"], *map(_text, functions([message]))]
         if previous == "tool" and message["role"] in ("tool", "user"):
             turns[-1][1].extend(texts)
@@ -120,6 +118,33 @@ def _no_tools(messages: list[Message]) -> list[Message]:
             turns.append((turn | {"role": "user"} if turn["role"] == "tool" else turn, texts))
         previous = message["role"]
     return [turn | {"content": "\n".join(filter(None, texts))} for turn, texts in turns]
+
+
+def _turns(messages: list[Message]) -> list[tuple[Message, list[list[Message]]]]:
+    """Each message, with the results that follow it for each of its calls."""
+    turns: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message["role"] == "tool" and turns:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    return [(message, _by_call(_calls(message) or [{}], results)) for message, results in turns]
+
+
+def _by_call(calls: list[dict[str, Any]], results: list[Message]) -> list[list[Message]]:
+    """Results come in any order. Only those that no id places are taken in that of the calls."""
+    groups: list[list[Message]] = [[] for _ in calls]
+    by_id: defaultdict[str, deque[list[Message]]] = defaultdict(deque)
+    for call, group in zip(calls, groups, strict=True):
+        by_id[str(call.get("id"))].append(group)
+    unplaced: list[Message] = []
+    for result in results:
+        places = by_id.get(str(result.get("tool_call_id"))) or deque([unplaced])
+        (places.popleft() if len(places) > 1 else places[0]).append(result)
+    unanswered = (group for group in groups if not group)
+    for result in unplaced:
+        next(unanswered, groups[-1]).append(result)
+    return groups
 
 
 def _with_arguments(messages: list[Message], change: Callable[[Any], Any]) -> list[Message]:
