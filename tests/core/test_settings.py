@@ -31,10 +31,10 @@ def test_a_guard_that_is_left_empty_is_refused(read, key, value):
         read(f"{key}: {value}\nport: 1")
 
 
-@pytest.mark.parametrize("text", ["api-key: []", "api-key: [a, '']", "api-key: !secret"])
-def test_no_key_is_made_of_nothing(read, text):
+@pytest.mark.parametrize("value", ["[]", "[a, '']", "!secret", "[null]", "[a, ~]"])
+def test_no_key_is_made_of_nothing(read, value):
     with pytest.raises(OctavoError, match=r"api-key|secret"):
-        read(text)
+        read(f"api-key: {value}")
 
 
 @pytest.mark.parametrize("value", ["", " \n"])

@@ -38,7 +38,7 @@ def read_json(path: str | Path, kind: type = dict) -> Any:
 class Setting(NamedTuple):
     key: str
     value: Any  # as YAML reads it, for which 0123 is 83 and 3.10 is 3.1
-    typed: Any  # the same, with a lone word or a list's words as they stand in the file
+    typed: Any  # the same, with a lone word or a list's words, but for nulls, as they were typed
 
 
 def read_yaml(path: str | Path) -> list[Setting]:
@@ -52,7 +52,7 @@ def read_yaml(path: str | Path) -> list[Setting]:
 
     def typed(node: yaml.Node) -> Any:
         if isinstance(node, yaml.SequenceNode):
-            return [typed(each) for each in node.value]
+            return [None if value(each) is None else typed(each) for each in node.value]
         return node.value if isinstance(node, yaml.ScalarNode) else value(node)
 
     def value(node: yaml.Node) -> Any:
