@@ -150,6 +150,15 @@ def test_a_model_may_think_before_its_structured_answer(tagged_server):
     assert (content, set(thought)) == ("yes", {"H"})
 
 
+@pytest.mark.parametrize("choice", ["required", CLOCK])
+def test_a_forced_call_is_not_lost_to_an_end_token_within_the_thought(tagged_server, choice):
+    bias = {token(tagged_server, "<|im_end|>"): 100, token(tagged_server, "</think>"): 50}
+    fields = {"tools": [CLOCK], "tool_choice": choice, "parallel_tool_calls": False}
+    fields |= {"logit_bias": bias, "max_tokens": 200, "chat_template_kwargs": {"ending": "<think>"}}
+    [(name, arguments)] = chat_both_ways(tagged_server, **fields)[2]
+    assert (name, json.loads(arguments)) == ("clock", {})
+
+
 def test_templates_get_tools_and_earlier_arguments_as_objects(tagged_server):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
     body = {"messages": [{"role": "assistant", "tool_calls": [call]}], "tools": [CLOCK]}

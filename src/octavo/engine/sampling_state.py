@@ -53,6 +53,9 @@ class SamplingState:
         if params.min_tokens:
             endless = self._without(allowed, self.stop_tokens | self.eos)
             self._early = self._later._replace(allowed=endless)
+        # An answer that ended within its thought would never meet its grammar.
+        thinks = request.grammar and request.grammar.thinking
+        self._thinking = self._without(None, self.eos) if thinks else None
         # Then a draw cannot be described before the one before it is known.
         self.reads_tokens = bool(request.grammar or self._endings or self._penalties != (1, 0, 0))
 
@@ -66,7 +69,8 @@ class SamplingState:
             grammar_state = self.grammar_states[sequence]
             if grammar_state.complete:
                 return SamplingMetadata(allowed=grammar_state.mask())
-            metadata = metadata._replace(allowed=_both(metadata.allowed, grammar_state.mask()))
+            mask = grammar_state.mask() or self._thinking
+            metadata = metadata._replace(allowed=_both(metadata.allowed, mask))
         if self._endings:
             metadata = metadata._replace(
                 allowed=self._without(metadata.allowed, self._banned(sequence))
