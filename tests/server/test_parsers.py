@@ -104,6 +104,13 @@ def test_each_layout_of_a_call_is_read_wherever_it_is_cut(format, text):
         assert (content, [(n, json.loads(a)) for n, a in calls]) == ("", [("f", ARGUMENTS)] * 2)
 
 
+def test_pythons_values_among_json_arguments_become_json():
+    written = """{"a": True, "b": [None, False], 'c': 'it\\'s "}"', "True": "None"}"""
+    expected = {"a": True, "b": [None, False], "c": 'it\'s "}"', "True": "None"}
+    for pieces in every_cut(f'<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>'):
+        assert parse_calls("hermes", pieces) == ("", [["f", json.dumps(expected)]])
+
+
 def test_python_calls_are_read_and_other_code_is_content():
     calls = [["f", '{"s": ")", "n": [true, null]}'], ["g", "{}"]]
     assert parse_calls("llama3_json", "[f(s=')', n=[True, null]), g()]") == ("", calls)
@@ -208,7 +215,7 @@ def jumble(*fragments):
     jumble(
         *(marker for each in FORMATS.values() for marker in each.markers),
         *('{"name": "f", "arguments": ', '{"name": "g"}', '{"name": "x"', "{}", "[f(", "n=1)"),
-        *("<function=f>", "<parameter=n>", "</parameter>", "</function>", "'"),
+        *("<function=f>", "<parameter=n>", "</parameter>", "</function>", "'", "True"),
         *'{}[]"\\<,; \nf',
     ),
     points,

@@ -44,7 +44,7 @@ def name_before_arguments(head: str) -> str | None:
 def arguments_in(text: str) -> str | None:
     """The JSON of `(city="Oslo")`, or of arguments that were quoted as one string."""
     if text.startswith("("):
-        return _from_python("f" + text, keywords=True)
+        return from_python("f" + text, keywords=True)
     value = _value(text)
     return value if isinstance(value, str) else None
 
@@ -71,11 +71,11 @@ def _value(text: str, otherwise: Any = None) -> Any:
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError:
-        translated = _from_python(text)
+        translated = from_python(text)
         return otherwise if translated is None else json.loads(translated)
 
 
-def _from_python(text: str, keywords: bool = False) -> str | None:
+def from_python(text: str, keywords: bool = False) -> str | None:
     """The JSON of a literal, or of a call's keywords. Nothing is run."""
     if len(text) > _LONGEST_PYTHON:
         return None

@@ -40,7 +40,7 @@ _WORD = re.compile(r"[\w.-]*")
 _FIELD = re.compile(r"[^\[{\n]*")
 _ATTRIBUTE = re.compile(r"[^<>\n]*")
 _SEPARATORS = re.compile(r"[\s,;]*")
-_UNSTRUCTURED = re.compile(r"""(?:[^{}()"'<\[]+|"[^"\\]*")*+""")  # with the simplest strings
+_UNSTRUCTURED = re.compile(r"""(?:[^{}()"'<\[TFN]+|"[^"\\]*")*+""")  # with the simplest strings
 
 
 @dataclass
@@ -225,9 +225,22 @@ class ToolParser:
             # A tag may come after a brace was forgotten.
             if sign in ("", "<") or (sign == "[" and (yield from reader.sees(self._format.opener))):
                 return -1
-            yield from reader.string() if sign in "\"'" else reader.next()
+            if self._streaming and sign in "'TFN":
+                yield from self._python_value(sign)
+            else:
+                yield from reader.string() if sign in "\"'" else reader.next()
             depth += (sign == pair[0]) - (sign == pair[1])
         return depth
+
+    def _python_value(self, sign: str) -> Wait[None]:
+        """Holds back a `'text'`, `True`, `False` or `None`, to pass it on as JSON."""
+        reader = self._reader
+        self._extend(reader.release())
+        self._streaming = False
+        yield from reader.string() if sign == "'" else reader.run(_WORD)
+        text = reader.release()
+        self._extend(literals.from_python(text) or text)
+        self._streaming = True
 
     def _may_call(self, name: str, opened: bool) -> bool:
         return opened or name in self._tools
