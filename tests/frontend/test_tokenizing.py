@@ -9,7 +9,9 @@ from frontend.families import PROSE, load_both, save_byte_level, save_sentencepi
 from support import GPT2, load
 
 from octavo import SamplingParams
+from octavo.checkpoint.source import Source
 from octavo.frontend import windows
+from octavo.frontend.tokenizer import FILES, Tokenizer
 from octavo.spec.errors import OctavoError, RequestError
 
 RUNS = ["a", "1", "1,", " ", "\n ", "-", "abc", "語", "😀", "</s>", "<|im_end|> ", PROSE]
@@ -122,6 +124,16 @@ def test_a_chat_with_tools_takes_the_template_for_them(tmp_path):
     with load(tmp_path, load_format="dummy") as llm:
         assert llm.chat(messages, params)[0].prompt == "plain"
         assert llm.chat(messages, params, tools=[{"type": "function"}])[0].prompt == "with tools"
+
+
+@pytest.mark.parametrize("own", [None, "the tokenizer's"])
+def test_the_processors_template_serves_a_tokenizer_that_has_none(folder, tmp_path, own):
+    hf = load_both(folder)[1]
+    hf.chat_template = own
+    hf.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "the processor\'s"}')
+    tokenizer = Tokenizer("small", Source(str(tmp_path)).find_all(FILES))
+    assert tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == (own or "the processor's")
 
 
 def test_a_full_temporary_folder_costs_nothing_or_one_line(folder, monkeypatch):

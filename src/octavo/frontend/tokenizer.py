@@ -13,14 +13,16 @@ from typing import Any
 from octavo.frontend.template import ChatPrompt, Template
 from octavo.frontend.windows import BYTES_PER_ID, Reserve, Windows
 from octavo.spec.errors import OctavoError, RequestError, first_line
-from octavo.spec.files import read_text
+from octavo.spec.files import read_json, read_text
 
+_PROCESSOR_TEMPLATE = "chat_template.json"  # of a model that also has a vision tower
 FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    _PROCESSOR_TEMPLATE,
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
@@ -58,6 +60,9 @@ class Tokenizer:
                     f"cannot load the tokenizer of {name} ({problem}). {fix}"
                 ) from None
         self.hf.name_or_path = name
+        for file in files:
+            if file.name == _PROCESSOR_TEMPLATE and not self.hf.chat_template:
+                self.hf.chat_template = read_json(file).get("chat_template")
         added = self.hf.added_tokens_decoder
         self.special = {*self.hf.all_special_ids, *(i for i in added if added[i].special)}
         self._added: dict[str, int] = {added[i].content: i for i in added}
