@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from octavo import grammars
+from octavo.frontend.messages import text_alone
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.frontend.windows import Reserve
 from octavo.spec.errors import RequestError, shown
@@ -56,6 +57,8 @@ class InputProcessor:
         With `keep`, a longer prompt loses its start, and then has no text.
         """
         if isinstance(prompt, Mapping):
+            if "multi_modal_data" in prompt:
+                raise text_alone("multi_modal_data", "prompt")
             if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
                 raise RequestError(f"a prompt cannot have {shown(unknown.pop())}.", "prompt")
             if "prompt_token_ids" in prompt:

@@ -1,5 +1,6 @@
 """Messages as chat templates expect them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ Message = dict[str, Any]
 LONGEST = 2**26  # characters of a conversation, with its JSON indented
 _DEEPEST = 128
 _BYTES_PER_JSON_CHARACTER = 32  # once it is parsed
+_MEDIA = re.compile("(?:input_)?(image|audio|video)")
 
 
 def plain_messages(messages: Any, template: str, reserve: Reserve) -> list[Message]:
@@ -53,7 +55,7 @@ def _plain_message(index: int, message: Any) -> Message:
         raise RequestError(f"messages[{index}] must have a role and a content.", "messages")
     content = message.get("content")
     if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        parts = [_text(f"messages[{index}].content[{at}]", part) for at, part in enumerate(content)]
         if all(isinstance(part, str) for part in parts):
             content = "\n".join(map(str, parts))
     if not isinstance(content, str | None):
@@ -66,6 +68,19 @@ def _plain_message(index: int, message: Any) -> Message:
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
     return plain
+
+
+def _text(where: str, part: Any) -> Any:
+    if not isinstance(part, Mapping):
+        return part
+    for name in (part.get("type"), *(key for key in part if part[key] is not None)):
+        if media := isinstance(name, str) and _MEDIA.match(name):
+            raise text_alone(f"the {media[1]} in {where}", "messages")
+    return part.get("text")
+
+
+def text_alone(what: str, param: str) -> RequestError:
+    return RequestError(f"Octavo runs text alone. Leave out {what}.", param)
 
 
 def _copy(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,4 +83,4 @@ def _last_answer(body: ChatBody) -> str:
     if last.role != "assistant" or not last.content:
         return ""
     parts = [last.content] if isinstance(last.content, str) else last.content
-    return "\n".join(part if isinstance(part, str) else part.text for part in parts)
+    return "\n".join(part if isinstance(part, str) else part.text or "" for part in parts)

@@ -69,18 +69,20 @@ class Tool(Object):
     function: Function
 
 
-class TextPart(Object):
+class Part(Object):
+    """One that is not text is refused where the Python API refuses it."""
+
     model_config = ConfigDict(extra="allow")
 
-    type: Literal["text", "input_text", "output_text"] = "text"
-    text: str
+    type: str = "text"
+    text: str | None = None
 
 
 class Message(Object):
     model_config = ConfigDict(extra="allow")  # templates read fields of their own
 
     role: str
-    content: str | Annotated[list[TextPart | str], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[Part | str], Field(fail_fast=True)] | None = None
     tool_calls: list[dict[str, Any]] | None = Field(None, fail_fast=True)
 
 
