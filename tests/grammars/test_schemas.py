@@ -184,6 +184,24 @@ def union(count):
     return {"anyOf": [{"required": [f"k{index}"]} for index in range(count)]}
 
 
+def having(**properties):
+    return {"type": "object", "properties": properties}
+
+
+def test_the_alternatives_of_different_properties_do_not_multiply():
+    nullable = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    members = [having(id={"type": "integer"}, **{f"k{index}": nullable}) for index in range(30)]
+    assert bytewise().takes('{"id": 1, "k0": null, "k29": "a"}', json={"allOf": members})
+
+
+def test_each_property_has_its_own_multiple():
+    kilo, kibi = ({"type": "integer", "multipleOf": step} for step in (1000, 1024))
+    schema = having(a=kilo, b=kibi, c=having(a=kibi))
+    assert bytewise().takes('{"a": 2000, "b": 2048, "c": {"a": 1024}}', json=schema)
+    assert not bytewise().takes('{"a": 2048}', json=schema)
+
+
+PRIME, OTHER_PRIME = {"multipleOf": 9973}, {"multipleOf": 9967}
 TAGGED = {"type": "object", "properties": {"kind": {"enum": ["a", "b"]}}}
 
 
@@ -200,7 +218,12 @@ TAGGED = {"type": "object", "properties": {"kind": {"enum": ["a", "b"]}}}
         ({"type": "string", "pattern": "^(?!a)"}, "look-around"),
         ({"type": "string", "pattern": "^(?=a)b|c"}, "look-around"),
         ({"type": "integer", "multipleOf": 999_983}, "multipleOf"),
-        ({"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}, "multipleOf"),
+        ({"allOf": [PRIME, OTHER_PRIME]}, "multipleOf"),
+        (having(a=PRIME, b=having(a=OTHER_PRIME)) | {"$ref": "#/properties/b"}, "multipleOf"),
+        ({"allOf": [having(a=PRIME), {"additionalProperties": OTHER_PRIME}]}, "multipleOf"),
+        (having(**{f"k{n}": {"multipleOf": 99_000 + n} for n in range(5)}), "multipleOf.*add up"),
+        ({"allOf": [having(a=union(6))] * 9}, "expand"),
+        ({"allOf": [having(a=union(6)), *[{"additionalProperties": union(6)}] * 8]}, "expand"),
         ({"type": "string", "minLength": 10**6}, "minLength"),
         ({"required": ["k" * 50_000], "allOf": [union(6)] * 5}, "expand"),
         ({"type": "object", "propertyNames": {"enum": 1}}, "not valid"),

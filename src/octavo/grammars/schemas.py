@@ -26,10 +26,11 @@ def rewrite(texts: list[str]) -> list[str]:
     roots = [json.loads(text) for text in texts]
     if not all(isinstance(root, dict) for root in roots):
         raise invalid("a schema must be a JSON object")
-    check_numbers(roots)
+    multiples: set[int] = set()
     rewritten, expanded = [], 0
     for root in roots:
         document = Document(root, expanded)
+        check_numbers(document, multiples)
         rewritten.append(_rewrite(document))
         expanded = document.expanded
     return rewritten
