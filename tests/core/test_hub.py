@@ -115,7 +115,7 @@ def fetched(**where):
     """What a start asks for, by name."""
     source = Source(NAME, **where)
     source.config()
-    paths = source.find_all([GENERATION, "tokenizer.json", "merges.txt"])
+    paths = source.find_all([GENERATION, "added_tokens.json", "tokenizer.json", "merges.txt"])
     paths += source.find_folder(TEMPLATES) + pickle.loads(pickle.dumps(source)).weights()
     return {path.name: path.read_bytes() for path in paths}
 
@@ -141,7 +141,7 @@ def test_a_whole_cache_needs_one_request_however_it_fails(
     assert len(hub.asked) <= 1
     assert hub.slept == []
     assert caplog.text.count("The hub failed") == 1
-    assert ("merges.txt" in caplog.text) == ("client" in filled_by)
+    assert ("added_tokens.json" in caplog.text) == ("client" in filled_by)
 
 
 def test_a_cached_model_that_is_gated_answers_as_before(hub):
@@ -168,8 +168,44 @@ def test_a_file_that_fails_alone_is_not_taken_for_absent(hub, failure, rest_cach
     hub.fail(failure, GENERATION)
     with pytest.raises(OctavoError, match=f"{GENERATION} is not in the local cache.*try again"):
         load(NAME)
+    assert hub.slept == [] or not rest_cached
     hub.fail(None)
     assert GENERATION in fetched()
+
+
+@pytest.mark.parametrize("revision", ["main", Hub.commit])
+@pytest.mark.parametrize(("failure", "part"), [("gated", "/resolve/"), ("limited", "merges.txt")])
+def test_a_cached_tokenizer_needs_no_older_form_of_it(hub, failure, part, revision, monkeypatch):
+    hub.files["merges.txt"] = b"#\n"
+    snapshot_download(NAME, allow_patterns=["*.json", "*.safetensors"])
+    hub.fail(failure, part)
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert "tokenizer.json" in fetched(revision=revision)
+    assert hub.slept == []
+
+
+def test_a_tokenizer_in_the_older_form_is_fetched(hub):
+    hub.files["merges.txt"] = hub.files.pop("tokenizer.json")
+    assert "merges.txt" in fetched()
+
+
+@pytest.mark.parametrize("failure", ["limited", "hang"])
+@pytest.mark.parametrize("lists", [True, False])
+def test_a_hub_that_fails_after_a_new_config_is_not_waited_for(
+    hub, failure, lists, monkeypatch, caplog
+):
+    old = fetched()
+    hub.commit, hub.lists = "b" * 40, lists
+    served = ("/config.json", *["/tree/"] * (not lists))
+    hub.fails = lambda _, path: not any(each in path for each in served) and FAILURES[failure]
+    monkeypatch.setattr("octavo.checkpoint.hub._PATIENT_SECONDS", 1)
+    if failure == "hang":
+        monkeypatch.setattr("octavo.checkpoint.hub._SECONDS", 0.3)
+    assert fetched() == old
+    assert hub.slept == []
+    assert "The hub failed" in caplog.text
+    assert "in 1 s" not in caplog.text
 
 
 def test_a_file_that_is_known_to_exist_is_missed_while_the_hub_is_down(hub):
@@ -210,7 +246,7 @@ def test_a_new_commit_replaces_the_cached_one_only_when_it_is_whole(
     for failure in ((part, method), ()):
         hub.fail("unavailable", *failure)
         assert fetched() == old
-    assert hub.slept == [] or not part
+    assert hub.slept == []
     hub.fail(None)
     Source(NAME).find("tokenizer.json")  # as a benchmark's client does
     hub.fail("unavailable")

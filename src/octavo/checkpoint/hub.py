@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from octavo.checkpoint.folder import CONFIG, weight_names
 from octavo.checkpoint.snapshots import COMMIT, Snapshot
@@ -20,6 +21,10 @@ T = TypeVar("T")
 _SECONDS = 3  # that the hub has for an answer which the cache can do without
 _PATIENT_SECONDS = 60
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# Files that are not read beside another.
+_SUPERSEDED = dict.fromkeys(("vocab.json", "merges.txt", "tokenizer.model"), "tokenizer.json")
+_SUPERSEDED["chat_template.json"] = "chat_template.jinja"
 
 
 class Repository:
@@ -38,10 +43,13 @@ class Repository:
         self.unchecked: list[str] = []
         self.down = False
         self._opened = self._listed = False
+        self._updating = False  # from a whole commit, to which any failure falls back
         self._unlisted: str | None = None  # why there is no listing
 
     def has(self, file: str) -> bool:
         self._open()
+        if file in _SUPERSEDED and self.has(_SUPERSEDED[file]):
+            return bool(self.snapshot and self.snapshot.has(file))
         if self.snapshot is None:  # there is no config.json to name the commit
             return self._download(file) is not None
         if self.snapshot.knows(file) is None:
@@ -79,7 +87,7 @@ class Repository:
             return False
         if self.needs_weights:
             return self.snapshot.has_weights()
-        return any(name.startswith(("tokenizer", "vocab")) for name in self.snapshot.names())
+        return any(map(self.snapshot.has, _VOCABULARIES))
 
     @property
     def _at(self) -> str:
@@ -100,23 +108,20 @@ class Repository:
             except Exception as error:  # the hub client passes on those of its HTTP library
                 self.snapshot = cached
                 self._give_up(error)
+            self._updating = False
 
     def _probe(self, cached: Snapshot, revision: str) -> str:
         """Asks for a file that is known to exist, so that even a 404 is a failure."""
         return self._look(CONFIG if cached.has(CONFIG) else cached.names()[0], revision, _SECONDS)
 
     def _update(self, old: Snapshot, new: Snapshot) -> None:
-        """The revision moves on only when the new commit is as complete as the old.
-
-        A quick request goes before each download, whose retries would take minutes to fail.
-        """
-        self.snapshot = new
+        """The revision moves on only when the new commit is as complete as the old."""
+        self._updating, self.snapshot = self.whole(), new
         if old.has(CONFIG):
-            read_json(_within(_SECONDS, lambda: self._fetch(CONFIG, new.commit)))
+            read_json(_within(2 * _SECONDS, lambda: self._fetch(CONFIG)))
         for file in old.names():
             if file.endswith(_SMALL_FILES) and self.has(file) and not new.has(file):
-                self._look(file, new.commit, _SECONDS)
-                self.find(file)
+                self._fetch(file)
         if old.has_weights() and self.needs_weights:
             for file in weight_names(self):
                 self.tensor_names(file, _SECONDS)
@@ -129,17 +134,22 @@ class Repository:
         snapshot = self.snapshot
         if snapshot and snapshot.listing is None and not (self.down or self._listed):
             self._listed = True
-            seconds = _SECONDS if self.whole() else _PATIENT_SECONDS
+            whole = self._updating or self.whole()
+            seconds = _SECONDS if whole else _PATIENT_SECONDS
             try:
+                if whole:  # the client would retry
+                    _peek(f"{constants.ENDPOINT}/api/models/{self._id}/tree/{self._at}", seconds)
                 files = _within(seconds, lambda: hub.list_repo_files(self._id, revision=self._at))
                 if set(snapshot.names()) <= set(files):
                     snapshot.note_listing(files)
             except Exception as error:
                 self._unlisted = None if _status(error) == 404 else _reason(error)
+                if self._unlisted and self._updating:
+                    raise
         return self._unlisted
 
     def _ask(self, snapshot: Snapshot, file: str) -> bool:
-        whole = self.whole()
+        whole = self._updating or self.whole()
         if constants.HF_HUB_OFFLINE or (self.down and whole):
             return self._doubt(file)
         try:
@@ -148,6 +158,8 @@ class Repository:
             if _not_found(error):
                 snapshot.note_absent(file)
                 return False
+            if self._updating:
+                raise
             failure = error
         if not whole:  # the client tries again, for as long as the hub asks it to
             return self._download(file) is not None
@@ -181,13 +193,18 @@ class Repository:
             raise ValueError("its answer names no commit")
         return commit
 
-    def _fetch(self, file: str, revision: str) -> Path:
-        where: dict[str, Any] = {"revision": revision, "cache_dir": self._cache}
+    def _fetch(self, file: str) -> Path:
+        """The client retries for minutes, so a whole cache first tries its requests once."""
+        if file.endswith(_SMALL_FILES) and (self._updating or self.whole()):
+            seconds = _SECONDS if self._updating else constants.HF_HUB_DOWNLOAD_TIMEOUT
+            self._look(file, self._at, seconds)
+            _peek(hub.hf_hub_url(self._id, file, revision=self._at), seconds)
+        where: dict[str, Any] = {"revision": self._at, "cache_dir": self._cache}
         return Path(hub.hf_hub_download(self._id, file, **where))
 
     def _download(self, file: str) -> Path | None:
         try:
-            path = self._fetch(file, self._at)
+            path = self._fetch(file)
         except Exception as error:
             if not _not_found(error):
                 self._refuse(file, error)
@@ -213,6 +230,17 @@ class Repository:
                 "Check the name and the network and try again, or pass a folder"
             )
         raise OctavoError(f"cannot load {self.name}: {problem}.") from None
+
+
+def _peek(url: str, seconds: float) -> None:
+    """Raises if a GET fails. One request, with no retry, whose body is left unread."""
+
+    def ask() -> None:
+        how: dict[str, Any] = {"headers": build_hf_headers(), "follow_redirects": True}
+        with hub.get_session().stream("GET", url, timeout=seconds, **how) as response:
+            hub.hf_raise_for_status(response)
+
+    _within(seconds, ask)
 
 
 def _within(seconds: float, work: Callable[[], T]) -> T:
