@@ -24,21 +24,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from octavo import SamplingParams, models
 from octavo.backends.gpu.backend import create
-from octavo.backends.gpu.cache import LayerCache, QKTransform
+from octavo.backends.gpu.cache import QKTransform, allocate
 from octavo.backends.gpu.interpreted import Interpreted
 from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.gpu.present import Present
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.checkpoint.dummy import Dummy
 from octavo.engine.engine import Engine
+from octavo.graph.sharding import lower, weight_table
 from octavo.planning import host
 from octavo.planning.planner import make_plan, settle
 from octavo.spec.batch import Batch, Segment
-from octavo.spec.model import Weight
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
 from octavo.spec.request import Request
+from octavo.spec.weights import Weight
 
 SHAPE = {
     "model_type": "llama",
@@ -99,21 +100,22 @@ class Bench:
         runtime, each = self.runtime, -(-context // 16)
         flags = {"num_gpu_blocks_override": count * each, "max_model_len": context}
         _, plan = self.plan(layers=1, kv_cache_dtype=format, **flags)
-        cache, config = LayerCache(runtime, plan, Rank.whole(plan), 0), plan.config
-        packer = Packer(config, 16, cache.tiles, runtime.processors)
+        spec, graph = plan.config.specs[0], lower(plan.config, 1, range(1))
+        cache = allocate(runtime, plan, graph, 0)[1][0]
+        packer = Packer(plan, graph.specs, runtime.processors)
         tables = (np.random.default_rng(0).permutation(count * each) + 1).reshape(count, each)
 
         def write(segments: list[Segment]) -> tuple[StepInputs, Any]:
             tokens = sum(segment.length for segment in segments)
-            step = StepInputs(*runtime.upload(packer.pack(Batch([0] * tokens, segments))))
-            qkv = torch.randn(tokens, config.qkv_size, device=runtime.device)
-            return step, cache.write(step, qkv, QKTransform(), config.head_size**-0.5)
+            step = packer.pack(Batch([0] * tokens, segments)).upload(runtime)
+            qkv = torch.randn(tokens, sum(spec.sections), device=runtime.device)
+            return step, cache.write(step, qkv, QKTransform())
 
         for table in tables.tolist():
-            write([Segment(0, context, table)])
-        step, queries = write([Segment(context - new, new, table) for table in tables.tolist()])
+            write([Segment(0, context, [table])])
+        step, queries = write([Segment(context - new, new, [table]) for table in tables.tolist()])
         read = count * context * plan.block_bytes // plan.block_size
-        return functools.partial(cache.attend, step, queries, None), read
+        return functools.partial(cache.attend, step, queries), read
 
     def decode(self) -> Iterator[Row]:
         source = self.runtime.empty(64 if self.smoke else 2**28).normal_()
@@ -142,7 +144,7 @@ class Bench:
 
     def prefill(self) -> Iterator[Row]:
         _, plan = self.plan(layers=1)
-        heads, size, dtype = plan.config.heads, plan.config.head_size, TORCH_TYPES[plan.dtype]
+        (heads, _, size, *_), dtype = plan.config.specs[0], TORCH_TYPES[plan.dtype]
         for length in [16] if self.smoke else PREFILLS:
             qkv = self.runtime.empty(3, 1, heads, length, size, dtype=dtype).normal_()
             attend = torch.nn.functional.scaled_dot_product_attention
@@ -174,7 +176,7 @@ class Bench:
                 return dummy.quantized(weight, part, weight.format, rows)
             return dummy.plain(weight, part, rows)
 
-        backend.load(models.weight_table(plan.config), read)
+        backend.load(weight_table(plan.config), read)
         measured = backend.measure()
         for format in formats:
             plan = settle(*self.plan(kv_cache_dtype=format, **flags), measured)

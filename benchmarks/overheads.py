@@ -75,8 +75,9 @@ class Bare:
         self.plan, self._backend = engine.plan, engine.backend
         # Prefilling all of it would take minutes, and untouched pages cost nothing to read.
         self.step(1, 0, 4 * size)
-        for memory in self._backend.cache_memory:
-            leaves = memory.reshape((self.plan.blocks + 1) * self.plan.config.kv_heads, -1)
+        config = self.plan.config
+        for memory in np.split(self._backend.cache_memory, config.layers):
+            leaves = memory.reshape((self.plan.blocks + 1) * config.specs[0].kv_heads, -1)
             leaves[:] = np.resize(leaves[1:5], leaves.shape)  # the first head of blocks 1 to 4
 
     def step(self, sequences: int, start: int, count: int, repeats: int = 1) -> float:
@@ -84,7 +85,7 @@ class Bare:
         batch, used = Batch(tokens(sequences * count)), -(-(start + count) // self.plan.block_size)
         for index in range(sequences):
             first = 1 + index * self._stride
-            batch.segments.append(Segment(start, count, list(range(first, first + used))))
+            batch.segments.append(Segment(start, count, [list(range(first, first + used))]))
             batch.logits_requests.append(LogitsRequest((index + 1) * count - 1, SamplingMetadata()))
         return statistics.median(
             timed(lambda: self._backend.submit(batch)()) for _ in range(repeats)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from octavo import LLM, SamplingParams
+from octavo.models.registry import WRAPPERS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -35,6 +36,8 @@ _AWKWARD = {
     "head_dim": 22,
     "max_position_embeddings": 1024,
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 16, "head_dim": 8}
+_VISION |= {"num_hidden_layers": 1, "depth": 1, "num_attention_heads": 2, "num_heads": 2}
 _AWKWARD_GPT2 = {"vocab_size": VOCAB, "n_embd": 75, "n_head": 3, "n_layer": 2, "n_inner": 101}
 
 
@@ -45,19 +48,32 @@ def save_random_model(folder, model_type="llama", shard_size="1GB", **settings):
     import transformers
 
     settings = (_AWKWARD_GPT2 if model_type == "gpt2" else _AWKWARD) | settings
-    ends = {"bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **ends | settings)
+    ends = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    settings = ends | settings
+    if model_type in WRAPPERS:
+        text = {"model_type": settings.pop("text_type", WRAPPERS[model_type].text)} | settings
+        settings = {"text_config": text, "vision_config": _VISION}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     for name, parameter in model.named_parameters():
         norm_weight = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(1.0 if norm_weight else 0.0, 0.12)
+        parameter.data.normal_(parameter.mean().item() if norm_weight else 0.0, 0.12)
     model.save_pretrained(folder, max_shard_size=shard_size)
-    words = {f"token_{i}": i for i in range(config.vocab_size)}
+    words = {f"token_{i}": i for i in range(config.get_text_config().vocab_size)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="token_0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return Path(folder)
+
+
+def _auto_class(config):
+    import transformers
+
+    wrapped = config.model_type in WRAPPERS
+    return (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
 
 
 def edit_json(path, **changes):
@@ -96,7 +112,7 @@ def transformers_score(model, tokens):
     import torch
     import transformers
 
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+    oracle = _auto_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():

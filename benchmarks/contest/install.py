@@ -24,6 +24,7 @@ from safetensors.numpy import save_file
 from contest.field import LARGE, Settings
 from contest.limits import physical_cores
 from octavo import models
+from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
 
 HERE = Path(__file__).parent
@@ -182,12 +183,12 @@ def _make_model(name: str, folder: Path) -> None:
         return
     shutil.copyfile(HERE / name / "config.json", folder / "config.json")
     config, rng, tensors = _read_config(folder), np.random.default_rng(0), {}
-    for weight in models.weight_table(config):
+    for weight in weight_table(config):
         for part in weight.parts:
             if weight.columns:
                 values = (rng.random((part.rows, weight.columns), np.float32) - 0.5) / 16
             else:
                 values = np.ones(part.rows)
-            key = models.family_of(config).PREFIX + part.source
+            key = config.naming.prefixes[0] + part.source
             tensors[key] = values.astype(ml_dtypes.bfloat16)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

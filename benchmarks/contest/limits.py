@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from octavo import models
+from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
 from octavo.spec.options import INSTRUCTION_SETS
 
@@ -69,16 +69,17 @@ class Costs:
     """A model's FLOPs and bytes. Only matmuls and attention count."""
 
     def __init__(self, config: ModelConfig, weight_bits: float = 16, cache_bits: float = 8) -> None:
-        matrices = [w for w in models.weight_table(config) if w.columns and w.layer is not None]
+        spec = config.specs[0]
+        matrices = [w for w in weight_table(config) if w.columns and w.layer is not None]
         body = sum(w.rows * w.columns for w in matrices)
         weights = body + config.vocab_size * config.hidden_size
         self.weight_bytes = weights * weight_bits / 8
-        self.token_bytes = config.layers * 2 * config.kv_heads * config.head_size * cache_bits / 8
+        self.token_bytes = config.layers * 2 * spec.kv_heads * spec.head_size * cache_bits / 8
         self.sampled_flops = 2 * weights
         # A token that nobody samples needs only its keys and values from the last layer.
-        last = config.hidden_size * 2 * config.kv_heads * config.head_size
+        last = config.hidden_size * 2 * spec.kv_heads * spec.head_size
         self.prompt_flops = 2 * (body - body / config.layers + last)
-        self._pair_flops = 4 * config.heads * config.head_size  # for a query and a key, in a layer
+        self._pair_flops = 4 * spec.heads * spec.head_size  # for a query and a key, in a layer
         self._layers = config.layers
 
     def prefill(self, peaks: Peaks, requests: int, tokens: int) -> float:

@@ -50,14 +50,14 @@ class Meter:
                 logits_requests = [
                     LogitsRequest(row, 0) for row in range(len(rows)) if start + row >= first
                 ]
-                batch = Batch(rows, [Segment(start, len(rows), blocks)], logits_requests)
+                batch = Batch(rows, [Segment(start, len(rows), [blocks])], logits_requests)
                 if logits_requests:
                     logits = engine.backend.inspect(batch).logits
                     found += list(1e6 * divergence(true[: len(logits_requests)], logits))
                     true = true[len(logits_requests) :]
                 else:
                     engine.backend.submit(batch)()
-        bits = engine.plan.kv_format.bits(engine.plan.config.head_size)
+        bits = engine.plan.kv_format.bits(engine.plan.config.specs)
         error = np.std(found) / len(found) ** 0.5
         print(f"\n{flags}, {bits:.2f} bits: {np.mean(found):,.0f} +- {error:,.0f}")
         return np.mean(found)

@@ -109,9 +109,10 @@ def test_the_engine_checks_its_text_without_transformers():
     script = f"""
 import sys
 from octavo.engine import start
+from octavo.planning.prepare import prepare
 from octavo.spec.options import EngineOptions
 options = EngineOptions(model={SMOL!r}, kv_cache_dtype="int8", max_model_len=64)
-start.start_engine(options, *start.prepare(options))
+start.start_engine(options, *prepare(options))
 print("transformers" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -151,4 +151,4 @@ def test_no_choice_within_the_budget_costs_less(data):
         for picks in itertools.product(range(len(sizes)), repeat=len(costs))
         if sum(sizes[pick] for pick in picks) <= budget
     }
-    assert fitting[tuple(cheapest(costs, sizes, budget))] == min(fitting.values())
+    assert fitting[tuple(cheapest(costs, [sizes] * len(costs), budget))] == min(fitting.values())

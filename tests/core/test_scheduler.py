@@ -13,8 +13,10 @@ from octavo import SamplingParams, models
 from octavo.engine.engine import Engine
 from octavo.engine.sampling_state import uniform
 from octavo.kv_cache.block_pool import BlockPool
+from octavo.kv_cache.manager import KVCacheManager
 from octavo.planning.planner import make_plan
 from octavo.spec.batch import NULL_BLOCK, SamplerOutput
+from octavo.spec.cache import CacheGroup
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Device
 from octavo.spec.request import Request
@@ -45,7 +47,7 @@ def alone(request):
 
 
 class Ledger:
-    """Each slot holds the whole context of its token, so any wrong or stale block shows."""
+    """Each slot holds its group and the whole context of its token, so any wrong block shows."""
 
     def __init__(self, plan, overlaps):
         self.plan, self.overlaps, self.slots, self.computed = plan, overlaps, {}, 0
@@ -64,18 +66,22 @@ class Ledger:
         assert len(batch.segments) <= self.plan.max_num_seqs
         self.computed += len(batch.tokens)
         tokens, contexts, touched = iter(batch.tokens), [], set()
-        for start, length, blocks in batch.segments:
-            assert all(NULL_BLOCK < block <= self.plan.blocks for block in blocks)
-            slots = [(blocks[at // SIZE], at % SIZE) for at in range(start + length)]
-            context = self.slots[slots[start - 1]] if start else ()
-            assert [self.slots[slot] for slot in slots[:start]] == [
-                context[: at + 1] for at in range(start)
-            ]
-            for slot in slots[start:]:
-                assert slot not in touched
-                self.slots[slot] = context = (*context, next(tokens))
-                contexts.append(context)
-            touched.update(slots)
+        for start, length, tables in batch.segments:
+            new = [next(tokens) for _ in range(length)]
+            before = self._read(start, tables)
+            own = [(*before, *new[: at + 1]) for at in range(length)]
+            for index, (group, table) in enumerate(zip(self.plan.groups, tables, strict=True)):
+                first = max(start + 1 - group.window, 0) if group.window else 0
+                slots = {at: (table[at // SIZE], at % SIZE) for at in range(first, start + length)}
+                assert all(NULL_BLOCK < block <= self.plan.blocks for block, _ in slots.values())
+                for at, slot in slots.items():
+                    if at < start:
+                        assert self.slots[slot] == (index, before[: at + 1])
+                    else:
+                        assert slot not in touched
+                        self.slots[slot] = index, own[at - start]
+                touched.update(slots.values())
+            contexts += own
         self._last = results = [
             self._pick(contexts[row], target) for row, target, _ in batch.logits_requests
         ]
@@ -85,6 +91,11 @@ class Ledger:
             return results
 
         return handle
+
+    def _read(self, start, tables):
+        """The context so far, which every window reaches."""
+        last = start - 1
+        return self.slots[tables[0][last // SIZE], last % SIZE][1] if start else ()
 
     def _pick(self, context, draw):
         if isinstance(draw, int):
@@ -142,15 +153,19 @@ ARRIVAL = st.fixed_dictionaries(
     caching=st.booleans(),
     chunked=st.booleans(),
     paced=st.booleans(),
+    windows=st.sampled_from([[None], [None, 5], [None, 2, 9, 9], [6], [3, 10]]),
 )
 def test_random_traffic_finishes_right_and_leaks_nothing(
-    mode, script, blocks, budget, seqs, caching, chunked, paced
+    mode, script, blocks, budget, seqs, caching, chunked, paced, windows
 ):
     """The script's items are arrivals, steps (None) and aborts (numbers)."""
-    room = blocks * SIZE
+    room, groups = blocks * SIZE, tuple(CacheGroup(window, ()) for window in windows)
+    budget = budget if chunked else room
+    blocks = sum(group.blocks(room, budget, SIZE) for group in groups)  # just one longest sequence
     engine = engine_for(
+        groups=groups,
         blocks=blocks,
-        max_num_batched_tokens=budget if chunked else room,
+        max_num_batched_tokens=budget,
         max_num_seqs=seqs,
         prefix_caching=caching,
         chunked_prefill=chunked,
@@ -162,7 +177,8 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
 
     def step():
         running = engine.scheduler.running
-        full = {b for s in running for b in s.block_table[: s.num_computed_tokens // SIZE]}
+        lasting = [(s, s.block_tables[0]) for s in running if windows[0] is None]
+        full = {b for s, table in lasting for b in table[: s.num_computed_tokens // SIZE]}
         before = {slot: x for slot, x in engine.backend.slots.items() if slot[0] in full}
         preemptions, computed = engine.scheduler.preemptions, engine.backend.computed
         idle = not engine.busy or bool(engine.backend.in_flight)
@@ -172,7 +188,9 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         )
         if engine.scheduler.preemptions == preemptions:  # else a full block may have a new owner
             assert all(engine.backend.slots[slot] is x for slot, x in before.items())
-        assert pool.used == len({block for each in running for block in each.block_table})
+        engine.scheduler.cache.check_integrity(
+            (s.block_tables, s.num_computed_tokens) for s in running
+        )
 
     for item in script:
         if item is None:
@@ -273,6 +291,49 @@ def test_a_hit_needs_the_whole_prefix_and_the_same_salt():
     assert hits == [0, 0, SIZE, 0, 2 * SIZE]
 
 
+HYBRID = tuple(CacheGroup(window, ()) for window in (None, 9, 9))
+
+
+def test_a_window_gives_its_blocks_back():
+    engine = engine_for(groups=HYBRID, max_num_batched_tokens=32)
+    engine.add(request("a", [1] * 200, max_tokens=100))
+    while not engine.step():
+        pass
+    [sequence] = engine.scheduler.running
+    for _ in range(90):
+        engine.step()
+        assert engine.scheduler.pool.used <= len(sequence.block_tables[0]) + 2 * 3
+
+
+def test_a_hit_ends_where_every_window_still_has_its_blocks():
+    engine, prompt = engine_for(groups=HYBRID, blocks=80, max_num_batched_tokens=8), [1] * 97
+
+    def hit(tokens):
+        engine.add(request("r", tokens))
+        return drain(engine)[0].cached_tokens
+
+    assert [hit(prompt), hit(prompt), hit(prompt[:50])] == [0, 96, 48]
+    assert hit([0] * 40) == 0  # takes what was unused longest: the windows' earliest blocks
+    assert [hit(prompt), hit(prompt[:22])] == [96, 0]
+
+
+def test_choices_share_a_prompt_that_is_longer_than_the_window():
+    engine = engine_for(groups=HYBRID, prefix_caching=False, max_num_batched_tokens=4)
+    engine.add(request("a", [1] * 40, max_tokens=30, n=3))
+    assert {event.cached_tokens for event in drain(engine) if event.choice} == {36}
+
+
+def test_the_integrity_check_notices_a_leak_and_a_missing_block():
+    cache, tables = KVCacheManager(replace(PLAN, groups=HYBRID)), [[], [], []]
+    cache.grow(tables, 20)
+    cache.check_integrity([(tables, 20)])
+    with pytest.raises(RuntimeError, match="users"):
+        cache.check_integrity([])
+    cache.trim(tables, 24, keep=False)
+    with pytest.raises(RuntimeError, match="lacks"):
+        cache.check_integrity([(tables, 20)])
+
+
 def test_lower_priorities_go_first_and_ties_keep_their_order():
     engine = engine_for(by_priority=True, max_num_seqs=1)
     for name, priority in zip("abcd", (5, -1, 5, 0), strict=True):
@@ -368,7 +429,7 @@ def test_the_pool_reuses_touched_memory_first_and_evicts_the_longest_unused():
         pool.publish(block, name)
     for block in (first, second, unnamed):
         pool.release([block], keep=True)
-    pool.share(pool.lookup([b"1"]))
+    pool.share([pool.lookup(b"1")])
     pool.release([first], keep=True)
     assert [pool.allocate() for _ in range(4)] == [unnamed, 4, second, first]
-    assert pool.lookup([b"1"]) == []
+    assert pool.lookup(b"1") == NULL_BLOCK

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,7 +6,8 @@ from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.weights import Packer
 from octavo.spec.batch import Segment
 from octavo.spec.formats import Encoding, LayerFormat, cache_sides
-from octavo.spec.model import Part, Quantized, Weight
+from octavo.spec.ops import LayerSpec
+from octavo.spec.weights import Part, Quantized, Weight
 
 
 class Rig:
@@ -40,7 +39,7 @@ class Rig:
     def matrix(self, values, gated=False, format=None):
         """`values` is an array or, with a format, `Quantized`."""
         outputs, inputs = (values.codes if format else values).shape
-        weight = Weight("w", (Part("w", outputs),), inputs, gated=gated, format=format)
+        weight = Weight("w", (Part("w", outputs),), inputs, format=format)
         memory = np.zeros(layout.weight_bytes(weight, self.encoding), np.uint8)
 
         def read(_, start, stop):
@@ -48,7 +47,7 @@ class Rig:
                 return values[start:stop]
             return Quantized(*(x if x is None else x[start:stop] for x in values[:3]), values.order)
 
-        return Packer(self.native, self.program, self.encoding).pack(weight, read, memory)
+        return Packer(self.native, self.program, self.encoding).pack(weight, read, memory, gated)
 
     def staged(self, operand, matrix, count):
         if matrix.staged is None:
@@ -61,8 +60,8 @@ class Rig:
     def cache(self, format, blocks, block_size, heads, head_size, scales=None):
         """A cache full of 0xFF, which is NaN in every floating type."""
         sides = LayerFormat(*map(Encoding, cache_sides(format)))
-        config = SimpleNamespace(kv_heads=heads, head_size=head_size)
-        memory = np.full(blocks * layout.block_bytes(config, sides, block_size), 0xFF, np.uint8)
+        [(_, size)] = layout.pieces(LayerSpec(heads, heads, head_size, 1.0), sides, block_size)
+        memory = np.full(blocks * size, 0xFF, np.uint8)
         kv = (self.native.Encoding[each.name] for each in sides)
         scales = np.float32(scales or [1] * 2 * heads).ravel()
         return self.native.Cache(memory, self.dtype, *kv, block_size, heads, head_size, scales)

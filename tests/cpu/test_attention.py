@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,11 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import FORMATS
 
-from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.arrays import NUMPY_TYPES, flatten
+from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
-from octavo.backends.reference.ops import ReferenceOps
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.formats import Encoding, cache_sides
+from octavo.spec.ops import LayerSpec
 
 
 def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, scales=None):
@@ -27,7 +26,7 @@ def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, sca
         live = [(i, x[start : start + chunk]) for i, x in enumerate(qkv) if len(x) > start]
         inputs = np.concatenate([x for _, x in live])
         staged[: len(inputs)] = inputs
-        r.program.run([0] * len(inputs), [Segment(start, len(x), tables[i]) for i, x in live], [])
+        r.program.run([0] * len(inputs), [Segment(start, len(x), [tables[i]]) for i, x in live], [])
         parts = np.split(seen[: len(inputs)].copy(), np.cumsum([len(x) for _, x in live]))
         for (i, _), part in zip(live, parts, strict=False):
             results[i].append(part)
@@ -51,15 +50,14 @@ def off_the_boundaries(qkv, format, shape, scales):
 
 def reference(format, shape, qkv, tables, window, block_size, scales):
     heads, kv_heads, size = shape
-    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_size=size, rope=None)
-    batch = Batch([], [Segment(0, len(x), table) for x, table in zip(qkv, tables, strict=True)])
+    spec = LayerSpec(heads, kv_heads, size, size**-0.5, window)
+    batch = Batch([], [Segment(0, len(x), [table]) for x, table in zip(qkv, tables, strict=True)])
     slots = (1 + max(map(max, tables))) * block_size
     cache = [
         Store(Encoding(name), slots, kv_heads, size, static)
         for name, static in zip(cache_sides(format), scales, strict=True)
     ]
-    ops = ReferenceOps(config, block_size, batch)
-    return ops.attend(np.concatenate(qkv), cache, size**-0.5, window)[0]
+    return ops.attend(spec, np.concatenate(qkv), cache, flatten(batch, block_size, 1), block_size)
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "k=int8,v=int4", "k=int4,v=float16"])

@@ -14,14 +14,15 @@ def program(rig):
     """8 tokens a step, 10 in the vocabulary, 40 positions and 4 blocks."""
     r = rig(threads=2)
     x, out, sampled = r.rows(np.zeros((8, 48)))[0], r.operand(8, 16), r.rows(np.zeros((2, 48)))[0]
-    r.program.embed(r.matrix(np.ones((10, 48))), r.matrix(np.ones((40, 48))), x)
+    r.program.embed(r.matrix(np.ones((10, 48))), x)
+    r.program.embed_positions(r.matrix(np.ones((40, 48))), x)
     r.program.attend(x, r.cache("int8", 4, 16, 1, 16), 1.0, None, None, None, 0.0, None, False, out)
     r.program.select(x, sampled)
     r.program.sample(sampled)
     return r.program
 
 
-GOOD = [Segment(0, 1, [3])]
+GOOD = [Segment(0, 1, [[3]])]
 
 
 @pytest.mark.parametrize(
@@ -29,14 +30,15 @@ GOOD = [Segment(0, 1, [3])]
     [
         ([10], GOOD, [], "vocabulary"),
         ([-1], GOOD, [], "vocabulary"),
-        ([0] * 9, [Segment(0, 9, [1])], [], "too many"),
-        ([0], [Segment(0, 1, [4])], [], "block is not"),
-        ([0], [Segment(0, 1, [-1])], [], "block is not"),
-        ([0], [Segment(16, 1, [1])], [], "too short"),
-        ([0], [Segment(40, 1, [1, 2, 3])], [], "position"),
-        ([0], [Segment(-1, 1, [1])], [], "position"),
-        ([0], [Segment(2**31 - 1, 1, [1])], [], "position"),
-        ([0], [Segment(0, 2, [1])], [], "do not match"),
+        ([0] * 9, [Segment(0, 9, [[1]])], [], "too many"),
+        ([0], [Segment(0, 1, [[4]])], [], "block is not"),
+        ([0], [Segment(0, 1, [[-1]])], [], "block is not"),
+        ([0], [Segment(0, 1, [])], [], "table is missing"),
+        ([0], [Segment(16, 1, [[1]])], [], "too short"),
+        ([0], [Segment(40, 1, [[1, 2, 3]])], [], "position"),
+        ([0], [Segment(-1, 1, [[1]])], [], "position"),
+        ([0], [Segment(2**31 - 1, 1, [[1]])], [], "position"),
+        ([0], [Segment(0, 2, [[1]])], [], "do not match"),
         ([0, 0], GOOD, [], "do not match"),
         ([0], GOOD, [LogitsRequest(1, 0)], "no logits"),
         ([0], GOOD, [LogitsRequest(0, 48)], "vocabulary"),
@@ -63,7 +65,7 @@ def test_buffers_and_shapes_are_checked(rig):
     r = rig()
     native, little = r.native, np.zeros(64, np.uint8)
     x, matrix, rows = r.operand(4, 20), r.matrix(np.ones((8, 20))), r.rows(np.zeros((4, 8)))[0]
-    cache = r.cache("fp8_e4m3", 1, 16, 1, 4)
+    cache, wide = r.cache("fp8_e4m3", 1, 16, 1, 4), r.rows(np.zeros((4, 9)))[0]
 
     def quantized(inputs, run, order):
         kinds, memory = native.Encoding, np.zeros(2**14, np.uint8)
@@ -87,6 +89,12 @@ def test_buffers_and_shapes_are_checked(rig):
         ("outside", lambda: r.program.fill(matrix, 8, np.zeros((1, 80), np.uint8))),
         ("width", lambda: r.program.fill(matrix, 0, np.zeros((1, 40), np.uint8))),
         ("do not match", lambda: r.program.linear(r.operand(4, 21), matrix, None, rows)),
+        ("differ", lambda: r.program.map(native.Arithmetic.ADD, rows, wide, 0, rows)),
+        ("differ", lambda: r.program.activate(native.Activation.RELU, wide, rows)),
+        ("differ", lambda: r.program.convert(x, rows)),
+        ("outside", lambda: r.program.concat([(wide, 2, 8)], rows)),
+        ("angles", lambda: r.program.rope(rows, rows, False, 4, rows)),
+        ("do not match", lambda: r.program.norm(rows, np.ones(32, "f"), None, 0, rows, 3)),
         ("too short", lambda: r.program.linear(x, matrix, np.ones(8, "f"), rows)),
         (
             "do not match",

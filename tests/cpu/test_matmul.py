@@ -10,7 +10,7 @@ from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.weights import dequantize
 from octavo.spec.batch import Segment
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Quantized, WeightFormat
+from octavo.spec.weights import Quantized, WeightFormat
 
 ACTIVATIONS = {
     "SILU": lambda x: x / (1 + np.exp(-x)),
@@ -109,7 +109,7 @@ def test_quantized_matmuls_and_lookups_match_numpy(
 
     r = rig(dtype)
     out, found = r.rows(np.zeros((outputs, inputs)))
-    r.program.embed(r.matrix(packed, format=format), None, out)
+    r.program.embed(r.matrix(packed, format=format), out)
     r.program.run(range(outputs), [Segment(0, outputs, [])], [])
     assert (np.abs(found - weight) <= share * fixed_point_error(np.eye(inputs), sized).T).all()
 

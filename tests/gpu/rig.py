@@ -14,14 +14,18 @@ import torch
 
 from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
+from octavo.graph.sharding import weight_table
+from octavo.models.registry import Family
 from octavo.planning import host
 from octavo.planning.planner import make_plan
-from octavo.spec.batch import Batch, LogitsRequest, SamplingMetadata, Segment
+from octavo.spec.batch import NULL_BLOCK, Batch, LogitsRequest, SamplingMetadata, Segment
+from octavo.spec.config import Naming
 from octavo.spec.devices import CHIPS
+from octavo.spec.fields import Fields
 from octavo.spec.formats import CACHE_DTYPES, Encoding
-from octavo.spec.model import Quantized
 from octavo.spec.options import EngineOptions
 from octavo.spec.rank import Rank
+from octavo.spec.weights import Quantized
 
 PRESENT = torch.cuda.is_available()
 KIND = "rocm" if torch.version.hip else "cuda"
@@ -47,6 +51,11 @@ def config(model_type="llama", **settings):
     return (_GPT2 if model_type == "gpt2" else _LLAMA) | {"model_type": model_type} | settings
 
 
+def traced(trace):
+    """The config of a family that is not registered."""
+    return models.trace(Family("Test", trace), Fields({}, "test"), "Test", Naming(("",)))
+
+
 @functools.cache
 def _present():
     return host.probe(EngineOptions(model="any", device=KIND))
@@ -61,7 +70,8 @@ def plan_for(raw, chip="h100", absent=False, **flags):
     if PRESENT and not absent:
         kept = (each for each in _present().native if each.bits > 8 or each in device.native)
         here = replace(_present(), native=tuple(kept), fp8=device.fp8)
-    return make_plan(EngineOptions(model="tiny", **flags), models.read_config(raw, "tiny"), here)
+    config = models.read_config(raw, "tiny") if isinstance(raw, dict) else raw
+    return make_plan(EngineOptions(model="tiny", **flags), config, here)
 
 
 def runtime_for(plan):
@@ -100,26 +110,35 @@ def start(plan, kind="gpu", runtime=None):
         from octavo.backends.gpu.executor import GpuBackend
 
         backend = GpuBackend(plan, Rank.whole(plan), runtime)
-    backend.load(models.weight_table(plan.config), read_random)
+    backend.load(weight_table(plan.config), read_random)
     backend.allocate(plan)
     return backend
 
 
 def conversation(plan, *steps, seed=0):
-    """Batches in which sequence i grows by step[i] tokens, in scattered blocks, all rows picked."""
-    generator = random.Random(seed)
+    """Batches in which sequence i grows by step[i] tokens, with the logits of every row.
+
+    The blocks are scattered, and one that has left a window is the next that any group gets.
+    """
+    generator, size = random.Random(seed), plan.block_size
     free = generator.sample(range(1, plan.blocks + 1), plan.blocks)
-    tables, lengths = {}, {}
+    owned, lengths = {}, {}
     for step in steps:
         batch = Batch()
         for index, count in enumerate(step):
-            table, begun = tables.setdefault(index, []), lengths.get(index, 0)
+            tables = owned.setdefault(index, [[] for _ in plan.groups])
+            begun = lengths.get(index, 0)
             lengths[index] = begun + count
-            while len(table) * plan.block_size < begun + count:
-                table.append(free.pop())
+            for group, table in zip(plan.groups, tables, strict=True):
+                gone = group.first_block(begun, size)
+                free += filter(None, table[:gone])
+                table[:gone] = [NULL_BLOCK] * gone
+            for table in tables:
+                while len(table) * size < begun + count:
+                    table.append(free.pop())
             if count:
                 batch.tokens += generator.choices(range(plan.config.vocab_size), k=count)
-                batch.segments.append(Segment(begun, count, list(table)))
+                batch.segments.append(Segment(begun, count, list(map(list, tables))))
         batch.logits_requests = [
             LogitsRequest(row, SamplingMetadata(), logprobs=0) for row in range(len(batch.tokens))
         ]

@@ -7,14 +7,15 @@ import pytest
 import torch
 from gpu import rig
 
-from octavo.backends.arrays import NUMPY_TYPES
-from octavo.backends.gpu.cache import LayerCache, QKTransform
-from octavo.backends.gpu.packing import Packer, StepInputs
+from octavo.backends.arrays import NUMPY_TYPES, flatten
+from octavo.backends.gpu.cache import QKTransform, allocate
+from octavo.backends.gpu.packing import Packer
+from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
-from octavo.backends.reference.ops import ReferenceOps
+from octavo.models.blocks import Traced, attend, project_qkv
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.formats import Encoding, LayerScales
-from octavo.spec.rank import Rank
+from octavo.spec.ops import LayerSpec
 
 RAGGED = [(33, 5, 1), (1, 17, 0)]
 exhaustive = pytest.mark.exhaustive
@@ -30,21 +31,29 @@ class Copied(Store):
 class Layer:
     """One layer's cache, in which every byte is 0xFF to begin with, beside the reference's."""
 
-    def __init__(self, format, chip="h100", size=32, group=3, scales=None, processors=1, **flags):
-        shape = {"head_dim": size + size % 2, "num_attention_heads": 2 * group}
-        plan = rig.plan_for(rig.config(**shape), chip, kv_cache_dtype=format, **flags)
-        config = replace(plan.config, rope=None, head_size=size)
-        self.plan = plan = replace(plan, config=config, kv_scales=(scales,) if scales else ())
+    def __init__(
+        self, format, chip="h100", size=32, group=3, scales=None, processors=1, window=None, **flags
+    ):
+        self.spec = spec = LayerSpec(2 * group, 2, size, size**-0.5, window)
+
+        def model(g, _):
+            x = g.embed("tokens", 8, 8)
+            for _ in g.layers("layers", 1):
+                x = attend(g, project_qkv(g, x, spec), spec, None, 8)
+            return Traced(g.logits(x, 8), 1024, False)
+
+        plan = rig.plan_for(rig.traced(model), chip, kv_cache_dtype=format, **flags)
+        self.plan = plan = replace(plan, kv_scales=(scales,) if scales else ())
         self.runtime = rig.runtime_for(plan)
-        self.cache = LayerCache(self.runtime, plan, Rank.whole(plan), 0)
-        self.cache.bytes.fill_(0xFF)
-        self.packer = Packer(config, plan.block_size, self.cache.tiles, processors)
+        memory, caches = allocate(self.runtime, plan, plan.config.graph, 0)
+        memory.fill_(0xFF)
+        self.cache, self.packer = caches[0], Packer(plan, plan.config.specs, processors)
         self.expected = self._stores(Store)
         self.written = []
 
     def _stores(self, kind):
-        shape = (81 * self.plan.block_size, 2, self.plan.config.head_size)
-        sides = zip(self.cache.format, self.plan.scales(0, range(2)), strict=True)
+        shape = (81 * self.plan.block_size, 2, self.spec.head_size)
+        sides = zip(self.cache.format, self.plan.scales(0), strict=True)
         return [kind(encoding, *shape, static) for encoding, static in sides]
 
     def stored(self):
@@ -54,7 +63,7 @@ class Layer:
             raw = self._by_slot(codes)
             if store.encoding is Encoding.INT4:
                 raw = np.stack([raw & 15, raw >> 4], -1).reshape(*raw.shape[:2], -1) - 8
-            store.codes = raw.view(NUMPY_TYPES[store.encoding])[..., : self.plan.config.head_size]
+            store.codes = raw.view(NUMPY_TYPES[store.encoding])[..., : self.spec.head_size]
             if scales is not None:
                 store.scales = self._by_slot(scales).view(store.scales.dtype)
         return stores
@@ -63,26 +72,24 @@ class Layer:
         array = array[:81].transpose(1, 2).flatten(0, 1).contiguous()
         return array.view(torch.uint8).cpu().numpy()
 
-    def step(self, batch, qkv, window=None):
+    def step(self, batch, qkv):
         """What the kernels give, and what they should."""
-        config, scale = self.plan.config, self.plan.config.head_size**-0.5
         with self.runtime.active():
             packed = self.packer.pack(batch)
-            step, [there] = StepInputs(*self.runtime.upload(packed)), self.runtime.upload([qkv])
-            queries = self.cache.write(step, there, QKTransform(), scale)
-            got = rig.numbers(self.cache.attend(step, queries, window))
-        self.written += packed.slots.tolist()
-        ops = ReferenceOps(config, self.plan.block_size, batch)
-        ops.attend(qkv, self.expected, scale, window)
-        return got, ops.attend(qkv, self.stored(), scale, window)[0]
+            step, [there] = packed.upload(self.runtime), self.runtime.upload([qkv])
+            got = rig.numbers(self.cache.attend(step, self.cache.write(step, there, QKTransform())))
+        self.written += packed.slots[:, 0].tolist()
+        flat = flatten(batch, size := self.plan.block_size, 1)
+        ops.attend(self.spec, qkv, self.expected, flat, size)
+        return got, ops.attend(self.spec, qkv, self.stored(), flat, size)
 
-    def check(self, steps=RAGGED, window=None):
+    def check(self, steps=RAGGED):
         generator = np.random.default_rng(0)
         # In 16 bits the queries, the weights and the result are each rounded, by up to 2**-8.
         tolerance = 2e-5 if self.plan.dtype is Encoding.FLOAT32 else 0.04
         for batch in rig.conversation(self.plan, *steps):
-            qkv = generator.normal(size=(len(batch.tokens), self.plan.config.qkv_size))
-            got, wanted = self.step(batch, qkv.astype(np.float32), window)
+            qkv = generator.normal(size=(len(batch.tokens), sum(self.spec.sections)))
+            got, wanted = self.step(batch, qkv.astype(np.float32))
             np.testing.assert_allclose(got, wanted, atol=tolerance, equal_nan=False)
             assert np.abs(got - wanted).mean() < tolerance / 12
         for found, expected in zip(self.stored(), self.expected, strict=True):
@@ -135,10 +142,13 @@ def test_static_scales_apply_to_each_head(chip, format):
     ("window", "block_size"), [(None, 48), pytest.param(7, 16, marks=exhaustive), (140, 16)]
 )
 def test_long_contexts_are_split_and_windows_slide(window, block_size):
-    layer = Layer("fp8", group=1, dtype="bfloat16", processors=132, block_size=block_size)
+    layer = Layer(
+        "fp8", group=1, dtype="bfloat16", processors=132, block_size=block_size, window=window
+    )
     *_, decodes = rig.conversation(layer.plan, (300, 3), (1, 1))
-    assert layer.packer.pack(decodes).decodes[:, 2].tolist() == [3, 1]
-    layer.check([(300, 3), (1, 1)], window)
+    [work] = layer.packer.pack(decodes).work.values()
+    assert work.decodes[:, 2].tolist() == [{None: 3, 7: 1, 140: 2}[window], 1]
+    layer.check([(300, 3), (1, 1)])
 
 
 @pytest.mark.parametrize("format", rig.FORMATS)
@@ -166,10 +176,10 @@ def test_a_nan_spoils_its_own_sequence_only(format):
 def test_blocks_beyond_four_gigabytes():
     layer = Layer("fp8", size=128, group=1, num_gpu_blocks_override=2**20 + 99, dtype="float16")
     qkv = np.random.default_rng(0).normal(size=(20, 6 * 128)).astype(np.float32)
-    near, far = ([Segment(0, 20, [first, first + 1])] for first in (1, 2**20 + 50))
+    near, far = ([Segment(0, 20, [[first, first + 1]])] for first in (1, 2**20 + 50))
     wanted, _ = layer.step(Batch([0] * 20, near), qkv)
     layer.cache.k_codes[:81], layer.cache.v_codes[:81] = 0xFF, 0xFF
-    step = StepInputs(*layer.runtime.upload(layer.packer.pack(Batch([0] * 20, far))))
-    queries = layer.cache.write(step, *layer.runtime.upload([qkv]), QKTransform(), 128**-0.5)
-    assert (rig.numbers(layer.cache.attend(step, queries, None)) == wanted).all()
+    step = layer.packer.pack(Batch([0] * 20, far)).upload(layer.runtime)
+    queries = layer.cache.write(step, *layer.runtime.upload([qkv]), QKTransform())
+    assert (rig.numbers(layer.cache.attend(step, queries)) == wanted).all()
     assert (layer.cache.k_codes[:81] == 0xFF).all()

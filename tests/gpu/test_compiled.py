@@ -13,7 +13,6 @@ import triton
 from gpu import rig
 
 from octavo.backends.gpu import absent
-from octavo.backends.gpu.packing import StepInputs
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
 exhaustive = pytest.mark.exhaustive
@@ -54,6 +53,21 @@ def test_plan_compiles_fp8_for_a_gpu_that_has_none(tmp_path):
     kernels = json.loads(run("-m", "octavo", "plan", tmp_path, *flags))["compiled"]
     check(kernels)
     assert {each["on_chip_limit_bytes"] for each in kernels} == {64 * 1024}
+
+
+@pytest.mark.parametrize(
+    ("chip", "family"),
+    [
+        ("a100", "gemma2"),
+        *(pytest.param(chip, "gemma2", marks=exhaustive) for chip in ("t4", "h100", "mi300x")),
+        *(pytest.param(chip, "glm4", marks=exhaustive) for chip in ("h100", "w7900")),
+    ],
+)
+def test_cache_groups_capped_scores_and_partial_rope_compile(tmp_path, chip, family):
+    raw = rig.config(family, head_dim=64, num_hidden_layers=2)
+    (tmp_path / "config.json").write_text(json.dumps(raw | {"sliding_window": 100}))
+    flags = ["--device", chip, "--kv-cache-dtype", "int8", "--compile", "--json"]
+    check(json.loads(run("-m", "octavo", "plan", tmp_path, *flags))["compiled"])
 
 
 def test_an_h100_with_integers():
@@ -102,9 +116,7 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
         backend.submit(batch)
     with runtime.active():
         [batch] = rig.conversation(plan, (1, 1, 1))
-        backend.model.forward(
-            StepInputs(*runtime.upload(backend._packer.pack(batch, 8))), None, seen=[]
-        )
+        backend.model.forward(backend._packer.pack(batch, 8).upload(runtime), None, seen=[])
     assert asked
     assert set(asked) <= at_the_start
 

@@ -8,12 +8,13 @@ import torch
 from gpu import rig
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from octavo import OctavoError, models
-from octavo.backends.gpu import graphs, layout
+from octavo import OctavoError
+from octavo.backends.gpu import graphs
 from octavo.backends.gpu.executor import GpuBackend
 from octavo.backends.gpu.interpreted import Interpreted
 from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.present import Present
+from octavo.graph.sharding import weight_table
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.rank import Rank
 
@@ -65,7 +66,7 @@ def prepared(fault=None, rank=None, raw=SMALL, **flags):
     kind = type("Faulty", (Present if rig.PRESENT else Played,), fault or {})
     runtime = kind(plan, 0) if rig.PRESENT else kind(plan)
     backend = GpuBackend(plan, rank(plan) if rank else Rank.whole(plan), runtime)
-    backend.load(models.weight_table(plan.config), rig.read_random)
+    backend.load(weight_table(plan.config), rig.read_random)
     return plan, backend
 
 
@@ -138,9 +139,7 @@ def test_stages_talk_outside_their_graphs():
     pipe, stages = Pipe(), []
     for layer in range(2):
         plan, backend = prepared(
-            rank=lambda plan, i=layer: Rank(
-                plan.config, range(i, i + 1), range(1), communicator=pipe
-            ),
+            rank=lambda plan, index=layer: Rank.of(plan, index, pipe),
             raw=SMALL | {"num_hidden_layers": 2, "mlp_bias": True},
             pipeline_parallel_size=2,
             max_num_seqs=2,
@@ -159,17 +158,17 @@ def test_stages_talk_outside_their_graphs():
 
 def test_a_bucket_holds_any_contexts():
     plan, generator = rig.plan_for(rig.config()), np.random.default_rng(0)
-    tiles = layout.attention_tiles(22, plan.kv_format.layers, plan.dtype, plan.device)
-    packer, table = Packer(plan.config, 16, tiles, 132), list(range(8192))
+    packer, table = Packer(plan, plan.config.specs, 132), list(range(8192))
     for bucket in graphs.buckets(256):
         shapes = set()
         for longest in (2, 500, 2**17):
             starts = generator.integers(longest, size=generator.integers(1, bucket + 1)).tolist()
             step = packer.pack(
-                Batch([0] * len(starts), [Segment(s, 1, table) for s in starts]), bucket
+                Batch([0] * len(starts), [Segment(s, 1, [table]) for s in starts]), bucket
             )
-            shapes.add(tuple(each.shape for each in step[:-1]))
-            assert step.decodes[:, 2].sum() == step.parts[:, 2].sum() >= len(starts)
+            shapes.add(tuple(each.shape for each in step.arrays[:-1]))
+            [work] = step.work.values()
+            assert work.decodes[:, 2].sum() == work.parts[:, 2].sum() >= len(starts)
         assert len(shapes) == 1
 
 

@@ -9,9 +9,8 @@ from gpu import rig
 from octavo.backends.gpu import weights
 from octavo.backends.reference.weights import dequantize
 from octavo.spec.batch import NO_TOKEN, Batch
-from octavo.spec.config import WeightFormat
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Part, Weight
+from octavo.spec.weights import Part, Weight, WeightFormat
 
 INT4, INT8, E4M3 = Encoding.INT4, Encoding.INT8, Encoding.E4M3
 F32, BF16, F16 = Encoding.FLOAT32, Encoding.BFLOAT16, Encoding.FLOAT16
@@ -48,7 +47,7 @@ def test_a_model_with_all_its_matrices_quantized():
     plan = rig.plan_for(FAMILIES["qwen3"], quantization="int4")
     compare(plan, 1e-4)
     held = rig.start(plan).model.weights.values()
-    assert sum(each.nbytes for layer in held for each in layer.values()) == plan.weights_bytes
+    assert sum(each.nbytes for each in held) == plan.weights_bytes
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def test_planned_cache_bytes_are_the_allocated_ones(model, device, shape, format
     flags = {"device": device, "kv_cache_dtype": format, "kv_cache_memory_bytes": "32M"}
     # Small weights, with each shape's heads.
     sizes = {"vocab_size": 99, "intermediate_size": 8, "hidden_size": 32, "head_dim": 64}
-    folder = model(shape, **sizes, n_layer=1, n_inner=8)
+    folder = model(
+        shape, **{"n_layer": 1, "n_inner": 8, "vocab_size": 99} if shape == "gpt2" else sizes
+    )
     options = EngineOptions(model=folder, load_format="dummy", **flags)
     source, plan = prepare(options)
     backend = launch(options, plan, source)

@@ -38,8 +38,8 @@ def test_prefill_decode_and_a_prefix_hit_run_before_the_engine_is_ready(model, b
     assert (decode.start, decode.length) == (16, 1)
     assert isinstance(batches[1].logits_requests[0].target, SamplingMetadata)
     assert hit.start == 16
-    assert hit.block_table[0] == prefill.block_table[0]
-    assert hit.block_table[1] != decode.block_table[1]
+    assert hit.block_tables[0][0] == prefill.block_tables[0][0]
+    assert hit.block_tables[0][1] != decode.block_tables[0][1]
     assert not engine.busy
     assert engine.scheduler.pool.free == 100
 
@@ -65,7 +65,7 @@ def test_warm_up_is_small_and_stays_within_any_plan(model, batches, device, flag
         [segment] = batch.segments
         assert len(batch.tokens) <= plan.max_num_batched_tokens
         assert segment.start + segment.length <= plan.max_model_len
-        assert all(NULL_BLOCK < block <= min(plan.blocks, 3) for block in segment.block_table)
+        assert all(NULL_BLOCK < block <= min(plan.blocks, 3) for block in segment.block_tables[0])
 
 
 def test_warm_up_leaves_no_trace_in_answers(model, monkeypatch):

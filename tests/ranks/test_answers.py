@@ -50,7 +50,7 @@ def test_load_prefix_hits_and_preemption_change_no_bit(grid):
 
 def test_the_ranks_insides_join_to_the_model_s(alone, grid):
     batch = Batch(
-        random_tokens(9), [Segment(0, 9, [1])], [LogitsRequest(3, 0), LogitsRequest(8, 0)]
+        random_tokens(9), [Segment(0, 9, [[1]])], [LogitsRequest(3, 0), LogitsRequest(8, 0)]
     )
     insides = []
     for llm in (grid, alone):

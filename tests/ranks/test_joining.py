@@ -93,7 +93,7 @@ def test_plans_and_batches_arrive_as_they_were_sent():
         b"\x05", [(1, -math.inf)], Penalties(1.1, 0.0, 2.0, [3, 4], 1), np.float32(0.5)
     )
     logits_requests = [LogitsRequest(0, 7, 20), LogitsRequest(1, draw)]
-    batch = Batch([np.int64(1), 2], [Segment(3, 2, [9])], logits_requests, [(1, 0)])
+    batch = Batch([np.int64(1), 2], [Segment(3, 2, [[9]])], logits_requests, [(1, 0)])
     for message in (messages.Allocate(1, plan), messages.Execute(2, batch, True)):
         assert messages.TO_RANK.decode(messages.encode(message)) == message
     with pytest.raises(msgspec.MsgspecError):

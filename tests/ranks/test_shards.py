@@ -1,5 +1,7 @@
 """The ranks' shares, put together again, are the model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,11 +10,13 @@ from octavo.backends.reference.weights import dequantize
 from octavo.backends.shards import ShardReader
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
+from octavo.graph.sharding import lower, weight_table
 from octavo.planning.planner import make_plan
 from octavo.spec.devices import Device
-from octavo.spec.model import Split
+from octavo.spec.formats import LayerScales
 from octavo.spec.options import EngineOptions
-from octavo.spec.rank import Rank, stage_table
+from octavo.spec.rank import Rank
+from octavo.spec.weights import Role, Split
 
 LLAMA = {"model_type": "qwen2", "vocab_size": 13, "hidden_size": 64, "intermediate_size": 160}
 LLAMA |= {"num_hidden_layers": 5, "num_attention_heads": 12, "num_key_value_heads": 2}
@@ -49,25 +53,25 @@ def test_shares_join_to_the_whole_with_zeros_after_it(config, method, ranks):
     plan = plan_for(config, tensor_parallel_size=ranks, quantization=method)
     model = plan.config
     read = open_weights(Source("none"), model, dummy=True) if method else numbered
-    group = [Rank.of(plan, index) for index in range(ranks)]
-    readers = [ShardReader(read, model, rank) for rank in group]
-    tables = zip(models.weight_table(model), models.weight_table(group[0].config), strict=True)
+    spec, readers = model.specs[0], [ShardReader(read, model, ranks, i) for i in range(ranks)]
+    counted = replace(plan, kv_scales=(LayerScales(*[tuple(range(spec.kv_heads))] * 2),))
+    tables = zip(weight_table(model), weight_table(model, ranks), strict=True)
     for weight, share in (pair for pair in tables if not pair[0].layer):
         whole, shares = plain(read, weight, weight.rows), [plain(r, share, 7) for r in readers]
         if weight.split is None:
             assert all(np.array_equal(each, whole) for each in shares)
         elif weight.split is Split.HEADS:
-            heads = np.split(whole, model.heads + 2 * model.kv_heads)
+            heads = np.split(whole, spec.heads + 2 * spec.kv_heads)
             for index, own in enumerate(shares):
-                q = np.arange(model.heads).reshape(ranks, -1)[index]
-                k = model.heads + np.unique(q // (model.heads // model.kv_heads))
-                wanted = [heads[each] for each in (*q, *k, *k + model.kv_heads)]
+                q = np.arange(spec.heads).reshape(ranks, -1)[index]
+                k = spec.heads + np.unique(q // (spec.heads // spec.kv_heads))
+                wanted = [heads[each] for each in (*q, *k, *k + spec.kv_heads)]
                 assert np.array_equal(own, np.concatenate(wanted))
-                assert list(group[index].kv_heads) == list(k - model.heads)
+                assert list(counted.scales(0, index).k) == list(k - spec.heads)
         else:
             if weight.split is Split.COLUMNS:
                 whole, shares = whole.T, [each.T for each in shares]
-            halves = 2 if weight.gated and weight.split is Split.ROWS else 1
+            halves = 2 if weight.role is Role.UP and config["model_type"] != "gpt2" else 1
             for at, half in enumerate(np.split(whole, halves)):
                 joined = np.concatenate([np.split(each, halves)[at] for each in shares])
                 assert np.array_equal(joined[: len(half)], half)
@@ -78,11 +82,11 @@ def test_shares_join_to_the_whole_with_zeros_after_it(config, method, ranks):
 @pytest.mark.parametrize("stages", [2, 3, 5])
 def test_each_weight_is_on_one_stage_but_a_tied_table(stages, tied):
     plan = plan_for(LLAMA | {"tie_word_embeddings": tied}, pipeline_parallel_size=stages)
-    table = models.weight_table(plan.config)
+    table = weight_table(plan.config)
     layers = [Rank.of(plan, index).layers for index in range(stages)]
     assert [index for each in layers for index in each] == list(range(5))
     assert len(layers[-1]) == min(map(len, layers)) >= max(map(len, layers)) - 1
-    held = [stage_table(table, plan.config, each) for each in layers]
+    held = [list(lower(plan.config, 1, each).weights) for each in layers]
     if tied:
-        assert held[-1].pop(0).name == "tokens"
+        assert held[-1].pop().role is Role.TOKENS
     assert [weight for each in held for weight in each] == table

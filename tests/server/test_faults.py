@@ -45,8 +45,9 @@ def test_a_client_that_stops_reading_is_dropped(roomy_server):
     body = LONG | {"stream": True, "n": 64, "logprobs": 20, "max_tokens": 8000}
     with closing(roomy_server.open("POST", "/v1/completions", body)) as connection:
         eventually(lambda: roomy_server.metric("request_success_total", finished_reason="abort"))
-        eventually(roomy_server.idle)
+        eventually(lambda: not roomy_server.metric("kv_cache_usage_perc"))
         data = connection.getresponse().read()
+    eventually(roomy_server.idle)  # the claim covered what waited to be read
     assert b"stopped reading" in data[-200:]
     assert len(data) < 2**25
 

@@ -15,22 +15,23 @@ def compile_kernel(tiles=None, window=None, **flags):
     plan = plan_for(**flags)
     plan = replace(plan, tiles=plan.tiles._replace(**tiles or {}))
     chip = jax.sharding.SingleDeviceSharding(*runtime.absent_devices(plan))
-    config, (tokens, seqs) = plan.config, layout.buckets(plan)[-1]
-    pages = tuple(cache.page_of(plan, each) for each in plan.kv_format.layers[0])
+    spec, (tokens, seqs) = plan.config.specs[0], layout.buckets(plan)[-1]
+    spec = spec._replace(window=window)
+    pages = layout.pages(spec, plan.kv_format.layers[0], plan.block_size)
 
     def shape(*sizes, dtype=np.int32):
         return jax.ShapeDtypeStruct(sizes, dtype, sharding=chip)
 
     def layer(stores, static, q, k, slots, segments):
         held = cache.write(cache.LayerCache(stores, pages, slots[:2], static), slots, slots, k, -k)
-        return held.stores, attention.attend(plan, q, held, segments, 0.1, window)
+        return held.stores, attention.attend(plan, q, held, segments, spec)
 
     table = seqs * -(-plan.max_model_len // plan.block_size)
     lowered = jax.jit(layer, donate_argnums=0).lower(
         jax.tree.map(lambda each: shape(*each.shape), cache.shapes(plan)),
-        shape(2, config.kv_heads, dtype=np.float32),
-        shape(tokens, config.heads, config.head_size, dtype=np.float32),
-        shape(tokens, config.kv_heads, config.head_size, dtype=np.float32),
+        shape(2, spec.kv_heads, dtype=np.float32),
+        shape(tokens, spec.heads, spec.head_size, dtype=np.float32),
+        shape(tokens, spec.kv_heads, spec.head_size, dtype=np.float32),
         shape(tokens),
         attention.Segments(shape(seqs + 1), shape(seqs), shape(table)),
     )
@@ -38,7 +39,7 @@ def compile_kernel(tiles=None, window=None, **flags):
         found = figures.measure("kernel", lowered.compile())._asdict()
     except jax.errors.JaxRuntimeError as error:
         return {"error": str(error)}
-    bound = layout.vmem_bytes(config, plan.kv_format, plan.block_size, plan.tiles, plan.device)
+    bound = layout.vmem_bytes(spec, plan.kv_format, plan.block_size, plan.tiles, plan.device)
     return found | {"bound_bytes": bound, "cache_bytes": plan.cache_bytes}
 
 

@@ -8,19 +8,19 @@ import pytest
 from support import random_tokens
 from tpu.rig import case, heads, plan_for
 
-from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.backend import ReferenceBackend
 from octavo.backends.reference.weights import dequantize
 from octavo.backends.tpu import backend as tpu
 from octavo.backends.tpu import matrices
 from octavo.checkpoint.tensors import open_weights
+from octavo.graph.sharding import weight_table
 from octavo.planning.prepare import prepare
 from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, SamplingMetadata, Segment
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, LayerScales
-from octavo.spec.model import Quantized, WeightFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.rank import Rank
+from octavo.spec.weights import Quantized, Role, WeightFormat
 
 FLAGS = {
     "device": "tpu-v6e",
@@ -32,7 +32,7 @@ FLAGS = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 32,
 }
-SEGMENTS = [Segment(0, 19, [4, 2]), Segment(0, 4, [1])]
+SEGMENTS = [Segment(0, 19, [[4, 2]]), Segment(0, 4, [[1]])]
 # With these tokens no rounding of a key or value is so near a tie that the back ends could differ.
 BATCH = Batch(
     random_tokens(23, seed=1),
@@ -47,7 +47,7 @@ def _load(model, spoil=None, **flags):
     read = open_weights(source, plan.config, flags.get("load_format") == "dummy")
     backends = [create(plan, Rank.whole(plan)) for create in (tpu.create, ReferenceBackend)]
     for each in backends:
-        each.load(models.weight_table(plan.config), spoil(read) if spoil else read)
+        each.load(weight_table(plan.config), spoil(read) if spoil else read)
     return plan, backends
 
 
@@ -141,7 +141,7 @@ def test_logits_that_are_not_finite_give_no_token_to_their_sequence_alone(random
     def spoil(read):
         def spoilt(weight, start, stop):
             rows = np.array(read(weight, start, stop))
-            if weight.name == "tokens":
+            if weight.role is Role.TOKENS:
                 rows[BATCH.tokens[1]] = np.nan
             return rows
 

@@ -10,11 +10,13 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 from tpu.rig import ENCODINGS, case, heads, plan_for
 
+from octavo.backends.arrays import flatten
+from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
-from octavo.backends.reference.ops import ReferenceOps
-from octavo.backends.tpu import attention, cache, decoding, encoding, packing
+from octavo.backends.tpu import attention, cache, decoding, encoding, layout, packing
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
+from octavo.spec.cache import CacheGroup
 from octavo.spec.formats import Encoding
 
 PAGES = 24
@@ -40,8 +42,13 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
     )
     free = random.permutation(np.arange(1, PAGES)).tolist()
     tables = [[free.pop() for _ in range(0, start + n, page)] for start, n in spans]
-    whole = [Segment(0, start + n, table) for (start, n), table in zip(spans, tables, strict=True)]
-    step = [Segment(*span, table) for span, table in zip(spans, tables, strict=True)]
+    whole = [
+        Segment(0, start + n, [table]) for (start, n), table in zip(spans, tables, strict=True)
+    ]
+    gone = [CacheGroup(window, ()).first_block(start, page) for start, _ in spans]
+    step = [
+        Segment(*span, [[0] * n + t[n:]]) for span, t, n in zip(spans, tables, gone, strict=True)
+    ]
     positions = np.concatenate([np.arange(each.length) for each in whole])
     owners = np.repeat(np.arange(len(whole)), [each.length for each in whole])
     new = positions >= np.array([start for start, _ in spans])[owners]
@@ -56,21 +63,22 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
         Store(each, PAGES * page, kv_heads, size, tuple(scales))
         for each, scales in zip(sides, static, strict=True)
     ]
-    oracle = ReferenceOps(replace(plan.config, rope=None), page, Batch(segments=whole))
-    expected = oracle.attend(qkv.reshape(len(qkv), -1), stores, size**-0.5, window)[0][new]
+    spec, flat = plan.config.specs[0]._replace(window=window), flatten(Batch([], whole), page, 1)
+    expected = ops.attend(spec, qkv.reshape(len(qkv), -1), stores, flat, page)[new]
 
     poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))
     blocks = np.array([tables[s][at // page] for s, at in zip(owners, positions, strict=True)])
     _, segments = packing.pack_tokens(plan, Bucket(48, 8), Batch([0] * new.sum(), step))
+    segments = segments._replace(table=segments.table[0])
 
     @jax.jit
     def run(stores, q, k, v, segments):
-        pages = tuple(cache.page_of(plan, each) for each in sides)
+        pages = layout.pages(spec, sides, page)
         held = cache.LayerCache(
-            stores, pages, *map(jnp.asarray, (cache.first_pages(plan)[0], static))
+            stores, pages, *map(jnp.asarray, (cache.places(plan)[1][0], static))
         )
         held = cache.write(held, blocks, positions % page, k, v)
-        return attention.attend(plan, q, held, segments, size**-0.5, window)
+        return attention.attend(plan, q, held, segments, spec)
 
     padded = np.pad(q[new], ((0, 48 - new.sum()), (0, 0), (0, 0)))
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)):
@@ -105,6 +113,7 @@ def test_every_format_matches_the_reference_on_a_ragged_batch(name, dtype):
     ("shape", "window", "name"),
     [
         case((3, 3, 80), 7, "k=int4,v=int8", quick=True),
+        case((2, 1, 64), 7, "float16", quick=True),
         case((7, 1, 192), 40, "k=fp8_per_token_head,v=fp8_e4m3", quick=True),
         case((4, 1, 128), 1, "k=float16,v=bfloat16", quick=False),
         case((4, 2, 128), None, "int4", quick=False),

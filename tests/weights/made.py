@@ -11,6 +11,8 @@ from octavo import models
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
+from octavo.graph.sharding import weight_table
+from octavo.quantization.weight_formats import with_formats
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(each.name for each in FIXTURES.iterdir())
@@ -56,15 +58,15 @@ def edit_tensors(folder, change):
 
 def config_of(folder, at_load=None, ranks=1):
     config = models.read_config(Source(str(folder)).config(), str(folder))
-    return models.with_formats(config, at_load, ranks)
+    return with_formats(config, at_load, ranks)
 
 
 def matrices(folder, config, dummy=False, step=10**9):
     """Each weight in float32, read `step` rows at a time."""
     read, found = open_weights(Source(str(folder)), config, dummy), {}
-    for weight in models.weight_table(config):
+    for weight in weight_table(config):
         starts = range(0, weight.rows, step)
         pieces = [read(weight, start, min(start + step, weight.rows)) for start in starts]
         pieces = [dequantize(each, weight.format) if weight.format else each for each in pieces]
-        found[weight.layer, weight.name] = np.concatenate(pieces).astype(np.float32)
+        found[weight.key] = np.concatenate(pieces).astype(np.float32)
     return found

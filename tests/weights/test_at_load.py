@@ -19,9 +19,9 @@ from octavo.checkpoint.rounding import quantize
 from octavo.engine.offline import OfflineEngine
 from octavo.planning.prepare import prepare
 from octavo.spec.batch import INSPECTED_TOKENS, Batch, LogitsRequest, Segment
-from octavo.spec.config import WeightFormat
 from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
+from octavo.spec.weights import WeightFormat
 
 METHODS = ["int8", "int4", "fp8"]
 TOKENS = random_tokens(40)
@@ -188,7 +188,9 @@ def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
     )
     logits_requests, logits = [LogitsRequest(row, 0) for row in range(size)], []
     for start in range(0, len(tokens), size):
-        batch = Batch(tokens[start : start + size], [Segment(start, size, blocks)], logits_requests)
+        batch = Batch(
+            tokens[start : start + size], [Segment(start, size, [blocks])], logits_requests
+        )
         logits.append(torch.tensor(offline_engine.engine.backend.inspect(batch).logits))
     divergence = (expected.exp() * (expected - torch.cat(logits).log_softmax(-1))).sum(-1).mean()
     print(f"{method}: {divergence:.5f} nats in {offline_engine.plan.weights_bytes / 2**20:.1f} MiB")

@@ -19,9 +19,9 @@ from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
-from octavo.spec.config import WeightFormat
+from octavo.graph.sharding import weight_table
 from octavo.spec.formats import CACHE_DTYPES, Encoding
-from octavo.spec.model import Split
+from octavo.spec.weights import Split, WeightFormat
 
 QUANTIZED = [name for name in NAMES if name != "tensors-cache-only"]
 
@@ -32,8 +32,8 @@ def few(names, *quick):
 
 
 def formats(name, ranks=1):
-    table = models.weight_table(config_of(FIXTURES / name, ranks=ranks))
-    return {(each.layer, each.name): each.format for each in table if each.columns}
+    table = weight_table(config_of(FIXTURES / name, ranks=ranks))
+    return {(each.layer, each.role.name.lower()): each.format for each in table if each.columns}
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
@@ -88,8 +88,8 @@ def test_the_configs_lists_agree_with_the_tensors(name):
 def test_rows_come_as_their_format_says_and_no_rank_cuts_a_group(name, ranks):
     config = config_of(FIXTURES / name, ranks=ranks)
     read = open_weights(Source(str(FIXTURES / name)), config, dummy=False)
-    shares = models.weight_table(config.shard(ranks))
-    for weight, share in zip(models.weight_table(config), shares, strict=True):
+    shares = weight_table(config, ranks)
+    for weight, share in zip(weight_table(config), shares, strict=True):
         if format := weight.format:
             rows, groups = read(weight, 3, 61), (58, format.groups(weight.columns))
             assert (rows.codes.shape, rows.scales.shape) == ((58, weight.columns), groups)
@@ -111,7 +111,7 @@ def test_values_depend_neither_on_the_ranks_nor_on_how_rows_are_read(name):
 def test_what_a_checkpoint_left_unquantized_stays_so_and_fused_parts_share_a_format():
     found, plain = formats("gptq-dynamic"), WeightFormat(Encoding.INT4, 32, Encoding.FLOAT16)
     assert found[0, "qkv"] == WeightFormat(Encoding.INT8, 16, Encoding.FLOAT16, zero_points=True)
-    assert found[0, "expand"] == found[1, "down"] == plain
+    assert found[0, "up"] == found[1, "down"] == plain
     assert found[0, "down"] is found[1, "qkv"] is found[None, "head"] is None
     assert formats("gptq-v2-head")[None, "head"] == replace(plain, codes=Encoding.INT8)
     assert config_of(FIXTURES / "tensors-cache-only").quantization is None
@@ -127,7 +127,9 @@ def test_of_an_act_order_model_ranks_keep_only_the_attentions_output_in_16_bits(
 def test_the_fixtures_hold_the_hard_cases():
     def rows(name, layer, weight):
         config = config_of(FIXTURES / name)
-        [found] = [w for w in models.weight_table(config) if (w.layer, w.name) == (layer, weight)]
+        [found] = [
+            w for w in weight_table(config) if (w.layer, w.role.name.lower()) == (layer, weight)
+        ]
         return open_weights(Source(str(FIXTURES / name)), config, False)(found, 0, found.rows)
 
     # GPTQ's older layout has no code for the lowest zero point.

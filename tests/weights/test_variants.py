@@ -25,6 +25,8 @@ from weights.made import (
 from octavo import OctavoError, models
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
+from octavo.graph.sharding import weight_table
+from octavo.quantization.weight_formats import with_formats
 
 Q, K = (f"model.layers.0.self_attn.{each}_proj" for each in "qk")
 DOWN = "model.layers.1.mlp.down_proj"
@@ -138,7 +140,7 @@ def test_a_token_table_may_be_quantized_as_a_head_is(tmp_path):
     folder = copy("tensors-mixed", tmp_path, config_groups=groups)
     edit_tensors(folder, copy_the_head)
     found = matrices(folder, config_of(folder))
-    assert (found[None, "tokens"] == found[None, "head"]).all()
+    assert (found[None, "embed_tokens.weight"] == found[None, "lm_head.weight"]).all()
     assert scores(folder, **EXACT) == pytest.approx(
         scores(folder, device="reference", **EXACT), 1e-5
     )
@@ -282,7 +284,7 @@ def test_any_value_anywhere_in_a_scheme_gives_formats_or_a_refusal(name, at, val
     container, key = found[at % len(found)]
     container[key] = value
     try:
-        table = models.weight_table(models.with_formats(models.read_config(raw, name), None, ranks))
+        table = weight_table(with_formats(models.read_config(raw, name), None, ranks))
     except OctavoError as error:
         refusal = str(error)
     else:

@@ -31,18 +31,22 @@ _FOREIGN_HALF = 2e-5
 class Calibration(NamedTuple):
     profile: Profile
     kl: float  # of the profile, on the text that it was made from
-    sensitivity: list[tuple[float, float]]  # for each layer, the KL that int4 makes in K and in V
+    sensitivity: dict[int, tuple[float, float]]  # by layer, the KL that int4 makes in K and in V
 
 
 def calibrate(subject: Subject, bits: float) -> Calibration:
     options, config, _ = subject.inputs
     choices = list(dict.fromkeys([*_CHOICES, subject.dtype]))
-    sizes = [each.vector_bytes(config.head_size) for each in choices]
+    sides = [spec for spec in config.specs.values() for _ in "kv"]
+    unit = math.gcd(*(spec.kv_heads for spec in sides))  # which keeps the search's table small
+    sizes = [
+        [s.kv_heads // unit * each.vector_bytes(s.head_size) for each in choices] for s in sides
+    ]
+    values = sum(spec.kv_heads // unit * spec.head_size for spec in sides)
     tolls = [_FOREIGN_HALF * (e.bits == subject.dtype.bits and e != subject.dtype) for e in choices]
-    sides = 2 * config.layers
-    budget = math.floor(bits * sides * config.head_size / 8 + 1e-9)
-    if budget < sides * min(sizes):
-        least = math.ceil(800 * min(sizes) / config.head_size) / 100
+    budget, smallest = math.floor(bits * values / 8 + 1e-9), sum(map(min, sizes))
+    if budget < smallest:
+        least = math.ceil(800 * smallest / values) / 100
         raise OctavoError(
             f"--bits {bits:g} is less than the smallest format takes for {options.model}, with its "
             f"scales. Pass {least:g} or more."
@@ -55,7 +59,7 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
     with (
         tempfile.TemporaryFile() as file,
         subject.loaded(options.quantization) as scorer,
-        progress("Calibrating", (config.layers + 2) * len(subject.positions)) as advance,
+        progress("Calibrating", (len(config.specs) + 2) * len(subject.positions)) as advance,
     ):
 
         def measure(format: KVFormat) -> float:
@@ -67,36 +71,40 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
         layers, plan = scorer.watch(), scorer.plan
         baseline = Baseline(file, scorer.rows(advance))
         costs: list[list[float]] = []
-        sensitivity = []
-        for index, attention in enumerate(layers):
+        sensitivity = {}
+        for index, attention in layers.items():
             trials = [only(index, each, Encoding.FLOAT32) for each in choices]
             trials += [only(index, Encoding.FLOAT32, each) for each in choices]
             errors = [attention.damage(replace(plan, kv_format=each)).error for each in trials]
             k, v = np.square(errors).reshape(2, -1)
             gain = measure(only(index, Encoding.INT4, Encoding.INT4)) / (k[0] + v[0] or 1)
             costs += (list(gain * side + tolls) for side in (k, v))
-            sensitivity.append((gain * k[0], gain * v[0]))
+            sensitivity[index] = gain * k[0], gain * v[0]
         chosen = [choices[each] for each in cheapest(costs, sizes, budget)]
-        format = KVFormat(tuple(map(LayerFormat, chosen[::2], chosen[1::2])))
+        by_layer = dict(zip(layers, map(LayerFormat, chosen[::2], chosen[1::2]), strict=True))
+        plain = enumerate(subject.unquantized.layers)
+        format = KVFormat(tuple(by_layer.get(index, each) for index, each in plain))
         kl = measure(format)
     digest = weights_digest(options, config, subject.source)
     profile = Profile(options.model, shape_of(config), digest, format)
     return Calibration(profile, kl, sensitivity)
 
 
-def cheapest(costs: Sequence[Sequence[float]], sizes: Sequence[int], budget: int) -> list[int]:
+def cheapest(
+    costs: Sequence[Sequence[float]], sizes: Sequence[Sequence[int]], budget: int
+) -> list[int]:
     """A choice for each row of `costs`, with the least total of those whose sizes fit `budget`."""
-    extra = [size - min(sizes) for size in sizes]
-    room = min(budget - len(costs) * min(sizes), len(costs) * max(extra))
-    best, picks = np.zeros(room + 1), []  # best[n] is the least cost so far within n of the room
-    for row in costs:
-        totals = np.full((len(sizes), room + 1), np.inf)
+    extras = [[size - min(row) for size in row] for row in sizes]
+    room = min(budget - sum(map(min, sizes)), sum(map(max, extras)))
+    best, taken = np.zeros(room + 1), []  # best[n] is the least cost so far within n of the room
+    for row, extra in zip(costs, extras, strict=True):
+        totals = np.full((len(row), room + 1), np.inf)
         for choice, (cost, size) in enumerate(zip(row, extra, strict=True)):
             totals[choice, size:] = best[: max(room + 1 - size, 0)] + cost
         best = totals.min(axis=0)
-        picks.append(totals.argmin(axis=0).astype(np.int8))
+        taken.append(totals.argmin(axis=0).astype(np.int8))
     chosen = []
-    for pick in reversed(picks):
-        chosen.append(int(pick[room]))
+    for choices, extra in zip(reversed(taken), reversed(extras), strict=True):
+        chosen.append(int(choices[room]))
         room -= extra[chosen[-1]]
     return chosen[::-1]

@@ -8,9 +8,9 @@ import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.cache import Store
-from octavo.spec.batch import INSPECTED_TOKENS, NULL_BLOCK, Backend, Batch, LogitsRequest, Segment
-from octavo.spec.config import ModelConfig
+from octavo.spec.batch import INSPECTED_TOKENS, Backend, Batch, LogitsRequest, Segment
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Plan
 
 
@@ -24,22 +24,22 @@ class Damage(NamedTuple):
 class Attention:
     """A layer at the start of a sequence. `heads` is its item of an `Inspection`."""
 
-    def __init__(self, config: ModelConfig, layer: int, heads: np.ndarray) -> None:
+    def __init__(self, spec: LayerSpec, layer: int, heads: np.ndarray) -> None:
         self.finite = bool(np.isfinite(heads).all())
-        self._layer = layer
-        q, self._k, self._v = np.split(heads, [config.heads, config.heads + config.kv_heads], 1)
+        self._layer, self._softcap = layer, spec.softcap
+        q, self._k, self._v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], 1)
         tokens = len(heads)
-        q = q.reshape(tokens, config.kv_heads, -1, config.head_size).transpose(1, 2, 0, 3)
-        self._q = q * np.float32(config.score_scales[layer])
+        q = q.reshape(tokens, spec.kv_heads, -1, spec.head_size).transpose(1, 2, 0, 3)
+        self._q = q * np.float32(spec.scale)
         age = np.arange(tokens)[:, None] - np.arange(tokens)
-        visible = (age >= 0) & (age < (config.windows[layer] or tokens))
+        visible = (age >= 0) & (age < (spec.window or tokens))
         self._mask = np.where(visible, 0, -np.inf).astype(np.float32)
         self._exact = self._attend(self._k, self._v)
 
     def damage(self, plan: Plan) -> Damage:
         """That of the plan's format and scales. NaN unless the layer is `finite`."""
         format = plan.kv_format.layers[self._layer]
-        static = plan.scales(self._layer, range(plan.config.kv_heads))
+        static = plan.scales(self._layer)
         k, k_clipped = _stored(self._k, format.k, static.k)
         v, v_clipped = _stored(self._v, format.v, static.v)
         error = _share(self._attend(k, v) - self._exact, self._exact)
@@ -47,7 +47,10 @@ class Attention:
 
     @np.errstate(all="ignore")
     def _attend(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-        scores = self._q @ k.transpose(1, 2, 0)[:, None] + self._mask
+        scores = self._q @ k.transpose(1, 2, 0)[:, None]
+        if self._softcap:
+            scores = self._softcap * np.tanh(scores / self._softcap)
+        scores += self._mask
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         return weights @ v.transpose(1, 0, 2)[:, None] / weights.sum(axis=-1, keepdims=True)
 
@@ -55,22 +58,20 @@ class Attention:
 def batches(plan: Plan, tokens: list[int], scored: bool) -> Iterator[Batch]:
     """A sequence in steps that can be inspected. Each scores its last row, or all."""
     step = min(INSPECTED_TOKENS, plan.max_num_batched_tokens)
+    tables = plan.lone_tables(len(tokens))
     for start in range(0, len(tokens), step):
         rows = tokens[start : start + step]
-        blocks = range(NULL_BLOCK + 1, NULL_BLOCK + 2 + (start + len(rows) - 1) // plan.block_size)
         logits_requests = [
             LogitsRequest(row, 0) for row in range(0 if scored else len(rows) - 1, len(rows))
         ]
-        yield Batch(rows, [Segment(start, len(rows), list(blocks))], logits_requests)
+        yield Batch(rows, [Segment(start, len(rows), tables)], logits_requests)
 
 
-def watch(plan: Plan, backend: Backend, tokens: list[int]) -> list[Attention]:
+def watch(plan: Plan, backend: Backend, tokens: list[int]) -> dict[int, Attention]:
     """Runs a sequence through the first blocks of the cache, and keeps each layer's attention."""
     steps = [backend.inspect(each, heads=True).heads for each in batches(plan, tokens, False)]
-    return [
-        Attention(plan.config, layer, np.concatenate(heads))
-        for layer, heads in enumerate(zip(*steps, strict=True))
-    ]
+    layers = zip(plan.config.specs.items(), zip(*steps, strict=True), strict=True)
+    return {layer: Attention(spec, layer, np.concatenate(heads)) for (layer, spec), heads in layers}
 
 
 @np.errstate(all="ignore")

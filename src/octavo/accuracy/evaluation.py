@@ -44,7 +44,11 @@ def evaluate(subject: Subject, names: Sequence[str], skipped: Sequence[Any]) -> 
         rows.append(
             _memory(subject, scorer, setting, quantization)
             | _accuracy(scores, bins)
-            | {"error_by_layer": [_number(each.damage(scorer.plan).error) for each in layers]}
+            | {
+                "error_by_layer": [
+                    _number(each.damage(scorer.plan).error) for each in layers.values()
+                ]
+            }
         )
 
     def compare(scorer: Scorer, formats: list[KVFormat], advance: Callable[[int], None]) -> None:
@@ -102,8 +106,8 @@ def _memory(
         "kv_cache_dtype": setting.label,
         "quantization": plan.config.quantization and plan.config.quantization.method,
         "weights_bytes": plan.weights_bytes,
-        "bits": plan.kv_format.bits(plan.config.head_size),
-        "bytes_per_token": plan.block_bytes // plan.block_size,
+        "bits": plan.kv_format.bits(plan.config.specs),
+        "bytes_per_token": plan.block_bytes * len(plan.groups) // plan.block_size,
         "kv_cache_tokens": served.cache_tokens if served else 0,
     }
 

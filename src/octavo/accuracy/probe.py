@@ -35,7 +35,7 @@ _MOST_CLIPPED = 0.1
 
 def check_cache(options: EngineOptions, source: Source, plan: Plan, backend: Backend) -> None:
     formats = plan.kv_format.layers
-    quantized = [i for i, layer in enumerate(formats) if min(each.bits for each in layer) < 16]
+    quantized = [i for i in plan.config.specs if min(each.bits for each in formats[i]) < 16]
     if not quantized or options.load_format == "dummy":
         return
     from octavo.accuracy.damage import watch
@@ -95,14 +95,16 @@ def _warn(wrecked: dict[int, "Damage"], plan: Plan, fix: str) -> None:
     )
 
 
-def _fix(options: EngineOptions, plan: Plan, layers: list["Attention"], wrecked: set[int]) -> str:
+def _fix(
+    options: EngineOptions, plan: Plan, layers: dict[int, "Attention"], wrecked: set[int]
+) -> str:
     """The first setting under which no layer is damaged, by its new format's limit or its old."""
     before = plan.kv_format.layers
     for change in _settings(options, wrecked):
         changed = replace(options, kv_cache_profile=None, **change)
         format = cache_format(changed, plan.config, plan.dtype, plan.device).format
         other = replace(plan, kv_format=format)
-        touched = [*wrecked, *(i for i, new in enumerate(format.layers) if new != before[i])]
+        touched = [*wrecked, *(i for i in layers if format.layers[i] != before[i])]
         damages = ((i, layers[i].damage(other)) for i in dict.fromkeys(touched) if layers[i].finite)
         if not any(_harmful(d, format.layers[i]) or _harmful(d, before[i]) for i, d in damages):
             ((name, value),) = change.items()

@@ -66,7 +66,7 @@ class Subject:
         options = replace(self._options, kv_cache_profile="trial", quantization=quantization)
         config = replace(self.inputs.config, cache_profile=Profile("", (), None, format))
         plan = make_plan(*Inputs(options, config, self.inputs.device))
-        return replace(plan, blocks=-(-plan.max_model_len // plan.block_size))
+        return replace(plan, blocks=max(map(max, plan.lone_tables(plan.max_model_len))))
 
     @contextmanager
     def loaded(self, quantization: str | None) -> Iterator["Scorer"]:
@@ -99,7 +99,7 @@ class Scorer:
                 yield from zip(self._backend.inspect(batch).logits, following, strict=False)
                 advance(len(batch.tokens))
 
-    def watch(self) -> list[damage.Attention]:
+    def watch(self) -> dict[int, damage.Attention]:
         tokens = max(self._subject.windows, key=len)[:_WATCHED_TOKENS]
         return damage.watch(self.plan, self._backend, tokens)
 

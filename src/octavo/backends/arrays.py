@@ -1,10 +1,13 @@
-"""NumPy's view of the encodings."""
+"""NumPy's view of the encodings, and of a batch."""
 
 import functools
+from itertools import chain
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from octavo.spec.batch import Batch
 from octavo.spec.formats import Encoding
 
 NUMPY_TYPES: dict[Encoding, np.dtype] = {
@@ -31,3 +34,33 @@ def rotate(x: np.ndarray) -> np.ndarray:
     """Transforms the last axis, in blocks of the largest power of two that divides it."""
     block = x.shape[-1] & -x.shape[-1]
     return (x.reshape(-1, block) @ hadamard(block)).reshape(x.shape)
+
+
+class FlatBatch(NamedTuple):
+    starts: np.ndarray  # for each segment
+    lengths: np.ndarray
+    entries: np.ndarray  # how many its block tables use
+    tables: np.ndarray  # [entry, group], segment after segment
+    positions: np.ndarray  # for each token
+    blocks: np.ndarray  # [token, group]: where its key and value go
+
+
+def flatten(batch: Batch, block_size: int, groups: int) -> FlatBatch:
+    segments = batch.segments
+    starts = np.array([each.start for each in segments], np.int64)
+    lengths = np.array([each.length for each in segments], np.int64)
+    entries = -(-(starts + lengths) // block_size)
+    tables = np.empty((entries.sum(), groups), np.int32)
+    for group in range(groups):
+        used = (s.block_tables[group][:n] for s, n in zip(segments, entries.tolist(), strict=True))
+        tables[:, group] = np.fromiter(chain.from_iterable(used), np.int32, len(tables))
+    segment, offset = ragged(lengths)
+    positions = starts[segment] + offset
+    blocks = tables[(entries.cumsum() - entries)[segment] + positions // block_size]
+    return FlatBatch(starts, lengths, entries, tables, positions, blocks)
+
+
+def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the items of lists of these lengths: which list each is in, and its place there."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]

@@ -1,25 +1,25 @@
-"""Reads one tensor rank's share of each weight."""
+"""Reads one tensor rank's share of each weight, and joins the ranks' heads."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from octavo import models
+from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
-from octavo.spec.model import Quantized, ReadWeight, Split, Weight
-from octavo.spec.rank import Rank
+from octavo.spec.ops import LayerSpec
+from octavo.spec.weights import Quantized, ReadWeight, Split, Weight
 
 
 class ShardReader:
-    """Serves the table of `rank.config` from a reader of the whole model's. Zeros pad it."""
+    """Serves a rank's weight table from a reader of the whole model's. Zeros pad it."""
 
-    def __init__(self, read: ReadWeight, config: ModelConfig, rank: Rank) -> None:
-        self._read, self._config, self._rank = read, config, rank
-        self._wholes = {(each.layer, each.name): each for each in models.weight_table(config)}
+    def __init__(self, read: ReadWeight, config: ModelConfig, ranks: int, tensor: int) -> None:
+        self._read, self._ranks, self._tensor = read, ranks, tensor
+        self._wholes = {each.key: each for each in weight_table(config)}
 
     def __call__(self, weight: Weight, start: int, stop: int) -> Any:
-        whole = self._wholes[weight.layer, weight.name]
+        whole = self._wholes[weight.key]
         if weight.split is None:
             return self._read(whole, start, stop)
         if weight.split is Split.COLUMNS:
@@ -35,22 +35,21 @@ class ShardReader:
             if (padding := high - max(low, end)) > 0:
                 yield _zeros(self._read(whole, 0, 1), padding)
 
-    def _runs(self, weight: Weight, whole: Weight) -> list[tuple[int, int, int]]:
+    def _runs(self, weight: Weight, whole: Weight) -> Iterator[tuple[int, int, int]]:
         """The share as runs of the whole's rows: the first, how many, and where padding begins."""
-        rank, config, size = self._rank, self._config, self._config.head_size
-        if weight.split is Split.HEADS:
-            own, keys, kv = rank.config.heads, config.heads + rank.kv_heads.start, rank.kv_heads
-            heads = [(rank.tensor * own, own), (keys, len(kv)), (keys + config.kv_heads, len(kv))]
-            return [(first * size, count * size, whole.rows) for first, count in heads]
-        halves = 2 if weight.gated else 1
-        count, half = weight.rows // halves, whole.rows // halves
-        return [(i * half + rank.tensor * count, count, (i + 1) * half) for i in range(halves)]
+        end, size = 0, weight.head_size
+        for own, rows in zip(weight.sections, whole.sections, strict=True):
+            first = self._tensor * own
+            if weight.split is Split.HEADS:
+                first = self._tensor * (rows // size) // self._ranks * size
+            yield end + first, own, end + rows
+            end += rows
 
     def _columns(self, weight: Weight, whole: Weight, start: int, stop: int) -> Iterator[Any]:
-        count, ranks = weight.columns or 1, self._config.heads // self._rank.config.heads
+        count, ranks = weight.columns or 1, self._ranks
 
         def share(rows: np.ndarray, width: int) -> np.ndarray:
-            own = rows[:, self._rank.tensor * width :][:, :width]
+            own = rows[:, self._tensor * width :][:, :width]
             return np.pad(own, [(0, 0), (0, width - own.shape[1])])
 
         step = -(-(stop - start) // ranks)  # whole rows take no more room than the result
@@ -63,6 +62,16 @@ class ShardReader:
             groups = weight.format.groups(count)
             zeros = None if rows.zeros is None else share(rows.zeros, groups)
             yield Quantized(share(rows.codes, count), share(rows.scales, groups), zeros)
+
+
+def join_heads(spec: LayerSpec, shares: list[np.ndarray]) -> np.ndarray:
+    """From each rank's item of an `Inspection` to the whole model's."""
+    own = spec.shard(len(shares))
+    distinct = shares[:: max(len(shares) // spec.kv_heads, 1)]  # the others copy these KV heads
+    q = [each[:, : own.heads] for each in shares]
+    k = [each[:, own.heads : own.heads + own.kv_heads] for each in distinct]
+    v = [each[:, own.heads + own.kv_heads :] for each in distinct]
+    return np.concatenate(q + k + v, axis=1)
 
 
 def _by_field(pieces: list[Any], make: Callable[[list[np.ndarray]], np.ndarray]) -> Any:

@@ -1,38 +1,95 @@
 """What a back end's `layout` module tells the planner, and the sums that several have in common."""
 
-from typing import Protocol
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
 
+from octavo.graph.liveness import peak
+from octavo.spec import ops
+from octavo.spec.cache import CacheGroup
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
-from octavo.spec.model import Weight
-from octavo.spec.plan import Tiles
+from octavo.spec.graph import Graph, Node
+from octavo.spec.ops import LayerSpec
+from octavo.spec.plan import Plan, Tiles
+from octavo.spec.weights import Role, Weight
+
+Specs = Mapping[int, LayerSpec]
+Piece = tuple[Hashable, int]  # a kind of memory, and its bytes
 
 
 class Layout(Protocol):
-    """Sizes on one rank, whose share of the model `config` describes."""
+    """Sizes on one rank. Specs and graphs are that rank's."""
+
+    def program(self, config: ModelConfig, ranks: int, layers: range) -> Graph:
+        """The graph that the back end runs, after its passes."""
 
     def block_size(self, wanted: int | None, length: int, seqs: int) -> int:
         """For steps of `seqs` sequences of up to `length` tokens."""
 
     def tiles(
-        self, config: ModelConfig, format: KVFormat, block_size: int, device: Device
+        self, specs: Specs, format: KVFormat, block_size: int, dtype: Encoding, device: Device
     ) -> Tiles | None:
         """None where the kernels choose for themselves."""
 
-    def block_bytes(self, config: ModelConfig, format: LayerFormat, block_size: int) -> int:
+    def pieces(self, spec: LayerSpec, format: LayerFormat, block_size: int) -> list[Piece]:
         """One block of one layer, with scales and padding."""
 
     def weights_bytes(self, table: list[Weight], dtype: Encoding) -> int: ...
 
     def working_bytes(
-        self, config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
+        self, graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device
     ) -> int:
         """The most that a step needs beside the weights and the cache."""
 
     def resident_bytes(self, size: int) -> int:
         """What an allocation takes from the device, in whole pages."""
+
+
+class Arrangement(NamedTuple):
+    """Where layers lie in a block. Those of a group follow each other, and groups overlie."""
+
+    group_of: dict[int, int]
+    offsets: dict[int, list[int]]  # of a layer's pieces, each in bytes of its own kind
+    sizes: Counter[Hashable]  # of a block, by kind
+
+    @property
+    def block_bytes(self) -> int:
+        return self.sizes.total()
+
+    def in_bytes(self, layer: int, blocks: int) -> tuple[int, int]:
+        """Where memory is of one kind: a layer's start in it, and the stride of its blocks.
+
+        A lone group gives each layer a region of its own, and a stride of 0 to say so.
+        """
+        [offset], lone = self.offsets[layer], len(set(self.group_of.values())) == 1
+        return (offset * blocks, 0) if lone else (offset, self.block_bytes)
+
+
+def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -> Arrangement:
+    """`pieces` are those of the layers that a rank has."""
+    found = Arrangement({}, {}, Counter())
+    for index, group in enumerate(groups):
+        used: Counter[Hashable] = Counter()
+        for layer in filter(pieces.__contains__, group.layers):
+            found.group_of[layer], found.offsets[layer] = index, []
+            for kind, size in pieces[layer]:
+                found.offsets[layer].append(used[kind])
+                used[kind] += size
+        found.sizes.update(used - found.sizes)
+    return found
+
+
+def arrange_plan(plan: Plan, specs: Specs, layout: Any) -> Arrangement:
+    formats, size = plan.kv_format.layers, plan.block_size
+    return arrange(plan.groups, {i: layout.pieces(specs[i], formats[i], size) for i in specs})
+
+
+def allocated_format(plan: Plan, layers: range, found: Mapping[int, LayerFormat]) -> KVFormat:
+    """For a report. A layer without attention has no cache to read a format off."""
+    return KVFormat(tuple(found.get(each, plan.kv_format.layers[each]) for each in layers))
 
 
 def round_up(count: int, unit: int) -> int:
@@ -47,12 +104,8 @@ def block_size(wanted: int, unit: int, where: str) -> int:
     return wanted
 
 
-def no_tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> None:
+def no_tiles(*_: object) -> None:
     return None
-
-
-def plain_block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
-    return block_size * config.kv_heads * sum(e.vector_bytes(config.head_size) for e in format)
 
 
 def plain_weights_bytes(table: list[Weight], dtype: Encoding) -> int:
@@ -68,10 +121,25 @@ def plain_weight_bytes(weight: Weight, dtype: Encoding) -> int:
     return weight.rows * row + 4 * columns * format.reordered
 
 
-def framework_working_bytes(
-    config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
-) -> int:
-    """An estimate for a framework that holds one layer's tensors at a time, and sorts to sample."""
-    layer = 4 * config.hidden_size + 2 * config.qkv_size + 3 * config.mlp_size
-    logits = 4 * config.vocab_size * min(max(seqs, 64), tokens)
-    return tokens * layer * dtype.bits // 8 + 4 * logits  # as they come, scaled, sorted, summed
+def cut_at_logits(graph: Graph) -> tuple[Graph, Graph]:
+    """Before the matmul with the head. The second part is empty in all stages but the last."""
+    for node in graph:
+        if isinstance(node.op, ops.Matmul) and node.op.weight.role in (Role.HEAD, Role.TOKENS):
+            return graph.cut(node.id)
+    return graph, Graph(())
+
+
+def framework_widths(graph: Graph, attention: Callable[[LayerSpec], int]) -> tuple[int, int]:
+    """The float32 values that a framework holds for a token, and for a row of logits.
+
+    `attention` is what that takes besides its result. A framework frees less promptly than it
+    might, and so is given twice the peak.
+    """
+
+    def scratch(node: Node) -> int:
+        if isinstance(node.op, ops.Matmul) and node.op.activation:
+            return node.op.weight.rows
+        return attention(node.op.spec) if isinstance(node.op, ops.Attention) else 0
+
+    body, head = (peak(part, lambda node: node.width, scratch) for part in cut_at_logits(graph))
+    return 2 * body, head

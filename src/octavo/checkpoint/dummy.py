@@ -7,7 +7,7 @@ import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Part, Quantized, Weight, WeightFormat
+from octavo.spec.weights import Part, Quantized, Role, Weight, WeightFormat
 
 _PERIOD = 1_000_003  # a prime, so that rows do not repeat
 _LARGEST = 0.03
@@ -20,7 +20,7 @@ class Dummy:
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
         if weight.columns is None:
-            return np.full(len(rows), 0 if weight.name.endswith("bias") else 1, np.float32)
+            return np.full(len(rows), (weight.role is Role.NORM) - weight.offset, np.float32)
         dtype = np.dtype(ml_dtypes.bfloat16)
         return self._noise(part, rows, weight.columns, -_LARGEST, _LARGEST, dtype)
 

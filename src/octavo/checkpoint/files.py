@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from octavo.checkpoint.header import read_header
 from octavo.checkpoint.source import Source
+from octavo.spec.config import Naming
 from octavo.spec.errors import OctavoError, first_line
 
 FLOATS = ("F64", "F32", "F16", "BF16")
@@ -45,15 +46,17 @@ class Stored(NamedTuple):
 
 
 class TensorFiles:
-    """Downloads the files and reads their headers. Keys lose the `prefix`."""
+    """Downloads the files and reads their headers. Keys lose their prefix."""
 
-    def __init__(self, source: Source, prefix: str) -> None:
+    def __init__(self, source: Source, naming: Naming) -> None:
         self.name = source.name
         self.tensors: dict[str, Stored] = {}
         self.repeated: list[str] = []
         self._used: set[Stored] = set()
         for stored in (each for file in source.weights() for each in _contents(file)):
-            key = stored.key.removeprefix(prefix)
+            if naming.skips(stored.key):
+                continue
+            key = naming.source(stored.key)
             if key in self.tensors:
                 self.repeated.append(stored.key)
             self.tensors[key] = stored

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from octavo import models
 from octavo.checkpoint.header import Entry, read_header
 from octavo.checkpoint.source import Source
 from octavo.spec.config import ModelConfig
@@ -18,13 +17,15 @@ def with_stored_head(source: Source, config: ModelConfig, download: bool) -> Mod
 
     Only weights that may hold such a head are downloaded for this, and only if `download`.
     """
-    family = models.family_of(config)
-    table = family.weights(config)[0].parts[0].source.removesuffix(".weight")
+    naming = config.naming
+    table = config.graph.weights[0].parts[0].source.removesuffix(".weight")
     names = source.tensor_names(ask=download and config.tied)
     if not names and config.tied and download and source.on_hub:  # which gave no header
         source.weights()
         names = source.tensor_names(ask=False)
-    modules = {name.removeprefix(family.PREFIX).rpartition(".")[0] for name in names}
+    modules = {
+        naming.source(name).rpartition(".")[0] for name in names if not name.endswith(".bias")
+    }
     if not config.tied and table in modules and _HEAD not in modules:
         raise OctavoError(  # where Transformers would make up a random head
             f"{source.name} lacks the tensor {_HEAD}.weight, and its config.json does not tie it "
@@ -38,7 +39,7 @@ def with_stored_head(source: Source, config: ModelConfig, download: bool) -> Mod
         note = f"{source.name} stores a head. If it differs from the token table, it adds memory."
         return replace(config, warnings=(*config.warnings, note))
     with suppress(Exception):  # one of them is packed, or damaged as loading will report
-        found = {k.removeprefix(family.PREFIX): v for p in paths for k, v in read_header(p).items()}
+        found = {naming.source(k): v for p in paths for k, v in read_header(p).items()}
         if _same(found[f"{table}.weight"], found[f"{_HEAD}.weight"]):
             return config
     note = f"{source.name} ties its head to the token table, but stores another, which is used."

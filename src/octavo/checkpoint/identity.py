@@ -2,7 +2,6 @@
 
 import hashlib
 
-from octavo import models
 from octavo.checkpoint.source import Source
 from octavo.spec.config import ModelConfig
 from octavo.spec.options import EngineOptions
@@ -19,9 +18,8 @@ def weights_digest(options: EngineOptions, config: ModelConfig, source: Source) 
         return None
     from octavo.checkpoint.files import TensorFiles
 
-    family = models.family_of(config)
-    tensors = TensorFiles(source, family.PREFIX).tensors
-    names = (p.source for w in family.weights(config) if w.layer is not None for p in w.parts)
+    tensors = TensorFiles(source, config.naming).tensors
+    names = (p.source for w in config.graph.weights if w.layer is not None for p in w.parts)
     digest = hashlib.sha256()
     for name in sorted(tensors.keys() & names):
         array = tensors[name].array()

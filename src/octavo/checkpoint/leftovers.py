@@ -19,7 +19,7 @@ _HARMLESS = re.compile(
         rotary_emb\.(inv_freq|cos_cached|sin_cached) | position_ids  # follow from the config
         | attn\.(masked_)?bias  # GPT-2's causal mask
         | weight_shape
-        | (input|output)_(scale|scale_ub|zero_point)  # activations stay unquantized
+        | (input|output|activation)_(scale|scale_ub|zero_point)  # activations stay unquantized
         | ([qkv]|kv|prob)_(scale|zero_point)  # `scales.py` reads those of an FP8 cache
     )""",
     re.VERBOSE,

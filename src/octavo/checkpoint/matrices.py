@@ -9,9 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
-from octavo.spec.config import Packing, Storage
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Quantized
+from octavo.spec.weights import Packing, Quantized, Storage
 
 _WORDS = ("I32", "U32")
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # of eight outputs in their word

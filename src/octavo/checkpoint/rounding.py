@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Quantized, WeightFormat
+from octavo.spec.weights import Quantized, WeightFormat
 
 _VALUES_AT_A_TIME = 60_000  # to stay in a core's cache; a power of two would transpose slowly
 _MOST_THREADS = 4  # more would wait for the GIL

@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from octavo import models
 from octavo.checkpoint.source import Source
 from octavo.console import log
 from octavo.spec.errors import OctavoError
@@ -35,8 +34,10 @@ def with_scales(options: EngineOptions, plan: Plan, source: Source) -> Plan:
         return plan
 
     def side(layer: int, name: str, encoding: Encoding) -> tuple[float, ...]:
+        if layer not in plan.config.specs:
+            return ()
         if not encoding.static:
-            return (1.0,) * plan.config.kv_heads
+            return (1.0,) * plan.config.specs[layer].kv_heads
         # Checkpoints fit values to e4m3's range, and the same bits mean half as much in e4m3fnuz.
         factor = 2 if encoding is Encoding.E4M3FNUZ else 1
         return tuple(factor * each for each in _read(found, layer, name, plan, source))
@@ -52,7 +53,7 @@ def with_scales(options: EngineOptions, plan: Plan, source: Source) -> Plan:
 def _find(plan: Plan, source: Source) -> _Found:
     from octavo.checkpoint.files import TensorFiles
 
-    tensors = TensorFiles(source, models.family_of(plan.config).PREFIX).tensors
+    tensors = TensorFiles(source, plan.config.naming).tensors
     spelt = {
         (int(match[1]), match[2]): stored
         for name, stored in tensors.items()
@@ -76,7 +77,7 @@ def _read(found: _Found, layer: int, side: str, plan: Plan, source: Source) -> l
             "the model again, or pass --kv-cache-dtype int8, which needs none."
         )
 
-    stored, heads = found.get((layer, side)), plan.config.kv_heads
+    stored, heads = found.get((layer, side)), plan.config.specs[layer].kv_heads
     if stored is None:
         refuse(f"it has no scale for {side.upper()}")
     scales: list[float] = stored.array().astype(float).ravel().tolist()

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.dummy import Dummy
@@ -14,16 +13,17 @@ from octavo.checkpoint.leftovers import refuse_operations, warn_of_leftovers
 from octavo.checkpoint.matrices import LAYOUTS, Matrix
 from octavo.checkpoint.rounding import quantize
 from octavo.checkpoint.source import Source
+from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
-from octavo.spec.model import Part, Quantized, ReadWeight, Split, Weight, WeightFormat
+from octavo.spec.weights import Part, Quantized, ReadWeight, Split, Weight, WeightFormat
 
 _OPEN_MATRICES = 3  # the parts of one weight
 
 
 def open_weights(source: Source, config: ModelConfig, dummy: bool) -> ReadWeight:
     """A reader of the whole model's `weight_table`."""
-    table = models.weight_table(config)
+    table = weight_table(config)
     return _Reader(source.name, config, table, Dummy() if dummy else _Parts(source, config, table))
 
 
@@ -31,17 +31,17 @@ class _Parts:
     """Checks every tensor's name, shape and type on construction, before any is read."""
 
     def __init__(self, source: Source, config: ModelConfig, table: list[Weight]) -> None:
-        self._files = TensorFiles(source, models.family_of(config).PREFIX)
+        self._files = TensorFiles(source, config.naming)
         storage = config.quantization.storage if config.quantization else {}
         self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
         self._open: dict[Part, Matrix] = {}
         refuse_operations(self._files)
         tensors = self._files.tensors
-        # Planning unties a head that differs. Of two equals, a checkpoint may keep either or both.
-        if config.tied and (head := tensors.pop("lm_head.weight", None)):
-            tensors.setdefault(table[0].parts[0].source, head)
         for weight in table:
             for part in weight.parts:
+                # Planning has seen to it that these are equal, so any of them does.
+                for alias in tensors.keys() & part.aliases:
+                    tensors.setdefault(part.source, tensors.pop(alias))
                 (self._matrix if part.source in self._packed else self._tensor)(weight, part)
         warn_of_leftovers(self._files, source.unread_weights())
 
@@ -99,13 +99,13 @@ class _Reader:
                 self._check_orders(weight)
 
     def __call__(self, weight: Weight, start: int, stop: int) -> Any:
-        order = self._mlp_orders.get(weight.layer) if weight.split is Split.ROWS else None
-        pieces, offset = [], 0
+        rows, pieces = np.arange(start, stop), []
+        if weight.split is Split.ROWS and (order := self._mlp_orders.get(weight.layer)) is not None:
+            rows = rows - rows % len(order) + order[rows % len(order)]
         for part in weight.parts:
-            rows = np.arange(max(start - offset, 0), min(stop - offset, part.rows))
-            offset += part.rows
-            if len(rows):
-                pieces.append(self._piece(weight, part, rows if order is None else order[rows]))
+            if len(own := rows[(rows >= 0) & (rows < part.rows)]):
+                pieces.append(self._piece(weight, part, own))
+            rows = rows - part.rows
         if len(pieces) == 1:
             return pieces[0]
         if weight.format is None:
@@ -117,7 +117,8 @@ class _Reader:
     def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> Any:
         stored, format = self._formats.get(part.source), weight.format
         if stored is None:
-            return self._parts.plain(weight, part, rows)
+            plain = self._parts.plain(weight, part, rows)
+            return plain.astype(np.float32) + weight.offset if weight.offset else plain
         piece = self._parts.quantized(weight, part, stored, rows)
         if format is None:
             return dequantize(piece, stored)

@@ -48,7 +48,7 @@ def run(prog: str, argv: list[str]) -> None:
     tokens = own.max_tokens or max(_TOKENS, options.max_model_len or 0)
     subject = Subject(options, own.text or str(texts.CALIBRATION), tokens)
     found = calibrate(subject, own.bits)
-    bits = found.profile.format.bits(subject.inputs.config.head_size)
+    bits = found.profile.format.bits(subject.inputs.config.specs)
     notes = {"bits": round(bits, 4), "tokens": len(subject.positions), "kl": round(found.kl, 7)}
     write_whole(path, profile_text(found.profile, notes).encode())
     print(_table(found))
@@ -63,7 +63,8 @@ def _table(found: Calibration) -> str:
     layers = found.profile.format.layers
     width = max(len(each.value) for layer in layers for each in layer) + 2
     lines = [f"layer  {'K':{width}}{'V':{width}}KL of int4 in K        in V"]
-    for index, ((k, v), (in_k, in_v)) in enumerate(zip(layers, found.sensitivity, strict=True)):
+    for index, (in_k, in_v) in found.sensitivity.items():
+        k, v = layers[index]
         figures = f"{1e6 * in_k:15,.0f}{1e6 * in_v:12,.0f}"
         lines.append(f"{index:5}  {k.value:{width}}{v.value:{width}}{figures}")
     return "\n".join(lines)

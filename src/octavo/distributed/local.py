@@ -4,12 +4,12 @@ import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from octavo import models
 from octavo.checkpoint.source import Source
+from octavo.graph.sharding import lower, weight_table
 from octavo.spec.batch import Backend
-from octavo.spec.model import Weight
 from octavo.spec.plan import Plan
-from octavo.spec.rank import Rank, stage_table
+from octavo.spec.rank import Rank
+from octavo.spec.weights import Weight
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 
@@ -21,10 +21,12 @@ def load(plan: Plan, rank: Rank, source: Source, dummy: bool, progress: Progress
     # Made first, so that a back end that cannot run says so before weights are downloaded.
     module = importlib.import_module(f"octavo.backends.{plan.device.backend}.backend")
     backend = module.create(plan, rank)
-    table = stage_table(models.weight_table(rank.config), rank.config, rank.layers)
+    table = lower(plan.config, plan.tensor_parallel, rank.layers).weights
     reader = open_weights(source, plan.config, dummy)
-    if rank.config != plan.config:
-        reader = ShardReader(reader, plan.config, rank)
+    if plan.device.backend == "tpu":  # whose one process cuts the weights for its chips
+        table = weight_table(plan.config)
+    elif plan.tensor_parallel > 1:
+        reader = ShardReader(reader, plan.config, plan.tensor_parallel, rank.tensor)
     with progress("Loading weights", sum(w.rows * (w.columns or 1) for w in table)) as advance:
 
         def read(weight: Weight, start: int, stop: int) -> object:

@@ -5,11 +5,13 @@ A rank begins with its version as plain text, so that any two releases can tell 
 
 import struct
 import sys
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, convert, msgpack
 
 from octavo.spec.batch import Batch
+from octavo.spec.graph import Graph, Node
+from octavo.spec.ops import Op
 from octavo.spec.plan import Plan
 
 HEADER = struct.Struct("<Q")  # the length of what follows
@@ -116,9 +118,23 @@ class Inspect(Command):
     heads: bool
 
 
+_OPS = {each.__name__: each for each in get_args(Op)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Graph):
+        return [(type(node.op).__name__, *node) for node in value]
+    return value.item()  # NumPy's scalars
+
+
+def _graph(_: type, plain: Any) -> Graph:
+    nodes = convert(plain, list[tuple[str, int, Any, tuple[int, ...], int, int]])
+    return Graph(Node._make((id, convert(op, _OPS[kind]), *rest)) for kind, id, op, *rest in nodes)
+
+
 FROM_RANK = msgpack.Decoder(Hello | Heartbeat | Post | Answer | Failed)
 TO_RANK = msgpack.Decoder(
-    Post | Load | Measure | Allocate | Report | Ready | Execute | Collect | Inspect
+    Post | Load | Measure | Allocate | Report | Ready | Execute | Collect | Inspect, dec_hook=_graph
 )
 
 
@@ -127,7 +143,7 @@ def version() -> bytes:
 
 
 def encode(value: Any) -> bytes:
-    return msgpack.encode(value, enc_hook=lambda number: number.item())  # NumPy's scalars
+    return msgpack.encode(value, enc_hook=_plain)
 
 
 def frame(data: bytes) -> bytes:

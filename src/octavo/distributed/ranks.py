@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo.backends.shards import join_heads
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
 from octavo.console import log, progress
@@ -77,9 +78,10 @@ class Ranks:
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         parts = self._call(messages.Inspect, batch, heads, answer=tuple[Array | None, list[Array]])
         width, joined = self._plan.tensor_parallel, []
+        specs = iter(self._plan.config.specs.values())
         for first in range(0, len(parts), width):
             layers = zip(*(layers for _, layers in parts[first : first + width]), strict=True)
-            joined += [self._join_heads(list(map(_unpack, shares))) for shares in layers]
+            joined += [join_heads(next(specs), list(map(_unpack, shares))) for shares in layers]
         return Inspection(_unpack(parts[self._speaker[0]][0]), joined)
 
     def cache_report(self) -> CacheReport:
@@ -130,15 +132,6 @@ class Ranks:
                 shown = percent
 
             return wait(show)
-
-    def _join_heads(self, shares: list[np.ndarray]) -> np.ndarray:
-        config, width = self._plan.config, len(shares)
-        queries, kv = config.heads // width, max(config.kv_heads // width, 1)
-        distinct = shares[:: max(width // config.kv_heads, 1)]  # the others copy these KV heads
-        q = [each[:, :queries] for each in shares]
-        k = [each[:, queries : queries + kv] for each in distinct]
-        v = [each[:, queries + kv :] for each in distinct]
-        return np.concatenate(q + k + v, axis=1)
 
 
 def _model(options: EngineOptions, source: Source) -> Model:

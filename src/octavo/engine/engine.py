@@ -134,7 +134,7 @@ class Engine:
                 rows.append(0)
             else:
                 rows += tokens[start:stop]
-            batch.segments.append(Segment(start, stop - start, sequence.block_table))
+            batch.segments.append(Segment(start, stop - start, sequence.block_tables))
             if sequence.scoring:
                 positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
                 count = self._top(request.params.prompt_logprobs)

@@ -1,6 +1,7 @@
 """From a plan to an engine that is ready."""
 
 import time
+from dataclasses import replace
 
 from octavo.accuracy.probe import check_cache
 from octavo.checkpoint.identity import check_profile
@@ -47,7 +48,7 @@ def _finish(
         time.perf_counter() - began,
     )
     cache = backend.cache_report()
-    tokens = (cache.blocks - 1) * plan.block_size
+    tokens = replace(plan, blocks=cache.blocks - 1).cache_tokens
     log.info(
         "KV cache: %s, %s tokens in %s (%.1f sequences of %s)",
         cache.format,

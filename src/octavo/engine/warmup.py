@@ -22,18 +22,23 @@ def warm_up(plan: Plan, backend: Backend) -> None:
     length, budget = plan.max_model_len, plan.max_num_batched_tokens
     prefix = min(plan.block_size, _LONGEST_PREFIX, length - 1)
 
-    def run(start: int, count: int, own_block: int, target: int | SamplingMetadata) -> None:
-        # The sequences share their first block. A pool too small for more is used again.
-        table = [NULL_BLOCK + 1, NULL_BLOCK + min(own_block, plan.blocks)]
-        segment = Segment(start, count, table[: -(-(start + count) // plan.block_size)])
-        backend.submit(
-            Batch([0] * count, [segment], [LogitsRequest(count - 1, target, logprobs=1)])
-        )()
+    tables = plan.lone_tables(min(prefix + 2, length))
+    spare = NULL_BLOCK + 1 + max(map(max, tables))
+    # The second shares its first block. A pool too small for more is used again.
+    forked = [
+        [first, *(spare + at if spare + at <= plan.blocks else each for each in rest)]
+        for at, (first, *rest) in enumerate(tables)
+    ]
+
+    def run(start: int, count: int, own: list[list[int]], target: int | SamplingMetadata) -> None:
+        used = -(-(start + count) // plan.block_size)
+        segment = Segment(start, count, [table[:used] for table in own])
+        wanted = LogitsRequest(count - 1, target, logprobs=1)
+        backend.submit(Batch([0] * count, [segment], [wanted]))()
 
     for start in range(0, prefix, budget):
-        run(start, min(budget, prefix - start), 2, target=0)
+        run(start, min(budget, prefix - start), tables, target=0)
     penalties = Penalties(1.1, 0.1, 0.1, [0] * (prefix + 1), prefix)
-    run(
-        prefix, 1, 2, SamplingMetadata(penalties=penalties, temperature=1.0, top_p=0.9, uniform=0.5)
-    )
-    run(prefix, min(2, budget, plan.block_size, length - prefix), 3, SamplingMetadata())
+    sampled = SamplingMetadata(penalties=penalties, temperature=1.0, top_p=0.9, uniform=0.5)
+    run(prefix, 1, tables, sampled)
+    run(prefix, min(2, budget, plan.block_size, length - prefix), forked, SamplingMetadata())

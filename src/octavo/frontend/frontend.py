@@ -23,6 +23,8 @@ class Frontend:
         self.tokenizer = None
         config = source.config() | (options.hf_overrides or {})
         eos = [generation.get("eos_token_id"), config.get("eos_token_id")]
+        if isinstance(text := config.get("text_config"), dict):
+            eos.append(text.get("eos_token_id"))
         if not options.skip_tokenizer_init:
             if options.tokenizer:
                 source = Source(options.tokenizer, cache=options.download_dir)

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from octavo.spec.batch import NULL_BLOCK
 
@@ -46,14 +46,9 @@ class BlockPool:
         self._users[block] = 1
         return block
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix."""
-        blocks = []
-        for block_hash in hashes:
-            if block_hash not in self._by_hash:
-                break
-            blocks.append(self._by_hash[block_hash])
-        return blocks
+    def lookup(self, block_hash: bytes) -> int:
+        """The null block if none has the hash."""
+        return self._by_hash.get(block_hash, NULL_BLOCK)
 
     def count_unused(self, blocks: list[int]) -> int:
         return sum(block not in self._users for block in blocks)
@@ -70,8 +65,8 @@ class BlockPool:
             self._hashes[block] = block_hash
 
     def release(self, blocks: list[int], keep: bool) -> None:
-        """Gives a block table back. With `keep`, its published blocks stay cached."""
-        for block in reversed(blocks):  # so that a prefix is evicted from its end
+        """With `keep`, those that are published stay cached, and are evicted in this order."""
+        for block in blocks:
             self._users[block] -= 1
             if self._users[block]:
                 continue
@@ -89,3 +84,16 @@ class BlockPool:
         self._cached.clear()
         self._by_hash.clear()
         self._hashes.clear()
+
+    def check_integrity(self, users: Mapping[int, int]) -> None:
+        """Takes how many block tables hold each block."""
+        touched = sorted([*self._users, *self._cached, *self._empty])
+        problems = {
+            "a count of users is wrong": self._users != users,
+            "a block is lost, or in two states": touched != list(range(1, self._untouched)),
+            "the hashes disagree": self._by_hash != {h: b for b, h in self._hashes.items()},
+            "a cached block has no hash": not self._cached.keys() <= self._hashes.keys(),
+            "an empty block has a hash": not self._hashes.keys().isdisjoint(self._empty),
+        }
+        if found := [problem for problem, holds in problems.items() if holds]:
+            raise RuntimeError(found[0])

@@ -2,19 +2,21 @@
 
 import importlib
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, cast
 
-from octavo.backends.sizes import Layout
+from octavo.backends.sizes import Layout, arrange
+from octavo.graph.sharding import lower
+from octavo.kv_cache.groups import Groups, make_groups
 from octavo.planning import overheads, shards
+from octavo.spec.cache import held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import format_bytes
+from octavo.spec.rank import stage_layers
 
 DEFAULT_SHARE = 0.92
 _HOST_CACHE = 4 * GIB
@@ -66,12 +68,15 @@ class Budget:
         self._options, self._device, self._dtype = options, device, dtype
         module = importlib.import_module(f"octavo.backends.{device.backend}.layout")
         self._layout = layout = cast(Layout, module)
-        shard = shards.shard(config, options.tensor_parallel_size)
-        stages = shards.stages(shard, options.pipeline_parallel_size, layout, dtype)
-        logits = config.vocab_size  # they are gathered
-        if device.backend == "cpu" and options.tensor_parallel_size > 1:
-            logits += shard.vocab_size + config.vocab_size  # a rank's own, and the gather's buffer
-        self._step_config = replace(shard, vocab_size=logits)
+        shards.check_sizes(options, config)
+        width = options.tensor_parallel_size
+        stages = stage_layers(config.layers, options.pipeline_parallel_size)
+        self._graphs = [layout.program(config, width, layers) for layers in stages]
+        self._weights = [
+            layout.weights_bytes(lower(config, width, layers).weights, dtype) for layers in stages
+        ]
+        specs = {layer: spec.shard(width) for layer, spec in config.specs.items()}
+        self._working: dict[tuple[int, int], list[int]] = {}
         self._runtime = overheads.runtime_bytes(options, config, device)
         self._measured = measured
         if measured is not None:
@@ -82,20 +87,23 @@ class Budget:
         _, seqs = self.step_size(longest)
         try:
             self.block_size = layout.block_size(options.block_size, longest, seqs)
-            self.tiles = layout.tiles(
-                replace(shard, stored_dtype=dtype), format, self.block_size, device
-            )
+            self.tiles = layout.tiles(specs, format, self.block_size, dtype, device)
         except OctavoError as error:
             if options.block_size:
                 raise
             raise OctavoError(f"{options.model} does not fit: {error}") from None
-        sizes = {each: layout.block_bytes(shard, each, self.block_size) for each in format.layers}
-        # For each stage, its weights and how many of its layers have blocks of each size.
-        self._stages = [
-            (stage.weights_bytes, Counter(sizes[format.layers[i]] for i in stage.layers))
-            for stage in stages
-        ]
-        self._block_bytes = max(sum(layers.elements()) for _, layers in self._stages)
+        pieces = {
+            i: layout.pieces(each, format.layers[i], self.block_size) for i, each in specs.items()
+        }
+
+        def by_stage(groups: Groups) -> list[int]:
+            held = ({i: pieces[i] for i in layers if i in pieces} for layers in stages)
+            return [arrange(groups, each).block_bytes for each in held]
+
+        layer_bytes = {i: sum(size for _, size in each) for i, each in pieces.items()}
+        self.groups = make_groups(config, layer_bytes, lambda groups: max(by_stage(groups)))
+        self._stage_block_bytes = by_stage(self.groups)
+        self.block_bytes = max(self._stage_block_bytes)
         self.limits = self._limits()
 
     def step_size(self, length: int) -> tuple[int, int]:
@@ -106,19 +114,25 @@ class Budget:
         return tokens, min(options.max_num_seqs or (128 if self._device.is_host else 256), tokens)
 
     def blocks_for(self, length: int) -> int:
-        return -(-length // self.block_size)
+        """The most that one sequence holds."""
+        chunk, _ = self.step_size(length)
+        return sum(group.blocks(length, chunk, self.block_size) for group in self.groups)
+
+    def longest(self, blocks: int) -> int:
+        """The tokens of the longest sequence that so many blocks hold."""
+        most = blocks * self.block_size
+        return last_true(lambda length: self.blocks_for(length) <= blocks, 1, most)
 
     def cache_bytes(self, blocks: int) -> int:
         """On the rank with the largest cache, and with the null block."""
-        return (blocks + 1) * self._block_bytes
+        return (blocks + 1) * self.block_bytes
 
     def asked_blocks(self) -> int | None:
         """The size of the cache, if the options fix it."""
         size = self._options.kv_cache_memory_bytes
-        by_bytes = (
-            None if size is None else min(max(size // self._block_bytes - 1, 0), _MOST_BLOCKS)
-        )
-        return self._options.num_gpu_blocks_override or by_bytes
+        by_bytes = None if size is None else min(max(size // self.block_bytes - 1, 0), _MOST_BLOCKS)
+        override = self._options.num_gpu_blocks_override  # whose blocks have room for all layers
+        return override * len(self.groups) if override else by_bytes
 
     def blocks(self, length: int) -> int:
         """The size of the cache, or 0 if none fits."""
@@ -131,43 +145,43 @@ class Budget:
             usual = _HOST_CACHE // self._sharers
         else:
             return most
-        return min(most, max(usual // self._block_bytes - 1, self.blocks_for(length)))
+        return min(most, max(usual // self.block_bytes - 1, self.blocks_for(length)))
 
     def most_blocks(self, length: int) -> int:
-        step = self._step_bytes(length)
-
         def fits(blocks: int) -> bool:
-            usages = self._usages(blocks, step)
+            usages = self.usages(blocks, length)
             return all(limit.excess(each) <= 0 for limit in self.limits for each in usages)
 
-        ceiling = min(self._device.memory_bytes // self._block_bytes, _MOST_BLOCKS)
+        ceiling = min(self._device.memory_bytes // self.block_bytes, _MOST_BLOCKS)
         return last_true(fits, 1, ceiling)
 
     def usages(self, blocks: int, length: int) -> list[Usage]:
         """An item for each stage."""
-        return self._usages(blocks, self._step_bytes(length))
+        tokens, _ = step = self.step_size(length)
+        held = held_tokens(self.groups, blocks, length, tokens, self.block_size)
+        extra = self._device.is_host * overheads.bookkeeping_bytes(blocks, held)
+        usages = []
+        stages = zip(self._weights, self._stage_block_bytes, self._step_bytes(step), strict=True)
+        for weights, size, working in stages:
+            cache = (blocks + 1) * size
+            working += extra + self._layout.resident_bytes(cache) - cache
+            usages.append(Usage(weights, cache, working, self._runtime))
+        return usages
 
     def request_bytes(self, usage: Usage) -> int:
         left = -self.limits[0].excess(usage) * self._sharers
         return overheads.request_bytes(self._options, self._device, left)
 
-    def _step_bytes(self, length: int) -> int:
+    def _step_bytes(self, step: tuple[int, int]) -> list[int]:
         if self._measured is not None:
-            return self._measured - self._runtime
-        tokens, seqs = self.step_size(length)
-        device = self._device
-        size = self._layout.working_bytes(self._step_config, tokens, seqs, self._dtype, device)
-        return size + device.is_host * overheads.scores_bytes(self._options, tokens)
-
-    def _usages(self, blocks: int, step: int) -> list[Usage]:
-        step += self._device.is_host * overheads.bookkeeping_bytes(blocks, self.block_size)
-        usages = []
-        for weights, layers in self._stages:
-            sizes = [((blocks + 1) * size, count) for size, count in layers.items()]
-            cache = sum(size * count for size, count in sizes)
-            resident = sum(self._layout.resident_bytes(size) * count for size, count in sizes)
-            usages.append(Usage(weights, cache, step + resident - cache, self._runtime))
-        return usages
+            return [self._measured - self._runtime] * len(self._graphs)
+        if step not in self._working:
+            device, size = self._device, self._layout.working_bytes
+            scores = device.is_host * overheads.scores_bytes(self._options, step[0])
+            self._working[step] = [
+                size(g, *step, self._dtype, device) + scores for g in self._graphs
+            ]
+        return self._working[step]
 
     def _limits(self) -> list[Limit]:
         device, share = self._device, self._options.gpu_memory_utilization

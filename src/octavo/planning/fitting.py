@@ -50,7 +50,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
     blocks, warnings = budget.blocks(length), device.warnings + cache.warnings
     if length < wanted and options.max_model_len is None:
         warnings += (
-            f"--max-model-len is {length}: the cache holds {blocks * budget.block_size:,} tokens, "
+            f"--max-model-len is {length}: the cache holds {budget.longest(blocks):,} tokens, "
             f"fewer than one sequence of {wanted:,}.",
         )
     usage = max(budget.usages(blocks, length), key=sum)
@@ -61,6 +61,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         dtype=dtype,
         kv_format=cache.format,
         kv_reason=cache.reason,
+        groups=budget.groups,
         block_size=budget.block_size,
         blocks=blocks,
         block_bytes=usage.cache // (blocks + 1),
@@ -107,12 +108,12 @@ def _shortfall(options: EngineOptions, budget: Budget, length: int) -> str:
     if asked is not None and asked < needed and asked <= budget.most_blocks(length):
         lacking = budget.cache_bytes(needed) - budget.cache_bytes(asked)
         return (
-            f"the cache holds {asked * budget.block_size:,} tokens, fewer than one sequence of "
+            f"the cache holds {budget.longest(asked):,} tokens, fewer than one sequence of "
             f"{length:,}, which needs {format_bytes(lacking)} more"
         )
     pairs = [(limit, usage) for limit in budget.limits for usage in budget.usages(blocks, length)]
     limit, usage = max(pairs, key=lambda pair: pair[0].excess(pair[1]))
-    labels = _LABELS | {"cache": f"cache of {blocks * budget.block_size:,} tokens"}
+    labels = _LABELS | {"cache": f"cache of {max(budget.longest(blocks), length):,} tokens"}
     parts = (f"{labels.get(f, f)} {format_bytes(getattr(usage, f))}" for f in limit.fields)
     each = " on a rank" if options.tensor_parallel_size * options.pipeline_parallel_size > 1 else ""
     excess = limit.excess(usage)

@@ -26,7 +26,7 @@ def cache_format(
 ) -> CacheChoice:
     if options.kv_cache_profile and config.cache_profile:
         format = config.cache_profile.format
-        bits = format.bits(config.head_size)
+        bits = format.bits(config.specs)
         return CacheChoice(format, f"{bits:.2f} bits a value, from {options.kv_cache_profile}")
 
     k, v = (_side(name, config, dtype, device) for name in cache_sides(options.kv_cache_dtype))
@@ -37,7 +37,7 @@ def cache_format(
     )
     reason = k.reason if k.reason == v.reason else f"K: {k.reason}. V: {v.reason}"
     warnings = k.warnings or v.warnings
-    if "sliding_window" in options.kv_cache_dtype_skip_layers and not any(config.windows):
+    if "sliding_window" in options.kv_cache_dtype_skip_layers and not _sliding(config):
         warnings += (
             "--kv-cache-dtype-skip-layers sliding_window skips nothing: no layer of "
             f"{options.model} has a sliding window.",
@@ -54,8 +54,12 @@ def _skipped_layers(options: EngineOptions, config: ModelConfig) -> set[int]:
             f"{options.model} does not have. Pass layers from 0 to {config.layers - 1}."
         )
     if "sliding_window" in asked:
-        skipped |= {index for index, window in enumerate(config.windows) if window}
+        skipped |= _sliding(config)
     return skipped
+
+
+def _sliding(config: ModelConfig) -> set[int]:
+    return {layer for layer, spec in config.specs.items() if spec.window}
 
 
 def _side(name: str, config: ModelConfig, dtype: Encoding, device: Device) -> _Side:

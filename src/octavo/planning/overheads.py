@@ -15,7 +15,7 @@ _DRIVER = {"gpu": GIB, "tpu": 256 * MIB}  # a context, compiled programs, and gr
 
 _SCORE = 400  # a logprob, as the engine's tuple and as the answer's object
 _MOST_SCORES = 20  # for each position; a request for more pays for its own answer
-_BLOCK = 400  # the pool's entries and the block's name
+_BLOCK = 400  # the pool's entries and the block's hash
 _TOKEN = 64  # an id in the lists of its request and its sequence
 
 
@@ -46,6 +46,6 @@ def scores_bytes(options: EngineOptions, tokens: int) -> int:
     return _SCORE * tokens * (top + 1)
 
 
-def bookkeeping_bytes(blocks: int, block_size: int) -> int:
+def bookkeeping_bytes(blocks: int, tokens: int) -> int:
     """The scheduler's, with the cache full."""
-    return blocks * (_BLOCK + _TOKEN * block_size)
+    return blocks * _BLOCK + tokens * _TOKEN

@@ -42,9 +42,9 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
         most = budget.most_blocks(length)
         fix = "a lower --max-num-batched-tokens or --max-num-seqs"
         if budget.asked_blocks() and most >= budget.blocks_for(length):
-            fix = f"--num-gpu-blocks-override {most}"
+            fix = f"--num-gpu-blocks-override {most // len(plan.groups)}"
         elif most and not budget.asked_blocks():
-            fix = f"--max-model-len {most * plan.block_size}"
+            fix = f"--max-model-len {budget.longest(most)}"
         raise OctavoError(
             f"{options.model} does not fit: a step took {format_bytes(measured)} beside weights "
             f"and cache, which is {format_bytes(excess)} too much for {device.name}. Pass {fix}."

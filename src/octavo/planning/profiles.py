@@ -7,12 +7,19 @@ from octavo.spec.errors import OctavoError, shown
 from octavo.spec.options import EngineOptions
 from octavo.spec.profile import Profile, read_profile
 
-# Profiles store these names, so they may not change within a version.
-_SHAPE = ("architecture", "layers", "heads", "kv_heads", "head_size", "hidden_size", "vocab_size")
-
 
 def shape_of(config: ModelConfig) -> tuple[tuple[str, int | str], ...]:
-    return tuple((name, getattr(config, name)) for name in _SHAPE)
+    """Profiles store these names, so they may not change within a version."""
+    first = next(iter(config.specs.values()))
+    return (
+        ("architecture", config.architecture),
+        ("layers", config.layers),
+        ("heads", first.heads),
+        ("kv_heads", first.kv_heads),
+        ("head_size", first.head_size),
+        ("hidden_size", config.hidden_size),
+        ("vocab_size", config.vocab_size),
+    )
 
 
 def named_profile(options: EngineOptions) -> Profile | None:

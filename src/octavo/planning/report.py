@@ -6,6 +6,7 @@ from octavo.console import log
 from octavo.planning.inputs import Inputs
 from octavo.planning.overheads import SERVER_PROCESS_BYTES
 from octavo.planning.suggestions import attempt
+from octavo.spec.cache import CacheGroup
 from octavo.spec.devices import Device
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
@@ -64,6 +65,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         **_capacity(plan, plan.max_model_len),
         "kv_cache_dtype_reason": plan.kv_reason,
         "block_size": plan.block_size,
+        "kv_cache_groups": [_group(plan, group) for group in plan.groups],
         "tiles": plan.tiles._asdict() if plan.tiles else None,
         "max_num_seqs": plan.max_num_seqs,
         "max_num_batched_tokens": plan.max_num_batched_tokens,
@@ -98,6 +100,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         f"KV cache  {plan.kv_format} ({plan.kv_reason})",
         f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
         f"{plan.max_model_len:,}",
+        *_groups(summary["kv_cache_groups"]),
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.max_num_seqs:,} sequences",
         *_tiles(plan),
         f"Peak      {describe_peak(plan)}",
@@ -117,6 +120,24 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
     if "compiled" in summary:
         lines += ["", *_compiled(plan, summary["compiled"])]
     return "\n".join(lines)
+
+
+def _group(plan: Plan, group: CacheGroup) -> dict[str, Any]:
+    blocks = group.blocks(plan.max_model_len, 1, plan.block_size)
+    size = blocks * plan.block_bytes
+    return {"window": group.window, "layers": list(group.layers), "bytes_per_sequence": size}
+
+
+def _groups(groups: list[dict[str, Any]]) -> list[str]:
+    lines: list[str] = []
+    for window in dict.fromkeys(each["window"] for each in groups):
+        same = [each for each in groups if each["window"] == window]
+        layers = sum(len(each["layers"]) for each in same)
+        size = format_bytes(sum(each["bytes_per_sequence"] for each in same))
+        kept = f"a window of {window:,}" if window else "every token"
+        label = "" if lines else "Groups"
+        lines.append(f"{label:10}{layers} of the layers keep {kept}: {size} a sequence")
+    return lines if any(each["window"] for each in groups) else []
 
 
 def _tiles(plan: Plan) -> list[str]:

@@ -1,53 +1,34 @@
-"""Cuts a model into ranks, and sizes the weights of each."""
+"""The ways in which ranks can share a model."""
 
-from typing import NamedTuple
-
-from octavo import models
-from octavo.backends.sizes import Layout
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import Encoding
 from octavo.spec.options import MOST_RANKS, EngineOptions
-from octavo.spec.rank import stage_layers, stage_table
-
-
-class Stage(NamedTuple):
-    """What each rank of a pipeline stage holds."""
-
-    layers: range
-    weights_bytes: int
 
 
 def tensor_sizes(config: ModelConfig) -> list[int]:
     """Ranks take equal shares of the query heads. They share the KV heads out, or copy them."""
+    counts = {(spec.heads, spec.kv_heads) for spec in config.specs.values()}
     return [
         size
-        for size in range(1, min(config.heads, MOST_RANKS) + 1)
-        if config.heads % size == 0 and (config.kv_heads % size == 0 or size % config.kv_heads == 0)
+        for size in range(1, MOST_RANKS + 1)
+        if all(heads % size == 0 and (kv % size == 0 or size % kv == 0) for heads, kv in counts)
     ]
 
 
-def shard(config: ModelConfig, ranks: int) -> ModelConfig:
+def check_sizes(options: EngineOptions, config: ModelConfig) -> None:
+    ranks, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     if ranks not in (sizes := tensor_sizes(config)):
+        spec = next(iter(config.specs.values()))
         raise OctavoError(
-            f"--tensor-parallel-size {ranks} does not divide this model's {config.heads} query "
-            f"heads and {config.kv_heads} KV heads. Pass one of {', '.join(map(str, sizes))}."
+            f"--tensor-parallel-size {ranks} does not divide this model's {spec.heads} query "
+            f"heads and {spec.kv_heads} KV heads. Pass one of {', '.join(map(str, sizes))}."
         )
-    return config.shard(ranks)
-
-
-def stages(config: ModelConfig, count: int, layout: Layout, dtype: Encoding) -> list[Stage]:
-    if count > config.layers:
+    if stages > config.layers:
         raise OctavoError(
-            f"--pipeline-parallel-size {count} is more than this model's {config.layers} layers. "
+            f"--pipeline-parallel-size {stages} is more than this model's {config.layers} layers. "
             f"Pass {config.layers} or less."
         )
-    table = models.weight_table(config)
-    return [
-        Stage(layers, layout.weights_bytes(stage_table(table, config, layers), dtype))
-        for layers in stage_layers(config.layers, count)
-    ]
 
 
 def check_ranks(options: EngineOptions, device: Device) -> None:

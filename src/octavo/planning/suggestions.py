@@ -118,7 +118,10 @@ def _cache_sizes(
     full = budget.blocks_for(_goal(options, config))
     for count in (most if (asked or 0) > most else full, most, budget.blocks_for(failure.length)):
         if options.num_gpu_blocks_override:
-            yield {"num_gpu_blocks_override": count}
+            whole = count / len(budget.groups)
+            yield {
+                "num_gpu_blocks_override": max(int(whole), 1) if count == most else math.ceil(whole)
+            }
         else:
             mib = budget.cache_bytes(count) / MIB
             rounded = math.floor(mib) if count == most else math.ceil(mib)

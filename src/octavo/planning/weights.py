@@ -1,12 +1,12 @@
 """Chooses the number formats of the weights."""
 
-from octavo import models
-from octavo.quantization.weight_formats import AT_LOAD
-from octavo.spec.config import ModelConfig, Quantization
+from octavo.quantization.weight_formats import AT_LOAD, with_formats
+from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
+from octavo.spec.weights import Quantization
 
 _OTHER_HALF = {Encoding.BFLOAT16: Encoding.FLOAT16, Encoding.FLOAT16: Encoding.BFLOAT16}
 
@@ -26,4 +26,4 @@ def quantization(options: EngineOptions, config: ModelConfig) -> Quantization | 
         raise OctavoError(
             f"--quantization is {asked}, but {options.model} has {has}. Leave it out{fix}."
         )
-    return models.with_formats(config, asked, options.tensor_parallel_size).quantization
+    return with_formats(config, asked, options.tensor_parallel_size).quantization

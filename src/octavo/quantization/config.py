@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from octavo.graph.sharding import weight_table
 from octavo.quantization.methods import read_method
 from octavo.quantization.modules import Module
-from octavo.spec.config import ModelConfig, Quantization
+from octavo.spec.config import ModelConfig, Naming
 from octavo.spec.fields import Fields
 from octavo.spec.keys import KNOWN_IN_QUANTIZATION
-from octavo.spec.model import Family
+from octavo.spec.weights import Quantization, Role
 
 TENSOR_NAMES = "_tensor_names"  # beside config.json's own keys, where the files are at hand
 
@@ -15,9 +16,7 @@ _MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _HEAD = "lm_head.weight"
 
 
-def read_quantization(
-    fields: Fields, config: ModelConfig, family: Family, model: str
-) -> ModelConfig:
+def read_quantization(fields: Fields, config: ModelConfig, model: str) -> ModelConfig:
     """The tensors' names say which modules are quantized. Failing them, the config's lists do."""
     names = fields.get(TENSOR_NAMES, list, [])
     raw = fields.get("quantization_config", dict, None)
@@ -28,16 +27,18 @@ def read_quantization(
     settings = fields.within(raw, origin)
     method = read_method(settings, config.stored_dtype, model)
     settings.warn_of_unread(KNOWN_IN_QUANTIZATION)
-    found = _found(names, family.PREFIX)
+    found = _found(names, config.naming)
+    prefixes = config.naming.prefixes
+    prefix = next((p for p in prefixes if any(str(n).startswith(p) for n in names)), prefixes[0])
     if found.get(_HEAD):  # it then differs from the token table
         config = replace(config, tied=False)
     storage = {}
-    for weight in family.weights(config):
-        if weight.columns is None or weight.name == "positions":
+    for weight in weight_table(config):
+        if weight.columns is None or weight.role is Role.POSITIONS:
             continue
-        kind = "Embedding" if weight.name == "tokens" else "Linear"
+        kind = "Embedding" if weight.role is Role.TOKENS else "Linear"
         for part in weight.parts:
-            name = (family.PREFIX * (part.source != _HEAD) + part.source).removesuffix(".weight")
+            name = (prefix * (weight.role is not Role.HEAD) + part.source).removesuffix(".weight")
             module = Module(
                 name, "Conv1D" if weight.transposed else kind, weight.columns, weight.layer
             )
@@ -50,8 +51,8 @@ def read_quantization(
     return replace(config, quantization=scheme)
 
 
-def _found(names: list[object], prefix: str) -> dict[str, bool]:
+def _found(names: list[object], naming: Naming) -> dict[str, bool]:
     """Whether each module in the files is quantized, if any is."""
-    keys = [str(name).removeprefix(prefix) for name in names]
+    keys = [naming.source(str(name)) for name in names if not naming.skips(str(name))]
     quantized = {f"{key.rpartition('.')[0]}.weight": True for key in keys if key.endswith(_MARKS)}
     return quantized and dict.fromkeys(keys, False) | quantized

@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, NoReturn
 
 from octavo.quantization.modules import Module, matcher, regex
-from octavo.spec.config import Packing, Storage, WeightFormat
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.fields import Fields
 from octavo.spec.formats import Encoding
+from octavo.spec.weights import Packing, Storage, WeightFormat
 
 
 class Method(NamedTuple):

@@ -7,10 +7,12 @@ hold is kept in the model's dtype.
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
-from octavo.spec.config import Packing, Quantization, Storage, WeightFormat
+from octavo.graph.sharding import weight_table
+from octavo.spec.config import ModelConfig
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Split, Weight
+from octavo.spec.weights import Packing, Quantization, Role, Split, Storage, Weight, WeightFormat
 
 AT_LOAD = {"int8": Encoding.INT8, "int4": Encoding.INT4, "fp8": Encoding.E4M3}
 
@@ -19,12 +21,22 @@ _SMALLEST_GROUP = 16  # that regrouping may make; below it the scales undo the s
 _MOST_PADDING = 128  # columns of a rank's MLP
 
 
-def at_load(method: str, table: list[Weight]) -> Quantization:
+@lru_cache(maxsize=8)  # planning asks again for each setting that it tries
+def with_formats(config: ModelConfig, method: str | None = None, ranks: int = 1) -> ModelConfig:
+    """Chooses formats that `ranks` can share: for the checkpoint's method, or for one at load."""
+    if config.quantization is None and method is None:
+        return config
+    table = weight_table(replace(config, quantization=None))
+    scheme = config.quantization or _at_load(str(method), table)
+    return replace(config, quantization=_choose(scheme, table, ranks))
+
+
+def _at_load(method: str, table: list[Weight]) -> Quantization:
     """Integers take the token table and the head too. FP8, with one scale a row, leaves them."""
     codes = AT_LOAD[method]
     storage: dict[str, Storage] = {}
     for weight in table:
-        if weight.columns is None or weight.name == "positions":
+        if weight.columns is None or weight.role is Role.POSITIONS:
             continue
         if codes is not Encoding.E4M3:
             format = WeightFormat(codes, min(_GROUP_AT_LOAD, weight.columns), Encoding.BFLOAT16)
@@ -36,15 +48,15 @@ def at_load(method: str, table: list[Weight]) -> Quantization:
     return Quantization(method, storage, formats={})
 
 
-def choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantization:
+def _choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantization:
     fused = {weight: format for weight in table if (format := _fused(weight, scheme))}
-    groups = (f.group for w, f in fused.items() if w.name == "down" and f.group != w.columns)
+    groups = (f.group for w, f in fused.items() if w.role is Role.DOWN and f.group != w.columns)
     unit = min(math.lcm(*groups), _MOST_PADDING)
     formats = {}
     for weight, format in fused.items():
-        if weight.name == "down":  # the reader puts the rows of `expand` in its order instead
+        if weight.role is Role.DOWN:  # the reader puts the rows that feed it in its order instead
             format = replace(format, reordered=False)
-        if kept := _shared(weight, format, ranks, unit if weight.name == "down" else 1):
+        if kept := _shared(weight, format, ranks, unit if weight.role is Role.DOWN else 1):
             formats[weight.parts[0].source] = kept
     return replace(scheme, formats=formats, mlp_unit=unit)
 

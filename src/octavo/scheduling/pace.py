@@ -17,10 +17,10 @@ class Pace:
 
     def __init__(self, plan: Plan) -> None:
         config = plan.config
-        width = config.heads * config.head_size
-        layer = config.hidden_size * (config.qkv_size + width + 3 * config.mlp_size)
-        self._per_position = 2 * width / layer
-        self._per_logits_row = config.vocab_size * config.hidden_size / (layer * config.layers)
+        matrices = (each for each in config.graph.weights if each.layer is not None)
+        body = max(sum(each.rows * (each.columns or 0) for each in matrices), 1)
+        self._per_position = 2 * sum(spec.sections[0] for spec in config.specs.values()) / body
+        self._per_logits_row = config.vocab_size * config.hidden_size / body
         self._vocab_size = config.vocab_size
         self._budget = plan.max_num_batched_tokens
         self._chunked = plan.chunked_prefill

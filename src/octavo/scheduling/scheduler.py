@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from octavo.kv_cache.block_pool import BlockPool
+from octavo.kv_cache.manager import KVCacheManager, held
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.sequence import Prompt, Sequence
 from octavo.spec.plan import Plan
@@ -54,7 +54,8 @@ class Scheduler:
     """Every sequence must fit the pool alone. Then the first that runs always makes progress."""
 
     def __init__(self, plan: Plan, pace: Pace) -> None:
-        self.pool = BlockPool(plan.blocks)
+        self.cache = KVCacheManager(plan)
+        self.pool = self.cache.pool
         self.running: list[Sequence] = []  # in order
         self.preemptions = 0
         self._plan = plan
@@ -62,6 +63,7 @@ class Scheduler:
         self._waiting: list[Sequence] = []  # in order
         self._arrivals = itertools.count()
         self._hurried = False  # whether the last step was such a small one
+        self._advanced: list[Sequence] = []  # in the last step, so that their windows have moved
 
     @property
     def waiting(self) -> int:
@@ -96,6 +98,10 @@ class Scheduler:
 
     def schedule(self, room: int = 1) -> list[Work]:
         """Plans one of `room` steps that may be submitted now, and counts it as computed."""
+        while self._advanced:
+            sequence = self._advanced.pop()
+            if tables := sequence.block_tables:
+                self.cache.trim(tables, sequence.num_computed_tokens, keep=sequence.shares)
         hurried = [] if self._hurried else self._hurry()
         self._hurried = bool(hurried)
         if hurried:
@@ -126,7 +132,7 @@ class Scheduler:
         full, rest = divmod(len(sequence.tokens), self._plan.block_size)
         if sequence.shares and not rest:
             block_hash = sequence.block_hash(full - 1, self._plan.block_size)
-            self.pool.publish(sequence.block_table[full - 1], block_hash)
+            self.cache.publish(sequence.block_tables, full - 1, block_hash)
 
     def _limits(self, room: int) -> tuple[int, int]:
         """How many running sequences a step takes, and how many with those that it admits.
@@ -161,10 +167,7 @@ class Scheduler:
         if cost > step.budget and self._plan.chunked_prefill:
             cost = max(step.budget / 2, 1)
             count = min(max(int(cost / weight), min(int(cost), _LEAST_CHUNK)), pending)
-        while (
-            self._blocks_for(sequence.num_computed_tokens + count) - len(sequence.block_table)
-            > self.pool.free
-        ):
+        while sequence.num_computed_tokens + count > self.cache.room(sequence.block_tables):
             step.admits = False
             if self._preempt() is sequence:
                 return
@@ -181,7 +184,7 @@ class Scheduler:
         sequence, start, stop = step.work[index]
         pending = len(sequence.tokens) - stop
         weight = self._pace.weight(sequence, pending)
-        room = (len(sequence.block_table) + self.pool.free) * self._plan.block_size - stop
+        room = self.cache.room(sequence.block_tables) - stop
         if (count := min(pending, int(step.budget / weight), room)) > 0:
             step.budget -= count * weight
             step.work[index] = Work(sequence, start, self._advance(sequence, count))
@@ -219,19 +222,19 @@ class Scheduler:
         """Moves a sequence to the running ones, if need be in the place of some of worse rank."""
         running, size = self.running, self._plan.block_size
         kept = max(bisect.bisect(running, sequence.rank, key=lambda each: each.rank), step.reached)
-        if (
-            sequence.num_pending_tokens or kept >= self._plan.max_num_seqs
-        ):  # pending: preempted in flight
+        # Tokens are pending if it was preempted while its step was in flight.
+        if sequence.num_pending_tokens or kept >= self._plan.max_num_seqs:
             return False
         reusable = sequence.skippable // size if sequence.shares else 0
-        hits = self.pool.lookup(sequence.block_hash(i, size) for i in range(reusable))
-        if not self._plan.chunked_prefill and len(sequence.tokens) - len(hits) * size > step.budget:
+        tables = self.cache.find_prefix(sequence.block_hash(i, size) for i in range(reusable))
+        hits, cached = held(tables), len(tables[0]) * size
+        if not self._plan.chunked_prefill and len(sequence.tokens) - cached > step.budget:
             return False
         # All of its tokens must fit, not just this chunk, or it would soon be preempted.
-        needed = self._blocks_for(len(sequence.tokens)) - len(hits)
+        needed = self.cache.blocks_to_finish(tables, len(sequence.tokens))
         if needed + self.pool.count_unused(hits) > self.pool.free and (
             kept == len(running)
-            or needed + len(set(hits).union(*(each.block_table for each in running[:kept])))
+            or needed + len(set(hits).union(*(held(each.block_tables) for each in running[:kept])))
             > self.pool.blocks
         ):
             return False
@@ -240,25 +243,22 @@ class Scheduler:
             self._preempt()
         self._take_out(sequence)
         bisect.insort(running, sequence)
-        sequence.block_table = hits
-        sequence.num_computed_tokens = len(hits) * size
+        sequence.block_tables, sequence.num_computed_tokens = tables, cached
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.num_computed_tokens
+            sequence.cached_tokens = cached
         return True
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._plan.block_size)
 
     def _advance(self, sequence: Sequence, count: int) -> int:
         size, start = self._plan.block_size, sequence.num_computed_tokens
         sequence.num_computed_tokens = stop = start + count
-        while len(sequence.block_table) * size < stop:
-            sequence.block_table.append(self.pool.allocate())
+        self.cache.grow(sequence.block_tables, stop)
+        if self.cache.has_windows:
+            self._advanced.append(sequence)
         if stop == len(sequence.tokens) + sequence.num_pending_tokens:
             sequence.num_pending_tokens += 1
         if sequence.shares:
             for index in range(start // size, min(stop, len(sequence.tokens)) // size):
-                self.pool.publish(sequence.block_table[index], sequence.block_hash(index, size))
+                self.cache.publish(sequence.block_tables, index, sequence.block_hash(index, size))
         return stop
 
     def _preempt(self) -> Sequence:
@@ -278,13 +278,13 @@ class Scheduler:
 
     def _take_out(self, sequence: Sequence) -> list[Sequence]:
         """Returns the list that it was in."""
-        queue = self.running if sequence.block_table else self._waiting
+        queue = self.running if sequence.block_tables else self._waiting
         del queue[bisect.bisect_left(queue, sequence)]
         return queue
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.block_table, keep=self._plan.prefix_caching)
-        sequence.block_table = []
+        self.cache.free(sequence.block_tables, keep=self._plan.prefix_caching)
+        sequence.block_tables = []
         sequence.num_computed_tokens = 0
 
 

@@ -29,7 +29,7 @@ class Sequence:
         self.group = group  # what one client asked for at once, from the first that is unfinished
         self.rank = (priority, True)  # and whether it follows another of its group
         self.arrival = arrival
-        self.block_table: list[int] = []
+        self.block_tables: list[list[int]] = []  # for each cache group; none while it waits
         self.num_computed_tokens = 0  # in the cache, or on their way in a submitted step
         self.num_pending_tokens = 0  # that submitted steps will add, or whose masks are awaited
         self.runs_ahead = False  # whether a step may take its token from the step before

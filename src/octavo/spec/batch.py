@@ -17,7 +17,7 @@ class Segment(NamedTuple):
 
     start: int  # the position of the first
     length: int
-    block_table: list[int]  # from position 0
+    block_tables: list[list[int]]  # for each cache group, from position 0
 
 
 class Penalties(NamedTuple):
@@ -75,8 +75,8 @@ class Inspection(NamedTuple):
     """NumPy arrays of float32."""
 
     logits: Any  # [logits requests, vocabulary]
-    # If asked for, an item for each layer: [tokens, heads + 2 * kv_heads, head_size] holds Q, K
-    # and V after QK-norm and RoPE, before any scale, Hadamard transform or rounding.
+    # If asked for, an item for each attention: [tokens, heads + 2 * kv_heads, head_size] holds Q,
+    # K and V after QK-norm and RoPE, before any scale, Hadamard transform or rounding.
     heads: list[Any]
 
 

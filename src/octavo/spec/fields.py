@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from octavo.spec.config import Activation
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import Activation
 
-_REQUIRED: Any = object()
+REQUIRED: Any = object()
 _MOST_NAMED = 20
 _KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 _ACTIVATIONS = {
@@ -53,18 +53,22 @@ class Fields:
     def refuse(self, problem: str) -> NoReturn:
         raise OctavoError(f"{self.origin}: {problem}. Fix the file or pass --hf-overrides.")
 
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         return self._checked(key, default, _KINDS[kind], lambda value: isinstance(value, kind))
 
-    def size(self, key: str, default: Any = _REQUIRED, low: int = 1, high: int = 2**30) -> Any:
+    def size(self, key: str, default: Any = REQUIRED, low: int = 1, high: int = 2**30) -> Any:
         wanted = f"a whole number from {low} to {high}"
         return self._checked(key, default, wanted, lambda n: type(n) is int and low <= n <= high)
 
-    def number(self, key: str, default: Any = _REQUIRED) -> Any:
+    def number(self, key: str, default: Any = REQUIRED) -> Any:
         def valid(value: Any) -> bool:
             return type(value) in (int, float) and 1e-38 < value < 1e38
 
         return self._checked(key, default, "a number above 0 that float32 holds", valid)
+
+    def unless_null(self, key: str, default: Any) -> Any:
+        """The default for a key whose null turns something off."""
+        return None if key in self.raw else default
 
     def word(self, *keys: str) -> str:
         """The first of some synonyms that is there, in lower case and with dashes, or nothing."""
@@ -94,7 +98,7 @@ class Fields:
         self._read.add(key)
         value = self.raw.get(key)
         if value is None:
-            return self.refuse(f"{key} is missing") if default is _REQUIRED else default
+            return self.refuse(f"{key} is missing") if default is REQUIRED else default
         if not valid(value):
             self.refuse(f"{key} must be {wanted}, not {shown(value)}")
         return value

@@ -1,12 +1,15 @@
 """Number formats. This is the only place that knows their names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from octavo.spec import values
+
+if TYPE_CHECKING:
+    from octavo.spec.ops import LayerSpec
 
 GROUP = 32  # values that share a scale in a 4-bit cache; a head's last group takes the rest too
 INT4_DIVISORS = (6.9, 7.2, 7.5, 7.8, 8.1, 8.4, 8.7, 9.0)  # the stretches that its search tries
@@ -79,10 +82,11 @@ class KVFormat:
     def uniform(cls, encoding: Encoding, layers: int) -> "KVFormat":
         return cls((LayerFormat(encoding, encoding),) * layers)
 
-    def bits(self, head_size: int) -> float:
+    def bits(self, specs: Mapping[int, "LayerSpec"]) -> float:
         """For a value on average, with the scales."""
-        sizes = [each.vector_bytes(head_size) for layer in self.layers for each in layer]
-        return 8 * sum(sizes) / (len(sizes) * head_size)
+        sides = [(spec, each) for layer, spec in specs.items() for each in self.layers[layer]]
+        size = sum(spec.kv_heads * each.vector_bytes(spec.head_size) for spec, each in sides)
+        return 8 * size / sum(spec.kv_heads * spec.head_size for spec, _ in sides)
 
     def __str__(self) -> str:
         """The commonest format, and where the others are."""

@@ -20,9 +20,15 @@ HARMLESS_IN_CONFIG = _any_of(r"""
     (max|min)_length max_(sequence_length|seq_len|new_tokens) model_max_length seq_length do_sample
     temperature top_[kp] typical_p .*_penalty num_beam.* num_return_sequences .*suppress_tokens
     bad_words_ids early_stopping .*no_repeat_ngram_size tie_encoder_decoder
-    original_max_position_embeddings n_special predict_special_tokens
+    original_max_position_embeddings n_special predict_special_tokens cache_implementation
 """)
-HARMLESS_IN_ROTARY = _any_of("(rope_)?type finetuned original_max_position_embeddings")
+HARMLESS_IN_ROTARY = _any_of("(rope_)?type finetuned (original_)?max_position_embeddings mrope_.*")
+# A wrapper's keys that hold for its text model too, and those that concern images alone.
+WHOLE = _any_of("_.* (torch_)?dtype tie_word_embeddings (quantization|compression)_config")
+HARMLESS_IN_WRAPPER = _any_of(f"""
+    {HARMLESS_IN_CONFIG.pattern} {WHOLE.pattern} (vision|image|video|mm|boi|eoi)_.* .*projector_.*
+    spatial_merge_size
+""")
 # Besides what the readers take, these say how a tool found its codes, or concern activations.
 KNOWN_IN_QUANTIZATION = _any_of(r"""
     _.* .*version kv_cache.* act_.* activation_.* modules_.* enable_.* use_.* exllama_config

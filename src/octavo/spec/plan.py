@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from octavo.spec.cache import CacheGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device as Device
 from octavo.spec.formats import Encoding, KVFormat, LayerScales
@@ -46,9 +47,10 @@ class Plan:
     device: Device
     dtype: Encoding
     kv_format: KVFormat
+    groups: tuple[CacheGroup, ...]
     block_size: int
     blocks: int  # that sequences may use; the null block is allocated besides
-    block_bytes: int  # over all layers, with scales and padding
+    block_bytes: int  # for the largest group, with scales and padding
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -68,10 +70,23 @@ class Plan:
     tiles: Tiles | None = None
     interpret: bool = False  # the device's kernels run on the CPU
 
-    def scales(self, layer: int, heads: range) -> LayerScales:
-        if not self.kv_scales:
-            return LayerScales((1.0,) * len(heads), (1.0,) * len(heads))
-        return LayerScales(*(side[heads.start : heads.stop] for side in self.kv_scales[layer]))
+    def scales(self, layer: int, tensor: int | None = None) -> LayerScales:
+        """For all of a layer's KV heads, or for those of one rank in a tensor group."""
+        count, ranks = self.config.specs[layer].kv_heads, self.tensor_parallel
+        whole = self.kv_scales[layer] if self.kv_scales else LayerScales(*[(1.0,) * count] * 2)
+        if tensor is None:
+            return whole
+        first = tensor * count // ranks
+        return LayerScales(*(side[first : first + max(count // ranks, 1)] for side in whole))
+
+    def lone_tables(self, length: int) -> list[list[int]]:
+        """Block tables for a sequence that has the cache to itself. A window goes round a ring."""
+        tables, first = [], 1
+        for group in self.groups:
+            ring = group.blocks(length, self.max_num_batched_tokens, self.block_size)
+            tables.append([first + at % ring for at in range(-(-length // self.block_size))])
+            first += ring
+        return tables
 
     @property
     def ranks(self) -> int:
@@ -83,7 +98,9 @@ class Plan:
 
     @property
     def cache_tokens(self) -> int:
-        return self.blocks * self.block_size
+        """In sequences of the longest length, if some layers keep only a window."""
+        step = self.max_num_batched_tokens
+        return held_tokens(self.groups, self.blocks, self.max_model_len, step, self.block_size)
 
     @property
     def cache_bytes(self) -> int:

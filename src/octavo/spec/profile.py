@@ -26,7 +26,7 @@ _encoding = choice(CACHE_DTYPES, int8_per_token_head="int8", int4_per_token_head
 @dataclass(frozen=True)
 class Profile:
     model: str  # its name when it was calibrated, for messages only
-    shape: tuple[tuple[str, int | str], ...]  # fields of `ModelConfig`
+    shape: tuple[tuple[str, int | str], ...]  # as `planning/profiles.py` takes it
     weights: str | None  # a digest of the checkpoint; None fits any weights of that shape
     format: KVFormat
 

@@ -1,17 +1,18 @@
-from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from octavo import models
+from octavo.backends import sizes
 from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.recorder import Recorder
 from octavo.backends.cpu.weights import Packer
+from octavo.spec import ops
 from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
-from octavo.spec.formats import Encoding, KVFormat, LayerFormat
-from octavo.spec.model import ReadWeight, Tensor, Weight
+from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
+from octavo.spec.weights import ReadWeight, Tensor, Weight
 
 
 class CpuBackend:
@@ -24,37 +25,43 @@ class CpuBackend:
         self._plan, self._rank = plan, rank
         self._native = kernels.load(isa)
         self._program = self._native.Program(device.threads)
-        self._weights: dict[int | None, dict[str, Tensor]] = defaultdict(dict)
+        self._weights: dict[tuple[int | None, str], Tensor] = {}
+        self._graph = layout.program(plan.config, plan.tensor_parallel, rank.layers)
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
         dtype = self._plan.dtype
         packer = Packer(self._native, self._program, dtype)
         rest = kernels.allocate(layout.weights_bytes(table, dtype))
+        matmuls = (node.op for node in self._graph if isinstance(node.op, ops.Matmul))
+        gates = (op for op in matmuls if op.activation and op.activation.gated)
+        gated = {weight.key for op in gates for weight in ops.weights_of(op)}
         for weight in table:
             memory, rest = np.split(rest, [layout.weight_bytes(weight, dtype)])
-            self._weights[weight.layer][weight.name] = packer.pack(weight, read, memory)
+            self._weights[weight.key] = packer.pack(weight, read, memory, weight.key in gated)
 
     def measure(self) -> None:
         return None
 
     def allocate(self, plan: Plan) -> None:
-        native, rank, config = self._native, self._rank, self._rank.config
+        native, specs, blocks = self._native, self._graph.specs, plan.blocks + 1
         self._program = native.Program(self._plan.device.threads)
-        self.cache_memory, self._caches = [], []
-        for layer in rank.layers:
-            format = plan.kv_format.layers[layer]
-            size = (plan.blocks + 1) * layout.block_bytes(config, format, plan.block_size)
-            self.cache_memory.append(kernels.allocate(size))
-            encodings = (native.Encoding[each.name] for each in (plan.dtype, *format))
-            shape = (plan.block_size, config.kv_heads, config.head_size)
-            scales = np.array(plan.scales(layer, rank.kv_heads), np.float32).ravel()
-            self._caches.append(native.Cache(self.cache_memory[-1], *encodings, *shape, scales))
-        recorder = Recorder(native, self._program, plan, rank)
-        logits = models.forward_stage(recorder, rank, self._weights, self._caches)
-        self._logits = np.zeros((0, plan.config.vocab_size), np.float32)
-        if logits is not None:
-            self._program.sample(logits)
-            self._logits = recorder.array(logits)[:, : logits.width]
+        self._caches: dict[int, Tensor] = {}
+        places = sizes.arrange_plan(plan, specs, layout)
+        self.cache_memory = kernels.allocate(blocks * places.block_bytes)
+        for layer, spec in specs.items():
+            format, (start, stride) = plan.kv_format.layers[layer], places.in_bytes(layer, blocks)
+            [(_, size)] = layout.pieces(spec, format, plan.block_size)
+            self._caches[layer] = native.Cache(
+                self.cache_memory[start:][: plan.blocks * (stride or size) + size],
+                *(native.Encoding[each.name] for each in (plan.dtype, *format)),
+                *(plan.block_size, spec.kv_heads, spec.head_size),
+                np.array(plan.scales(layer, self._rank.tensor), np.float32).ravel(),
+                table=places.group_of[layer],
+                stride=stride,
+            )
+        self._plan = replace(plan, device=self._plan.device)
+        recorder = Recorder(native, self._program, plan, self._rank, self._weights, self._caches)
+        self._logits = recorder.record(self._graph)
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         logits_requests = batch.logits_requests if self._rank.last else []
@@ -62,19 +69,23 @@ class CpuBackend:
         return lambda: list(map(SamplerOutput._make, results))
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        config = self._rank.config
         logits_requests = [
             LogitsRequest(wanted.row, 0) for wanted in batch.logits_requests if self._rank.last
         ]
-        shape = (len(batch.tokens), config.heads + 2 * config.kv_heads, config.head_size)
-        watched = np.empty((len(self._caches) * heads, *shape), np.float32)
+        tokens, specs = len(batch.tokens), list(self._graph.specs.values()) * heads
+        ends = np.cumsum([0, *(tokens * sum(spec.sections) for spec in specs)])
+        watched = np.empty(ends[-1], np.float32)
         self._program.run(batch.tokens, batch.segments, logits_requests, watched if heads else None)
-        return Inspection(self._logits[: len(logits_requests)].copy(), list(watched))
+        parts = zip(np.split(watched, ends[1:]), specs, strict=False)
+        seen = [part.reshape(tokens, -1, spec.head_size) for part, spec in parts]
+        return Inspection(self._logits[: len(logits_requests)].copy(), seen)
 
     def cache_report(self) -> CacheReport:
-        layers = (LayerFormat(*(Encoding[e.name] for e in c.encodings)) for c in self._caches)
-        size = sum(cache.blocks * cache.block_bytes for cache in self._caches)
-        return CacheReport(KVFormat(tuple(layers)), self._caches[0].blocks, size)
+        caches = self._caches.items()
+        found = {i: LayerFormat(*(Encoding[e.name] for e in c.encodings)) for i, c in caches}
+        format = sizes.allocated_format(self._plan, self._rank.layers, found)
+        blocks = min((cache.blocks for _, cache in caches), default=self._plan.blocks + 1)
+        return CacheReport(format, blocks, len(self.cache_memory))
 
 
 create = CpuBackend

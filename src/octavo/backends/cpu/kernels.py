@@ -35,7 +35,7 @@ def allocate(size: int) -> np.ndarray:
     """Zeroed bytes that take memory only once touched, on huge pages where the system has them."""
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
     try:
-        memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise OctavoError(
             f"cannot allocate {format_bytes(size)}: {error.strerror}. "
@@ -43,7 +43,7 @@ def allocate(size: int) -> np.ndarray:
         ) from None
     array = np.frombuffer(memory, np.uint8)
     if not slack:
-        return array
+        return array[:size]
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     start = -array.ctypes.data % _HUGE_PAGE

@@ -4,12 +4,15 @@ import math
 from typing import NamedTuple
 
 from octavo.backends import sizes
+from octavo.backends.cpu import lowering
 from octavo.backends.sizes import round_up as round_up
-from octavo.spec.config import ModelConfig
+from octavo.spec import ops
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
-from octavo.spec.model import Weight, WeightFormat
+from octavo.spec.graph import Graph
+from octavo.spec.ops import LayerSpec
+from octavo.spec.weights import Weight, WeightFormat
 
 SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
@@ -19,6 +22,7 @@ _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
 _SPLIT_ATTENTION_BYTES = 2**20  # of long contexts' partial results, for each of 16 threads or more
 
+program = lowering.program
 tiles = sizes.no_tiles
 
 
@@ -26,15 +30,15 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     return sizes.block_size(wanted or SIDE, SIDE, "a CPU")
 
 
-def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
-    if config.head_size > _MAX_HEAD_SIZE:
+def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
+    if spec.head_size > _MAX_HEAD_SIZE:
         raise OctavoError(
             f"the CPU kernels take heads of up to {_MAX_HEAD_SIZE} values, and this model's have "
-            f"{config.head_size}. Pass --device reference."
+            f"{spec.head_size}. Pass --device reference."
         )
-    size = config.head_size
+    size = spec.head_size
     vectors = (round_up(size, SIDE) * each.bits // 8 + 2 * each.groups(size) for each in format)
-    return block_size * config.kv_heads * sum(vectors)
+    return [(None, block_size * spec.kv_heads * sum(vectors))]
 
 
 class Runs(NamedTuple):
@@ -84,34 +88,29 @@ def logits_rows(tokens: int, seqs: int) -> int:
     return min(max(seqs, 64), 256, tokens)
 
 
-def working_bytes(
-    config: ModelConfig,
-    tokens: int,
-    seqs: int,
-    dtype: Encoding = Encoding.FLOAT32,
-    device: Device | None = None,
-) -> int:
+def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
     """What the fullest step touches: the recorder's buffers and the kernels' scratch."""
-    # With bfloat16 instructions, what only a matmul reads fills half of its buffer.
-    shrink = 2 if device and dtype is Encoding.BFLOAT16 and dtype in device.native else 1
-    operands = (config.hidden_size, config.heads * config.head_size, config.mlp_size)
-
-    # Before a matmul in fixed point, its input is copied into one more buffer.
-    staged = config.quantization is not None or (dtype is Encoding.BFLOAT16 and shrink == 1)
-
-    def buffers(rows: int, *widths: int) -> int:
-        touched = [buffer_bytes(rows, width) for width in widths]
-        if staged:
-            copies = (buffer_bytes(rows, width) for width in set(operands))
-            touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
-        touched += (buffer_bytes(rows, width) // shrink for width in operands)
-        return sum(map(resident_bytes, touched))
-
-    body = buffers(tokens, config.hidden_size, config.qkv_size, config.head_size)
-    head = buffers(logits_rows(tokens, seqs), config.hidden_size, config.vocab_size)
-    threads = device.threads if device else 1
-    scratch = threads * (2**20 + 8 * config.vocab_size) + max(threads, 16) * _SPLIT_ATTENTION_BYTES
-    return body + head + scratch
+    # With bfloat16 instructions, an operand fills half of its buffer.
+    shrink = 2 if dtype is Encoding.BFLOAT16 and dtype in device.native else 1
+    buffers, rows = lowering.buffers(graph), (tokens, logits_rows(tokens, seqs))
+    touched = [
+        buffer_bytes(rows[kind.selected], kind.width) // (shrink if kind.operand else 1)
+        for kind, _ in set(buffers.values())
+    ]
+    staged, fixed = set(), dtype is Encoding.BFLOAT16 and shrink == 1
+    for node in graph:
+        op, selected = node.op, buffers[node.id][0].selected
+        # Before a matmul in fixed point, its input is copied into one more buffer.
+        if isinstance(op, ops.Matmul) and (op.weight.format or fixed):
+            staged.add((rows[selected], op.weight.columns or 0, selected))
+        elif isinstance(op, ops.AllGather):
+            touched.append(buffer_bytes(rows[selected], node.width))
+    copies = (buffer_bytes(count, width) for count, width, _ in staged)
+    touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
+    touched += (buffer_bytes(tokens, 2 * len(each.frequencies)) for each in graph.ropes)
+    scratch = device.threads * (2**20 + 8 * graph.output.width)
+    scratch += max(device.threads, 16) * _SPLIT_ATTENTION_BYTES
+    return sum(map(resident_bytes, touched)) + scratch
 
 
 def resident_bytes(size: int) -> int:

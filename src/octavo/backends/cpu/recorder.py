@@ -1,115 +1,121 @@
-"""The operations, as a recording: the model runs through them once, and C++ replays the result."""
+"""Records a graph as kernels on fixed buffers. C++ replays them for each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, cast
 
 import numpy as np
 
-from octavo.backends.cpu import layout
+from octavo.backends.cpu import layout, lowering
 from octavo.backends.cpu.kernels import allocate
-from octavo.spec.config import Activation
-from octavo.spec.model import Tensor
+from octavo.graph.liveness import run
+from octavo.spec import ops
+from octavo.spec.graph import Graph, Node
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Communicator, Rank
+from octavo.spec.weights import Role, Split, Tensor, Weight
 
 
 class Recorder:
-    def __init__(self, native: Any, program: Any, plan: Plan, rank: Rank) -> None:
-        self._native = native
-        self._program = program
-        self._plan, self._rank, self._config = plan, rank, rank.config
-        self._dtype = native.Encoding[plan.dtype.name]
-        self._epsilon = plan.config.norm_epsilon
-        self._buffers: dict[tuple[str, int, bool], Tensor] = {}
-        self._arrays: dict[int, np.ndarray] = {}
-        self._attentions_left = plan.config.layers - rank.layers.start
-        self._angles: Tensor | None = None
-        if rope := plan.config.rope:
-            self._angles = self._buffer("angles", plan.config.head_size)
-            program.angles(rope.frequencies, rope.scale, self._angles)
-
-    def array(self, rows: Tensor) -> np.ndarray:
-        """A view of a float32 buffer, with its padding."""
-        return self._arrays[id(rows)]
-
-    def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        out, place = self._buffer("residual", self._config.hidden_size), self._rank.tensor
-        first, vocab = place * self._config.vocab_size, self._plan.config.vocab_size
-        self._program.embed(tokens, None if place else positions, out, first, vocab)
-        return self._reduced(out)
-
-    def receive(self) -> Tensor:
-        out = self._buffer("residual", self._config.hidden_size)
-        self._call(self._communicator.receive, out)
-        return out
-
-    def send(self, x: Tensor) -> None:
-        self._call(self._communicator.send, x)
-
-    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = self._buffer("norm", x.width, self._dtype)
-        self._program.norm(x, weight, bias, self._epsilon, out)
-        return out
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = self._buffer("linear", weight.results)
-        self._program.linear(self._staged(x, weight), weight, bias, out)
-        return out
-
-    def attend(
+    def __init__(
         self,
-        qkv: Tensor,
-        cache: Tensor,
-        scale: float,
-        window: int | None = None,
-        q_norm: Tensor | None = None,
-        k_norm: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        config, last = self._config, self._attentions_left == 1
-        out = self._buffer("attend", config.heads * config.head_size, self._dtype)
+        native: Any,
+        program: Any,
+        plan: Plan,
+        rank: Rank,
+        weights: Mapping[tuple[int | None, str], Tensor],
+        caches: Mapping[int, Tensor],
+    ) -> None:
+        self._native, self._program, self._plan, self._rank = native, program, plan, rank
+        self._weights, self._caches = weights, caches
+        self._communicator = cast(Communicator, rank.communicator)
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._arrays: dict[int, np.ndarray] = {}
+
+    def record(self, graph: Graph) -> np.ndarray:
+        """Returns a view of the logits, which only the last stage has."""
+        self._places = lowering.buffers(graph)
+        self._body_end = [node.id for node in graph if not self._places[node.id][0].selected][-1]
+        for rope in graph.ropes:
+            self._program.angles(rope.frequencies, rope.scale, self._angles(rope))
+        out = run(graph, self._record)
+        if not self._rank.last:
+            self._call(self._communicator.send, out)
+            return np.zeros((0, self._plan.config.vocab_size), np.float32)
+        self._program.sample(out)
+        return self._arrays[id(out)][:, : out.width]
+
+    def _record(self, node: Node, x: Tensor = None, *others: Tensor) -> Tensor:
+        native, program, w = self._native, self._program, self._weight
+        kind, _ = place = self._places[node.id]
+        operand = native.Encoding[self._plan.dtype.name] if kind.operand else None
+        out = self._buffer(place, node.width, kind.selected, operand)
+        match op := node.op:
+            case ops.Embed(weight) if weight.role is Role.POSITIONS:
+                program.embed_positions(w(weight), out)
+            case ops.Embed(weight):
+                first = self._rank.tensor * weight.rows
+                program.embed(w(weight), out, first, self._plan.config.vocab_size)
+            case ops.Norm(weight, bias, epsilon):
+                rest = () if kind.operand else (weight.rows, *others)
+                program.norm(x, w(weight), w(bias), epsilon, out, *rest)
+            case ops.Matmul():
+                self._matmul(op, self._staged(x, w(op.weight), kind.selected), bool(others), out)
+            case ops.Attention():
+                self._attend(op, node, x, out)
+            case ops.Activate(function):
+                program.activate(native.Activation[function.name], x, out)
+            case ops.Rope():
+                program.rope(x, self._angles(op), op.interleaved, op.head_size, out)
+            case ops.Add() | ops.Mul():
+                program.map(native.Arithmetic[type(op).__name__.upper()], x, *others, 0, out)
+            case ops.Scale(constant) | ops.Softcap(constant):
+                program.map(native.Arithmetic[type(op).__name__.upper()], x, x, constant, out)
+            case ops.ScaleByPosition(beta, period):
+                program.scale_by_position(x, beta, period, out)
+            case ops.Slice():
+                program.concat([(x, op.columns.start, node.width)], out)
+            case ops.Concat():
+                program.concat([(each, 0, each.width) for each in (x, *others)], out)
+            case ops.MeanSquare(share):
+                program.mean_square(x, share, out)
+            case ops.Convert():
+                program.convert(x, out)
+            case ops.Select():
+                program.select(x, out)
+            case ops.AllReduce():
+                self._call(self._communicator.reduce, out)
+            case ops.AllGather():
+                self._gather(x, out)
+            case ops.Receive():
+                self._call(self._communicator.receive, out)
+        return out
+
+    def _matmul(self, op: ops.Matmul, x: Tensor, adds: bool, out: Tensor) -> None:
+        weight, bias = self._weight(op.weight), self._weight(op.bias)
+        if op.activation:
+            function = self._native.Activation[op.activation.function.name]
+            self._program.expand(x, weight, bias, function, out)
+        elif op.weight.split is Split.COLUMNS and self._rank.tensor:
+            self._program.linear(x, weight, None, out)
+        else:
+            self._program.linear(x, weight, bias, out, adds)
+
+    def _attend(self, op: ops.Attention, node: Node, qkv: Tensor, out: Tensor) -> None:
+        spec = op.spec
         self._program.attend(
-            qkv, cache, scale, window, q_norm, k_norm, self._epsilon, self._angles, last, out
+            *(qkv, self._caches[node.layer], spec.scale, spec.window),
+            *map(self._weight, op.norm_weights),
+            epsilon=op.q_norm.epsilon if op.q_norm else 0,
+            angles=op.rope and self._angles(op.rope),
+            selected_only=self._rank.last and node.id == self._body_end,
+            out=out,
+            interleaved=bool(op.rope and op.rope.interleaved),
+            softcap=spec.softcap or 0,
         )
-        self._attentions_left -= 1
-        return self.select(out) if last else out, cache
 
-    def expand(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool
-    ) -> Tensor:
-        out = self._buffer("expand", weight.results, self._dtype)
-        kind = self._native.Activation[activation.name]
-        self._program.expand(self._staged(x, weight), weight, bias, kind, out)
-        return out
-
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-        if self._selected_only:
-            residual = self.select(residual)
-        adds = self._rank.tensor == 0  # the others' matmuls join the residual as they are reduced
-        self._program.linear(
-            self._staged(x, weight), weight, bias if adds else None, residual, adds
-        )
-        return self._reduced(residual)
-
-    def select(self, x: Tensor) -> Tensor:
-        role = next(role for (role, _, _), buffer in self._buffers.items() if buffer is x)
-        out = self._buffer(
-            role, x.width, self._dtype if isinstance(x, self._native.Operand) else None
-        )
-        if out is not x:
-            self._program.select(x, out)
-        return out
-
-    def logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        own, ranks = self.linear(x, weight), self._plan.tensor_parallel
-        if ranks == 1:
-            return own
-        out = self._buffer("logits", self._plan.config.vocab_size)
-        share, whole, size, communicator = (
-            self.array(own),
-            self.array(out),
-            own.width,
-            self._communicator,
-        )
+    def _gather(self, own: Tensor, out: Tensor) -> None:
+        share, whole, size = self._arrays[id(own)], self._arrays[id(out)], own.width
+        ranks, communicator = self._plan.tensor_parallel, self._communicator
         spare = allocate(ranks * share.nbytes).view(np.float32)
 
         def gather(rows: int) -> None:
@@ -120,45 +126,36 @@ class Recorder:
                 to[:] = each[:, : to.shape[1]]
 
         self._program.call(gather)
-        return out
-
-    @property
-    def _selected_only(self) -> bool:
-        """After the last attention no row affects another, so only the selected ones go on."""
-        return not self._attentions_left
-
-    @property
-    def _communicator(self) -> Communicator:
-        return cast(Communicator, self._rank.communicator)
 
     def _call(self, collective: Callable[[np.ndarray], None], x: Tensor) -> None:
-        array = self.array(x)
+        array = self._arrays[id(x)]
         self._program.call(lambda rows: collective(array[:rows]))
 
-    def _reduced(self, x: Tensor) -> Tensor:
-        if self._plan.tensor_parallel > 1:
-            self._call(self._communicator.reduce, x)
-        return x
+    def _weight(self, weight: Weight | None) -> Tensor:
+        return weight and self._weights[weight.key]
 
-    def _staged(self, x: Tensor, weight: Tensor) -> Tensor:
+    def _angles(self, rope: ops.Rope) -> Tensor:
+        return self._buffer(rope, 2 * len(rope.frequencies), selected=False)
+
+    def _staged(self, x: Tensor, weight: Tensor, selected: bool) -> Tensor:
         if weight.staged is None:
             return x
-        out = self._buffer(weight.staged.name, weight.width, weight.staged)
+        key = weight.staged, weight.width, selected
+        out = self._buffer(key, weight.width, selected, weight.staged)
         self._program.stage(x, weight, out)
         return out
 
-    def _buffer(self, role: str, width: int, operand: Any = None) -> Tensor:
+    def _buffer(self, key: Hashable, width: int, selected: bool, operand: Any = None) -> Tensor:
         """Rows of float32 or, given its type, a matmul's operand."""
-        key, plan, native = (role, width, self._selected_only), self._plan, self._native
         if key not in self._buffers:
-            rows = plan.max_num_batched_tokens
-            if self._selected_only:
-                rows = layout.logits_rows(rows, plan.max_num_seqs)
+            rows = self._plan.max_num_batched_tokens
+            if selected:
+                rows = layout.logits_rows(rows, self._plan.max_num_seqs)
             memory = allocate(layout.buffer_bytes(rows, width))
             if operand is None:
-                self._buffers[key] = out = native.Rows(memory, rows, width)
+                self._buffers[key] = out = self._native.Rows(memory, rows, width)
                 stride = layout.round_up(width, layout.PANEL)
                 self._arrays[id(out)] = memory.view(np.float32).reshape(-1, stride)[:rows]
             else:
-                self._buffers[key] = native.Operand(memory, rows, width, operand)
+                self._buffers[key] = self._native.Operand(memory, rows, width, operand)
         return self._buffers[key]

@@ -7,7 +7,7 @@ import numpy as np
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.cpu import layout
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Quantized, ReadWeight, Tensor, Weight, WeightFormat
+from octavo.spec.weights import Quantized, ReadWeight, Tensor, Weight, WeightFormat
 
 _VALUES_PER_READ = 2**21  # so that loading needs little memory beside the packed weights
 
@@ -18,15 +18,15 @@ class Packer:
         self._program = program  # lends its threads
         self._dtype = dtype
 
-    def pack(self, weight: Weight, read: ReadWeight, memory: np.ndarray) -> Tensor:
-        """`memory` has `layout.weight_bytes` of zeros."""
+    def pack(self, weight: Weight, read: ReadWeight, memory: np.ndarray, gated: bool) -> Tensor:
+        """`memory` has `layout.weight_bytes` of zeros. If `gated`, a fused activation takes it."""
         if weight.columns is None:
-            vector, halves = memory.view(np.float32), 2 if weight.gated else 1
+            vector, halves = memory.view(np.float32), 2 if gated else 1
             values = read(weight, 0, weight.rows).reshape(halves, -1)
             vector.reshape(halves, -1)[:, : values.shape[1]] = values
             return vector
         native, format, matrix = self._native, weight.format, None
-        shape = (native.Encoding[self._dtype.name], weight.rows, weight.columns, weight.gated)
+        shape = (native.Encoding[self._dtype.name], weight.rows, weight.columns, gated)
         step = layout.round_up(_VALUES_PER_READ // weight.columns + 1, layout.SIDE)
         for start in range(0, weight.rows, step):
             rows = read(weight, start, min(start + step, weight.rows))

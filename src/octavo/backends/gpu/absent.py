@@ -18,13 +18,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from octavo import models
 from octavo.backends.gpu.executor import GpuBackend
 from octavo.backends.gpu.runtime import OPTIONS, Runtime
+from octavo.graph.sharding import weight_table
 from octavo.spec.devices import Device
-from octavo.spec.model import Tensor
 from octavo.spec.plan import CompiledKernel, Plan
 from octavo.spec.rank import Rank
+from octavo.spec.weights import Tensor
 
 
 class _Driver:
@@ -88,12 +88,9 @@ class Absent(Runtime):
 
 def dummy_run(plan: Plan, runtime: Runtime) -> None:
     """Launches what any rank would: one with every layer has the kernels of all stages."""
-    config = plan.config.shard(plan.tensor_parallel)
-    rank = Rank(
-        config, range(config.layers), range(config.kv_heads), communicator=_NoCommunicator()
-    )
+    rank = Rank(range(plan.config.layers), communicator=_NoCommunicator())
     backend = GpuBackend(plan, rank, runtime)
-    backend.load(models.weight_table(config), None)
+    backend.load(weight_table(plan.config, plan.tensor_parallel), None)
     with runtime.active():
         backend.make_cache(replace(plan, interpret=False))
         backend.dummy_run(f"Compiling for {plan.device.name}")

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv
 
+from octavo.backends import sizes
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import attention, rows, write
 from octavo.backends.gpu.kernels.heads import Heads, Side
 from octavo.backends.gpu.kernels.numbers import TYPES, Code
-from octavo.backends.gpu.packing import StepInputs
+from octavo.backends.gpu.packing import StepInputs, shape_of
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Tensor
+from octavo.spec.graph import Graph
+from octavo.spec.ops import Attention
 from octavo.spec.plan import Plan
-from octavo.spec.rank import Rank
+from octavo.spec.weights import Tensor
 
 _ELEMENTS = 1024  # for a program of the small kernels
 
@@ -23,7 +25,7 @@ _ELEMENTS = 1024  # for a program of the small kernels
 class QKTransform(NamedTuple):
     """What comes before the cache. Any of it may be None."""
 
-    cos: Tensor = None  # [tokens, half a head]
+    cos: Tensor = None  # [token, pair]
     sin: Tensor = None
     q_norm: Tensor = None
     k_norm: Tensor = None
@@ -34,52 +36,77 @@ class Queries(NamedTuple):
     factors: Tensor
 
 
+def allocate(
+    runtime: Runtime, plan: Plan, graph: Graph, tensor: int
+) -> tuple[Tensor, dict[int, "LayerCache"]]:
+    """The bytes of a rank's cache, and each layer's view of them."""
+    places = sizes.arrange_plan(plan, graph.specs, layout)
+    total = (plan.blocks + 1) * places.block_bytes
+    memory = torch.zeros(total, dtype=torch.uint8, device=runtime.device)
+    return memory, {
+        node.layer: LayerCache(runtime, plan, node.op, node.layer, tensor, memory, places)
+        for node in graph
+        if isinstance(node.op, Attention)
+    }
+
+
 class LayerCache:
-    def __init__(self, runtime: Runtime, plan: Plan, rank: Rank, layer: int) -> None:
-        config, size, device = rank.config, rank.config.head_size, plan.device
+    def __init__(
+        self,
+        runtime: Runtime,
+        plan: Plan,
+        op: Attention,
+        layer: int,
+        tensor: int,
+        memory: Tensor,
+        places: sizes.Arrangement,
+    ) -> None:
+        spec, size, device = op.spec, op.spec.head_size, plan.device
         self.format = format = plan.kv_format.layers[layer]
-        self._runtime, self._epsilon = runtime, config.norm_epsilon
+        self._runtime, self._spec, self._group = runtime, spec, places.group_of[layer]
+        self._epsilon = op.q_norm.epsilon if op.q_norm else 0.0
         self._dtype = TORCH_TYPES[plan.dtype]
         self.tiles = layout.attention_tiles(size, plan.kv_format.layers, plan.dtype, device)
         operands = layout.operands(format, plan.dtype, device)
         self._q_type = TORCH_TYPES[operands.k]
+        scales = plan.scales(layer, tensor)
+        self._static = torch.tensor(scales, dtype=torch.float32, device=runtime.device)
+        used, stride = places.in_bytes(layer, blocks := plan.blocks + 1)
 
-        def side(encoding: Encoding, operand: Encoding) -> Side:
-            row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
-            hadamard_stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
-            types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
-            return Side(
-                Code.of(encoding, device), row, encoding.groups(size), hadamard_stages, *types
-            )
-
-        k, v = map(side, format, operands)
-        self._heads = Heads(
-            config.heads, config.kv_heads, size, layout.padded(size), plan.block_size, k, v
-        )
-        self._static = torch.tensor(
-            plan.scales(layer, rank.kv_heads), dtype=torch.float32, device=runtime.device
-        )
-        total = (plan.blocks + 1) * layout.block_bytes(config, format, plan.block_size)
-        self.bytes = torch.zeros(total, dtype=torch.uint8, device=runtime.device)
-        vectors, used = (plan.blocks + 1, config.kv_heads, plan.block_size), 0
-
-        def carve(width: int, dtype: Any) -> Tensor:
+        def carve(width: int, dtype: Any) -> tuple[Tensor, int]:
+            """An array [block, head, token, width], and the elements from a block to the next."""
             nonlocal used
-            start, used = used, used + math.prod(vectors) * width * dtype.itemsize
-            return self.bytes[start:used].view(dtype).view(*vectors, width) if width else None
+            own = spec.kv_heads * plan.block_size * width * dtype.itemsize
+            if not own:
+                return None, 0
+            rows = memory.as_strided((blocks, own), (stride or own, 1), used).view(dtype)
+            used += own if stride else own * blocks
+            return rows.unflatten(1, (spec.kv_heads, plan.block_size, width)), rows.stride(0)
 
-        self.k_codes = carve(k.row, TORCH_TYPES.get(format.k, torch.uint8))
-        self.v_codes = carve(v.row, TORCH_TYPES.get(format.v, torch.uint8))
-        self.k_scales, self.v_scales = (carve(each.groups, torch.bfloat16) for each in (k, v))
+        def side(encoding: Encoding, operand: Encoding) -> tuple[Side, Tensor, Tensor]:
+            row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
+            codes, step = carve(row, TORCH_TYPES.get(encoding, torch.uint8))
+            scales, scales_step = carve(groups := encoding.groups(size), torch.bfloat16)
+            stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
+            types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
+            code = Code.of(encoding, device)
+            return Side(code, row, groups, step, scales_step, stages, *types), codes, scales
+
+        k, self.k_codes, self.k_scales = side(format.k, operands.k)
+        v, self.v_codes, self.v_scales = side(format.v, operands.v)
         self._arrays = self.k_codes, self.k_scales, self.v_codes, self.v_scales
+        self._heads = Heads(
+            *(spec.heads, spec.kv_heads, size, layout.padded(size), plan.block_size),
+            tables=len(plan.groups),
+            rope_pairs=len(op.rope.frequencies) if op.rope else 0,
+            interleaved=bool(op.rope and op.rope.interleaved),
+            softcap=(spec.softcap or 0.0) / math.log(2),
+            k=k,
+            v=v,
+        )
 
     def write(
-        self,
-        step: StepInputs,
-        qkv: Tensor,
-        transform: QKTransform,
-        scale: float,
-        seen: Tensor | None = None,
+        self, step: StepInputs, qkv: Tensor, transform: QKTransform, seen: Tensor | None = None
     ) -> Queries:
         runtime, heads, tokens = self._runtime, self._heads, len(qkv)
         queries = Queries(
@@ -91,15 +118,16 @@ class LayerCache:
             write.write,
             (cdiv(tokens * heads.queries, count) + 2 * cdiv(tokens * heads.kv, count),),
             *(qkv, *transform, step.slots, self._static, *queries, *self._arrays),
-            *(qkv if seen is None else seen, tokens, int(seen is not None), scale / math.log(2)),
+            *(qkv if seen is None else seen, tokens, self._group, int(seen is not None)),
+            self._spec.scale / math.log(2),
             epsilon=self._epsilon,
             heads=heads,
             rows=count,
         )
         return queries
 
-    def attend(self, step: StepInputs, queries: Queries, window: int | None) -> Tensor:
-        runtime, heads = self._runtime, self._heads
+    def attend(self, step: StepInputs, queries: Queries) -> Tensor:
+        runtime, heads, work = self._runtime, self._heads, step.work[shape_of(self._spec)]
         shape = len(queries.vectors), heads.queries * heads.size
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
 
@@ -108,8 +136,9 @@ class LayerCache:
                 attention.attention,
                 (len(items) * heads.kv, depth),
                 *(*queries, *self._arrays, self._static, items, step.tables, *outputs),
+                self._group,
                 heads=heads,
-                window=window or 0,
+                window=self._spec.window or 0,
                 rows=tile.rows,
                 keys=tile.keys,
                 num_warps=tile.warps,
@@ -118,13 +147,13 @@ class LayerCache:
                 enable_fp_fusion=False,
             )
 
-        if len(step.prefills):
-            launch(step.prefills, self.tiles.prefill, 1, out, None)
-        if count := len(step.parts):
+        if len(work.prefills):
+            launch(work.prefills, self.tiles.prefill, 1, out, None)
+        if count := len(work.parts):
             tile = self.tiles.decode
             parts, masses = runtime.empty(count, shape[1]), runtime.empty(count, heads.queries)
-            launch(step.parts, tile, cdiv(heads.queries // heads.kv, tile.rows), parts, masses)
-            self._merge(step.decodes, parts, masses, out)
+            launch(work.parts, tile, cdiv(heads.queries // heads.kv, tile.rows), parts, masses)
+            self._merge(work.decodes, parts, masses, out)
         return self._inverse_hadamard(out) if heads.v.hadamard_stages else out
 
     def _merge(self, decodes: Tensor, parts: Tensor, masses: Tensor, out: Tensor) -> None:
@@ -142,10 +171,8 @@ class LayerCache:
         )
 
     def _inverse_hadamard(self, x: Tensor) -> Tensor:
-        stages, out = (
-            self._heads.v.hadamard_stages,
-            self._runtime.empty(*x.shape, dtype=self._dtype),
-        )
+        stages = self._heads.v.hadamard_stages
+        out = self._runtime.empty(*x.shape, dtype=self._dtype)
         blocks, count = x.numel() >> stages, max(2 * _ELEMENTS >> stages, 1)
         grid = (cdiv(blocks, count),)
         self._runtime.launch(rows.hadamard_rows, grid, x, out, blocks, stages=stages, rows=count)

@@ -27,16 +27,16 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
     """The largest step, and one for each smaller tile of a matmul. All is in the null block."""
     vocab, most = plan.config.vocab_size, plan.max_num_batched_tokens
     length = min(plan.max_model_len, _LONG_CONTEXT)
-    table = [NULL_BLOCK] * -(-length // plan.block_size)
+    tables = [[NULL_BLOCK] * -(-length // plan.block_size)] * len(plan.groups)
     penalties = Penalties(1.1, 0.1, 0.1, [0, 0], 1)
     metadata = SamplingMetadata(
         b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5
     )
     for tokens in sorted({most, 1, *(min(each, most) for each in MATMUL_ROWS)}, reverse=True):
         decodes = max(min(plan.max_num_seqs, tokens - 2), tokens == 1)
-        segments = [Segment(length - 1, 1, table)] * decodes
+        segments = [Segment(length - 1, 1, tables)] * decodes
         starts = range(decodes, tokens, length)
-        segments += [Segment(0, min(length, tokens - each), table) for each in starts]
+        segments += [Segment(0, min(length, tokens - each), tables) for each in starts]
         yield Batch(
             [0] * tokens,
             segments,
@@ -45,11 +45,12 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
 
 
 def _decodes(plan: Plan, count: int, position: int) -> Batch:
-    """Each has a block of its own, so that no write races with another."""
-    rows = range(min(count, plan.blocks))
+    """Each has blocks of its own, so that no write races with another."""
+    groups = len(plan.groups)
+    rows, own = range(min(count, plan.blocks // groups)), range(NULL_BLOCK + 1, groups + 1)
     return Batch(
         [(count + position + 7 * row) % plan.config.vocab_size for row in rows],
-        [Segment(position, 1, [NULL_BLOCK + 1 + row]) for row in rows],
+        [Segment(position, 1, [[row * groups + each] for each in own]) for row in rows],
         [LogitsRequest(row, SamplingMetadata(), logprobs=0) for row in reversed(rows)],
     )
 

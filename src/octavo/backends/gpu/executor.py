@@ -8,21 +8,20 @@ import numpy as np
 import torch
 from triton.errors import TritonError
 
-from octavo.backends.gpu import dummy_runs, layout, weights
-from octavo.backends.gpu.cache import LayerCache
+from octavo.backends import sizes
+from octavo.backends.gpu import cache, dummy_runs, layout, weights
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
-from octavo.backends.gpu.packing import Packer, StepInputs
+from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.runtime import Runtime
 from octavo.backends.gpu.sampling import sample
 from octavo.console import log, progress
 from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
 from octavo.spec.devices import MIB
 from octavo.spec.errors import OctavoError, first_line
-from octavo.spec.formats import KVFormat
-from octavo.spec.model import ReadWeight, Tensor, Weight
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
+from octavo.spec.weights import ReadWeight, Tensor, Weight
 
 _SPARE = 256 * MIB  # for steps that cut the allocator's blocks up worse, and kernels loaded later
 
@@ -32,6 +31,7 @@ class GpuBackend:
         self.description = runtime.description
         self.overlaps = plan.pipeline_parallel == 1  # else tokens are drawn on another device
         self.graphs: Graphs | None = None
+        self.cache_memory: Tensor = None
         self._graphs_failed, self._rank, self._runtime = False, rank, runtime
         with runtime.active():
             self.model = Model(runtime, plan, rank)
@@ -46,8 +46,9 @@ class GpuBackend:
     def load(self, table: list[Weight], read: ReadWeight | None) -> None:
         with self._runtime.active():
             for each in table:
-                layer = self.model.weights.setdefault(each.layer, {})
-                layer[each.name] = weights.load(self._runtime, self.model.plan, each, read)
+                self.model.weights[each.key] = weights.load(
+                    self._runtime, self.model.plan, each, read
+                )
 
     def measure(self) -> int | None:
         """Also compiles every kernel, so that no request has to wait for one."""
@@ -55,7 +56,7 @@ class GpuBackend:
         if plan.interpret:
             return None
         with runtime.active():
-            small = replace(plan, blocks=min(plan.blocks, 16))
+            small = replace(plan, blocks=min(plan.blocks, 16 * len(plan.groups)))
             try:
                 self.make_cache(small)
                 self.dummy_run("Compiling kernels")
@@ -73,7 +74,7 @@ class GpuBackend:
                     "Try a newer Triton, or another --kv-cache-dtype or --dtype."
                 ) from error
             taken = runtime.taken_bytes() or 0
-        held = sum(each.nbytes for layer in self.model.weights.values() for each in layer.values())
+        held = sum(each.nbytes for each in self.model.weights.values())
         return max(taken - min(held, plan.weights_bytes) - self.cache_report().bytes, 0) + _SPARE
 
     def allocate(self, plan: Plan) -> None:
@@ -90,12 +91,10 @@ class GpuBackend:
 
     def make_cache(self, plan: Plan) -> None:
         model, runtime, rank = self.model, self._runtime, self._rank
-        self.graphs, model.caches, model.plan = None, [], plan
+        self.graphs, self.cache_memory, model.caches, model.plan = None, None, {}, plan
         runtime.release()
-        model.caches = [LayerCache(runtime, plan, rank, layer) for layer in rank.layers]
-        self._packer = Packer(
-            rank.config, plan.block_size, model.caches[0].tiles, runtime.processors
-        )
+        self.cache_memory, model.caches = cache.allocate(runtime, plan, model.graph, rank.tensor)
+        self._packer = Packer(plan, model.graph.specs, runtime.processors)
 
     def dummy_run(self, label: str) -> None:
         """Launches every kernel, and nothing that other stages would have to take part in."""
@@ -103,7 +102,7 @@ class GpuBackend:
         batches = list(dummy_runs.every_kind(plan))
         with progress(label, len(batches), show=self._rank.last and not self._rank.tensor) as done:
             for batch in batches:
-                shape = len(batch.tokens), plan.config.hidden_size
+                shape = len(batch.tokens), self.model.graph.nodes[0].width
                 incoming = None if self._rank.first else self._runtime.empty(*shape).zero_()
                 selected = self._plain(batch, incoming)
                 if self._rank.last:
@@ -133,20 +132,22 @@ class GpuBackend:
         return Inspection(first, others)
 
     def cache_report(self) -> CacheReport:
-        caches = self.model.caches
-        format = KVFormat(tuple(each.format for each in caches))
-        return CacheReport(format, len(caches[0].k_codes), sum(len(c.bytes) for c in caches))
+        plan, caches = self.model.plan, self.model.caches
+        found = {layer: each.format for layer, each in caches.items()}
+        blocks = min((len(each.k_codes) for each in caches.values()), default=plan.blocks + 1)
+        format = sizes.allocated_format(plan, self._rank.layers, found)
+        return CacheReport(format, blocks, len(self.cache_memory))
 
     def _plain(
         self, batch: Batch, incoming: Tensor | None, seen: list[Tensor] | None = None
     ) -> Tensor:
-        step = StepInputs(*self._runtime.upload(self._packer.pack(batch)))
+        step = self._packer.pack(batch).upload(self._runtime)
         return self.model.forward(step, incoming, seen)
 
     def _receive(self, batch: Batch) -> Tensor | None:
         if self._rank.first or self._rank.communicator is None:
             return None
-        incoming = self._runtime.empty(len(batch.tokens), self._rank.config.hidden_size)
+        incoming = self._runtime.empty(len(batch.tokens), self.model.graph.nodes[0].width)
         self._rank.communicator.receive(incoming)
         return incoming
 
@@ -203,8 +204,8 @@ class GpuBackend:
 
     def _all(self, holds: bool) -> bool:
         """Whether it holds on every rank of the tensor group, which must take the same path."""
-        if self.model.communicator is None:
+        if self.model.tensor_group is None:
             return holds
         failures = self._runtime.empty(1, 1).fill_(not holds)
-        self.model.communicator.reduce(failures)
+        self.model.tensor_group.reduce(failures)
         return not failures.item()

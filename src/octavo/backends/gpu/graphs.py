@@ -10,7 +10,7 @@ from octavo.backends.gpu.ops import Model
 from octavo.backends.gpu.packing import Packer, StepInputs
 from octavo.backends.gpu.runtime import ALIGNMENT, Capture
 from octavo.spec.batch import NULL_BLOCK, Batch, Segment
-from octavo.spec.model import Tensor
+from octavo.spec.weights import Tensor
 
 
 def buckets(seqs: int) -> list[int]:
@@ -26,13 +26,14 @@ class Graphs:
         plan, runtime = model.plan, model.runtime
         self._model, self._packer = model, packer
         self.buckets = buckets(plan.max_num_seqs)
-        most, blank = self.buckets[-1], Batch([0], [Segment(0, 1, [NULL_BLOCK])])
-        size = sum(each.nbytes + ALIGNMENT for each in packer.pack(blank, most))
-        size += 4 * most * -(-plan.max_model_len // plan.block_size)
+        groups = len(plan.groups)
+        most, blank = self.buckets[-1], Batch([0], [Segment(0, 1, [[NULL_BLOCK]] * groups)])
+        size = sum(each.nbytes + ALIGNMENT for each in packer.pack(blank, most).arrays)
+        size += 4 * most * groups * -(-plan.max_model_len // plan.block_size)
         self._inputs = runtime.empty(size, dtype=torch.uint8)
         self._incoming = None
         if not model.rank.first:
-            self._incoming = runtime.empty(most, plan.config.hidden_size).zero_()
+            self._incoming = runtime.empty(most, model.graph.nodes[0].width).zero_()
         self._recordings = {}
         for bucket in reversed(self.buckets):  # the smaller then fit the memory of the larger
             self._recordings[bucket] = capture(self._work(blank, bucket))
@@ -57,9 +58,7 @@ class Graphs:
     def _stage(self, batch: Batch, bucket: int, incoming: Tensor | None) -> StepInputs:
         if self._incoming is not None and incoming is not None:
             self._incoming[: len(incoming)].copy_(incoming)
-        return StepInputs(
-            *self._model.runtime.upload(self._packer.pack(batch, bucket), self._inputs)
-        )
+        return self._packer.pack(batch, bucket).upload(self._model.runtime, self._inputs)
 
     def _work(self, batch: Batch, bucket: int) -> Callable[[], Tensor]:
         step = self._stage(batch, bucket, None)

@@ -22,8 +22,8 @@ from triton.runtime import interpreter
 
 from octavo.backends.gpu.kernels.rows import hadamard_rows
 from octavo.backends.gpu.runtime import Runtime
-from octavo.spec.model import Tensor
 from octavo.spec.plan import Plan
+from octavo.spec.weights import Tensor
 
 _HELD_AS_BITS = {
     "bf16": ml_dtypes.bfloat16,

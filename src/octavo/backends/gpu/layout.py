@@ -4,10 +4,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from octavo.backends import sizes
+from octavo.graph import fusion
+from octavo.graph.selection import select_for_head
+from octavo.graph.sharding import lower
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import GROUP, Encoding, KVFormat, LayerFormat
+from octavo.spec.graph import Graph
+from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Tiles, format_bytes
 
 LEAST_ROWS = 16  # of a matrix unit's tile
@@ -31,6 +36,12 @@ class AttentionTiles(NamedTuple):
     decode: Tile
 
 
+def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
+    """Rows are selected late, so that a CUDA graph holds every layer whole."""
+    graph = lower(config, ranks, layers, fusion.fuse_attention, fusion.fuse_activation)
+    return select_for_head(graph) if layers.stop == config.layers else graph
+
+
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
@@ -48,10 +59,10 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     return sizes.block_size(wanted or 16, 16, "a GPU")
 
 
-def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
-    size = config.head_size
+def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
+    size = spec.head_size
     vectors = sum(row_bytes(each, size) + 2 * each.groups(size) for each in format)
-    return block_size * config.kv_heads * vectors
+    return [(None, block_size * spec.kv_heads * vectors)]
 
 
 def resident_bytes(size: int) -> int:
@@ -63,17 +74,13 @@ def head_rows(tokens: int, seqs: int) -> int:
     return min(max(seqs, 64), tokens, 256)
 
 
-def working_bytes(
-    config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
-) -> int:
+def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
     """An estimate, which errs on the high side. A present GPU's own figure takes its place."""
-    q = config.heads * config.head_size
-    wide = 4 if config.quantization else dtype.bits // 8
-    token = 4 * (4 * config.hidden_size + config.qkv_size + 3 * q) + 3 * wide * config.mlp_size
-    parts = 4 * q * (seqs + MOST_PROGRAMS // config.kv_heads)
-    logits = 4 * config.vocab_size * head_rows(tokens, seqs)
-    graphs = token * min(seqs, MOST_GRAPH_ROWS) + parts
-    return tokens * token + parts + 4 * logits + graphs  # logits: gathered, raw, edited, masked
+    token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.sections[0])
+    split = (s.sections[0] * (seqs + MOST_PROGRAMS // s.kv_heads) for s in graph.specs.values())
+    step = tokens * token + (parts := max(split, default=0))
+    step += (logits + 3 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's copies
+    return 4 * (step + min(seqs, MOST_GRAPH_ROWS) * token + parts)  # and once more in CUDA graphs
 
 
 def operands(format: LayerFormat, dtype: Encoding, device: Device) -> LayerFormat:
@@ -154,7 +161,11 @@ def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerForma
     return max(loop, 4 * tile.rows * width)
 
 
-def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> Tiles:
-    found = attention_tiles(config.head_size, format.layers, config.stored_dtype, device).prefill
-    tokens = -(-found.rows * config.kv_heads // config.heads)
+def tiles(
+    specs: sizes.Specs, format: KVFormat, block_size: int, dtype: Encoding, device: Device
+) -> Tiles:
+    """Those of the widest heads."""
+    spec = max(specs.values(), key=lambda each: each.head_size)
+    found = attention_tiles(spec.head_size, format.layers, dtype, device).prefill
+    tokens = -(-found.rows * spec.kv_heads // spec.heads)
     return Tiles(tokens, -(-found.keys // block_size), 1, device.on_chip_bytes)

@@ -1,32 +1,25 @@
 """The operations of one step. Matmuls take the model's dtype; the residual stream is float32."""
 
-from typing import NamedTuple
+from typing import Any, cast
 
 import torch
 from triton import cdiv
 
-from octavo import models
+from octavo.backends import plain, sizes
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.kernels import rows
 from octavo.backends.gpu.packing import StepInputs
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
-from octavo.backends.gpu.weights import Matrix
-from octavo.spec.config import Activation
-from octavo.spec.model import Tensor
+from octavo.graph import fusion
+from octavo.graph.liveness import run
+from octavo.spec import ops
+from octavo.spec.graph import Node
 from octavo.spec.plan import Plan
-from octavo.spec.rank import Rank
+from octavo.spec.rank import Communicator, Rank
+from octavo.spec.weights import Role, Split, Tensor, Weight
 
 _ELEMENTS = 2048  # for a program of the norm and the gate
-
-
-class Stream(NamedTuple):
-    """The residual stream, with what the next norm will do to it as it reads it."""
-
-    x: Tensor
-    addend: Tensor = None
-    bias: Tensor = None
-    logits_indices: Tensor = None
 
 
 class Model:
@@ -34,101 +27,125 @@ class Model:
 
     def __init__(self, runtime: Runtime, plan: Plan, rank: Rank) -> None:
         self.runtime, self.plan, self.rank = runtime, plan, rank
-        self.weights: dict[int | None, dict[str, Tensor]] = {}
-        self.caches: list[LayerCache] = []
-        self.communicator = (
-            rank.communicator if plan.tensor_parallel > 1 else None
-        )  # of its tensor group
+        self.graph = graph = layout.program(plan.config, plan.tensor_parallel, rank.layers)
+        self.operands, self.sums = fusion.matmul_operands(graph), fusion.adds_before_norms(graph)
+        self.weights: dict[tuple[int | None, str], Tensor] = {}
+        self.caches: dict[int, LayerCache] = {}
+        self.tensor_group = rank.communicator if plan.tensor_parallel > 1 else None
         self.drawn = runtime.empty(plan.max_num_batched_tokens, dtype=torch.int32).zero_()
-        self.head: Matrix  # known once a step has run
-        frequencies = rank.config.rope.frequencies if rank.config.rope else ()
-        self.frequencies = torch.tensor(frequencies, dtype=torch.float32, device=runtime.device)
+        self.frequencies = {
+            rope: torch.tensor(rope.frequencies, dtype=torch.float32, device=runtime.device)
+            for rope in graph.ropes
+        }
+        self._body, self._head = sizes.cut_at_logits(graph)
 
     def forward(
         self, step: StepInputs, incoming: Tensor | None, seen: list[Tensor] | None = None
     ) -> Tensor:
         """The selected rows, normed for `logits`; or the residual stream, for the next stage."""
-        ops = GpuOps(self, step, incoming, seen)
-        selected = models.forward_stage(ops, self.rank, self.weights, self.caches)
-        return selected if self.rank.last else ops.outgoing
+        result = run(self._body, _Step(self, step, incoming, seen))
+        return result if self.rank.last else result.float()
 
     def logits(self, selected: Tensor) -> Tensor:
-        own = self.head.times(selected)
-        if self.communicator is None:
-            return own
-        shares = self.runtime.empty(self.plan.tensor_parallel, *own.shape)
-        self.communicator.gather(own, shares)
-        whole = shares.transpose(0, 1).reshape(len(own), -1)
-        return whole[:, : self.plan.config.vocab_size].contiguous()
+        """Apart from the rest, so that it can take a few rows at a time."""
+        return run(self._head, _Step(self), dict.fromkeys(self._head.given, selected))
 
 
-class GpuOps:
+class _Step:
     def __init__(
-        self, model: Model, step: StepInputs, incoming: Tensor | None, seen: list[Tensor] | None
+        self,
+        model: Model,
+        step: StepInputs | None = None,
+        incoming: Tensor | None = None,
+        seen: list[Tensor] | None = None,
     ) -> None:
-        self._model, self._step, self._incoming, self._seen = model, step, incoming, seen
-        self._runtime, self._config = model.runtime, model.rank.config
-        self._dtype = TORCH_TYPES[model.plan.dtype]
-        self._cos = self._sin = self.outgoing = None
-        if rope := self._config.rope:
-            angles = step.positions[:, None] * model.frequencies
-            self._cos, self._sin = angles.cos(), angles.sin()
-            if rope.scale != 1:
-                self._cos, self._sin = self._cos * rope.scale, self._sin * rope.scale
+        self._model, self._incoming, self._seen = model, incoming, seen
+        self._step: Any = step
+        self._runtime, self._dtype = model.runtime, TORCH_TYPES[model.plan.dtype]
+        self._addend = None  # that the next norm adds to its input
+        self._angles = {
+            rope: plain.angles(torch, rope, frequencies, step.positions)
+            for rope, frequencies in model.frequencies.items()
+            if step
+        }
 
-    def embed(self, tokens: Matrix, positions: Matrix | None = None) -> Stream:
-        step, drawn = self._step, self._model.drawn
-        first = self._model.rank.tensor * tokens.shape.outputs
-        x = self._reduced(tokens.look_up(step.tokens, drawn, first))
-        return Stream(x, positions and positions.look_up(step.positions, drawn))
+    def __call__(self, node: Node, *inputs: Tensor) -> Tensor:
+        model, step, op, w = self._model, self._step, node.op, self._weight
+        if isinstance(op, ops.Matmul):
+            return self._matmul(op, inputs[0].to(self._dtype))
+        x, *others = [each.float() for each in inputs] or [None]
+        match op:
+            case ops.Embed(weight) if weight.role is Role.POSITIONS:
+                return w(weight).look_up(step.positions, model.drawn)
+            case ops.Embed(weight):
+                return w(weight).look_up(step.tokens, model.drawn, model.rank.tensor * weight.rows)
+            case ops.Add() if node.id in model.sums:
+                [self._addend] = others
+                return x
+            case ops.Norm() if fusion.is_row_norm(node):
+                return self._norm(
+                    op, x, self._dtype if node.id in model.operands else torch.float32
+                )
+            case ops.Norm(weight, bias):
+                return plain.norm(torch, op, w(weight), w(bias), x, *others)
+            case ops.Attention():
+                return self._attend(op, model.caches[node.layer], x)
+            case ops.Activate():
+                return self._activate(op, x, None, torch.float32)
+            case ops.Rope():
+                return plain.rope(torch, op, *self._angles[op], x)
+            case ops.Select():
+                return x.index_select(0, step.logits_indices)
+            case ops.Receive():
+                return torch.clone(self._incoming)
+            case ops.AllReduce():
+                cast(Communicator, model.tensor_group).reduce(x)
+                return x
+            case ops.AllGather():
+                shares = self._runtime.empty(model.plan.tensor_parallel, *x.shape)
+                cast(Communicator, model.tensor_group).gather(x, shares)
+                return shares.transpose(0, 1).reshape(len(x), -1)[:, : node.width].contiguous()
+        return plain.apply(torch, op, step and step.positions, x, *others)
 
-    def norm(self, x: Stream, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        count, size = (
-            len(x.x if x.logits_indices is None else x.logits_indices),
-            self._config.hidden_size,
-        )
-        out = self._runtime.empty(count, size, dtype=self._dtype)
+    def _matmul(self, op: ops.Matmul, x: Tensor) -> Tensor:
+        weight, bias = self._weight(op.weight), self._weight(op.bias)
+        if op.activation:
+            return self._activate(op.activation, weight.times(x, self._dtype), bias, self._dtype)
+        if bias is None or (op.weight.split is Split.COLUMNS and self._model.rank.tensor):
+            return weight.times(x)
+        return weight.times(x).add_(bias)
+
+    def _norm(self, op: ops.Norm, x: Tensor, dtype: Any) -> Tensor:
+        (count, size), addend, self._addend = x.shape, self._addend, None
+        out = self._runtime.empty(count, size, dtype=dtype)
         padded = layout.power_of_two(size)
         some = max(_ELEMENTS // padded, 1)
         if count:
             self._runtime.launch(
                 rows.norm,
                 (cdiv(count, some),),
-                *(*x, weight, bias, out, count),
+                *(x, addend, self._weight(op.weight), self._weight(op.bias), out, count),
                 size=size,
-                epsilon=self._config.norm_epsilon,
+                epsilon=op.epsilon,
                 rows=some,
                 padded=padded,
                 num_warps=min(some * padded // 512, 16),
             )
         return out
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        return weight.times(x) if bias is None else weight.times(x).add_(bias)
-
-    def attend(
-        self,
-        qkv: Tensor,
-        cache: LayerCache,
-        scale: float,
-        window: int | None = None,
-        q_norm: Tensor | None = None,
-        k_norm: Tensor | None = None,
-    ) -> tuple[Tensor, LayerCache]:
+    def _attend(self, op: ops.Attention, cache: LayerCache, qkv: Tensor) -> Tensor:
         seen = None
         if self._seen is not None:
             seen = torch.empty_like(qkv)
-            self._seen.append(seen.view(len(qkv), -1, self._config.head_size))
-        transform = QKTransform(self._cos, self._sin, q_norm, k_norm)
-        queries = cache.write(self._step, qkv, transform, scale, seen)
-        return cache.attend(self._step, queries, window), cache
+            self._seen.append(seen.view(len(qkv), -1, op.spec.head_size))
+        cos, sin = self._angles[op.rope] if op.rope else (None, None)
+        q_norm, k_norm = map(self._weight, op.norm_weights)
+        queries = cache.write(self._step, qkv, QKTransform(cos, sin, q_norm, k_norm), seen)
+        return cache.attend(self._step, queries)
 
-    def expand(
-        self, x: Tensor, weight: Matrix, bias: Tensor | None, activation: Activation, gated: bool
-    ) -> Tensor:
-        wide = weight.times(x, self._dtype)
-        count, size = len(x), weight.shape.outputs // (1 + gated)
-        out = self._runtime.empty(count, size, dtype=self._dtype)
+    def _activate(self, op: ops.Activate, wide: Tensor, bias: Tensor, dtype: Any) -> Tensor:
+        count, size = len(wide), wide.shape[1] // (1 + op.gated)
+        out = self._runtime.empty(count, size, dtype=dtype)
         columns = min(layout.power_of_two(size), _ELEMENTS)
         some = _ELEMENTS // columns
         self._runtime.launch(
@@ -136,33 +153,12 @@ class GpuOps:
             (cdiv(count, some), cdiv(size, columns)),
             *(wide, bias, out, count),
             size=size,
-            activation=activation.value,
-            gated=gated,
+            activation=op.function.value,
+            gated=op.gated,
             rows=some,
             columns=columns,
         )
         return out
 
-    def project(self, x: Tensor, weight: Matrix, bias: Tensor | None, residual: Stream) -> Stream:
-        # `x` comes from a norm of the residual, which has made its last addition by now.
-        return Stream(residual.x, self._reduced(weight.times(x)), bias)
-
-    def select(self, x: Stream) -> Stream:
-        return x._replace(logits_indices=self._step.logits_indices)
-
-    def logits(self, x: Tensor, weight: Matrix) -> Tensor:
-        """Leaves the matmul to `Model.logits`, which takes a few rows at a time."""
-        self._model.head = weight
-        return x
-
-    def receive(self) -> Stream:
-        return Stream(torch.clone(self._incoming))
-
-    def send(self, x: Stream) -> None:
-        total = x.x + x.addend
-        self.outgoing = total if x.bias is None else total.add_(x.bias)
-
-    def _reduced(self, x: Tensor) -> Tensor:
-        if self._model.communicator is not None:
-            self._model.communicator.reduce(x)
-        return x
+    def _weight(self, weight: Weight | None) -> Tensor:
+        return weight and self._model.weights[weight.key]

@@ -1,75 +1,106 @@
 """Turns a batch into the arrays that the kernels read."""
 
-from itertools import chain
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from octavo.backends.arrays import flatten, ragged
 from octavo.backends.gpu import layout
+from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.batch import NULL_BLOCK, Batch
-from octavo.spec.config import ModelConfig
-from octavo.spec.model import Tensor
+from octavo.spec.ops import LayerSpec
+from octavo.spec.plan import Plan
+from octavo.spec.weights import Tensor
 
 _WARPS_EACH = 32  # for a processor: some run at once, and several rounds even out their ends
 _LEAST_PART = 128  # tokens
 _MOST_PARTS = 128
 
 
-class StepInputs(NamedTuple):
-    """Integers, on the host or on the device. `kernels/attention.py` says what items hold."""
+class Work(NamedTuple):
+    """The programs of attention. `kernels/attention.py` says what items hold."""
 
-    tokens: Tensor  # ~i for the token that the last step sampled for its logits request i
-    positions: Tensor
-    slots: Tensor  # of the cache
-    logits_indices: Tensor  # the rows whose logits are wanted
     prefills: Tensor  # items
     parts: Tensor  # items
     decodes: Tensor
-    tables: Tensor  # end to end. It is last because only its length varies within a bucket.
+
+
+class StepInputs(NamedTuple):
+    """Integers, on the host or on the device."""
+
+    tokens: Tensor  # ~i for the token that the last step sampled for its logits request i
+    positions: Tensor
+    slots: Tensor  # [token, cache group]
+    logits_indices: Tensor  # the rows whose logits are wanted
+    work: dict[LayerSpec, Work]  # by `shape_of`
+    tables: Tensor  # [entry, cache group]. Only its length varies within a bucket, so it is last.
+
+    @property
+    def arrays(self) -> list[Tensor]:
+        return [*self[:4], *(each for work in self.work.values() for each in work), self.tables]
+
+    def upload(self, runtime: Runtime, into: Tensor | None = None) -> "StepInputs":
+        tokens, positions, slots, indices, *rest, tables = runtime.upload(self.arrays, into)
+        work = {shape: Work(*rest[3 * at :][:3]) for at, shape in enumerate(self.work)}
+        return StepInputs(tokens, positions, slots, indices, work, tables)
+
+
+def shape_of(spec: LayerSpec) -> LayerSpec:
+    """Layers that differ only in their scores share their work."""
+    return spec._replace(scale=1.0, softcap=None)
 
 
 class Packer:
-    def __init__(
-        self, config: ModelConfig, block_size: int, tiles: layout.AttentionTiles, processors: int
-    ) -> None:
-        self._block_size, self._rows = block_size, tiles.prefill.rows
-        self._group = config.heads // config.kv_heads
-        programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
-        self._parts = max(programs // config.kv_heads, 2)
+    def __init__(self, plan: Plan, specs: Mapping[int, LayerSpec], processors: int) -> None:
+        self._block_size, self._groups = plan.block_size, len(plan.groups)
+        shapes = dict.fromkeys(map(shape_of, specs.values()))
+        self._splitters = {shape: _Splitter(plan, shape, processors) for shape in shapes}
 
     def pack(self, batch: Batch, bucket: int | None = None) -> StepInputs:
         """A batch of decodes may be padded to a bucket of rows, which fixes the arrays' shapes."""
-        size, segments = self._block_size, batch.segments
-        start = np.array([each.start for each in segments], np.int64)
-        length = np.array([each.length for each in segments], np.int64)
-        blocks = -(-(start + length) // size)
-        used = (
-            each.block_table[:count] for each, count in zip(segments, blocks.tolist(), strict=True)
+        size = self._block_size
+        starts, lengths, entries, tables, positions, blocks = flatten(batch, size, self._groups)
+        described = np.stack(
+            [lengths.cumsum() - lengths, starts, lengths, entries.cumsum() - entries], 1
         )
-        tables = np.fromiter(chain.from_iterable(used), np.int32, blocks.sum())
-        table = blocks.cumsum() - blocks
-        described = np.stack([length.cumsum() - length, start, length, table], axis=1)
-
-        segment, offset = _enumerate(length)
-        positions = start[segment] + offset
-        block = tables[table[segment] + positions // size].astype(np.int64)
         tokens = np.array(batch.tokens, np.int32)
         for row, index in batch.carried:
             tokens[row] = ~index
-        logits_indices = np.array([each.row for each in batch.logits_requests], np.int64)
-        step = StepInputs(
-            tokens,
-            positions.astype(np.int32),
-            block * size + positions % size,
-            logits_indices,
-            self._prefills(described[length > 1]),
-            *self._decodes(described[length == 1]),
+        rows = bucket or 0
+        return StepInputs(
+            _grown(tokens, rows),
+            _grown(positions.astype(np.int32), rows),
+            _grown(blocks * np.int64(size) + positions[:, None] % size, rows, NULL_BLOCK * size),
+            _grown(np.array([each.row for each in batch.logits_requests], np.int64), rows),
+            {shape: each.work(described, rows) for shape, each in self._splitters.items()},
             tables,
         )
-        return step if bucket is None else self._padded(step, bucket)
+
+
+class _Splitter:
+    """Cuts the attention of one shape of layer into programs."""
+
+    def __init__(self, plan: Plan, spec: LayerSpec, processors: int) -> None:
+        formats = plan.kv_format.layers
+        tiles = layout.attention_tiles(spec.head_size, formats, plan.dtype, plan.device)
+        self._rows, self._group = tiles.prefill.rows, spec.heads // spec.kv_heads
+        self._window = spec.window or 2**31
+        programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
+        self._parts = max(programs // spec.kv_heads, 2)
+
+    def work(self, described: np.ndarray, bucket: int) -> Work:
+        """A segment is described by its first row and position, its length and its first entry."""
+        single = described[:, 2] == 1
+        parts, decodes = self._decodes(described[single])
+        if bucket:
+            parts = _grown(parts, bucket + self._parts)  # each count was rounded up
+            decodes = _grown(decodes, bucket)
+            decodes[:, 0] = np.arange(bucket)
+        return Work(self._prefills(described[~single]), parts, decodes)
 
     def _prefills(self, described: np.ndarray) -> np.ndarray:
-        segment, tile = _enumerate(-(-described[:, 2] * self._group // self._rows))
+        segment, tile = ragged(-(-described[:, 2] * self._group // self._rows))
         first = tile * self._rows
         items = np.column_stack([described[segment], first, np.zeros_like(first)])
         # The longest go first, so that short ones fill the gaps at the end.
@@ -77,34 +108,18 @@ class Packer:
 
     def _decodes(self, described: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Splits contexts into parts of about one length, enough of them to fill the GPU."""
-        context = described[:, 1] + 1
+        context = np.minimum(described[:, 1] + 1, self._window)
         share = max(-(-int(context.sum()) // self._parts), _LEAST_PART)
         counts = np.minimum(-(-context // share), _MOST_PARTS)
-        segment, part = _enumerate(counts)
+        segment, part = ragged(counts)
         items = np.column_stack([described[segment], part, counts[segment]])
         decodes = np.column_stack([described[:, 0], counts.cumsum() - counts, counts])
         return items.astype(np.int32), decodes.astype(np.int32)
 
-    def _padded(self, step: StepInputs, bucket: int) -> StepInputs:
-        decodes = _grown(step.decodes, bucket)
-        decodes[:, 0] = np.arange(bucket)
-        return step._replace(
-            tokens=_grown(step.tokens, bucket),
-            positions=_grown(step.positions, bucket),
-            slots=_grown(step.slots, bucket, NULL_BLOCK * self._block_size),
-            logits_indices=_grown(step.logits_indices, bucket),
-            parts=_grown(step.parts, bucket + self._parts),  # each count was rounded up
-            decodes=decodes,
-        )
-
-
-def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For the members of groups of these sizes: which group each is in, and its place there."""
-    group = np.repeat(np.arange(len(counts)), counts)
-    return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
-
 
 def _grown(array: np.ndarray, length: int, filler: int = 0) -> np.ndarray:
+    if length <= len(array):
+        return array
     grown = np.full((length, *array.shape[1:]), filler, array.dtype)
     grown[: len(array)] = array
     return grown

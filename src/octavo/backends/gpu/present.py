@@ -12,8 +12,8 @@ import torch
 from octavo.backends.gpu.kernels.rows import hadamard_rows
 from octavo.backends.gpu.runtime import OPTIONS, TORCH_TYPES, Capture, Runtime
 from octavo.spec.errors import OctavoError, first_line
-from octavo.spec.model import Tensor
 from octavo.spec.plan import Plan
+from octavo.spec.weights import Tensor
 
 
 class Present(Runtime):

@@ -11,7 +11,7 @@ import torch
 
 from octavo.backends.sizes import round_up
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Tensor
+from octavo.spec.weights import Tensor
 
 TORCH_TYPES = {
     Encoding.FLOAT32: torch.float32,

@@ -11,7 +11,7 @@ from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import sampling
 from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.batch import NO_TOKEN, LogitsRequest, SamplerOutput, SamplingMetadata
-from octavo.spec.model import Tensor
+from octavo.spec.weights import Tensor
 
 MOST_TOP = 32  # likeliest tokens that the device finds; for more, the row goes to the host
 _GREEDY = SamplingMetadata()

@@ -13,8 +13,8 @@ from octavo.backends.gpu.kernels.numbers import TYPES, Code
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.spec.devices import KIB
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Quantized, ReadWeight, Tensor, Weight
 from octavo.spec.plan import Plan
+from octavo.spec.weights import Quantized, ReadWeight, Tensor, Weight
 
 MATMUL_ROWS = (16, 64, 128)  # the tokens in a quantized matmul's tiles
 _READ_AT_ONCE = 2**24  # values

@@ -1,19 +1,20 @@
-from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from octavo import models
+from octavo.backends import sizes
 from octavo.backends.arrays import NUMPY_TYPES
-from octavo.backends.reference import sampling
+from octavo.backends.reference import layout, sampling
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
 from octavo.backends.reference.weights import dequantize
+from octavo.graph.liveness import run
 from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
-from octavo.spec.formats import KVFormat, LayerFormat
-from octavo.spec.model import ReadWeight, Weight
+from octavo.spec.formats import LayerFormat
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
+from octavo.spec.weights import ReadWeight, Weight
 
 
 class ReferenceBackend:
@@ -22,7 +23,8 @@ class ReferenceBackend:
 
     def __init__(self, plan: Plan, rank: Rank) -> None:
         self._plan = plan
-        self._weights: dict[int | None, dict[str, np.ndarray]] = defaultdict(dict)
+        self._weights: dict[tuple[int | None, str], np.ndarray] = {}
+        self._graph = layout.program(plan.config, 1, rank.layers)
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
         for weight in table:
@@ -31,18 +33,26 @@ class ReferenceBackend:
                 array = dequantize(array, weight.format)
             elif weight.columns is not None:
                 array = array.astype(NUMPY_TYPES[self._plan.dtype])
-            self._weights[weight.layer][weight.name] = array.astype(np.float32)
+            self._weights[weight.key] = array.astype(np.float32)
 
     def measure(self) -> None:
         return None
 
     def allocate(self, plan: Plan) -> None:
-        heads = plan.config.kv_heads
-        shape = ((plan.blocks + 1) * plan.block_size, heads, plan.config.head_size)
-        self.caches = []
-        for index, (k, v) in enumerate(plan.kv_format.layers):
-            scales = plan.scales(index, range(heads))
-            self.caches.append((Store(k, *shape, scales.k), Store(v, *shape, scales.v)))
+        self._plan, slots = plan, (plan.blocks + 1) * plan.block_size
+        places = sizes.arrange_plan(plan, self._graph.specs, layout)
+        self._stores: dict[Any, Store] = {}
+        self._caches: dict[int, tuple[int, list[Store]]] = {}
+        for layer, spec in self._graph.specs.items():
+            self._caches[layer] = places.group_of[layer], []
+            pieces = layout.pieces(spec, format := plan.kv_format.layers[layer], plan.block_size)
+            sides = zip(format, pieces, places.offsets[layer], plan.scales(layer), strict=True)
+            for encoding, (kind, size), offset, static in sides:
+                if kind not in self._stores:
+                    count = places.sizes[kind] // size * slots
+                    self._stores[kind] = Store(encoding, count, spec.kv_heads, spec.head_size)
+                own = slice(offset // size * slots, (offset // size + 1) * slots)
+                self._caches[layer][1].append(self._stores[kind].part(own, static))
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         logits = self.inspect(batch).logits
@@ -53,15 +63,16 @@ class ReferenceBackend:
         return lambda: sampled
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        ops = ReferenceOps(self._plan.config, self._plan.block_size, batch, watched=heads)
-        logits = models.forward(ops, self._plan.config, self._weights, self.caches)
-        return Inspection(logits, ops.heads)
+        ops = ReferenceOps(self._plan, self._weights, self._caches, batch, heads)
+        return Inspection(run(self._graph, ops), ops.heads)
 
     def cache_report(self) -> CacheReport:
+        plan, caches = self._plan, {layer: sides for layer, (_, sides) in self._caches.items()}
+        found = {layer: LayerFormat(k.encoding, v.encoding) for layer, (k, v) in caches.items()}
         return CacheReport(
-            KVFormat(tuple(LayerFormat(k.encoding, v.encoding) for k, v in self.caches)),
-            len(self.caches[0][0].codes) // self._plan.block_size,
-            sum(each.bytes for pair in self.caches for each in pair),
+            sizes.allocated_format(plan, range(plan.config.layers), found),
+            min(len(k.codes) for k, _ in caches.values()) // plan.block_size,
+            sum(each.bytes for each in self._stores.values()),
         )
 
 

@@ -1,5 +1,7 @@
 """The paged cache, and the definition of each format."""
 
+import copy
+
 import ml_dtypes
 import numpy as np
 
@@ -30,6 +32,13 @@ class Store:
         """As the format packs them. Here a 4-bit code has a byte to itself."""
         slots, heads, size = self.codes.shape
         return slots * heads * self.encoding.vector_bytes(size)
+
+    def part(self, slots: slice, static: tuple[float, ...]) -> "Store":
+        """Another store on some of the same memory."""
+        part = copy.copy(self)
+        part.codes, part.scales = self.codes[slots], self.scales[slots]
+        part._static = np.array(static, np.float32)[:, None]
+        return part
 
     def write(self, slots: np.ndarray, x: np.ndarray) -> None:
         x = x / self._static

@@ -1,13 +1,26 @@
 """Sizes in the reference back end, which pads nothing."""
 
 from octavo.backends import sizes
+from octavo.graph.selection import select_for_head
+from octavo.graph.sharding import lower
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
-from octavo.spec.formats import Encoding
-from octavo.spec.model import Weight
+from octavo.spec.formats import Encoding, LayerFormat
+from octavo.spec.graph import Graph
+from octavo.spec.ops import LayerSpec
+from octavo.spec.weights import Weight
 
-block_bytes = sizes.plain_block_bytes
 tiles = sizes.no_tiles
+
+
+def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
+    return lower(config, ranks, layers, select_for_head)
+
+
+def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
+    """Keys and values, each in an array of its type and shape."""
+    heads, size = spec.kv_heads, spec.head_size
+    return [((each, heads, size), block_size * heads * each.vector_bytes(size)) for each in format]
 
 
 def block_size(wanted: int | None, length: int, seqs: int) -> int:
@@ -19,11 +32,9 @@ def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     return sum(4 * weight.rows * (weight.columns or 1) for weight in table)
 
 
-def working_bytes(
-    config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
-) -> int:
+def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
     """An estimate: NumPy makes temporaries."""
-    return 4 * tokens * (config.vocab_size + 6 * config.mlp_size + 4 * config.qkv_size)
+    return 4 * tokens * sum(sizes.framework_widths(graph, lambda spec: sum(spec.sections)))
 
 
 def resident_bytes(size: int) -> int:

@@ -1,13 +1,20 @@
-"""The operations, as their definitions read."""
+"""The operations, as their definitions read. Nothing is fused."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy import ndarray as Array  # noqa: N812
 
+from octavo.backends.arrays import FlatBatch, flatten
 from octavo.backends.reference.cache import Store
+from octavo.spec import ops
 from octavo.spec.batch import Batch
-from octavo.spec.config import Activation, ModelConfig
+from octavo.spec.graph import Node
+from octavo.spec.ops import Activation, LayerSpec
+from octavo.spec.plan import Plan
+from octavo.spec.weights import Role
 
 _ACTIVATIONS = {
     Activation.SILU: lambda x: x / 2 * (1 + np.tanh(x / 2)),
@@ -21,91 +28,107 @@ _ACTIVATIONS = {
 
 class ReferenceOps:
     def __init__(
-        self, config: ModelConfig, block_size: int, batch: Batch, watched: bool = False
-    ) -> None:
-        self.heads: list[Array] = []  # each layer's Q, K and V, if they are watched
-        self._watched = watched
-        self._config = config
-        self._block_size = block_size
-        self._batch = batch
-        self._positions = np.concatenate([s.start + np.arange(s.length) for s in batch.segments])
-
-    def embed(self, tokens: Array, positions: Array | None = None) -> Array:
-        x = tokens[self._batch.tokens]
-        return x if positions is None else x + positions[self._positions]
-
-    def norm(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        if bias is not None:
-            x = x - x.mean(axis=-1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._config.norm_epsilon) * weight
-        return x if bias is None else x + bias
-
-    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        return x @ weight.T if bias is None else x @ weight.T + bias
-
-    def attend(
         self,
-        qkv: Array,
-        cache: tuple[Store, Store],
-        scale: float,
-        window: int | None = None,
-        q_norm: Array | None = None,
-        k_norm: Array | None = None,
-    ) -> tuple[Array, tuple[Store, Store]]:
-        config, (keys, values) = self._config, cache
-        heads = qkv.reshape(len(qkv), -1, config.head_size)
-        q, k, v = np.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-        q, k = self._norm_and_rope(q, q_norm), self._norm_and_rope(k, k_norm)
-        if self._watched:
-            self.heads.append(np.concatenate([q, k, v], axis=1).astype(np.float32))
+        plan: Plan,
+        weights: Mapping[tuple[int | None, str], Array],
+        caches: Mapping[int, tuple[int, Sequence[Store]]],
+        batch: Batch,
+        watched: bool,
+    ) -> None:
+        """`caches` has each layer's group, and its keys and values."""
+        self.heads: list[Array] = []  # each attention's Q, K and V, if they are watched
+        self._watched = watched
+        self._weights, self._caches, self._batch = weights, caches, batch
+        self._block_size = plan.block_size
+        self._flat = flatten(batch, plan.block_size, len(plan.groups))
 
-        contexts, row, size = [], 0, self._block_size
-        for start, length, blocks in self._batch.segments:
-            seen = np.arange(start + length)
-            slots, rows = (
-                np.array(blocks)[seen // size] * size + seen % size,
-                slice(row, row + length),
-            )
-            keys.write(slots[start:], k[rows])
-            values.write(slots[start:], v[rows])
-            contexts.append((slots, rows))
-            row += length
+    def __call__(self, node: Node, *inputs: Array) -> Array:
+        return np.asarray(self._apply(node, *inputs), np.float32)
 
-        out = np.empty_like(q)
-        for slots, rows in contexts:
-            age = self._positions[rows, None] - np.arange(len(slots))
-            visible = (age >= 0) & (age < (window or len(slots)))
-            k, v = keys.read(slots), values.read(slots)
-            for head in range(config.heads):
-                shared = head * config.kv_heads // config.heads
-                scores = np.where(visible, q[rows, head] @ k[:, shared].T * scale, -np.inf)
-                weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-                out[rows, head] = weights / weights.sum(axis=1, keepdims=True) @ v[:, shared]
-        return out.reshape(len(qkv), -1), cache
+    def _apply(self, node: Node, x: Any = None, *others: Array) -> Any:
+        w, positions = self._weights, self._flat.positions
+        match op := node.op:
+            case ops.Embed(weight):
+                return w[weight.key][
+                    positions if weight.role is Role.POSITIONS else self._batch.tokens
+                ]
+            case ops.Norm(weight, bias, epsilon):
+                y = x.reshape(-1, weight.rows)
+                y = y - y.mean(axis=1, keepdims=True) if bias else y
+                y = y / np.sqrt((y * y).mean(axis=1, keepdims=True) + epsilon) * w[weight.key]
+                return (y + w[bias.key] if bias else y).reshape(x.shape)
+            case ops.Matmul(weight, bias):
+                return x @ w[weight.key].T + (w[bias.key] if bias else 0)
+            case ops.Activate(function, gated):
+                gate, up = np.split(x, 2, axis=1) if gated else (x, 1)
+                return _ACTIVATIONS[function](gate) * up
+            case ops.Rope():
+                return rope(op, positions, x)
+            case ops.Attention(spec):
+                self.heads += [x.reshape(len(x), -1, spec.head_size)] * self._watched
+                group, stores = self._caches[node.layer]
+                return attend(spec, x, stores, self._flat, self._block_size, group)
+            case ops.Add():
+                return x + others[0]
+            case ops.Mul():
+                return x * others[0]
+            case ops.Scale(factor):
+                return x * factor
+            case ops.ScaleByPosition(beta, period):
+                return x * (1 + beta * np.log1p(positions // period))[:, None]
+            case ops.Softcap(cap):
+                return cap * np.tanh(x / cap)
+            case ops.Slice():
+                return x[:, op.columns]
+            case ops.Concat():
+                return np.concatenate([x, *others], axis=1)
+            case ops.Select():
+                return x[[each.row for each in self._batch.logits_requests]]
+        raise TypeError(f"no family can trace {op}")
 
-    def expand(
-        self, x: Array, weight: Array, bias: Array | None, activation: Activation, gated: bool
-    ) -> Array:
-        wide = self.linear(x, weight, bias)
-        gate, up = np.split(wide, 2, axis=1) if gated else (wide, 1)
-        return np.asarray(_ACTIVATIONS[activation](gate) * up)
 
-    def project(self, x: Array, weight: Array, bias: Array | None, residual: Array) -> Array:
-        return np.asarray(residual + self.linear(x, weight, bias))
+def rope(op: ops.Rope, positions: Array, x: Array) -> Array:
+    pairs = np.arange(len(op.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if op.interleaved else (pairs, pairs + len(pairs))
+    angles = positions.astype(np.float32)[:, None, None] * np.array(op.frequencies, np.float32)
+    cos, sin = np.cos(angles) * op.scale, np.sin(angles) * op.scale
+    heads = x.reshape(len(x), -1, op.head_size).copy()
+    a, b = heads[..., first], heads[..., second]
+    heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+    return heads.reshape(x.shape)
 
-    def select(self, x: Array) -> Array:
-        return x[[wanted.row for wanted in self._batch.logits_requests]]
 
-    def logits(self, x: Array, weight: Array) -> Array:
-        return self.linear(x, weight)
+def attend(
+    spec: LayerSpec,
+    qkv: Array,
+    stores: Sequence[Store],
+    batch: FlatBatch,
+    block_size: int,
+    group: int = 0,
+) -> Array:
+    keys, values = stores
+    heads = qkv.reshape(len(qkv), -1, spec.head_size)
+    q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    slots = batch.blocks[:, group] * block_size + batch.positions % block_size
+    keys.write(slots, k)
+    values.write(slots, v)
 
-    def _norm_and_rope(self, x: Array, weight: Array | None) -> Array:
-        if weight is not None:
-            x = self.norm(x, weight)
-        if (rope := self._config.rope) is None:
-            return x
-        frequencies = np.array(rope.frequencies, np.float32)
-        angles = self._positions.astype(np.float32)[:, None, None] * frequencies
-        cos, sin = np.cos(angles) * rope.scale, np.sin(angles) * rope.scale
-        a, b = np.split(x, 2, axis=-1)
-        return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    out = np.empty_like(q)
+    tables = np.split(batch.tables[:, group], batch.entries.cumsum()[:-1])
+    for rows, table in zip(
+        np.split(np.arange(len(q)), batch.lengths.cumsum()[:-1]), tables, strict=True
+    ):
+        positions = batch.positions[rows]
+        window = spec.window or positions[-1] + 1
+        seen = np.arange(max(positions[0] + 1 - window, 0), positions[-1] + 1)
+        slots = table[seen // block_size] * block_size + seen % block_size
+        k, v, age = keys.read(slots), values.read(slots), positions[:, None] - seen
+        for head in range(spec.heads):
+            shared = head * spec.kv_heads // spec.heads
+            scores = q[rows, head] @ k[:, shared].T * spec.scale
+            if spec.softcap:
+                scores = spec.softcap * np.tanh(scores / spec.softcap)
+            scores = np.where((age >= 0) & (age < window), scores, -np.inf)
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+            out[rows, head] = weights / weights.sum(axis=1, keepdims=True) @ v[:, shared]
+    return out.reshape(len(qkv), -1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from octavo.spec.model import Quantized, WeightFormat
+from octavo.spec.weights import Quantized, WeightFormat
 
 
 def dequantize(rows: Quantized, format: WeightFormat) -> np.ndarray:

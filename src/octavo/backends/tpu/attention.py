@@ -24,6 +24,7 @@ from octavo.backends.tpu.decoding import Chunk, iota
 from octavo.backends.tpu.encoding import rotate
 from octavo.backends.tpu.layout import LANES, SUBLANES, Page
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Plan, Tiles
 
 NAME = "ragged_paged_attention"
@@ -67,12 +68,11 @@ class _Settings:
     pages: tuple[Page, ...]  # of keys and of values
     group: int  # query heads for each KV head
     window: int | None
+    softcap: float | None
     direct: frozenset[np.dtype]  # types that the matrix unit takes as they are
 
 
-def attend(
-    plan: Plan, q: Array, cache: LayerCache, segments: Segments, scale: float, window: int | None
-) -> Array:
+def attend(plan: Plan, q: Array, cache: LayerCache, segments: Segments, spec: LayerSpec) -> Array:
     """From float32 queries [token, head, channel] to outputs of that shape. Padding gets zeros."""
     if plan.tiles is None:
         raise TypeError("the plan is not for a TPU")
@@ -84,15 +84,15 @@ def attend(
         page.encoding is plan.dtype or page.encoding.bits <= 8 for page in cache.pages
     )
     direct = frozenset(NUMPY_TYPES[each] for each in plan.device.native if narrow and each.static)
-    if window and window >= plan.max_model_len:
-        window = None
+    window = spec.window if (spec.window or 0) < plan.max_model_len else None
 
     # Static scales and rotations are undone on queries and outputs, and cost the loop nothing.
-    q = q.reshape(tokens, kv_heads, group, size) * (scale * cache.static[0, :, None, None])
+    q = q.reshape(tokens, kv_heads, group, size) * (spec.scale * cache.static[0, :, None, None])
     q = rotate(q) if keys.encoding.rotated else q
     q = q.astype(jnp.bfloat16 if narrow else jnp.float32).swapaxes(0, 1).reshape(kv_heads, -1, size)
     q = jnp.pad(q, ((0, 0), (0, 0), (0, keys.width - size)))
-    out = _call(plan, _Settings(tiles, cache.pages, group, window, direct), q, cache, segments)
+    settings = _Settings(tiles, cache.pages, group, window, spec.softcap, direct)
+    out = _call(plan, settings, q, cache, segments)
     out = out[..., :size].reshape(kv_heads, tokens, group, size).swapaxes(0, 1).astype(jnp.float32)
     out = rotate(out) if values.encoding.rotated else out
     return (out * cache.static[1, :, None, None]).reshape(tokens, heads, size)
@@ -115,7 +115,7 @@ def _call(plan: Plan, settings: _Settings, q: Array, cache: LayerCache, segments
 
     rows = (tiles.heads, tiles.queries * settings.group)
     block = pl.BlockSpec((*rows, width), lambda heads, tile, *_: (heads, tile, 0))
-    stores = tuple(cache.stores[page.encoding.value] for page in cache.pages)
+    stores = tuple(cache.stores[page.name] for page in cache.pages)
     buffers = _Buffers(
         tuple(map(room, cache.pages)),
         pltpu.SemaphoreType.DMA((2,)),
@@ -247,8 +247,11 @@ class _Program:
         """Adds a chunk to the softmax of `count` rows. Those of other segments stay as they are."""
         settings, (sides, _, highest, totals, sums) = self.settings, self.buffers
         group, rows = settings.group, pl.ds(row, count)
+        origin, dropped = chunk * self.keys, None
+        if settings.window:  # a page has a power of two of tokens
+            dropped = (span.start + 1 - settings.window & -self.page.tokens) - origin
         keys, values = (
-            Chunk(page, room, slot, self.first_head, span.stop - chunk * self.keys)
+            Chunk(page, room, slot, self.first_head, span.stop - origin, dropped)
             for page, room in zip(settings.pages, sides, strict=True)
         )
 
@@ -265,7 +268,10 @@ class _Program:
 
             k, scales = keys.read(head, masked=False)
             scores = self.dot(self.q[head, rows], k, 1)
-            scores = jnp.where(seen, scores if scales is None else scores * scales, _LOWEST)
+            scores = scores if scales is None else scores * scales
+            if settings.softcap:
+                scores = jnp.tanh(scores / settings.softcap) * settings.softcap
+            scores = jnp.where(seen, scores, _LOWEST)
             before = highest[head, rows]
             after = jnp.maximum(before, scores.max(axis=1, keepdims=True))
             weights = jnp.where(seen, jnp.exp(scores - after[:, :1]), 0)

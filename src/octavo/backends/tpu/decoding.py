@@ -20,6 +20,7 @@ class Chunk:
     slot: Array
     first_head: Array
     filled: Array  # the tokens that hold something; the others may hold any bits
+    dropped: Array | None = None  # so may these first ones, whose pages have left a window
 
     def read(self, head: Array, masked: bool) -> tuple[Array, Array | None]:
         """Numbers [token, channel], and any factors [1, token] that they still lack. If `masked`,
@@ -34,6 +35,8 @@ class Chunk:
         if masked:
             kept = jnp.clip(self.filled * page.encoding.bits - 32 * iota(words.shape, 0), 0, 32)
             words = jnp.where(kept == 32, words, words & ((1 << kept) - 1))
+            if self.dropped is not None:
+                words = jnp.where(iota(words.shape, 0) * page.packed < self.dropped, 0, words)
         if page.encoding is Encoding.FLOAT16:  # which no TPU kernel can load
             return halves(pltpu.bitcast(words, jnp.uint16)), None
         return pltpu.bitcast(words, NUMPY_TYPES[page.encoding]), scales[0] if scales else None
@@ -59,7 +62,10 @@ class Chunk:
         if part < LANES:
             pieces = [pltpu.roll(x, -start & (LANES - 1), 1)[:, :part] for x in pieces]
         bits = jnp.concatenate(pieces, axis=1) >> 16 * (vector & 1) << 16
-        return pltpu.bitcast(jnp.where(iota(bits.shape, 1) < self.filled, bits, 0), jnp.float32)
+        held = iota(bits.shape, 1) < self.filled
+        if self.dropped is not None:
+            held &= iota(bits.shape, 1) >= self.dropped
+        return pltpu.bitcast(jnp.where(held, bits, 0), jnp.float32)
 
 
 def iota(shape: tuple[int, ...], axis: int) -> Array:

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from octavo.backends.shards import join_heads
 from octavo.backends.tpu import cache, layout, packing, weights
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.sampling import SamplingChunk
 from octavo.backends.tpu.step import Programs, State
 from octavo.console import progress
 from octavo.spec.batch import INSPECTED_TOKENS, Batch, CacheReport, Inspection, SamplerOutput
-from octavo.spec.model import ReadWeight, Weight
 from octavo.spec.plan import Plan
+from octavo.spec.weights import ReadWeight, Weight
 
 
 class TpuBackend:
@@ -58,9 +59,8 @@ class TpuBackend:
             if (programs.plan.kv_format, programs.plan.blocks) == (plan.kv_format, plan.blocks):
                 break
         else:
-            tiles = layout.tiles(
-                plan.config.shard(plan.ranks), plan.kv_format, plan.block_size, plan.device
-            )
+            specs, format = cache.specs_of(plan), plan.kv_format
+            tiles = layout.tiles(specs, format, plan.block_size, plan.dtype, plan.device)
             programs = Programs(replace(plan, tiles=tiles), self._devices)
         self._programs = programs
         self._static = jax.device_put(cache.static_scales(plan), programs.static.sharding)
@@ -90,17 +90,19 @@ class TpuBackend:
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         """Its program is compiled on first use, which serving never makes."""
-        programs, config = self._programs, self._programs.plan.config
+        programs, plan = self._programs, self._programs.plan
         rows = np.zeros(INSPECTED_TOKENS, np.int32)
         rows[: len(batch.logits_requests)] = [wanted.row for wanted in batch.logits_requests]
         logits, insides = self._run(programs.inspection(), programs.inspected, batch, rows)
         logits = np.asarray(logits)[: len(batch.logits_requests)]
         if not heads:
             return Inspection(logits, [])
-        shape = (config.layers, INSPECTED_TOKENS, -1, config.head_size)
-        q, k, v = (np.asarray(each).reshape(shape)[:, : len(batch.tokens)] for each in insides)
-        copies = k.shape[2] // config.kv_heads  # ranks may outnumber the KV heads
-        return Inspection(logits, [*np.concatenate([q, k[:, :, ::copies], v[:, :, ::copies]], 2)])
+        tokens, seen = len(batch.tokens), []
+        by_rank = np.split(np.asarray(insides)[:, :tokens], plan.ranks, axis=2)
+        for layer, spec in plan.config.specs.items():
+            width, shape = sum(spec.shard(plan.ranks).sections), (tokens, -1, spec.head_size)
+            seen.append(join_heads(spec, [x[layer, :, :width].reshape(shape) for x in by_rank]))
+        return Inspection(logits, seen)
 
     def _run(self, program: Any, bucket: Bucket, batch: Batch, head_inputs: Any) -> list[Any]:
         if self.state.stream.is_deleted():  # an interrupt fell between a step and its result

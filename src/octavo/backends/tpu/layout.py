@@ -1,18 +1,23 @@
 """Sizes on a TPU: of the cache, of the kernel's tiles, and of the steps that are compiled."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from octavo.backends import sizes
 from octavo.backends.sizes import round_up
+from octavo.graph.fusion import fuse_attention
+from octavo.graph.selection import select_for_head
+from octavo.graph.sharding import lower
 from octavo.spec.batch import INSPECTED_TOKENS
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import KIB, MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
-from octavo.spec.model import Weight, WeightFormat
+from octavo.spec.graph import Graph
+from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Plan, Tiles, format_bytes
+from octavo.spec.weights import Weight, WeightFormat
 
 LANES = 128
 SUBLANES = 16  # of bfloat16
@@ -33,6 +38,11 @@ class Bucket(NamedTuple):
     def logits_rows(self) -> int:
         """The rows that get their logits at a time."""
         return min(self.requests, _MOST_LOGITS_ROWS)
+
+
+def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
+    """XLA fuses all else by itself."""
+    return lower(config, ranks, layers, fuse_attention, select_for_head)
 
 
 def buckets(plan: Plan) -> list[Bucket]:
@@ -94,6 +104,15 @@ class Page(NamedTuple):
     head_size: int
 
     @property
+    def name(self) -> str:
+        """Of the store that holds all such pages."""
+        return f"{self.encoding.value} {self.heads}x{self.head_size}"
+
+    @property
+    def bytes(self) -> int:
+        return 4 * (math.prod(self.codes) + math.prod(self.scales))
+
+    @property
     def width(self) -> int:
         return head_width(self.head_size)
 
@@ -137,16 +156,22 @@ def head_width(head_size: int) -> int:
     return round_up(head_size, LANES // 2)
 
 
-def block_bytes(config: ModelConfig, format: LayerFormat, block_size: int) -> int:
-    pages = (Page(each, block_size, config.kv_heads, config.head_size) for each in format)
-    return 4 * sum(math.prod(page.codes) + math.prod(page.scales) for page in pages)
+def pages(spec: LayerSpec, format: LayerFormat, block_size: int) -> tuple[Page, ...]:
+    return tuple(Page(each, block_size, spec.kv_heads, spec.head_size) for each in format)
 
 
-def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device) -> Tiles:
-    """The largest that fit vector memory. The length of the context plays no part."""
-    limit = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM)
-    for each in _candidates(config, block_size, limit):
-        if (needed := vmem_bytes(config, format, block_size, each, device)) <= limit:
+def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
+    return [(page, page.bytes) for page in pages(spec, format, block_size)]
+
+
+def tiles(
+    specs: sizes.Specs, format: KVFormat, block_size: int, dtype: Encoding, device: Device
+) -> Tiles:
+    """The largest that fit vector memory in every layer. The context's length plays no part."""
+    limit, shapes = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM), set(specs.values())
+    for each in _candidates(shapes, block_size, limit):
+        needed = max(vmem_bytes(spec, format, block_size, each, device) for spec in shapes)
+        if needed <= limit:
             return each
     fix = "Pass --device reference"
     if block_size > LANES:
@@ -157,34 +182,35 @@ def tiles(config: ModelConfig, format: KVFormat, block_size: int, device: Device
     )
 
 
-def _candidates(config: ModelConfig, block_size: int, limit: int) -> Iterator[Tiles]:
-    group = config.heads // config.kv_heads
+def _candidates(specs: Collection[LayerSpec], block_size: int, limit: int) -> Iterator[Tiles]:
+    group = max(spec.heads // spec.kv_heads for spec in specs)
+    common = math.gcd(*(spec.kv_heads for spec in specs))
     for side in (_TILE, _TILE // 2, _TILE // 4):
         queries = max(_power_of_two(side // group + 1) // 2, SUBLANES)
-        for heads in range(min(config.kv_heads, _MOST_HEADS), 0, -1):
-            if config.kv_heads % heads == 0:
+        for heads in range(min(common, _MOST_HEADS), 0, -1):
+            if common % heads == 0:
                 yield Tiles(queries, max(side // block_size, 1), heads, limit)
 
 
 def vmem_bytes(
-    config: ModelConfig, format: KVFormat, block_size: int, tiles: Tiles, device: Device
+    spec: LayerSpec, format: KVFormat, block_size: int, tiles: Tiles, device: Device
 ) -> int:
     """A bound on what any layer's kernel takes: buffers, and values that spill from registers."""
-    rows, keys = tiles.queries * config.heads // config.kv_heads, tiles.pages * block_size
-    lanes = round_up(config.head_size, LANES)
+    rows, keys = tiles.queries * spec.heads // spec.kv_heads, tiles.pages * block_size
+    lanes = round_up(spec.head_size, LANES)
 
     def buffers(encoding: Encoding) -> int:
-        page = Page(encoding, block_size, config.kv_heads, config.head_size)
+        page = Page(encoding, block_size, spec.kv_heads, spec.head_size)
         height, row = page._replace(heads=tiles.heads).codes
         return 8 * tiles.pages * (round_up(height, 8) * row + page.scales[0] * 8 * LANES)
 
-    pages = max(buffers(k) + buffers(v) for k, v in set(format.layers))
+    paged = max(buffers(k) + buffers(v) for k, v in set(format.layers))
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
     # For these two, the compiler spills far more of a float32 matmul over wide heads.
     scores = 32 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
     spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
-    return pages + state + spills
+    return paged + state + spills
 
 
 class Grid(NamedTuple):
@@ -223,19 +249,20 @@ def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     return size
 
 
-def working_bytes(
-    config: ModelConfig, tokens: int, seqs: int, dtype: Encoding, device: Device
-) -> int:
+def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
     """A bound on a step's arrays, which are float32 between matmuls."""
-    heads = config.heads * round_up(config.head_size, LANES)
-    layer = 4 * config.hidden_size + 2 * config.qkv_size + 2 * heads + 3 * config.mlp_size
-    step = _most_tokens(tokens) * layer + 5 * min(seqs, _MOST_LOGITS_ROWS) * config.vocab_size
-    inspection = INSPECTED_TOKENS * (
-        layer + config.layers * config.qkv_size + 2 * config.vocab_size
-    )
+
+    def attention(spec: LayerSpec) -> int:
+        return sum(spec.sections) + 2 * spec.heads * round_up(spec.head_size, LANES)
+
+    token, logits = sizes.framework_widths(graph, attention)
+    sampled = logits + 4 * graph.output.width
+    step = _most_tokens(tokens) * token + min(seqs, _MOST_LOGITS_ROWS) * sampled
+    watched = graph.output.layer * max(sum(spec.sections) for spec in graph.specs.values())
+    inspection = INSPECTED_TOKENS * (token + watched + 2 * logits)
     # A quantized matmul widens its scales and zero points first. Few groups are below 32 columns.
-    factors = 2 * max(config.vocab_size, 2 * config.mlp_size) * config.hidden_size // 32
-    return 4 * (max(step, inspection) + factors * bool(config.quantization))
+    factors = (2 * each.rows * (each.columns or 0) // 32 for each in graph.weights if each.format)
+    return 4 * (max(step, inspection) + max(factors, default=0))
 
 
 def resident_bytes(size: int) -> int:

@@ -16,8 +16,8 @@ from octavo.backends.sizes import round_up
 from octavo.backends.tpu.decoding import iota, nibbles
 from octavo.backends.tpu.layout import LANES, Grid
 from octavo.spec.formats import Encoding
-from octavo.spec.model import Quantized, WeightFormat
 from octavo.spec.plan import Plan
+from octavo.spec.weights import Quantized, WeightFormat
 
 _DEPTH = 1024  # about the columns in a tile
 _SIDE = 512  # the most rows in a tile, and tokens
@@ -64,10 +64,6 @@ def take(stack: Any, index: Array) -> Any:
         return stack[index]
     rest = jax.tree.map(lambda x: x[index], replace(stack, codes=None))
     return replace(rest, codes=stack.codes, index=index)
-
-
-def count_rows(matrix: Array | Packed) -> int:
-    return matrix.grid.rows if isinstance(matrix, Packed) else len(matrix)
 
 
 def multiply(plan: Plan, x: Array, matrix: Array | Packed) -> Array:

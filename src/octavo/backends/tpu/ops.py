@@ -2,19 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from octavo.backends import plain
 from octavo.backends.tpu import attention
-from octavo.backends.tpu.attention import Segments
-from octavo.backends.tpu.cache import LayerCache, write
-from octavo.backends.tpu.matrices import count_rows, look_up, multiply
-from octavo.spec.config import Activation
-from octavo.spec.model import Tensor
+from octavo.backends.tpu.cache import write
+from octavo.backends.tpu.matrices import look_up, multiply
+from octavo.spec import ops
+from octavo.spec.graph import Node
+from octavo.spec.ops import Activation
 from octavo.spec.plan import Plan
+from octavo.spec.weights import Role, Split, Tensor, Weight
 
 RANKS = "ranks"  # the mesh's axis
 
@@ -31,93 +35,66 @@ class Rows(NamedTuple):
 
     tokens: Array
     positions: Array
-    blocks: Array  # that its key and value go to
+    blocks: Array  # [cache group, token]: where its key and value go
 
 
-class Matmuls:
-    """The operations that need to know nothing of the step."""
+@dataclass
+class Ops:
+    """Runs a part of the graph, and has only what that part reads."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    plan: Plan
+    weight: Callable[[Weight], Tensor]
+    rows: Any = None
+    selected: Any = None
+    angles: dict[ops.Rope, tuple[Array, Array]] = field(default_factory=dict)
+    segments: Any = None
+    cache: Any = None  # a layer's, which its attention replaces
+    heads: Array | None = None  # that attention's Q, K and V
 
-    def norm(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        if bias is not None:
-            x = x - x.mean(axis=-1, keepdims=True)
-        x = x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self._plan.config.norm_epsilon)
-        return x * weight if bias is None else x * weight + bias
+    def __call__(self, node: Node, x: Any = None, *others: Array) -> Array:
+        match op := node.op:
+            case ops.Embed(weight) if weight.role is Role.POSITIONS:
+                return look_up(self.weight(weight), self.rows.positions)
+            case ops.Embed(weight):
+                ids = self.rows.tokens - lax.axis_index(RANKS) * weight.rows
+                own = ids.clip(0, weight.rows - 1)
+                return jnp.where((own == ids)[:, None], look_up(self.weight(weight), own), 0)
+            case ops.Norm():
+                return self._norm(op, x, *others)
+            case ops.Matmul(weight, bias):
+                y = multiply(self.plan, x, self.weight(weight))
+                adds = lax.axis_index(RANKS) == 0 if weight.split is Split.COLUMNS else True
+                return y + jnp.where(adds, self.weight(bias), 0) if bias else y
+            case ops.Activate(function, gated):
+                gate, up = jnp.split(x, 2, axis=1) if gated else (x, 1)
+                return _ACTIVATIONS[function](gate) * up
+            case ops.Rope():
+                return plain.rope(jnp, op, *self.angles[op], x)
+            case ops.Attention():
+                return self._attend(op, x)
+            case ops.Select():
+                return x[self.selected]
+            case ops.AllReduce():
+                return lax.psum(x, RANKS)
+            case ops.AllGather():
+                return lax.all_gather(x, RANKS, axis=1, tiled=True)[:, : node.width]
+        return plain.apply(jnp, op, self.rows and self.rows.positions, x, *others)
 
-    def linear(self, x: Array, weight: Tensor, bias: Array | None = None) -> Array:
-        y = multiply(self._plan, x, weight)
-        return y if bias is None else y + bias
+    def _norm(self, op: ops.Norm, *inputs: Array) -> Array:
+        return plain.norm(
+            jnp, op, self.weight(op.weight), op.bias and self.weight(op.bias), *inputs
+        )
 
-
-class Head(Matmuls):
-    def __init__(self, plan: Plan, selected: Array) -> None:
-        super().__init__(plan)
-        self._selected = selected
-
-    def select(self, x: Array) -> Array:
-        return x[self._selected]
-
-    def logits(self, x: Array, weight: Tensor) -> Array:
-        logits = lax.all_gather(self.linear(x, weight), RANKS, axis=1, tiled=True)
-        return logits[:, : self._plan.config.vocab_size]
-
-
-class Body(Matmuls):
-    def __init__(self, plan: Plan, rows: Rows, segments: Segments) -> None:
-        super().__init__(plan)
-        self._config = config = plan.config.shard(plan.tensor_parallel)
-        self._rows = rows
-        self._segments = segments
-        self.heads: list[Array] = []  # the last Q, K and V
-        if rope := config.rope:
-            angles = rows.positions[:, None, None] * jnp.array(rope.frequencies, jnp.float32)
-            self._cos, self._sin = jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
-
-    def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Array:
-        count = count_rows(tokens)
-        ids = self._rows.tokens - lax.axis_index(RANKS) * count
-        own = ids.clip(0, count - 1)
-        x = lax.psum(jnp.where((own == ids)[:, None], look_up(tokens, own), 0), RANKS)
-        return x if positions is None else x + look_up(positions, self._rows.positions)
-
-    def attend(
-        self,
-        qkv: Array,
-        cache: LayerCache,
-        scale: float,
-        window: int | None = None,
-        q_norm: Array | None = None,
-        k_norm: Array | None = None,
-    ) -> tuple[Array, LayerCache]:
-        plan, config, rows = self._plan, self._config, self._rows
+    def _attend(self, op: ops.Attention, qkv: Array) -> Array:
+        spec, tokens = op.spec, len(qkv)
         # Or XLA folds the reshape into the matmul, and copies the layer's weights to do so.
-        heads = lax.optimization_barrier(qkv).reshape(len(qkv), -1, config.head_size)
-        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-        q, k = self._norm_and_rope(q, q_norm), self._norm_and_rope(k, k_norm)
-        self.heads = [q, k, v]
-        cache = write(cache, rows.blocks, rows.positions % plan.block_size, k, v)
-        out = attention.attend(plan, q, cache, self._segments, scale, window)
-        return out.reshape(len(qkv), -1), cache
-
-    def expand(
-        self, x: Array, weight: Tensor, bias: Array | None, activation: Activation, gated: bool
-    ) -> Array:
-        wide = self.linear(x, weight, bias)
-        if not gated:
-            return _ACTIVATIONS[activation](wide)
-        gate, up = jnp.split(wide, 2, axis=1)
-        return _ACTIVATIONS[activation](gate) * up
-
-    def project(self, x: Array, weight: Tensor, bias: Array | None, residual: Array) -> Array:
-        y = residual + lax.psum(self.linear(x, weight), RANKS)
-        return y if bias is None else y + bias
-
-    def _norm_and_rope(self, x: Array, weight: Array | None) -> Array:
-        if weight is not None:
-            x = self.norm(x, weight)
-        if self._config.rope is None:
-            return x
-        (a, b), cos, sin = jnp.split(x, 2, axis=-1), self._cos, self._sin
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+        q, k, v = jnp.split(lax.optimization_barrier(qkv), np.cumsum(spec.sections[:2]), axis=1)
+        if op.q_norm and op.k_norm:
+            q, k = self._norm(op.q_norm, q), self._norm(op.k_norm, k)
+        if op.rope:
+            q, k = (plain.rope(jnp, op.rope, *self.angles[op.rope], x) for x in (q, k))
+        self.heads = jnp.concatenate([q, k, v], axis=1)
+        q, k, v = (x.reshape(tokens, -1, spec.head_size) for x in (q, k, v))
+        offsets = self.rows.positions % self.plan.block_size
+        self.cache = write(self.cache, self.rows.blocks, offsets, k, v)
+        return attention.attend(self.plan, q, self.cache, self.segments, spec).reshape(tokens, -1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from octavo.backends.arrays import flatten, ragged
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.layout import LANES, Bucket
@@ -37,20 +38,20 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segments]:
-    size = plan.block_size
+    """The table has a row for each cache group, of which a layer takes its own."""
+    groups, count, segments = len(plan.groups), len(batch.tokens), len(batch.segments)
+    flat = flatten(batch, plan.block_size, groups)
     tokens, positions = np.zeros((2, bucket.tokens), np.int32)
+    tokens[:count], positions[:count] = batch.tokens, flat.positions
+    written = np.full((groups, bucket.tokens), NULL_BLOCK, np.int32)
+    written[:, :count] = flat.blocks.T
     starts, lengths = np.zeros((2, bucket.requests), np.int32)
-    table = np.full((bucket.requests, -(-plan.max_model_len // size)), NULL_BLOCK, np.int32)
-    for index, (start, length, blocks) in enumerate(batch.segments):
-        starts[index], lengths[index] = start, length
-        table[index, : len(blocks)] = blocks
+    starts[:segments], lengths[:segments] = flat.starts, flat.lengths
     bounds = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
-    count, owners = len(batch.tokens), np.repeat(np.arange(bucket.requests), lengths)
-    tokens[:count] = batch.tokens
-    positions[:count] = np.arange(count) + (starts - bounds[:-1])[owners]
-    written = np.full(bucket.tokens, NULL_BLOCK, np.int32)
-    written[:count] = table[owners, positions[:count] // size]
-    return Rows(tokens, positions, written), Segments(bounds, starts, table.ravel())
+    entries = -(-plan.max_model_len // plan.block_size)
+    table = np.full((groups, bucket.requests, entries), NULL_BLOCK, np.int32)
+    table[:, *ragged(flat.entries)] = flat.tables.T
+    return Rows(tokens, positions, written), Segments(bounds, starts, table.reshape(groups, -1))
 
 
 def split_chunks(

@@ -2,7 +2,7 @@
 a step that shows its insides."""
 
 import functools
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,14 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from octavo import models
 from octavo.backends.tpu import cache, layers, layout, packing, weights
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import Store
 from octavo.backends.tpu.layout import Bucket
-from octavo.backends.tpu.ops import RANKS, Body, Head, Rows
+from octavo.backends.tpu.ops import RANKS, Rows
 from octavo.backends.tpu.sampling import Results, SamplingChunk, sample
 from octavo.backends.tpu.weights import Parameters, spread
 from octavo.spec.batch import INSPECTED_TOKENS, Batch
-from octavo.spec.model import Ops
 from octavo.spec.plan import Plan
 
 # Or XLA copies all the layers' weights into another tiling, in every step.
@@ -43,9 +41,10 @@ class Programs:
         self.buckets = layout.buckets(plan)
         self.inspected = Bucket(INSPECTED_TOKENS, min(plan.max_num_seqs, INSPECTED_TOKENS))
         self.parameters = weights.shapes(plan, mesh)
-        static = (config.layers, 2, config.shard(mesh.size).kv_heads)
+        self._specs = specs = cache.specs_of(plan).values()
+        static = (config.layers, 2, max(spec.kv_heads for spec in specs))
         self.static = spread(ShapeDtypeStruct(static, np.float32), mesh, 2)
-        stream = (self.buckets[-1].tokens, config.hidden_size)
+        stream = (self.buckets[-1].tokens, layers.parts_of(plan)[0].output.width)
         self.state = State(
             spread(cache.shapes(plan), mesh, 2),
             ShapeDtypeStruct(stream, np.float32, sharding=self.everywhere),
@@ -82,15 +81,14 @@ class Programs:
         segments: Segments,
         chunk: SamplingChunk,
     ) -> tuple[State, tuple[Results, Array]]:
-        ops = Body(self.plan, rows, segments)
-        x, stores, _ = layers.run(self.plan, ops, parameters, static, state.cache, [])
+        x, stores, _ = layers.run(self.plan, parameters, static, rows, segments, state.cache, None)
         stream = lax.dynamic_update_slice(state.stream, x, (0, 0))
         return State(stores, stream), self._head(parameters.outer, x, chunk)
 
     def _head(
         self, outer: dict[str, Array], x: Array, chunk: SamplingChunk
     ) -> tuple[Results, Array]:
-        logits = self._logits(outer, x, chunk.sampling.row)
+        logits = layers.logits(self.plan, outer, x, chunk.sampling.row)
         return sample(logits, chunk), logits
 
     def _inspect(
@@ -101,18 +99,15 @@ class Programs:
         rows: Rows,
         segments: Segments,
         selected: Array,
-    ) -> tuple[State, Array, list[Array]]:
-        ops, config = Body(self.plan, rows, segments), self.plan.config.shard(self.mesh.size)
-        heads = [
-            jnp.zeros((config.layers, INSPECTED_TOKENS, count * config.head_size))
-            for count in (config.heads, config.kv_heads, config.kv_heads)
-        ]
-        x, stores, heads = layers.run(self.plan, ops, parameters, static, state.cache, heads)
-        return State(stores, state.stream), self._logits(parameters.outer, x, selected), heads
-
-    def _logits(self, outer: dict[str, Array], x: Array, selected: Array) -> Array:
-        ops = cast(Ops, Head(self.plan, selected))
-        return cast(Array, models.family_of(self.plan.config).head(ops, outer, x))
+    ) -> tuple[State, Array, Array | None]:
+        plan, widest = self.plan, max(sum(spec.sections) for spec in self._specs)
+        blank = jnp.zeros((plan.config.layers, INSPECTED_TOKENS, widest))
+        x, stores, heads = layers.run(plan, parameters, static, rows, segments, state.cache, blank)
+        return (
+            State(stores, state.stream),
+            layers.logits(plan, parameters.outer, x, selected),
+            heads,
+        )
 
     def _compile(self, function: Any, inputs: tuple[Any, ...], outputs: Any, donate: Any) -> Any:
         mapped = jax.shard_map(

@@ -14,14 +14,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.shards import ShardReader
 from octavo.backends.tpu import matrices
 from octavo.backends.tpu.ops import RANKS
-from octavo.spec.model import Quantized, ReadWeight, Weight
+from octavo.graph.sharding import weight_table
 from octavo.spec.plan import Plan
-from octavo.spec.rank import Rank
+from octavo.spec.weights import Quantized, ReadWeight, Weight
 
 
 class Parameters(NamedTuple):
@@ -30,12 +29,12 @@ class Parameters(NamedTuple):
 
 
 def stack_of(weight: Weight) -> str:
-    """Layers may keep a weight in different formats, each of which has a stack."""
-    return f"{weight.name} {weight.format}"
+    """Layers may keep a weight in different shapes and formats, each of which has a stack."""
+    return f"{weight.name} {weight.rows}x{weight.columns} {weight.format}"
 
 
 def shapes(plan: Plan, mesh: Mesh) -> Parameters:
-    table = models.weight_table(plan.config.shard(mesh.size))
+    table = weight_table(plan.config, mesh.size)
     depths = Counter(stack_of(weight) for weight in table if weight.layer is not None)
     found = Parameters({}, {})
     for weight in table:
@@ -102,11 +101,10 @@ def _shares(
             return whole[start:stop]
         return jax.tree.map(lambda x: x[start:stop] if x.ndim == 2 else x, whole)
 
-    ranks = [Rank.of(plan, index) for index in range(plan.ranks)]
-    readers = [ShardReader(held, plan.config, rank) for rank in ranks] if ranks[1:] else [held]
-    for weight, share in zip(table, models.weight_table(ranks[0].config), strict=True):
+    readers = [ShardReader(held, plan.config, plan.ranks, each) for each in range(plan.ranks)]
+    for weight, share in zip(table, weight_table(plan.config, plan.ranks), strict=True):
         whole = read(weight, 0, weight.rows)
-        parts = [reader(share, 0, share.rows) for reader in readers]
+        parts = [reader(share, 0, share.rows) for reader in (readers if readers[1:] else [held])]
         yield share, [matrices.pack(x, share.format) if share.format else x for x in parts]
 
 

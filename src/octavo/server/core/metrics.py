@@ -37,7 +37,7 @@ class Metrics:
             "block_size": plan.block_size,
             "cache_dtype": plan.kv_format,
             "enable_prefix_caching": plan.prefix_caching,
-            "num_gpu_blocks": plan.blocks,
+            "num_gpu_blocks": plan.blocks // len(plan.groups),
         }
         self._add(gauge, "cache_config_info", "The cache's settings, as labels.", cache).set(1)
 

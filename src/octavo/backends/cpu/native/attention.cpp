@@ -3,6 +3,7 @@
 // queries it runs with, and however its spans are spread over threads.
 #include "attention.h"
 
+#include "activations.h"
 #include "partition.h"
 
 namespace OCTAVO_ISA {
@@ -35,7 +36,7 @@ struct Job {
   const Heads& heads;
   const Cache& cache;
   AttentionShape shape;
-  float scale;
+  float scale, cap;
   Operand out;
   float* split_results;
 
@@ -149,6 +150,8 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
     float* row = scores + r * kScoreStride;
     UNROLLED (int i = 0; i < scaled_keys; i += kLanes)
       store(row + i, load(row + i) * load(key_scales + i));
+    for (int i = 0; job.cap && i < size; i += kLanes)
+      store(row + i, softcap(load(row + i), job.cap));
     const int position = job.position(task, first + r);
     std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
     std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
@@ -234,12 +237,13 @@ void merge_task(const Job& job, const AttentionTask& task) {
 }  // namespace
 
 void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
-            int window, bool selected_only, Operand out) {
+            float cap, int window, bool selected_only, Operand out) {
   const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window,
                              partial_size(cache.head_size), selected_only};
   const AttentionPartition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
-  const Job job{heads, cache, shape, scale, out, split_memory.get<float>(parts.partial_floats)};
+  const Job job{
+      heads, cache, shape, scale, cap * kLog2E, out, split_memory.get<float>(parts.partial_floats)};
   // Where there are plenty, a thread takes a few tasks at once, and so knows what to fetch next.
   const int count = int(parts.tasks.size()), grain = std::clamp(count / (8 * pool.threads()), 1, 4);
   pool.run(count, grain, [&](int i) {

@@ -5,8 +5,8 @@
 
 namespace OCTAVO_ISA {
 
-// Reads every key and value from the cache, so `write_cache` comes first.
+// Reads every key and value from the cache, so `write_cache` comes first. A `cap` of 0 is none.
 void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
-            int window, bool selected_only, Operand out);
+            float cap, int window, bool selected_only, Operand out);
 
 }  // namespace OCTAVO_ISA

@@ -8,7 +8,7 @@ namespace OCTAVO_ISA {
 
 struct Segment {
   int row, start, length;  // its first row, that row's position, and how many rows it has
-  std::vector<int> block_table;
+  std::vector<std::vector<int>> block_tables;  // one for each cache group
 };
 
 struct Batch {

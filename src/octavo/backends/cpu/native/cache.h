@@ -32,20 +32,27 @@ struct Side {
 
 // Laid out as [shelf][head][block][leaf]. A leaf is 16 tokens of one head: their keys, their
 // values, and the scales of each as [group][token]. Keys are micro-tiles whose columns are tokens;
-// values, micro-tiles whose columns are channels.
+// values, micro-tiles whose columns are channels. Where cache groups share the memory, a block must
+// be in one piece, so it is [block][head][leaf] with a `stride`.
 //
 // Kernels read whole leaves, so writing a leaf's first token clears it: nothing stale is ever read.
 struct Cache {
   char* data = nullptr;
   Side k, v;
   int blocks = 0, block_size, heads, head_size, leaf_bytes;
+  int table = 0;      // which of a segment's block tables is this layer's
+  size_t stride = 0;  // bytes from a block to the next, if there are no shelves
 
   Cache(Format k, Format v, int block_size, int heads, int head_size);
 
   size_t block_bytes() const { return size_t(block_size / kSide) * heads * leaf_bytes; }
 
   char* leaf(const Segment& segment, int head, int position) const {
-    const int block = segment.block_table[position / block_size], first = block / kShelf * kShelf;
+    const int block = segment.block_tables[table][position / block_size];
+    if (stride)
+      return data + block * stride +
+             (size_t(head) * block_size + position % block_size) / kSide * leaf_bytes;
+    const int first = block / kShelf * kShelf;
     const size_t run =
         size_t(first) * heads + head * std::min(kShelf, blocks - first) + block % kShelf;
     return data + (run * block_size + position % block_size) / kSide * leaf_bytes;

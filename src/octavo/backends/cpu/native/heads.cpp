@@ -18,6 +18,19 @@ INLINE Vec mix_lanes(Vec x, int block) {
 
 }  // namespace
 
+void Rope::apply(int row, float* __restrict x) const {
+  const int half = angles.width / 2;
+  const float *cos = angles.row(row), *sin = cos + half;
+  auto rotate = [&](int step, int apart) {
+    for (int i = 0; i < half; ++i) {
+      const float a = x[step * i], b = x[step * i + apart];
+      x[step * i] = a * cos[i] - b * sin[i];
+      x[step * i + apart] = b * cos[i] + a * sin[i];
+    }
+  };
+  interleaved ? rotate(2, 1) : rotate(1, half);
+}
+
 void Heads::read(int row, int index, float* __restrict out) const {
   std::copy_n(qkv.row(row) + index * size, size, out);
   std::fill(out + size, out + round_up(size, kSide), 0.0f);
@@ -28,14 +41,7 @@ void Heads::read(int row, int index, float* __restrict out) const {
     const float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
     for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) * scale * load(weight + i));
   }
-  if (!angles.data) return;
-  const int half = size / 2;
-  const float *cos = angles.row(row), *sin = cos + half;
-  for (int i = 0; i < half; ++i) {
-    const float a = out[i], b = out[half + i];
-    out[i] = a * cos[i] - b * sin[i];
-    out[half + i] = b * cos[i] + a * sin[i];
-  }
+  if (rope.angles.data) rope.apply(row, out);
 }
 
 void watch(const Heads& heads, int rows, float* out) {

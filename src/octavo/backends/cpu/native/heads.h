@@ -7,13 +7,21 @@ namespace OCTAVO_ISA {
 
 constexpr int kMaxHeadSize = 512;
 
+// RoPE on the first `angles.width` channels of a head.
+struct Rope {
+  Rows angles;  // for each row the cosines, then the sines; its data is null without RoPE
+  bool interleaved;
+
+  void apply(int row, float* __restrict x) const;
+};
+
 // Rows of all query heads, then all key heads, then all value heads.
 struct Heads {
   Rows qkv;
   int query_heads, kv_heads, size;
   const float *q_norm, *k_norm;  // null without QK-norm
   float epsilon;
-  Rows angles;  // its data is null without RoPE
+  Rope rope;
 
   // Writes a head, after QK-norm and RoPE unless it is a value, with zeros up to a multiple of 16.
   void read(int row, int index, float* out) const;

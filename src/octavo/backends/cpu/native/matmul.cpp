@@ -77,21 +77,6 @@ void blocked_matmul(Pool& pool, int rows, const Operand& x, const Matrix& w, con
   });
 }
 
-INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(x * -kLog2E)); }
-
-INLINE Vec activate(Activation activation, Vec x) {
-  if (activation == Activation::kSilu) return x * sigmoid(x);
-  if (activation == Activation::kGeluTanh)
-    return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
-  if (activation == Activation::kRelu) return max(Vec{}, x);
-  // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun.
-  Vec t = 1 / fma(abs(x), splat(0.2316419f), splat(1)), series = splat(1.330274429f);
-  for (float c : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
-    series = fma(series, t, splat(c));
-  Vec tail = 0.3989422804f * exp2(x * x * (-kLog2E / 2)) * series * t;
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
 INLINE Vec biased(const float* sums, const float* bias, int column) {
   return bias ? load(sums) + load(bias + column) : load(sums);
 }

@@ -1,11 +1,10 @@
 // Dense matmuls with packed weights.
 #pragma once
 
+#include "activations.h"
 #include "matrix.h"
 
 namespace OCTAVO_ISA {
-
-enum class Activation { kSilu, kGelu, kGeluTanh, kRelu };
 
 // A bias may be null. It is padded to whole panels; a gated one is two halves, each padded to 16.
 void linear(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Rows out, bool add);

@@ -83,13 +83,13 @@ SamplingMetadata to_sampling_metadata(nb::handle object) {
 
 std::vector<SamplerOutput> run(
     Program& program, std::vector<int> tokens,
-    std::vector<std::tuple<int, int, std::vector<int>>> segments,
+    std::vector<std::tuple<int, int, std::vector<std::vector<int>>>> segments,
     const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted,
     std::optional<Dense<float>> heads) {
   Batch step{std::move(tokens), {}, {}, {}, {}};
   if (heads) step.watched = {heads->data(), heads->size()};
-  for (auto& [start, length, blocks] : segments)
-    step.segments.push_back({0, start, length, std::move(blocks)});
+  for (auto& [start, length, tables] : segments)
+    step.segments.push_back({0, start, length, std::move(tables)});
   std::vector<LogitsRequest> logits_requests;
   for (const auto& [row, target, logprobs] : wanted) {
     if (nb::isinstance<nb::int_>(target)) {
@@ -208,7 +208,7 @@ void bind_buffers(nb::module_& m) {
       .def(
           "__init__",
           [](Cache* self, Memory memory, Encoding dtype, Encoding k, Encoding v, int block_size,
-             int heads, int head_size, Floats scales) {
+             int heads, int head_size, Floats scales, int table, size_t stride) {
             require(block_size % kSide == 0 && head_size <= kMaxHeadSize && k != Encoding::kInt16 &&
                         v != Encoding::kInt16,
                     "no cache has this shape");
@@ -217,12 +217,17 @@ void bind_buffers(nb::module_& m) {
             Cache cache({k, paired}, {v, paired}, block_size, heads, head_size);
             cache.data =
                 claim(memory, {block_size, heads, head_size}, [&] { return cache.block_bytes(); });
-            cache.blocks = int(std::min<size_t>(memory.size() / cache.block_bytes(), INT32_MAX));
+            require(table >= 0 && stride % 4 == 0 && (!stride || stride >= cache.block_bytes()),
+                    "no cache has this shape");
+            const size_t rest = memory.size() - cache.block_bytes();
+            cache.blocks =
+                int(std::min<size_t>(1 + rest / std::max(stride, cache.block_bytes()), INT32_MAX));
+            cache.table = table, cache.stride = stride;
             cache.k.statics = scales.data(), cache.v.statics = scales.data() + heads;
             new (self) Cache(cache);
           },
           memory, "dtype"_a, "k"_a, "v"_a, "block_size"_a, "heads"_a, "head_size"_a,
-          "scales"_a.noconvert(), keep, nb::keep_alive<1, 9>())
+          "scales"_a.noconvert(), "table"_a = 0, "stride"_a = 0, keep, nb::keep_alive<1, 9>())
       .def_ro("blocks", &Cache::blocks)
       .def_prop_ro("block_bytes", &Cache::block_bytes)
       .def_prop_ro("encodings", [](const Cache& c) {
@@ -265,8 +270,9 @@ void bind_program(nb::module_& m) {
       (*function)(rows);
     });
   });
-  operation<0, 1, 2>(p, "embed", &Program::embed, "tokens"_a, "positions"_a.none(), "out"_a,
-                     "first"_a = 0, "vocab"_a = nb::none());
+  operation<0, 1>(p, "embed", &Program::embed, "tokens"_a, "out"_a, "first"_a = 0,
+                  "vocab"_a = nb::none());
+  operation<0, 1>(p, "embed_positions", &Program::embed_positions);
   operation<0, 1, 2>(p, "stage", &Program::stage);
   operation<2>(p, "angles", &Program::angles);
   operation<0, 1, 2, 4>(
@@ -275,6 +281,14 @@ void bind_program(nb::module_& m) {
         self.norm(x, view(weight), view(bias), epsilon, out);
       },
       "x"_a, vector("weight"), vector("bias"), "epsilon"_a, "out"_a);
+  operation<0, 1, 2, 4, 6>(
+      p, "norm",
+      [](Program& self, Rows x, Maybe weight, Maybe bias, float epsilon, Rows out, int size,
+         std::optional<Rows> mean_squares) {
+        self.norm(x, view(weight), view(bias), epsilon, out, size, mean_squares);
+      },
+      "x"_a, vector("weight"), vector("bias"), "epsilon"_a, "out"_a, "size"_a,
+      "mean_squares"_a = nb::none());
   operation<0, 1, 2, 3>(
       p, "linear",
       [](Program& self, Operand x, Matrix w, Maybe bias, Rows out, bool add) {
@@ -290,12 +304,22 @@ void bind_program(nb::module_& m) {
   operation<0, 1, 4, 5, 7, 9>(
       p, "attend",
       [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_norm,
-         Maybe k_norm, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out) {
+         Maybe k_norm, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out,
+         bool interleaved, float cap) {
         self.attend(qkv, cache, scale, window, view(q_norm), view(k_norm), epsilon, angles,
-                    selected_only, out);
+                    selected_only, out, interleaved, cap);
       },
       "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_norm"), vector("k_norm"),
-      "epsilon"_a, "angles"_a.none(), "selected_only"_a, "out"_a);
+      "epsilon"_a, "angles"_a.none(), "selected_only"_a, "out"_a, "interleaved"_a = false,
+      "softcap"_a = 0.0f);
+  operation<1, 2, 4>(p, "map", &Program::map);
+  operation<1, 2>(p, "activate", &Program::activate);
+  operation<0, 1>(p, "concat", &Program::concat);
+  operation<0, 2>(p, "mean_square", &Program::mean_square);
+  operation<0, 1, 4>(p, "rope", &Program::rope);
+  operation<0, 3>(p, "scale_by_position", &Program::scale_by_position);
+  operation<0, 1>(p, "convert", nb::overload_cast<Rows, Operand>(&Program::convert));
+  operation<0, 1>(p, "convert", nb::overload_cast<Operand, Rows>(&Program::convert));
   operation<0, 1>(p, "select", nb::overload_cast<Rows, Rows>(&Program::select));
   operation<0, 1>(p, "select", nb::overload_cast<Operand, Operand>(&Program::select));
   operation<0>(p, "sample", &Program::sample);
@@ -325,6 +349,11 @@ NAMED_MODULE(OCTAVO_ISA, m) {
       .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh)
       .value("RELU", Activation::kRelu);
+  nb::enum_<Arithmetic>(m, "Arithmetic")
+      .value("ADD", Arithmetic::kAdd)
+      .value("MUL", Arithmetic::kMul)
+      .value("SCALE", Arithmetic::kScale)
+      .value("SOFTCAP", Arithmetic::kSoftcap);
   bind_partitions(m);
   bind_buffers(m);
   bind_program(m);

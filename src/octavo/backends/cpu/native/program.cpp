@@ -69,17 +69,20 @@ void Program::record(std::initializer_list<int> capacities, std::function<void()
   stage.kernels.push_back(std::move(kernel));
 }
 
-void Program::embed(Matrix tokens, std::optional<Matrix> positions, Rows out, int first,
-                    std::optional<int> vocab) {
+void Program::embed(Matrix tokens, Rows out, int first, std::optional<int> vocab) {
   require(head_.kernels.empty(), "embed needs every row");
-  for (const Matrix& table : {tokens, positions.value_or(tokens)})
-    require(table.inputs == out.width && !table.gated, "an embedding's shapes do not match");
+  require(tokens.inputs == out.width && !tokens.gated, "an embedding's shapes do not match");
   require(first >= 0, "a token is not in the vocabulary");
   vocab_ = std::min(vocab_, vocab.value_or(tokens.outputs));
-  if (positions) positions_ = std::min(positions_, positions->outputs);
-  record({out.capacity}, [=, this] {
-    OCTAVO_ISA::embed(pool_, step_, tokens, first, positions ? &*positions : nullptr, out);
-  });
+  record({out.capacity}, [=, this] { OCTAVO_ISA::embed(pool_, step_.tokens, tokens, first, out); });
+}
+
+void Program::embed_positions(Matrix positions, Rows out) {
+  require(head_.kernels.empty(), "embed needs every row");
+  require(positions.inputs == out.width && !positions.gated, "an embedding's shapes do not match");
+  positions_ = std::min(positions_, positions.outputs);
+  record({out.capacity},
+         [=, this] { OCTAVO_ISA::embed(pool_, step_.positions, positions, 0, out); });
 }
 
 void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
@@ -90,9 +93,18 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
 
 void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out) {
   require(x.width == out.width && !out.fixed, "a norm's shapes do not match");
-  const float *g = checked(weight, x.stride, false), *b = checked(bias, x.stride);
-  record({x.capacity, out.capacity},
-         [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, g, b, epsilon, out); });
+  const Norm norm{checked(weight, x.stride, false), checked(bias, x.stride), x.width, epsilon, {}};
+  record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, norm, out); });
+}
+
+void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, int size,
+                   std::optional<Rows> mean_squares) {
+  require(x.width == out.width && size > 0 && x.width % size == 0, "a norm's shapes do not match");
+  const int padded = round_up(size, kSide);
+  const Norm norm{checked(weight, padded, false), checked(bias, padded), size, epsilon,
+                  mean_squares.value_or(Rows{})};
+  record({x.capacity, out.capacity, mean_squares.value_or(x).capacity},
+         [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, norm, out); });
 }
 
 void Program::stage(Operand x, Matrix w, Operand out) {
@@ -119,27 +131,90 @@ void Program::expand(Operand x, Matrix w, Vector bias, Activation activation, Op
 
 void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
                      Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
-                     Operand out) {
+                     Operand out, bool interleaved, float cap) {
   const int size = cache.head_size, kv_width = cache.heads * size,
             padded = cache.k.microtiles * kSide;
   require(head_.kernels.empty(), "attention needs every row");
   require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
           "attention's shapes do not match");
-  require(!angles || (angles->width == size && size % 2 == 0), "angles do not match the head size");
+  require(!angles || (angles->width <= size && angles->width % 2 == 0),
+          "angles do not match the head size");
   require(window.value_or(1) > 0, "a window must hold a token");
   require(block_size_ == 0 || block_size_ == cache.block_size, "caches differ in block size");
   block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
-  const Heads heads{qkv,     out.width / size,        cache.heads,
-                    size,    checked(q_norm, padded), checked(k_norm, padded),
-                    epsilon, angles.value_or(Rows{})};
+  tables_ = std::max(tables_, cache.table + 1);
+  const Heads heads{qkv,
+                    out.width / size,
+                    cache.heads,
+                    size,
+                    checked(q_norm, padded),
+                    checked(k_norm, padded),
+                    epsilon,
+                    {angles.value_or(Rows{}), interleaved}};
   const size_t watched_at = std::exchange(watched_width_, watched_width_ + qkv.width);
   const int seen = window.value_or(std::numeric_limits<int>::max());
   record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
     if (!step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
     write_cache(pool_, step_, heads, cache);
-    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, seen, selected_only, out);
+    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, cap, seen, selected_only, out);
   });
 }
+
+void Program::map(Arithmetic kind, Rows x, Rows y, float constant, Rows out) {
+  require(x.width == out.width && y.width == out.width, "rows differ in width");
+  record({x.capacity, y.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::map(pool_, rows_, kind, x, y, constant, out); });
+}
+
+void Program::activate(Activation activation, Rows x, Rows out) {
+  require(x.width == out.width || x.width == 2 * out.width, "rows differ in width");
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::activate(pool_, rows_, activation, x, out); });
+}
+
+void Program::concat(const std::vector<std::tuple<Rows, int, int>>& given, Rows out) {
+  std::vector<Piece> pieces;
+  int64_t width = 0;
+  int capacity = out.capacity;
+  for (auto [rows, start, count] : given) {
+    require(start >= 0 && count >= 0 && count <= rows.width - start,
+            "columns lie outside the rows");
+    pieces.push_back({rows, start, count});
+    width += count, capacity = std::min(capacity, rows.capacity);
+  }
+  require(width == out.width, "rows differ in width");
+  record({capacity}, [=, this] { OCTAVO_ISA::concat(pool_, rows_, pieces, out); });
+}
+
+void Program::mean_square(Rows x, float share, Rows out) {
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::mean_square(pool_, rows_, x, share, out); });
+}
+
+void Program::rope(Rows x, Rows angles, bool interleaved, int head_size, Rows out) {
+  require(head_.kernels.empty(), "RoPE needs every row");
+  require(x.width == out.width && angles.width <= head_size && x.width % head_size == 0,
+          "angles do not match the head size");
+  record({x.capacity, angles.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::rope(pool_, rows_, x, {angles, interleaved}, head_size, out); });
+}
+
+void Program::scale_by_position(Rows x, float beta, int period, Rows out) {
+  require(head_.kernels.empty(), "positions need every row");
+  require(x.width == out.width && period > 0, "rows differ in width, or the period is empty");
+  record({x.capacity, out.capacity}, [=, this] {
+    OCTAVO_ISA::scale_by_position(pool_, step_.positions, x, beta, period, out);
+  });
+}
+
+template <class From, class To>
+void Program::record_convert(From x, To out) {
+  require(x.width == out.width, "rows differ in width");
+  record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::convert(pool_, rows_, x, out); });
+}
+
+void Program::convert(Rows x, Operand out) { record_convert(x, out); }
+void Program::convert(Operand x, Rows out) { record_convert(x, out); }
 
 void Program::call(std::function<void(int rows)> function) {
   record({std::numeric_limits<int>::max()}, [=, this] { function(rows_); });
@@ -179,9 +254,12 @@ void Program::check(Batch& step) const {
     require(s.length > 0 && size_t(s.length) <= step.tokens.size() - s.row,
             "segments do not match the tokens");
     require(s.start >= 0 && s.start <= positions_ - s.length, "a position is out of range");
-    require(!block_size_ || s.block_table.size() * block_size_ >= size_t(s.start + s.length),
-            "a block table is too short");
-    for (int block : s.block_table) require(within(block, blocks_), "a block is not in the cache");
+    require(int(s.block_tables.size()) >= tables_, "a block table is missing");
+    for (const std::vector<int>& table : s.block_tables) {
+      require(!block_size_ || table.size() * block_size_ >= size_t(s.start + s.length),
+              "a block table is too short");
+      for (int block : table) require(within(block, blocks_), "a block is not in the cache");
+    }
     for (int i = 0; i < s.length; ++i) step.positions.push_back(s.start + i);
   }
   require(step.positions.size() == step.tokens.size(), "segments do not match the tokens");

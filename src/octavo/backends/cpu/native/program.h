@@ -9,6 +9,7 @@
 #include <span>
 
 #include "attention.h"
+#include "elementwise.h"
 #include "fixed.h"
 #include "rows.h"
 #include "sampling.h"
@@ -28,16 +29,29 @@ class Program {
             Vector scales, std::span<const int8_t> zeros);
 
   // The table holds a share of the vocabulary, from token `first` on.
-  void embed(Matrix tokens, std::optional<Matrix> positions, Rows out, int first,
-             std::optional<int> vocab);
+  void embed(Matrix tokens, Rows out, int first, std::optional<int> vocab);
+  void embed_positions(Matrix positions, Rows out);
   void angles(std::vector<float> frequencies, float scale, Rows out);
   void norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out);
+  // Each `size` columns are normed apart.
+  void norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, int size,
+            std::optional<Rows> mean_squares);
   void stage(Operand x, Matrix w, Operand out);
   void linear(Operand x, Matrix w, Vector bias, Rows out, bool add);
   void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
   void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
               Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
-              Operand out);
+              Operand out, bool interleaved, float cap);
+
+  void map(Arithmetic kind, Rows x, Rows y, float constant, Rows out);
+  void activate(Activation activation, Rows x, Rows out);
+  void concat(const std::vector<std::tuple<Rows, int, int>>& pieces, Rows out);
+  void mean_square(Rows x, float share, Rows out);
+  void rope(Rows x, Rows angles, bool interleaved, int head_size, Rows out);
+  void scale_by_position(Rows x, float beta, int period, Rows out);
+  void convert(Rows x, Operand out);
+  void convert(Operand x, Rows out);
+
   void call(std::function<void(int rows)> function);
   // What is recorded from the first of these on runs for the selected rows only, a buffer at a
   // time.
@@ -53,6 +67,8 @@ class Program {
   void record(std::initializer_list<int> capacities, std::function<void()> kernel);
   template <class Buffer>
   void record_select(Buffer x, Buffer out);
+  template <class From, class To>
+  void record_convert(From x, To out);
   void check(Batch& step) const;
   void check(const LogitsRequest& wanted, int rows) const;
 
@@ -66,7 +82,7 @@ class Program {
   Stage body_, head_;
   std::optional<Rows> logits_;
   int vocab_ = std::numeric_limits<int>::max(), positions_ = 1 << 30;
-  int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0;
+  int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0, tables_ = 0;
   size_t watched_width_ = 0;
   // What the kernels that are running work on.
   Batch step_;

@@ -8,37 +8,55 @@ namespace {
 // Rows in a task: whole tiles, so that no two threads write one cache line of an operand.
 constexpr int kGrain = 24;
 
+// Calls put(offset, values) up to a multiple of 16. `from` is padded with zeros that far.
+template <class Put>
+INLINE void normalize(const float* from, const Norm& norm, int row, const Put& put) {
+  const int size = norm.size, padded = round_up(size, kSide), whole = size / kLanes * kLanes;
+  const float *weight = norm.weight, *bias = norm.bias;
+  Vec sum{}, squares{};
+  for (int i = 0; bias && i < padded; i += kLanes) sum += load(from + i);
+  const float mean = sum_of(sum) / size;
+  for (int i = 0; i < whole; i += kLanes) {
+    Vec centred = load(from + i) - mean;
+    squares = fma(centred, centred, squares);
+  }
+  float total = sum_of(squares);
+  for (int i = whole; i < size; ++i) total += (from[i] - mean) * (from[i] - mean);
+  const float variance = norm.mean_squares.data ? *norm.mean_squares.row(row) : total / size;
+  const float scale = 1 / std::sqrt(variance + norm.epsilon);
+  for (int i = 0; i < padded; i += kLanes) {
+    Vec y = (load(from + i) - mean) * scale * load(weight + i);
+    put(i, bias ? y + load(bias + i) : y);
+  }
+}
+
 }  // namespace
 
-void embed(Pool& pool, const Batch& step, const Matrix& tokens, int first, const Matrix* positions,
-           Rows out) {
-  pool.run(int(step.tokens.size()), 4, [&](int row) {
+void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first, Rows out) {
+  pool.run(int(ids.size()), 4, [&](int row) {
     std::fill_n(out.row(row), out.stride, 0.0f);
-    const int token = step.tokens[row] - first;
-    if (token >= 0 && token < tokens.outputs) tokens.add_row(token, out.row(row));
-    if (positions) positions->add_row(step.positions[row], out.row(row));
+    const int id = ids[row] - first;
+    if (id >= 0 && id < table.outputs) table.add_row(id, out.row(row));
   });
 }
 
-void norm(Pool& pool, int rows, Rows x, const float* weight, const float* bias, float epsilon,
-          Operand out) {
-  const int padded = round_up(x.width, kSide), whole = x.width / kLanes * kLanes;
+void norm(Pool& pool, int rows, Rows x, const Norm& norm, Operand out) {
   pool.run(rows, kGrain, [=](int row) {
-    const float* from = x.row(row);
-    Vec sum{}, squares{};
-    for (int i = 0; bias && i < padded; i += kLanes) sum += load(from + i);
-    const float mean = sum_of(sum) / x.width;
-    for (int i = 0; i < whole; i += kLanes) {
-      Vec centred = load(from + i) - mean;
-      squares = fma(centred, centred, squares);
+    normalize(x.row(row), norm, row, [=](int i, Vec y) { out.put(out.at(row, i), y); });
+  });
+}
+
+void norm(Pool& pool, int rows, Rows x, const Norm& norm, Rows out) {
+  pool.run(rows, kGrain, [=](int row) {
+    thread_local Scratch scratch;
+    const int size = norm.size, padded = round_up(size, kSide);
+    float* part = scratch.get<float>(padded);
+    for (int at = 0; at < x.width; at += size) {
+      std::fill(std::copy_n(x.row(row) + at, size, part), part + padded, 0.0f);
+      normalize(part, norm, row, [=](int i, Vec y) { store(part + i, y); });
+      std::copy_n(part, size, out.row(row) + at);
     }
-    float total = sum_of(squares);
-    for (int i = whole; i < x.width; ++i) total += (from[i] - mean) * (from[i] - mean);
-    const float scale = 1 / std::sqrt(total / x.width + epsilon);
-    for (int i = 0; i < padded; i += kLanes) {
-      Vec y = (load(from + i) - mean) * scale * load(weight + i);
-      out.put(out.at(row, i), bias ? y + load(bias + i) : y);
-    }
+    out.clear_padding(row);
   });
 }
 

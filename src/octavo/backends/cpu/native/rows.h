@@ -8,13 +8,19 @@
 
 namespace OCTAVO_ISA {
 
-// The table holds the tokens from `first` on; others give zeros.
-void embed(Pool& pool, const Batch& step, const Matrix& tokens, int first, const Matrix* positions,
-           Rows out);
+// Looks up each row's id. The table holds those from `first` on; others give zeros.
+void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first, Rows out);
 
 // Layer norm with a bias, RMS norm without. Weight and bias are padded with zeros, like the rows.
-void norm(Pool& pool, int rows, Rows x, const float* weight, const float* bias, float epsilon,
-          Operand out);
+struct Norm {
+  const float *weight, *bias;
+  int size;  // of a row, or of each of its heads
+  float epsilon;
+  Rows mean_squares;  // if ranks share the row; else its data is null
+};
+
+void norm(Pool& pool, int rows, Rows x, const Norm& norm, Operand out);
+void norm(Pool& pool, int rows, Rows x, const Norm& norm, Rows out);
 
 // Fills each row with the cosines of its position's angles, then the sines.
 void angles(Pool& pool, const Batch& step, std::span<const float> frequencies, float scale,

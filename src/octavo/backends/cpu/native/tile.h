@@ -14,6 +14,7 @@ struct Rows {
   int capacity, width, stride;
 
   float* row(int index) const { return data + size_t(index) * stride; }
+  void clear_padding(int index) const { std::fill(row(index) + width, row(index) + stride, 0.0f); }
 };
 
 // The left side of a matmul, as [row / kRows][depth / 16][row % kRows][depth % 16], so that a

@@ -17,7 +17,7 @@ _GROUP = tl.constexpr(formats.GROUP)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a row that has seen nothing yet makes no NaN
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["cache_group"])
 def attention(
     queries: tl.tensor,
     factors: tl.tensor,
@@ -30,6 +30,7 @@ def attention(
     tables: tl.tensor,
     out: tl.tensor,
     masses: tl.tensor,
+    cache_group: int,
     heads: tl.constexpr,
     window: tl.constexpr,
     rows: tl.constexpr,
@@ -43,7 +44,7 @@ def attention(
     index, kv_head = tl.program_id(0) // heads.kv, tl.program_id(0) % heads.kv
     item = items + index * 6
     row, start, length = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    table, place = tables + tl.load(item + 3), tl.load(item + 4)
+    table, place = tables + tl.load(item + 3) * heads.tables + cache_group, tl.load(item + 4)
     if length == 0:  # padding
         return
 
@@ -82,7 +83,8 @@ def attention(
         visible = column[None, :] <= position[:, None]
         if window:
             visible &= column[None, :] > position[:, None] - window
-        # What lies past the end may hold any bits, so the last token is read in its place.
+            column = tl.maximum(column, earliest - window + 1)
+        # What lies past the end or before the window may hold any bits, and so is never read.
         column = tl.minimum(column, end - 1)
         total, top, mass = _add_tile(total, top, mass, q, factor, cache, column, visible, heads)
 
@@ -112,18 +114,22 @@ def _add_tile(
     k: tl.constexpr = heads.k
     k_code: tl.constexpr = k.code
     v: tl.constexpr = heads.v
-    block = tl.load(table + column // heads.block_size).to(tl.int64)
-    vector = (block * heads.kv + kv_head) * heads.block_size + column % heads.block_size
+    block = tl.load(table + column // heads.block_size * heads.tables).to(tl.int64)
+    vector = kv_head * heads.block_size + column % heads.block_size
+    k_place = block * k.scales_stride + vector * k.groups
+    v_place = block * v.scales_stride + vector * v.groups
 
-    rows = k_codes + vector * k.row
+    rows = k_codes + block * k.stride + vector * k.row
     if k_code.bits == 4:
         keys = load_rows(rows, 0, heads.padded, heads.size, k_code, k.scaling)
-        keys = (keys * _group_scales(k_scales, vector, heads.padded, k, heads)).to(k.operand)
+        keys = (keys * _group_scales(k_scales, k_place, heads.padded, k, heads)).to(k.operand)
     else:
         keys = load_rows(rows, 0, heads.padded, heads.size, k_code, k.operand)
     scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * factor[:, None]
     if k.groups and k_code.bits == 8:
-        scores *= tl.load(k_scales + vector).to(tl.float32)[None, :]
+        scores *= tl.load(k_scales + k_place).to(tl.float32)[None, :]
+    if heads.softcap > 0:  # tanh(y) is 2 * sigmoid(2y) - 1
+        scores = heads.softcap * (2 * tl.sigmoid(scores * (2 / heads.softcap)) - 1)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
 
@@ -131,9 +137,9 @@ def _add_tile(
     weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
     mass = mass * kept + tl.sum(weights, 1)
     if v.groups and v.code.bits == 8:
-        weights *= tl.load(v_scales + vector).to(tl.float32)[None, :]
+        weights *= tl.load(v_scales + v_place).to(tl.float32)[None, :]
     weights, sums = weights.to(v.operand), ()
-    values = _load_values(v_codes, v_scales, vector, v, heads)
+    values = _load_values(v_codes, v_scales, block, vector, v_place, v, heads)
     for plane in tl.static_range(len(values)):
         before = total[plane] * kept[:, None]
         sums += (tl.dot(weights, values[plane], before, input_precision="ieee"),)
@@ -143,7 +149,7 @@ def _add_tile(
 @triton.jit
 def _group_scales(
     scales: tl.tensor,
-    vector: tl.tensor,
+    place: tl.tensor,
     width: tl.constexpr,
     side: tl.constexpr,
     heads: tl.constexpr,
@@ -151,13 +157,19 @@ def _group_scales(
     group = tl.arange(0, heads.padded // _GROUP)
     if side.groups * _GROUP < heads.padded:
         group = tl.minimum(group, side.groups - 1)
-    found = tl.load(scales + vector[:, None] * side.groups + group[None, :])
+    found = tl.load(scales + place[:, None] + group[None, :])
     return spread(found.to(side.scaling), width)
 
 
 @triton.jit
 def _load_values(
-    codes: tl.tensor, scales: tl.tensor, vector: tl.tensor, v: tl.constexpr, heads: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    block: tl.tensor,
+    vector: tl.tensor,
+    place: tl.tensor,
+    v: tl.constexpr,
+    heads: tl.constexpr,
 ) -> tl.tensor:
     """A matrix unit takes values transposed, and shared memory transposes only 16-bit words. So
     smaller codes are read as words, and come in planes: the first code of every word, the second
@@ -165,16 +177,19 @@ def _load_values(
     code: tl.constexpr = v.code
     bits: tl.constexpr = code.bits
     if bits > 8:
-        planes = (load_rows(codes + vector * v.row, 0, heads.padded, heads.size, code, v.operand),)
+        rows = codes + block * v.stride + vector * v.row
+        planes = (load_rows(rows, 0, heads.padded, heads.size, code, v.operand),)
     else:
         width: tl.constexpr = heads.padded * bits // 16
-        rows = codes.to(tl.pointer_type(tl.uint16)) + vector * (v.row // 2)
+        rows = (
+            codes.to(tl.pointer_type(tl.uint16)) + block * (v.stride // 2) + vector * (v.row // 2)
+        )
         words, planes = load_within(rows, 0, width, v.row // 2), ()
         if bits == 8:
             for shift in tl.static_range(0, 16, 8):
                 planes += (decode((words >> shift).to(tl.uint8), code, v.operand),)
         else:
-            scale = _group_scales(scales, vector, width, v, heads)
+            scale = _group_scales(scales, place, width, v, heads)
             for shift in tl.static_range(0, 16, 4):
                 planes += ((decode((words >> shift) & 15, code, v.scaling) * scale).to(v.operand),)
     return planes

@@ -13,7 +13,9 @@ class Side:
     code: Code
     row: int  # elements of the array
     groups: int  # scales for each head vector
-    hadamard_stages: int  # stages of the Hadamard transform
+    stride: int  # elements from a block's codes to the next block's
+    scales_stride: int
+    hadamard_stages: int
     operand: Any  # the type in which attention multiplies them
     scaling: Any  # that in which 4-bit codes get their scales
 
@@ -25,5 +27,9 @@ class Heads:
     size: int
     padded: int  # the power of two that a tile has for `size`
     block_size: int
+    tables: int  # the cache groups, whose block tables and slots are interleaved
+    rope_pairs: int
+    interleaved: bool
+    softcap: float  # on scores in base 2; 0 for none
     k: Side
     v: Side

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from octavo.backends.gpu.kernels.numbers import hadamard
-from octavo.spec.config import Activation
+from octavo.spec.ops import Activation
 
 _SILU = tl.constexpr(Activation.SILU.value)
 _GELU = tl.constexpr(Activation.GELU.value)
@@ -15,8 +15,6 @@ _RELU = tl.constexpr(Activation.RELU.value)
 def norm(
     stream: tl.tensor,
     addend: tl.tensor,
-    addend_bias: tl.tensor,
-    logits_indices: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -26,20 +24,15 @@ def norm(
     rows: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
-    """Adds a matmul to the residual stream and norms the sum. With `logits_indices`, it takes
-    those rows and leaves the stream as it is."""
+    """Norms the rows of `stream`, once any `addend` has been added to them in place."""
     row = (tl.program_id(0) * rows + tl.arange(0, rows)).to(tl.int64)[:, None]
     column = tl.arange(0, padded)[None, :]
     real = column < size
     mask = real & (row < count)
-    source = row if logits_indices is None else tl.load(logits_indices + row, row < count, other=0)
-    x = tl.load(stream + source * size + column, mask, other=0.0)
+    x = tl.load(stream + row * size + column, mask, other=0.0)
     if addend is not None:
-        x += tl.load(addend + source * size + column, mask, other=0.0)
-        if addend_bias is not None:
-            x += tl.load(addend_bias + column, real, other=0.0)
-        if logits_indices is None:
-            tl.store(stream + row * size + column, x, mask)
+        x += tl.load(addend + row * size + column, mask, other=0.0)
+        tl.store(stream + row * size + column, x, mask)
     if bias is not None:
         x = tl.where(real, x - tl.sum(x, 1, keep_dims=True) / size, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + epsilon)

@@ -11,7 +11,7 @@ _DIVISORS = tl.constexpr(formats.INT4_DIVISORS)
 _TRIES = tl.constexpr(len(formats.INT4_DIVISORS))
 
 
-@triton.jit(do_not_specialize=["tokens", "watched"])
+@triton.jit(do_not_specialize=["tokens", "table", "watched"])
 def write(
     qkv: tl.tensor,
     cos: tl.tensor,
@@ -28,6 +28,7 @@ def write(
     v_scales: tl.tensor,
     seen: tl.tensor,
     tokens: int,
+    table: int,
     watched: int,
     score_scale: float,
     epsilon: tl.constexpr,
@@ -41,6 +42,7 @@ def write(
     """
     k: tl.constexpr = heads.k
     v: tl.constexpr = heads.v
+    slots += table
     q_programs = tl.cdiv(tokens * heads.queries, rows)
     kv_programs = tl.cdiv(tokens * heads.kv, rows)
     program = tl.program_id(0) - q_programs
@@ -82,7 +84,7 @@ def _read(
     epsilon: tl.constexpr,
     heads: tl.constexpr,
 ) -> tl.tensor:
-    half: tl.constexpr = heads.size // 2
+    pairs: tl.constexpr = heads.rope_pairs
     channel = tl.arange(0, heads.padded)[None, :]
     real = channel < heads.size
     mask = real & (token < tokens)
@@ -92,13 +94,16 @@ def _read(
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / heads.size + epsilon)
         x = x * shrink * tl.load(weight + channel, real, other=0.0)
     if cos is not None:
-        partner = (channel + half) % heads.size
-        y = tl.load(qkv + vector + partner, mask, other=0.0)
+        rotates = channel < 2 * pairs
+        if heads.interleaved:
+            partner, pair, first = channel ^ 1, channel // 2, channel % 2 == 0
+        else:
+            partner, pair, first = (channel + pairs) % (2 * pairs), channel % pairs, channel < pairs
+        y = tl.load(qkv + vector + partner, mask & rotates, other=0.0)
         if weight is not None:
-            y = y * shrink * tl.load(weight + partner)
-        angle = token * half + channel % half
-        x *= tl.load(cos + angle, mask, other=0.0)
-        x += tl.where(channel < half, -y, y) * tl.load(sin + angle, mask, other=0.0)
+            y = y * shrink * tl.load(weight + partner, rotates, other=0.0)
+        x *= tl.load(cos + token * pairs + pair, mask & rotates, other=1.0)
+        x += tl.where(first, -y, y) * tl.load(sin + token * pairs + pair, mask & rotates, other=0.0)
     tl.store(seen + vector + channel, x, mask & (watched != 0))
     return x
 
@@ -141,23 +146,25 @@ def _write_cache(
 ) -> None:
     code: tl.constexpr = side.code
     live = token < tokens
-    slot = tl.load(slots + token, live, other=0)
+    slot = tl.load(slots + token * heads.tables, live, other=0)
     block, offset = slot // heads.block_size, slot % heads.block_size
-    vector = (block * heads.kv + head) * heads.block_size + offset
+    vector = head * heads.block_size + offset
     x = hadamard(x, side.hadamard_stages)
     if code.bits == 4:
         stored, fitted = _search_int4(x, side.groups, heads.size)
         group = tl.arange(0, fitted.shape[1])[None, :]
-        tl.store(scales + vector * side.groups + group, fitted, live & (group < side.groups))
+        place = block * side.scales_stride + vector * side.groups + group
+        tl.store(scales + place, fitted, live & (group < side.groups))
     elif side.groups:
         largest = tl.max(tl.abs(x), 1, keep_dims=True) + _nan_if_broken(x)
         scale = tl.div_rn(largest, code.largest).to(tl.bfloat16)
-        tl.store(scales + vector, scale, live)
+        tl.store(scales + block * side.scales_stride + vector, scale, live)
         stored = encode(_divide(x, scale.to(tl.float32)), code)
     else:
         stored = encode(_divide(x, tl.load(static + head)), code)
     column = tl.arange(0, stored.shape[1])[None, :]
-    tl.store(codes + vector * side.row + column, stored, live & (column < side.row))
+    row = codes + block * side.stride + vector * side.row
+    tl.store(row + column, stored, live & (column < side.row))
 
 
 @triton.jit

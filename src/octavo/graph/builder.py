@@ -1,0 +1,178 @@
+"""What a family calls to describe its model. Naming a weight is what declares it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any
+
+from octavo.spec import ops
+from octavo.spec.graph import BEFORE_LAYERS, Graph, Node
+from octavo.spec.ops import Activation, LayerSpec, Op, Rope
+from octavo.spec.weights import Part, Role, Split, Weight
+
+_SPLITS = {
+    Role.TOKENS: Split.ROWS,
+    Role.HEAD: Split.ROWS,
+    Role.QKV: Split.HEADS,
+    Role.OUT: Split.COLUMNS,
+    Role.UP: Split.ROWS,
+    Role.DOWN: Split.COLUMNS,
+}
+
+
+@dataclass(frozen=True)
+class Value:
+    """A row for each token. It takes `+`, and `*` by another or by a number."""
+
+    builder: "Builder"
+    id: int
+    width: int
+
+    def __add__(self, other: "Value") -> "Value":
+        return self.builder.elementwise(ops.Add(), self, other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        if isinstance(other, Value):
+            return self.builder.elementwise(ops.Mul(), self, other)
+        return self if other == 1 else self.builder.elementwise(ops.Scale(other), self)
+
+
+class Builder:
+    """A `module` is a name in the checkpoint, without its layer's prefix or `.weight`.
+
+    A `ValueError` from here is a fault of the family, and not of the checkpoint.
+    """
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._layer = BEFORE_LAYERS
+        self._prefix = ""
+
+    def layers(self, prefix: str, count: int) -> Iterator[int]:
+        """A layer has one attention at most, and reads only the last value from before it.
+        That is the residual stream, whose width never changes."""
+        for index in range(count):
+            self._layer, self._prefix = index, f"{prefix}.{index}."
+            yield index
+        self._layer, self._prefix = count, ""
+
+    def embed(self, module: str, rows: int, width: int, role: Role = Role.TOKENS) -> Value:
+        split = _SPLITS.get(role)
+        return self._add(ops.Embed(self._weight([module], (rows,), role, width, split=split)))
+
+    def norm(
+        self,
+        x: Value,
+        module: str,
+        epsilon: float,
+        *,
+        size: int | None = None,
+        bias: bool = False,
+        offset: float = 0.0,
+        across_heads: int | None = None,
+    ) -> Value:
+        """RMS norm or, with a bias, layer norm: of whole rows, or of each head of some `size`.
+
+        `offset` is added to the stored weight. An RMS norm of all of Q or K gives their head size
+        as `across_heads`, because ranks share those.
+        """
+        rows = (size or x.width,)
+        _require(not x.width % rows[0] and not (across_heads and (bias or size)), module)
+        split: dict[str, Any] = {"split": Split.HEADS, "head_size": across_heads}
+        weight = self._weight(
+            [module], rows, Role.NORM, offset=offset, **split if across_heads else {}
+        )
+        shift = self._weight([module], rows, Role.BIAS) if bias else None
+        return self._add(ops.Norm(weight, shift, epsilon), x)
+
+    def linear(
+        self,
+        x: Value,
+        role: Role,
+        modules: Sequence[str],
+        sections: tuple[int, ...],
+        *,
+        bias: bool = False,
+        head_size: int = 1,
+        transposed: bool = False,
+    ) -> Value:
+        """One matmul. There is a module for each section of the outputs, or one for all."""
+        split, shift = _SPLITS.get(role), None
+        shared: dict[str, Any] = {"split": split, "head_size": head_size}
+        weight = self._weight(modules, sections, role, x.width, transposed=transposed, **shared)
+        if bias:  # one that is added to the ranks' sum stays whole
+            shift = self._weight(
+                modules, sections, Role.BIAS, **{} if split is Split.COLUMNS else shared
+            )
+        return self._add(ops.Matmul(weight, shift), x)
+
+    def logits(self, x: Value, vocab_size: int, bias: bool = False) -> Value:
+        return self.linear(x, Role.HEAD, ["lm_head"], (vocab_size,), bias=bias)
+
+    def attention(self, q: Value, k: Value, v: Value, spec: LayerSpec) -> Value:
+        _require((q.width, k.width, v.width) == spec.sections, "attention")
+        return self._add(ops.Attention(spec), self.concat(q, k, v))
+
+    def rope(self, x: Value, rope: Rope | None) -> Value:
+        return self._add(rope, x) if rope else x
+
+    def activate(self, x: Value, function: Activation, gated: bool = False) -> Value:
+        _require(not gated or x.width % 2 == 0, "a gate")
+        return self._add(ops.Activate(function, gated), x)
+
+    def softcap(self, x: Value, cap: float | None) -> Value:
+        return self._add(ops.Softcap(cap), x) if cap else x
+
+    def scale_by_position(self, x: Value, beta: float, period: int) -> Value:
+        return self._add(ops.ScaleByPosition(beta, period), x)
+
+    def split(self, x: Value, sections: tuple[int, ...]) -> list[Value]:
+        _require(sum(sections) == x.width, "a split")
+        return [self._add(ops.Slice(sections, index), x) for index in range(len(sections))]
+
+    def concat(self, *values: Value) -> Value:
+        return self._add(ops.Concat(), *values)
+
+    def elementwise(self, op: Op, *values: Value) -> Value:
+        _require(len({each.width for each in values}) == 1, type(op).__name__)
+        return self._add(op, *values)
+
+    def finish(self, logits: Value) -> Graph:
+        graph = Graph(self._nodes[: logits.id + 1]).pruned()
+        *parts, head = (Graph(nodes) for _, nodes in groupby(graph, lambda node: node.layer))
+        for layer, (before, part) in enumerate(pairwise([*parts, head])):
+            kinds = [type(node.op) for node in part]
+            if part is head:
+                sound = not set(kinds) & set(ops.NEED_EVERY_ROW)
+            else:
+                sound = kinds.count(ops.Attention) < 2 and part.output.width == before.output.width
+            if not sound or part.given != [before.output.id] or part.output.layer != layer:
+                raise ValueError(f"layer {layer} or the head breaks the rules of Builder.layers")
+        if not graph.specs or BEFORE_LAYERS in graph.specs:
+            raise ValueError("a model needs attention, and only within its layers")
+        return graph
+
+    def _add(self, op: Op, *inputs: Value) -> Value:
+        width = ops.width_of(op, [each.width for each in inputs])
+        ids = tuple(each.id for each in inputs)
+        self._nodes.append(Node(len(self._nodes), op, ids, width, self._layer))
+        return Value(self, len(self._nodes) - 1, width)
+
+    def _weight(
+        self,
+        modules: Sequence[str],
+        sections: tuple[int, ...],
+        role: Role,
+        columns: int | None = None,
+        **settings: Any,
+    ) -> Weight:
+        names = [f"{each}.{'bias' if role is Role.BIAS else 'weight'}" for each in modules]
+        rows = sections if len(names) > 1 else (sum(sections),)
+        parts = tuple(Part(self._prefix + name, n) for name, n in zip(names, rows, strict=True))
+        layer = self._layer if self._prefix else None
+        return Weight(names[0], parts, columns, layer, role, sections=sections, **settings)
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"the shapes of {what} do not match")

@@ -1,0 +1,104 @@
+"""Gives sequences the blocks of every cache group, from one pool."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from octavo.kv_cache.block_pool import BlockPool
+from octavo.spec.batch import NULL_BLOCK
+from octavo.spec.cache import CacheGroup
+from octavo.spec.plan import Plan
+
+# A sequence's block table for each group. All are of one length, and a block that has left a
+# window becomes the null block, so that positions keep their entries.
+Tables = list[list[int]]
+
+
+class KVCacheManager:
+    def __init__(self, plan: Plan) -> None:
+        self.pool = BlockPool(plan.blocks)
+        self.has_windows = any(group.window for group in plan.groups)
+        self._groups, self._size = plan.groups, plan.block_size
+        self._chunk = plan.max_num_batched_tokens
+        # Groups hold other layers, so each knows a block by a hash of its own.
+        self._suffixes = [bytes(index) for index in range(len(plan.groups))]
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> Tables:
+        """The longest prefix that every group can serve. A window needs only its end."""
+        found: Tables = [[] for _ in self._groups]
+        for block_hash in hashes:
+            for group, table, suffix in zip(self._groups, found, self._suffixes, strict=True):
+                table.append(self.pool.lookup(block_hash + suffix))
+                if table[-1] == NULL_BLOCK and group.window is None:
+                    return self._longest(found, len(table) - 1)
+        return self._longest(found, len(found[0]))
+
+    def blocks_to_finish(self, tables: Tables, tokens: int) -> int:
+        """The most that a sequence holds beyond these blocks, on its way to so many tokens."""
+        rest = -(-tokens // self._size) - len(tables[0])
+        return sum(
+            min(rest, group.blocks(tokens, self._chunk, self._size) - len(held([table])))
+            for group, table in zip(self._groups, tables, strict=True)
+        )
+
+    def room(self, tables: Tables) -> int:
+        """The tokens that a sequence could reach with the blocks that are free."""
+        return (len(tables[0]) + self.pool.free // len(tables)) * self._size
+
+    def grow(self, tables: Tables, tokens: int) -> None:
+        for table in tables:
+            while len(table) * self._size < tokens:
+                table.append(self.pool.allocate())
+
+    def publish(self, tables: Tables, index: int, block_hash: bytes) -> None:
+        """Lets others hit a full block."""
+        for table, suffix in zip(tables, self._suffixes, strict=True):
+            if table[index] != NULL_BLOCK:
+                self.pool.publish(table[index], block_hash + suffix)
+
+    def trim(self, tables: Tables, position: int, keep: bool) -> None:
+        """Frees what no query reads from this position on. With `keep`, it can still be hit."""
+        for group, table in zip(self._groups, tables, strict=True):
+            start = stop = group.first_block(position, self._size)
+            while start and table[start - 1] != NULL_BLOCK:
+                start -= 1
+            self.pool.release(table[start:stop], keep)
+            table[start:stop] = [NULL_BLOCK] * (stop - start)
+
+    def free(self, tables: Tables, keep: bool) -> None:
+        """From the end, so that a prefix is evicted from there, and in all groups alike."""
+        blocks = (block for entry in zip(*tables, strict=True) for block in entry)
+        self.pool.release([block for block in blocks if block != NULL_BLOCK][::-1], keep)
+
+    def check_integrity(self, sequences: Iterable[tuple[Tables, int]]) -> None:
+        """Takes the tables and the computed tokens of all that run. Raises if anything is amiss."""
+        users: Counter[int] = Counter()
+        owners: dict[int, tuple[int, int]] = {}
+        for tables, position in sequences:
+            users.update(held(tables))
+            for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
+                first = group.first_block(position, self._size)
+                if len(table) != -(-position // self._size) or NULL_BLOCK in table[first:]:
+                    raise RuntimeError(f"group {index} lacks a block that is still read")
+                for at, block in enumerate(table):
+                    if block != NULL_BLOCK and owners.setdefault(block, (index, at)) != (index, at):
+                        raise RuntimeError(f"block {block} is in two groups or positions")
+        self.pool.check_integrity(users)
+
+    def _longest(self, found: Tables, count: int) -> Tables:
+        """Moves back to the first block that a window lacks, until no window lacks one."""
+
+        def first(group: CacheGroup) -> int:
+            return group.first_block(count * self._size, self._size)
+
+        pairs = list(zip(self._groups, found, strict=True))
+        while gaps := [
+            table.index(NULL_BLOCK, first(group))
+            for group, table in pairs
+            if group.window and NULL_BLOCK in table[first(group) : count]
+        ]:
+            count = min(gaps)
+        return [[NULL_BLOCK] * first(group) + table[first(group) : count] for group, table in pairs]
+
+
+def held(tables: Tables) -> list[int]:
+    return [block for table in tables for block in table if block != NULL_BLOCK]

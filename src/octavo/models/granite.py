@@ -1,0 +1,27 @@
+"""Granite 3: Llama with factors on the embedding, the scores, each block and the logits."""
+
+from functools import partial
+
+from octavo.graph.builder import Builder
+from octavo.models.blocks import Decoder, Traced, attend, mlp, project_qkv
+from octavo.models.rope import read_rope
+from octavo.spec.fields import Fields
+
+
+def granite(g: Builder, fields: Fields) -> Traced:
+    c = Decoder.read(fields, max_position_embeddings=2048)
+    rope, length = read_rope(fields, c.head_size, c.max_length)
+    spec = c.spec(scale=fields.number("attention_multiplier", 1.0))
+    residual = fields.number("residual_multiplier", 1.0)
+    bias, mlp_bias = (fields.get(key, bool, False) for key in ("attention_bias", "mlp_bias"))
+    norm = partial(g.norm, epsilon=c.epsilon)
+
+    x = g.embed("embed_tokens", c.vocab_size, c.hidden_size)
+    x *= fields.number("embedding_multiplier", 1.0)
+    for _ in g.layers("layers", c.layers):
+        qkv = project_qkv(g, norm(x, "input_layernorm"), spec, bias=bias)
+        x += attend(g, qkv, spec, rope, c.hidden_size, bias=bias) * residual
+        normed = norm(x, "post_attention_layernorm")
+        x += mlp(g, normed, c.mlp_size, c.activation, bias=mlp_bias) * residual
+    logits = g.logits(norm(x, "norm"), c.vocab_size)
+    return Traced(logits * (1 / fields.number("logits_scaling", 1.0)), length, c.tied)

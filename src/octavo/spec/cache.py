@@ -1,0 +1,29 @@
+"""Cache groups: layers that share a block table. All groups take their blocks from one pool."""
+
+from typing import NamedTuple
+
+
+class CacheGroup(NamedTuple):
+    window: int | None  # a sequence gives back the blocks that have left it
+    layers: tuple[int, ...]
+
+    def first_block(self, position: int, block_size: int) -> int:
+        """The first entry of a block table that a query at this position reads."""
+        return max(position - self.window + 1, 0) // block_size if self.window else 0
+
+    def blocks(self, length: int, chunk: int, block_size: int) -> int:
+        """The most that a sequence holds on its way to `length`, `chunk` tokens at a time."""
+        whole = -(-length // block_size)
+        if self.window is None:
+            return whole
+        return min(whole, -(-(self.window + chunk - 2) // block_size) + 1)
+
+
+def held_tokens(
+    groups: tuple[CacheGroup, ...], blocks: int, length: int, chunk: int, block_size: int
+) -> int:
+    """What a cache holds as sequences of `length`. One step's chunks are shared among them all."""
+    if not any(group.window for group in groups):
+        return blocks // len(groups) * block_size
+    peak, steady = (sum(g.blocks(length, n, block_size) for g in groups) for n in (chunk, 1))
+    return max(blocks - peak + steady, 0) * length // steady

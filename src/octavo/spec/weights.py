@@ -1,0 +1,136 @@
+"""A model's weights: where a checkpoint has each, how ranks share it, and how it is kept."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+from octavo.spec.formats import Encoding
+
+Tensor = Any  # a back end's own
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a quantized matrix is kept. `backends/reference/weights.py` defines it."""
+
+    codes: Encoding  # INT4, INT8 or E4M3
+    group: int  # columns that share a scale in each row; the last group may be short
+    scales: Encoding  # FLOAT16, BFLOAT16 or FLOAT32
+    zero_points: bool = False  # only with integer codes
+    reordered: bool = False
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // self.group)
+
+
+class Packing(Enum):
+    """How a checkpoint lays a quantized matrix out. `checkpoint/matrices.py` reads each."""
+
+    AT_LOAD = auto()  # not at all: it is quantized as it is read
+    GPTQ = auto()  # with each zero point less one
+    GPTQ_V2 = auto()
+    AWQ = auto()
+    WORDS = auto()  # compressed-tensors' pack-quantized
+    BYTES = auto()  # a code in each byte, in the shape of the matrix
+
+
+class Storage(NamedTuple):
+    """A quantized matrix as its checkpoint has it."""
+
+    packing: Packing
+    format: WeightFormat
+    block_rows: int = 1  # rows that share their scales
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The matrices that are quantized, by the `source` of a part."""
+
+    method: str
+    storage: dict[str, Storage] = field(hash=False, repr=False)
+    formats: dict[str, WeightFormat] = field(hash=False, repr=False)  # by a weight's first part
+    mlp_unit: int = 1  # a rank's share of the MLP is a multiple of it, so that no group is cut
+    notes: tuple[str, ...] = ()  # for the log
+
+    @property
+    def bits(self) -> int:
+        """Of most matrices."""
+        return Counter(each.format.codes.bits for each in self.storage.values()).most_common()[0][0]
+
+    @property
+    def at_load(self) -> bool:
+        return any(each.packing is Packing.AT_LOAD for each in self.storage.values())
+
+
+class Quantized(NamedTuple):
+    """Rows of a quantized matrix, as NumPy arrays. A weight is (code - zero) * scale."""
+
+    codes: Any  # [rows, columns]: int8, from -8 to 7 for INT4, or float8_e4m3fn
+    scales: Any  # [rows, groups], of the format's type
+    zeros: Any = None  # [rows, groups] of int8, if the format has zero points
+    order: Any = None  # [columns] of int32, if it is reordered: column j takes input order[j]
+
+
+class Part(NamedTuple):
+    """A tensor in the checkpoint."""
+
+    source: str
+    rows: int
+    aliases: tuple[str, ...] = ()  # other names that it may be stored under
+
+
+class Role(Enum):
+    TOKENS = auto()
+    POSITIONS = auto()
+    HEAD = auto()
+    QKV = auto()
+    OUT = auto()  # takes attention's heads
+    UP = auto()  # widens in an MLP
+    DOWN = auto()  # narrows again
+    LINEAR = auto()  # any other matrix
+    NORM = auto()
+    BIAS = auto()
+
+
+class Split(Enum):
+    """How tensor-parallel ranks share a weight."""
+
+    ROWS = auto()  # of each section, equally; zeros pad the shares
+    HEADS = auto()  # of each section, by whole heads; ranks copy those that are too few
+    COLUMNS = auto()
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix [outputs, inputs], quantized or in the model's dtype, or a float32 vector."""
+
+    name: str  # no other in its layer has it
+    parts: tuple[Part, ...]  # stacked along the rows
+    columns: int | None = None  # None for a vector
+    layer: int | None = None  # None outside the layers
+    role: Role = Role.LINEAR
+    split: Split | None = None  # None if each rank holds all of it
+    sections: tuple[int, ...] = ()  # of its rows, such as Q, K and V; by default the parts
+    head_size: int = 1
+    transposed: bool = False  # the checkpoint holds [inputs, outputs]
+    offset: float = 0.0  # added to what the checkpoint holds
+    format: WeightFormat | None = None
+
+    def __post_init__(self) -> None:
+        if not self.sections:
+            object.__setattr__(self, "sections", tuple(part.rows for part in self.parts))
+
+    @property
+    def key(self) -> tuple[int | None, str]:
+        return self.layer, self.name
+
+    @property
+    def rows(self) -> int:
+        return sum(self.sections)
+
+
+class ReadWeight(Protocol):
+    def __call__(self, weight: Weight, start: int, stop: int) -> Any:
+        """Some rows of a weight, as `Quantized` if it has a format, else as a NumPy array of any
+        floating type."""
