@@ -1,0 +1,106 @@
+"""Makes random legal models from a seed: any operations, in any order that ranks can share."""
+
+import itertools
+import random
+
+from gpu import rig
+
+from octavo.models.blocks import Traced
+from octavo.spec.ops import Activation, LayerSpec, Rope
+from octavo.spec.weights import Role
+
+VOCAB = 37
+
+
+def random_config(seed):
+    return rig.traced(lambda g, _: _Maker(g, random.Random(seed)).model())
+
+
+class _Maker:
+    def __init__(self, g, rng):
+        self.g, self.rng, self.names = g, rng, map("w{}".format, itertools.count())
+        self.width = rng.choice([12, 24, 37, 48])
+
+    def model(self):
+        g, rng = self.g, self.rng
+        x = g.embed("tokens", VOCAB, self.width)
+        if rng.random() < 0.3:
+            x += g.embed("positions", 128, self.width, Role.POSITIONS)
+        count = rng.randint(1, 3)
+        attending = {rng.randrange(count), rng.randrange(count), rng.randrange(count)}
+        for index in g.layers("layers", count):
+            x = self.layer(x, index in attending)
+        logits = g.logits(self.norm(x), VOCAB, bias=rng.random() < 0.5)
+        return Traced(
+            g.softcap(logits * rng.choice([1, 0.5]), rng.choice([None, 2.0])),
+            128,
+            rng.random() < 0.5,
+        )
+
+    def layer(self, x, attends):
+        """Each value may be read again later, and all that are left over are summed."""
+        rng, values, unread = self.rng, [x], [x]
+        steps = [self.mlp, self.unary, self.unary, self.binary, self.binary, self.reshape]
+        steps = rng.choices(steps, k=rng.randint(1, 6)) + [self.attention] * attends
+        for step in rng.sample(steps, len(steps)):
+            taken = rng.choices([*values, *unread, *unread], k=2 if step == self.binary else 1)
+            values.append(step(*taken))
+            unread = [each for each in unread if each not in taken] + values[-1:]
+        return sum(unread[1:], unread[0])
+
+    def unary(self, x):
+        g, rng = self.g, self.rng
+        return rng.choice(
+            [
+                self.norm,
+                self.norm,
+                lambda x: x * 0.7,
+                lambda x: g.softcap(x, 0.8),
+                lambda x: g.scale_by_position(x, 0.2, 5),
+                lambda x: g.activate(x, rng.choice(list(Activation))),
+                lambda x: self.linear(x, Role.LINEAR, x.width),
+                lambda x: g.rope(x, self.rope(x.width)),
+            ]
+        )(x)
+
+    def binary(self, x, y):
+        return x + y if self.rng.random() < 0.75 else x * y
+
+    def reshape(self, x):
+        cut = self.rng.randrange(1, x.width)
+        first, second = self.g.split(x, (cut, x.width - cut))
+        return self.g.concat(second, self.g.softcap(first, self.rng.choice([None, 1.0])))
+
+    def mlp(self, x):
+        size, gated = self.rng.choice([5, self.width, 40]), self.rng.random() < 0.6
+        wide = self.linear(x, Role.UP, *[size] * (1 + gated))
+        wide *= self.rng.choice([1, 1, 1.5])
+        wide = self.g.activate(wide, self.rng.choice(list(Activation)), gated)
+        return self.linear(wide * self.rng.choice([1, 1, 0.5]), Role.DOWN, self.width)
+
+    def attention(self, x):
+        g, rng = self.g, self.rng
+        kv_heads, size = rng.choice([1, 2]), rng.choice([6, 12, 16])
+        window, cap = rng.choice([None, None, 1, 7, 20]), rng.choice([None, None, 0.5])
+        spec = LayerSpec(rng.choice([2, 4]), kv_heads, size, 0.3, window, cap)
+        q, k, v = g.split(self.linear(x, Role.QKV, *spec.sections, head_size=size), spec.sections)
+        settings = rng.choice(
+            [None, {"size": size}, {"size": size, "bias": True}, {"across_heads": size}]
+        )
+        if settings:
+            q, k = (g.norm(each, next(self.names), 1e-2, **settings) for each in (q, k))
+        rope = rng.choice([None, self.rope(size), self.rope(size)])
+        q, k = g.rope(q, rope), g.rope(k, rng.choice([rope, rope, self.rope(size)]))
+        heads = g.attention(q, k, v * rng.choice([1, 1, 2]), spec)
+        return self.linear(heads * rng.choice([1, 1, 0.5]), Role.OUT, self.width)
+
+    def norm(self, x):
+        return self.g.norm(x, next(self.names), 1e-2, bias=self.rng.random() < 0.3)
+
+    def linear(self, x, role, *sections, **settings):
+        bias = self.rng.random() < 0.5
+        return self.g.linear(x, role, [next(self.names)], sections, bias=bias, **settings)
+
+    def rope(self, size):
+        frequencies = tuple(0.5**i for i in range(self.rng.randint(1, size // 2)))
+        return Rope(size, frequencies, self.rng.choice([1.0, 1.2]), self.rng.random() < 0.5)
