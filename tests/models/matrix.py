@@ -51,6 +51,8 @@ _SETTINGS = {
     "phi3": {"head_dim": 16, "partial_rotary_factor": 0.75, "sliding_window": 33},
     "qwen2": {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1},
     "qwen3_vl": rope("default", mrope_section=[5, 3, 3], mrope_interleaved=True),
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0]}
+    | {"use_sliding_window": True, "sliding_window": 21, "attention_bias": True, "mlp_bias": True},
 }
 FAMILIES = {kind: (kind, _SETTINGS.get(kind, {})) for kind in ARCHITECTURES.values()}
 VARIANTS = {

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from octavo.graph.builder import Builder
-from octavo.models import gemma, glm, gpt2, granite, llama, ministral3, olmo, phi, phi3
+from octavo.models import gemma, glm, gpt2, granite, llama, ministral3, olmo, phi, phi3, smollm3
 from octavo.models.blocks import Traced
 from octavo.spec.fields import Fields
 
@@ -41,6 +41,7 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", llama.qwen2),
     "qwen3": Family("Qwen3ForCausalLM", llama.qwen3),
     "qwen3_vl_text": Family("", llama.qwen3_vl),  # only under its wrapper
+    "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
 }
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
