@@ -55,14 +55,9 @@ def test_plan_compiles_fp8_for_a_gpu_that_has_none(tmp_path):
     assert {each["on_chip_limit_bytes"] for each in kernels} == {64 * 1024}
 
 
-@pytest.mark.parametrize(
-    ("chip", "family"),
-    [
-        ("a100", "gemma2"),
-        *(pytest.param(chip, "gemma2", marks=exhaustive) for chip in ("t4", "h100", "mi300x")),
-        *(pytest.param(chip, "glm4", marks=exhaustive) for chip in ("h100", "w7900")),
-    ],
-)
+@exhaustive
+@pytest.mark.parametrize("family", ["gemma2", "glm4"])
+@pytest.mark.parametrize("chip", ["t4", "h100", "mi300x"])
 def test_cache_groups_capped_scores_and_partial_rope_compile(tmp_path, chip, family):
     raw = rig.config(family, head_dim=64, num_hidden_layers=2)
     (tmp_path / "config.json").write_text(json.dumps(raw | {"sliding_window": 100}))

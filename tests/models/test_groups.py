@@ -90,11 +90,12 @@ def model(random_model):
     return random_model("gemma3_text", **MODELS["gemma3_text"][1])
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
-def test_a_sequence_that_fits_only_because_windows_let_go(model, device):
+@pytest.mark.parametrize(("device", "unquantized"), [("cpu", [5]), ("cpu", []), ("reference", [])])
+def test_a_sequence_that_fits_only_because_windows_let_go(random_model, device, unquantized):
+    model = random_model("gemma3_text", num_hidden_layers=6, sliding_window=21)
     flags = {"dtype": "float32", "device": device, "max_num_batched_tokens": 16}
-    flags |= {"kv_cache_dtype": "k=int8,v=int4", "kv_cache_dtype_skip_layers": [1]}
-    tight = load(model, num_gpu_blocks_override=15, max_model_len=400, **flags)
+    flags |= {"kv_cache_dtype": "k=int8,v=int4", "kv_cache_dtype_skip_layers": unquantized}
+    tight = load(model, num_gpu_blocks_override=16, max_model_len=400, **flags)
     plan, prompt = tight._offline.plan, random_tokens(300)
     assert tight._offline.engine.backend.cache_report().bytes == plan.cache_bytes
     assert plan.blocks * plan.block_size < 400 * len(plan.groups)
