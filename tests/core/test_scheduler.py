@@ -305,16 +305,27 @@ def test_a_window_gives_its_blocks_back():
         assert engine.scheduler.pool.used <= len(sequence.block_tables[0]) + 2 * 3
 
 
+def hit(engine, tokens):
+    engine.add(request("r", tokens, max_tokens=20))
+    return drain(engine)[0].cached_tokens
+
+
 def test_a_hit_ends_where_every_window_still_has_its_blocks():
-    engine, prompt = engine_for(groups=HYBRID, blocks=80, max_num_batched_tokens=8), [1] * 97
+    engine, prompt = engine_for(groups=HYBRID, max_num_batched_tokens=8), [1] * 97
+    assert [hit(engine, each) for each in (prompt, prompt, prompt[:50])] == [0, 96, 48]
 
-    def hit(tokens):
-        engine.add(request("r", tokens))
-        return drain(engine)[0].cached_tokens
 
-    assert [hit(prompt), hit(prompt), hit(prompt[:50])] == [0, 96, 48]
-    assert hit([0] * 40) == 0  # takes what was unused longest: the windows' earliest blocks
-    assert [hit(prompt), hit(prompt[:22])] == [96, 0]
+def test_blocks_that_left_a_window_push_no_whole_prefix_out():
+    engine = engine_for(groups=HYBRID, blocks=4 * (55 + 2 * 8), max_num_batched_tokens=8)
+    prompts = [[first, second] * 100 for first in (0, 1) for second in (0, 1)]
+    assert [hit(engine, each) for each in prompts * 2] == [0] * 4 + [196] * 4
+
+
+def test_a_full_cache_learns_where_prompts_branch_off():
+    engine = engine_for(groups=HYBRID, blocks=120, max_num_batched_tokens=8)
+    hit(engine, [2] * 400)
+    prompts = [[1] * 100 + [0, first, second] * 30 for first in (0, 1) for second in (0, 1)]
+    assert [hit(engine, each) == 100 for each in prompts] == [False, False, True, True]
 
 
 def test_choices_share_a_prompt_that_is_longer_than_the_window():
@@ -329,7 +340,7 @@ def test_the_integrity_check_notices_a_leak_and_a_missing_block():
     cache.check_integrity([(tables, 20)])
     with pytest.raises(RuntimeError, match="users"):
         cache.check_integrity([])
-    cache.trim(tables, 24, keep=False)
+    cache.trim(tables, 24, keep=False, anchors=())
     with pytest.raises(RuntimeError, match="lacks"):
         cache.check_integrity([(tables, 20)])
 

@@ -64,8 +64,9 @@ class BlockPool:
             self._by_hash[block_hash] = block
             self._hashes[block] = block_hash
 
-    def release(self, blocks: list[int], keep: bool) -> None:
-        """With `keep`, those that are published stay cached, and are evicted in this order."""
+    def release(self, blocks: list[int], keep: bool, unlikely: bool = False) -> None:
+        """With `keep`, those that are published stay cached, and are evicted in this order.
+        Those that are `unlikely` to be hit go before all others."""
         for block in blocks:
             self._users[block] -= 1
             if self._users[block]:
@@ -73,6 +74,7 @@ class BlockPool:
             del self._users[block]
             if keep and block in self._hashes:
                 self._cached[block] = None
+                self._cached.move_to_end(block, last=not unlikely)
                 continue
             if block in self._hashes:
                 del self._by_hash[self._hashes.pop(block)]

@@ -1,7 +1,7 @@
 """Gives sequences the blocks of every cache group, from one pool."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from octavo.kv_cache.block_pool import BlockPool
 from octavo.spec.batch import NULL_BLOCK
@@ -17,20 +17,22 @@ class KVCacheManager:
     def __init__(self, plan: Plan) -> None:
         self.pool = BlockPool(plan.blocks)
         self.has_windows = any(group.window for group in plan.groups)
+        self._has_full = not all(group.window for group in plan.groups)
         self._groups, self._size = plan.groups, plan.block_size
         self._chunk = plan.max_num_batched_tokens
         # Groups hold other layers, so each knows a block by a hash of its own.
         self._suffixes = [bytes(index) for index in range(len(plan.groups))]
 
-    def find_prefix(self, hashes: Iterable[bytes]) -> Tables:
-        """The longest prefix that every group can serve. A window needs only its end."""
+    def find_prefix(self, hashes: Iterable[bytes]) -> tuple[Tables, int]:
+        """The longest prefix that every group can serve: a window needs only its end. Also how
+        many blocks the groups without a window have."""
         found: Tables = [[] for _ in self._groups]
         for block_hash in hashes:
             for group, table, suffix in zip(self._groups, found, self._suffixes, strict=True):
                 table.append(self.pool.lookup(block_hash + suffix))
                 if table[-1] == NULL_BLOCK and group.window is None:
-                    return self._longest(found, len(table) - 1)
-        return self._longest(found, len(found[0]))
+                    return self._longest(found, len(table) - 1), len(table) - 1
+        return self._longest(found, len(found[0])), len(found[0])
 
     def blocks_to_finish(self, tables: Tables, tokens: int) -> int:
         """The most that a sequence holds beyond these blocks, on its way to so many tokens."""
@@ -55,14 +57,24 @@ class KVCacheManager:
             if table[index] != NULL_BLOCK:
                 self.pool.publish(table[index], block_hash + suffix)
 
-    def trim(self, tables: Tables, position: int, keep: bool) -> None:
-        """Frees what no query reads from this position on. With `keep`, it can still be hit."""
+    def trim(self, tables: Tables, position: int, keep: bool, anchors: Collection[int]) -> None:
+        """Frees what no query reads from this position on. With `keep`, it can still be hit.
+
+        `anchors` are the entries at which later prompts are likely to branch off. Blocks away from
+        those are evicted first, or they would push whole prefixes out of the other groups.
+        """
         for group, table in zip(self._groups, tables, strict=True):
             start = stop = group.first_block(position, self._size)
             while start and table[start - 1] != NULL_BLOCK:
                 start -= 1
-            self.pool.release(table[start:stop], keep)
-            table[start:stop] = [NULL_BLOCK] * (stop - start)
+            for at in range(start, stop):
+                # A chat's next turn may differ in the last tokens, hence a block's margin.
+                reach = (
+                    group.first_block((each - 1) * self._size, self._size) <= at <= each
+                    for each in anchors
+                )
+                self.pool.release([table[at]], keep, unlikely=self._has_full and not any(reach))
+                table[at] = NULL_BLOCK
 
     def free(self, tables: Tables, keep: bool) -> None:
         """From the end, so that a prefix is evicted from there, and in all groups alike."""

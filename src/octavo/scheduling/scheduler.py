@@ -101,7 +101,9 @@ class Scheduler:
         while self._advanced:
             sequence = self._advanced.pop()
             if tables := sequence.block_tables:
-                self.cache.trim(tables, sequence.num_computed_tokens, keep=sequence.shares)
+                self.cache.trim(
+                    tables, sequence.num_computed_tokens, sequence.shares, sequence.anchors
+                )
         hurried = [] if self._hurried else self._hurry()
         self._hurried = bool(hurried)
         if hurried:
@@ -226,7 +228,8 @@ class Scheduler:
         if sequence.num_pending_tokens or kept >= self._plan.max_num_seqs:
             return False
         reusable = sequence.skippable // size if sequence.shares else 0
-        tables = self.cache.find_prefix(sequence.block_hash(i, size) for i in range(reusable))
+        hashes = (sequence.block_hash(index, size) for index in range(reusable))
+        tables, shared = self.cache.find_prefix(hashes)
         hits, cached = held(tables), len(tables[0]) * size
         if not self._plan.chunked_prefill and len(sequence.tokens) - cached > step.budget:
             return False
@@ -244,6 +247,7 @@ class Scheduler:
         self._take_out(sequence)
         bisect.insort(running, sequence)
         sequence.block_tables, sequence.num_computed_tokens = tables, cached
+        sequence.anchors = cached // size, shared, (_length(sequence) - 1) // size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         return True

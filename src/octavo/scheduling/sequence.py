@@ -30,6 +30,7 @@ class Sequence:
         self.rank = (priority, True)  # and whether it follows another of its group
         self.arrival = arrival
         self.block_tables: list[list[int]] = []  # for each cache group; none while it waits
+        self.anchors: tuple[int, ...] = ()  # entries at which later prompts may branch off
         self.num_computed_tokens = 0  # in the cache, or on their way in a submitted step
         self.num_pending_tokens = 0  # that submitted steps will add, or whose masks are awaited
         self.runs_ahead = False  # whether a step may take its token from the step before
