@@ -10,12 +10,12 @@ import pytest
 from models.matrix import MODELS
 from safetensors.numpy import load_file, save_file
 from support import edit_json, load, random_tokens, score, transformers_score
-from weights.made import copy, edit_tensors, expected, scores
+from weights.made import assert_as_the_tool, copy, edit_tensors, expected, scores
 
 from octavo import OctavoError, models
 from octavo.graph.builder import Builder
 from octavo.models.blocks import attend, project_qkv
-from octavo.models.registry import ARCHITECTURES
+from octavo.models.registry import ARCHITECTURES, FAMILIES
 from octavo.spec.ops import LayerSpec
 
 TOKENS = random_tokens(90)
@@ -103,9 +103,45 @@ def test_a_wrapper_reads_its_text_model_under_either_name_and_nothing_else(
     assert not warnings(caplog)
 
 
-def test_overrides_reach_into_a_text_config(copied):
-    llm = load(copied("gemma3"), hf_overrides={"text_config": {"max_position_embeddings": 77}})
-    assert llm._offline.plan.max_model_len == 77
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"text_config": {"max_position_embeddings": 77}},
+        {"max_position_embeddings": 77},
+        {"max_position_embeddings": 77, "architectures": ["Gemma3ForCausalLM"]},
+    ],
+)
+def test_overrides_reach_into_a_text_config(copied, caplog, overrides):
+    assert load(copied("gemma3"), hf_overrides=overrides)._offline.plan.max_model_len == 77
+    assert not warnings(caplog)
+
+
+def test_a_family_may_know_a_module_by_another_name(tmp_path, monkeypatch):
+    aliases = (("feed_forward.w2", "mlp.down_proj"), ("tok_embeddings", "embed_tokens"))
+    monkeypatch.setitem(FAMILIES, "llama", FAMILIES["llama"]._replace(aliases=aliases))
+
+    def rename(tensors):
+        for alias, usual in aliases:
+            for key in list(tensors):
+                tensors[key.replace(usual, alias)] = tensors.pop(key)
+
+    edit_tensors(folder := copy(name := "gptq-int4-act-order", tmp_path), rename)
+    assert_as_the_tool(name, folder)
+
+
+def test_mistral_3_splits_words_as_it_was_trained_to(copied):
+    from tokenizers import Regex, Tokenizer, pre_tokenizers
+    from tokenizers.models import WordLevel
+
+    folder = copied("mistral3", lambda config: config.update(transformers_version="4.50.0"))
+    words = ["?", "'The", "'T", "he", *map(str, range(100_000))]  # small ones are left alone
+    tokenizer = Tokenizer(WordLevel({word: at for at, word in enumerate(words)}, unk_token="?"))
+    split = pre_tokenizers.Split(Regex(r"(?i:'t)|\p{L}+"), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(False, use_regex=False)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert load(folder).get_tokenizer().encode("'The") == [1]
 
 
 def test_an_unknown_text_model_is_refused_with_the_known_ones(copied):

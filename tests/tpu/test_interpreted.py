@@ -52,7 +52,7 @@ _BIASES = {"attention_bias": True, "mlp_bias": True}
 @pytest.mark.parametrize(
     ("family", "settings", "ranks", "name"),
     [
-        case("llama", _BIASES | {"intermediate_size": 151}, 2, "int8", quick=True),
+        case("llama", _BIASES | {"intermediate_size": 151}, 2, "int8", quick=False),
         case("qwen3", _WINDOWS | {"num_key_value_heads": 1}, 2, "float32", quick=False),
         case("gpt2", {"scale_attn_by_inverse_layer_idx": True}, 3, "float32", quick=False),
         case("qwen2", {"tie_word_embeddings": True}, 6, "float32", quick=False),

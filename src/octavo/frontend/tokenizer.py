@@ -47,11 +47,16 @@ class Tokenizer:
             raise OctavoError(f"{name} has no tokenizer. {fix}")
         # Without this, Transformers advises users to install PyTorch.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        kinds = (read_json(file).get("model_type") for file in files if file.name == "config.json")
+        # Mistral Small 3.1 was published with a wrong pattern for splitting words.
+        settings = {"fix_mistral_regex": True} if "mistral3" in kinds else {}
         with _clean_folder(files) as folder:
             from transformers import AutoTokenizer
 
             try:
-                self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self.hf: Any = AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False, **settings
+                )
             except Exception as error:
                 problem = first_line(error).replace(folder, name)
                 if "tiktoken" in problem:  # Transformers' last guess at the file's format

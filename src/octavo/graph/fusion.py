@@ -49,8 +49,8 @@ def fuse_residual(graph: Graph) -> Graph:
     """Lets a matmul add to a value that nothing reads afterwards."""
     nodes, overwritten = [], set[int]()
     for node in graph:
-        for product, residual in (node.inputs[::-1], node.inputs) * isinstance(node.op, ops.Add):
-            matmul, inputs = _lone_matmul(graph, product), graph[product].inputs
+        for term, residual in (node.inputs[::-1], node.inputs) * isinstance(node.op, ops.Add):
+            matmul, inputs = _lone_matmul(graph, term), graph[term].inputs
             # The matmul moves down to here, so its own input must last that long.
             lasts = residual not in inputs and overwritten.isdisjoint(inputs)
             if matmul and lasts and graph.last_reader[residual] == node.id:

@@ -26,16 +26,30 @@ def read_config(raw: Mapping[str, Any], model: str, length: int | None = None) -
     """Interprets the `config.json` of `model`. `length` is the context that was asked for."""
     fields = Fields({**raw, WANTED_LENGTH: length}, f"config.json of {model}")
     name = _architecture(fields, model)
-    if wrapper := WRAPPERS.get(ARCHITECTURES[name]):
-        family, fields = _unwrap(fields, wrapper)
-    else:
-        family = FAMILIES[ARCHITECTURES[name]]
+    kind = ARCHITECTURES[name]
+    wrapper = WRAPPERS.get(kind)
+    if not wrapper and raw.get("text_config"):  # an override has named the text model itself
+        same = (each for each in WRAPPERS.values() if each.text == kind)
+        wrapper = next(same, Wrapper(name, kind, tied=False))
+    family, fields = _unwrap(fields, wrapper) if wrapper else (FAMILIES[kind], fields)
     keys.refuse_impossible(fields)
-    config = trace(family, fields, name, _WRAPPED if wrapper else Naming((family.prefix,)))
+    naming = _WRAPPED if wrapper else Naming((family.prefix,))
+    config = trace(family, fields, name, naming._replace(aliases=family.aliases))
     config = replace(config, fp8_cache=wants_fp8_cache(fields))
     config = with_formats(read_quantization(fields, config, model))
     fields.warn_of_unread(keys.HARMLESS_IN_CONFIG)
     return replace(config, warnings=tuple(dict.fromkeys(fields.warnings)))
+
+
+def overridden(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Under a wrapper, a key that is not the wrapper's own goes to its text model."""
+    text, inner = raw.get("text_config"), overrides.get("text_config", {})
+    if not isinstance(text, dict) or not isinstance(inner, dict):
+        return {**raw, **overrides}
+    own = {k: v for k, v in overrides.items() if k in raw or k in ("architectures", "model_type")}
+    inner = {k: v for k, v in overrides.items() if k not in own} | inner
+    whole = {k: v for k, v in inner.items() if keys.WHOLE.fullmatch(str(k))}
+    return {**raw, **own, **whole, "text_config": text | inner}
 
 
 def trace(family: Family, fields: Fields, architecture: str, naming: Naming) -> ModelConfig:

@@ -59,7 +59,7 @@ class Decoder:
         one_each = "num_key_value_heads" in fields.raw or heads % usual
         kv_heads = fields.size("num_key_value_heads", heads if one_each else usual)
         head_size = fields.size("head_dim", defaults.get("head_dim", hidden // heads), high=4096)
-        if heads % kv_heads or not head_size:
+        if heads % kv_heads or not 0 < head_size <= 4096:
             fields.refuse(f"{heads} heads do not fit {kv_heads} KV heads and hidden_size {hidden}")
         return cls(
             vocab_size=size("vocab_size"),

@@ -20,6 +20,8 @@ def olmo2(g: Builder, fields: Fields) -> Traced:
 def olmo3(g: Builder, fields: Fields) -> Traced:
     c = Decoder.read(fields, max_position_embeddings=2048, rms_norm_eps=1e-5)
     full, local = read_ropes_by_layer(fields, c.head_size, c.max_length, _THETA, _THETA)
+    if (theta := fields.number("rope_theta", _THETA)) != _THETA:
+        fields.warn(f"as in Transformers, rope_theta ({theta:g}) is for the full layers alone")
     window = fields.size("sliding_window", fields.unless_null("sliding_window", 4096))
     sliding = sliding_layers(fields, c.layers, lambda index: index % 4 < 3)
     layers = [(window, local) if each else (None, full) for each in sliding]

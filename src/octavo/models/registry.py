@@ -13,6 +13,7 @@ class Family(NamedTuple):
     architecture: str
     trace: Callable[[Builder, Fields], Traced]
     prefix: str = "model."  # of its tensors' names, but for the head's
+    aliases: tuple[tuple[str, str], ...] = ()  # other names of modules, each with the usual one
 
 
 class Wrapper(NamedTuple):
@@ -45,7 +46,7 @@ FAMILIES = {
 }
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
-    "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", tied=True),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", tied=False),
     "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text", tied=False),
 }
 _ALL: dict[str, Family | Wrapper] = {**FAMILIES, **WRAPPERS}

@@ -24,10 +24,9 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
     raw, overrides = source.config(fresh), options.hf_overrides or {}
     if "architectures" in overrides:  # else the file's model_type would win
         raw.pop("model_type", None)
-    merged = raw | overrides
-    if all(isinstance(each.get("text_config"), dict) for each in (raw, overrides)):
-        merged["text_config"] = raw["text_config"] | overrides["text_config"]
-    config = models.read_config(merged, source.name, options.max_model_len)
+    config = models.read_config(
+        models.overridden(raw, overrides), source.name, options.max_model_len
+    )
     if options.load_format != "dummy":
         config = with_stored_head(source, config, download=fresh)
     for warning in config.warnings:

@@ -15,9 +15,13 @@ class Naming(NamedTuple):
 
     prefixes: tuple[str, ...]  # that may come before a part's source; the longest first
     unread: tuple[str, ...] = ()  # modules that are no part of the text model
+    aliases: tuple[tuple[str, str], ...] = ()  # other names of modules, each with the usual one
 
     def source(self, name: str) -> str:
-        return name.removeprefix(next(filter(name.startswith, self.prefixes), ""))
+        name = "." + name.removeprefix(next(filter(name.startswith, self.prefixes), ""))
+        for alias, usual in self.aliases:
+            name = name.replace(f".{alias}.", f".{usual}.")
+        return name[1:]
 
     def skips(self, name: str) -> bool:
         return self.source(name).partition(".")[0] in self.unread
