@@ -54,23 +54,33 @@ class Arrangement(NamedTuple):
     group_of: dict[int, int]
     offsets: dict[int, list[int]]  # of a layer's pieces, each in bytes of its own kind
     sizes: Counter[Hashable]  # of a block, by kind
+    layer_bytes: dict[int, int]
 
     @property
     def block_bytes(self) -> int:
         return self.sizes.total()
+
+    @property
+    def lone(self) -> bool:
+        return len(set(self.group_of.values())) == 1
+
+    @property
+    def regions(self) -> list[int]:
+        """A block's bytes in each part of the memory that may be allocated apart."""
+        return list(self.layer_bytes.values()) if self.lone else [self.block_bytes]
 
     def in_bytes(self, layer: int, blocks: int) -> tuple[int, int]:
         """Where memory is of one kind: a layer's start in it, and the stride of its blocks.
 
         A lone group gives each layer a region of its own, and a stride of 0 to say so.
         """
-        [offset], lone = self.offsets[layer], len(set(self.group_of.values())) == 1
-        return (offset * blocks, 0) if lone else (offset, self.block_bytes)
+        [offset] = self.offsets[layer]
+        return (offset * blocks, 0) if self.lone else (offset, self.block_bytes)
 
 
 def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -> Arrangement:
     """`pieces` are those of the layers that a rank has."""
-    found = Arrangement({}, {}, Counter())
+    found = Arrangement({}, {}, Counter(), {i: sum(n for _, n in pieces[i]) for i in pieces})
     for index, group in enumerate(groups):
         used: Counter[Hashable] = Counter()
         for layer in filter(pieces.__contains__, group.layers):

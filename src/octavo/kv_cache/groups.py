@@ -38,6 +38,9 @@ def make_groups(
         )
         candidates.append(tuple(dealt))
 
+    if len(candidates) == 1:
+        return candidates[0]
+
     def cost(groups: Groups) -> float:
         longest = sum(min(group.window or config.max_length, config.max_length) for group in groups)
         return block_bytes(groups) ** 2 * len(groups) * longest * (1 + _TABLE_COST * len(groups))

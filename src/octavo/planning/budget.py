@@ -2,10 +2,11 @@
 
 import importlib
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-from octavo.backends.sizes import Layout, arrange
+from octavo.backends.sizes import Arrangement, Layout, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
 from octavo.planning import overheads, shards
@@ -96,14 +97,16 @@ class Budget:
             i: layout.pieces(each, format.layers[i], self.block_size) for i, each in specs.items()
         }
 
-        def by_stage(groups: Groups) -> list[int]:
-            held = ({i: pieces[i] for i in layers if i in pieces} for layers in stages)
-            return [arrange(groups, each).block_bytes for each in held]
+        def by_stage(groups: Groups) -> list[Arrangement]:
+            return [arrange(groups, {i: pieces[i] for i in own if i in pieces}) for own in stages]
+
+        def block_bytes(groups: Groups) -> int:
+            return max(each.block_bytes for each in by_stage(groups))
 
         layer_bytes = {i: sum(size for _, size in each) for i, each in pieces.items()}
-        self.groups = make_groups(config, layer_bytes, lambda groups: max(by_stage(groups)))
-        self._stage_block_bytes = by_stage(self.groups)
-        self.block_bytes = max(self._stage_block_bytes)
+        self.groups = make_groups(config, layer_bytes, block_bytes)
+        self._regions = [Counter(each.regions) for each in by_stage(self.groups)]
+        self.block_bytes = max(sum(each.elements()) for each in self._regions)
         self.limits = self._limits()
 
     def step_size(self, length: int) -> tuple[int, int]:
@@ -161,11 +164,12 @@ class Budget:
         held = held_tokens(self.groups, blocks, length, tokens, self.block_size)
         extra = self._device.is_host * overheads.bookkeeping_bytes(blocks, held)
         usages = []
-        stages = zip(self._weights, self._stage_block_bytes, self._step_bytes(step), strict=True)
-        for weights, size, working in stages:
-            cache = (blocks + 1) * size
-            working += extra + self._layout.resident_bytes(cache) - cache
-            usages.append(Usage(weights, cache, working, self._runtime))
+        stages = zip(self._weights, self._regions, self._step_bytes(step), strict=True)
+        for weights, regions, working in stages:
+            sizes = [((blocks + 1) * size, count) for size, count in regions.items()]
+            cache = sum(size * count for size, count in sizes)
+            resident = sum(self._layout.resident_bytes(size) * count for size, count in sizes)
+            usages.append(Usage(weights, cache, working + extra + resident - cache, self._runtime))
         return usages
 
     def request_bytes(self, usage: Usage) -> int:

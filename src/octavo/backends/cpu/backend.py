@@ -47,12 +47,12 @@ class CpuBackend:
         self._program = native.Program(self._plan.device.threads)
         self._caches: dict[int, Tensor] = {}
         places = sizes.arrange_plan(plan, specs, layout)
-        self.cache_memory = kernels.allocate(blocks * places.block_bytes)
-        for layer, spec in specs.items():
+        # Each region starts on a huge page, or its first blocks would touch two.
+        self.cache_memory = [kernels.allocate(blocks * size) for size in places.regions]
+        for at, (layer, spec) in enumerate(specs.items()):
             format, (start, stride) = plan.kv_format.layers[layer], places.in_bytes(layer, blocks)
-            [(_, size)] = layout.pieces(spec, format, plan.block_size)
             self._caches[layer] = native.Cache(
-                self.cache_memory[start:][: plan.blocks * (stride or size) + size],
+                self.cache_memory[at] if places.lone else self.cache_memory[0][start:],
                 *(native.Encoding[each.name] for each in (plan.dtype, *format)),
                 *(plan.block_size, spec.kv_heads, spec.head_size),
                 np.array(plan.scales(layer, self._rank.tensor), np.float32).ravel(),
@@ -85,7 +85,7 @@ class CpuBackend:
         found = {i: LayerFormat(*(Encoding[e.name] for e in c.encodings)) for i, c in caches}
         format = sizes.allocated_format(self._plan, self._rank.layers, found)
         blocks = min((cache.blocks for _, cache in caches), default=self._plan.blocks + 1)
-        return CacheReport(format, blocks, len(self.cache_memory))
+        return CacheReport(format, blocks, sum(map(len, self.cache_memory)))
 
 
 create = CpuBackend
