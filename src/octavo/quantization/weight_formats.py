@@ -21,14 +21,17 @@ _SMALLEST_GROUP = 16  # that regrouping may make; below it the scales undo the s
 _MOST_PADDING = 128  # columns of a rank's MLP
 
 
-@lru_cache(maxsize=8)  # planning asks again for each setting that it tries
 def with_formats(config: ModelConfig, method: str | None = None, ranks: int = 1) -> ModelConfig:
     """Chooses formats that `ranks` can share: for the checkpoint's method, or for one at load."""
     if config.quantization is None and method is None:
         return config
+    return replace(config, quantization=_scheme(config, method, ranks))
+
+
+@lru_cache(maxsize=8)  # planning asks again for each setting that it tries
+def _scheme(config: ModelConfig, method: str | None, ranks: int) -> Quantization:
     table = weight_table(replace(config, quantization=None))
-    scheme = config.quantization or _at_load(str(method), table)
-    return replace(config, quantization=_choose(scheme, table, ranks))
+    return _choose(config.quantization or _at_load(str(method), table), table, ranks)
 
 
 def _at_load(method: str, table: list[Weight]) -> Quantization:

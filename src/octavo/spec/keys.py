@@ -32,7 +32,7 @@ HARMLESS_IN_WRAPPER = _any_of(f"""
 # Besides what the readers take, these say how a tool found its codes, or concern activations.
 KNOWN_IN_QUANTIZATION = _any_of(r"""
     _.* .*version kv_cache.* act_.* activation_.* modules_.* enable_.* use_.* exllama_config
-    (w_)?bits (q_)?group_size sym zero_point desc_act static_groups lm_head dynamic extra_config
+    (w_)?bits? (q_)?group_size sym zero_point desc_act static_groups lm_head dynamic extra_config
     (checkpoint_|packing_|is_marlin_)?format backend pack_dtype data_type weight_block_size
     ignore ignored_layers exclude exclude_modules quant_method method quantization producer
     quant_library quant_algo config_groups quantization_status global_compression_ratio meta
