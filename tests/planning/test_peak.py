@@ -57,7 +57,7 @@ def test_planned_cache_bytes_are_the_allocated_ones(model, device, shape, format
 
 
 @linux_only
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("name", [SMOL, pytest.param(GPT2, marks=pytest.mark.exhaustive)])
 def test_the_worst_step_on_a_full_cache_comes_close_to_the_peak_and_stays_within(name):
     figures = measure(BENCHMARK, name, "--kv-cache-memory-bytes", "64M")
     assert figures["planned_cache_bytes"] == figures["allocated_cache_bytes"]
@@ -65,6 +65,7 @@ def test_the_worst_step_on_a_full_cache_comes_close_to_the_peak_and_stays_within
 
 
 @linux_only
+@pytest.mark.exhaustive
 def test_scoring_a_long_prompt_stays_within_the_peak():
     peak, scored, texts = measure("-c", LONG_SCORED_PROMPT, SMOL)
     assert peak <= prepare(EngineOptions(model=SMOL, kv_cache_memory_bytes="96M"))[1].peak_bytes
