@@ -19,6 +19,7 @@ class WeightFormat:
     scales: Encoding  # FLOAT16, BFLOAT16 or FLOAT32
     zero_points: bool = False  # only with integer codes
     reordered: bool = False
+    activations: bool = False  # its checkpoint rounds the inputs to the same kind of code
 
     def groups(self, columns: int) -> int:
         return -(-columns // self.group)

@@ -58,6 +58,7 @@ class Absent(Runtime):
 
     def __init__(self, chip: Device) -> None:
         self.description, self._driver = chip.name, _Driver(chip.isa)
+        self.takes_ptx = chip.isa.startswith("sm_")
         self.kernels: dict[Any, str] = {}  # each with a name
 
     @contextmanager

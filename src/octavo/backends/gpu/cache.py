@@ -89,7 +89,7 @@ class LayerCache:
             scales, scales_step = carve(groups := encoding.groups(size), torch.bfloat16)
             stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
             types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
-            code = Code.of(encoding, device)
+            code = Code.of(encoding, device, runtime.takes_ptx)
             return Side(code, row, groups, step, scales_step, stages, *types), codes, scales
 
         k, self.k_codes, self.k_scales = side(format.k, operands.k)
@@ -111,7 +111,7 @@ class LayerCache:
         runtime, heads, tokens = self._runtime, self._heads, len(qkv)
         queries = Queries(
             runtime.empty(tokens, heads.queries, heads.padded, dtype=self._q_type),
-            runtime.empty(tokens, heads.queries),
+            runtime.empty(tokens, heads.queries) if self._q_type == torch.float16 else None,
         )
         count = max(_ELEMENTS // heads.padded, 1)
         runtime.launch(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from octavo.backends.gpu.graphs import Graphs
+from octavo.backends.gpu.layout import MATMUL_ROWS
 from octavo.backends.gpu.sampling import MOST_TOP
-from octavo.backends.gpu.weights import MATMUL_ROWS
 from octavo.spec.batch import (
     NULL_BLOCK,
     Batch,

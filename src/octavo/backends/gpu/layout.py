@@ -14,12 +14,14 @@ from octavo.spec.formats import GROUP, Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
 from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Tiles, format_bytes
+from octavo.spec.weights import Weight, WeightFormat
 
 LEAST_ROWS = 16  # of a matrix unit's tile
 MOST_GRAPH_ROWS = 512
 MOST_PROGRAMS = 2048  # that a step's decodes are split into
-
-weights_bytes = sizes.plain_weights_bytes
+CHUNK_WORDS = 32  # of a quantized matrix's row, which lie together
+MATMUL_DEPTH = 128  # the inputs in a tile of a quantized matmul
+MATMUL_ROWS = (16, 32, 64, 128, 256)  # the most tokens for each of its tiles
 
 
 class Tile(NamedTuple):
@@ -34,6 +36,41 @@ class Tile(NamedTuple):
 class AttentionTiles(NamedTuple):
     prefill: Tile
     decode: Tile
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+    programs: int  # for each processor, which splitting the inputs is to make
+
+
+def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
+    def padding(columns: int, format: WeightFormat) -> int:
+        bits = format.codes.bits
+        return (sizes.round_up(columns, MATMUL_DEPTH) - columns) * bits // 8
+
+    padded = (w.rows * padding(w.columns, w.format) for w in table if w.columns and w.format)
+    return sizes.plain_weights_bytes(table, dtype) + sum(padded)
+
+
+def rounds_activations(weight: Weight, dtype: Encoding, device: Device) -> bool:
+    """Whether a matmul takes 8 bits on both sides: its checkpoint asks, and the chip can."""
+    format = weight.format
+    if not (format and format.activations and has_matrix_units(device, dtype)):
+        return False
+    whole = format.group >= (weight.columns or 0) or format.group % MATMUL_DEPTH == 0
+    return whole and format.codes in device.native and not format.zero_points
+
+
+def matmul_tile(tokens: int, rounds: bool, dtype: Encoding, device: Device) -> MatmulTile | None:
+    if not has_matrix_units(device, dtype):
+        return MatmulTile(16, 64, 4, 1, 4)
+    rows = next((each for each in MATMUL_ROWS if each >= tokens), None)
+    if rows is None:
+        return MatmulTile(128, 128, 8, 3, 0) if rounds else None
+    return MatmulTile(min(rows, 64), 64, 4, 3 if device.on_chip_bytes > 96 * 1024 else 1, 4)
 
 
 def program(config: ModelConfig, ranks: int, layers: range) -> Graph:

@@ -33,6 +33,7 @@ class Present(Runtime):
                 f"the plan is for a {plan.device.isa} GPU, but {facts.name} is a {target}. Choose "
                 "GPUs of one kind with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
             )
+        self.takes_ptx = not torch.version.hip
         with self.active():
             self.release()
             # The plan's figure is from before this process had a context on the GPU.

@@ -34,6 +34,7 @@ class Runtime(ABC):
     description: str
     processors: int  # each of which runs some programs of a kernel at once
     pinned = False
+    takes_ptx = False
 
     def active(self) -> AbstractContextManager[object]:
         """Surrounds every use."""

@@ -10,7 +10,8 @@ host lists the tiles of a step. A decode's context is split into parts, which `m
 import triton
 import triton.language as tl
 
-from octavo.backends.gpu.kernels.numbers import decode, load_rows, load_within, spread
+from octavo.backends.gpu.kernels.numbers import spread
+from octavo.backends.gpu.kernels.planes import decode_plane, join_planes, split_planes
 from octavo.spec import formats
 
 _GROUP = tl.constexpr(formats.GROUP)
@@ -55,12 +56,15 @@ def attention(
     vector = (row + token).to(tl.int64) * heads.queries + head
     channel = tl.arange(0, heads.padded)[None, :]
     q = tl.load(queries + vector[:, None] * heads.padded + channel, live[:, None], other=0.0)
-    factor = tl.load(factors + vector, live, other=0.0)
+    factor = None if factors is None else tl.load(factors + vector, live, other=0.0)[:, None]
+    # A matrix unit sums over 16 channels at least.
+    k_planes: tl.constexpr = max(16 // heads.k.code.bits, 1)
+    q = split_planes(q, k_planes if heads.padded >= 16 * k_planes else 1)
 
     earliest = start + first // group
+    begin = tl.maximum(earliest - window + 1, 0) if window else earliest * 0
     end = start + tl.minimum(length, (first + rows - 1) // group + 1)
-    low = tl.maximum(earliest - window + 1, 0) // keys if window else end * 0
-    high = tl.cdiv(end, keys)
+    low, high = begin // keys, tl.cdiv(end, keys)
     if masses is not None:
         share = tl.cdiv(high - low, tl.load(item + 5))
         low += place * share
@@ -70,26 +74,27 @@ def attention(
     total = ()
     for _ in tl.static_range(planes):
         total += (tl.zeros((rows, heads.padded // planes), tl.float32),)
-    top, mass = tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32)
-    cache = k_codes, k_scales, v_codes, v_scales, table, kv_head
+    state = total, tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32)
+    cache = k_codes, k_scales, v_codes, v_scales, table, kv_head, end
     if masses is None and not window:
         below = (earliest + 1) // keys  # tiles that every row sees whole
         for tile in range(low, below):
-            column = tile * keys + tl.arange(0, keys)
-            total, top, mass = _add_tile(total, top, mass, q, factor, cache, column, None, heads)
+            state = _add_tile(state, q, factor, cache, tile, None, None, keys, heads)
         low = below
     for tile in range(low, high):
         column = tile * keys + tl.arange(0, keys)
-        visible = column[None, :] <= position[:, None]
-        if window:
-            visible &= column[None, :] > position[:, None] - window
-            column = tl.maximum(column, earliest - window + 1)
-        # What lies past the end or before the window may hold any bits, and so is never read.
-        column = tl.minimum(column, end - 1)
-        total, top, mass = _add_tile(total, top, mass, q, factor, cache, column, visible, heads)
+        held = (column >= begin) & (column < end) if window else column < end
+        if masses is None:
+            visible = column[None, :] <= position[:, None]
+            if window:
+                visible &= column[None, :] > position[:, None] - window
+        else:
+            visible = held[None, :]
+        state = _add_tile(state, q, factor, cache, tile, held, visible, keys, heads)
 
+    total, top, mass = state
     scale = tl.load(static + heads.kv + kv_head) / tl.where(mass == 0, 1.0, mass)
-    result = _interleaved(total, planes) * scale[:, None]
+    result = join_planes(total) * scale[:, None]
     if masses is not None:
         vector = index.to(tl.int64) * heads.queries + head
         tl.store(masses + vector, top + tl.log2(mass), live)
@@ -100,34 +105,42 @@ def attention(
 
 @triton.jit
 def _add_tile(
-    total: tl.tensor,
-    top: tl.tensor,
-    mass: tl.tensor,
+    state: tl.tensor,
     q: tl.tensor,
     factor: tl.tensor,
     cache: tl.tensor,
-    column: tl.tensor,
+    tile: tl.tensor,
+    held: tl.tensor,
     visible: tl.tensor,
+    keys: tl.constexpr,
     heads: tl.constexpr,
 ) -> tl.tensor:
-    k_codes, k_scales, v_codes, v_scales, table, kv_head = cache
+    """A column that is not `held`, past the end or before the window, may have any bits."""
+    total, top, mass = state
+    k_codes, k_scales, v_codes, v_scales, table, kv_head, end = cache
     k: tl.constexpr = heads.k
-    k_code: tl.constexpr = k.code
     v: tl.constexpr = heads.v
-    block = tl.load(table + column // heads.block_size * heads.tables).to(tl.int64)
-    vector = kv_head * heads.block_size + column % heads.block_size
-    k_place = block * k.scales_stride + vector * k.groups
-    v_place = block * v.scales_stride + vector * v.groups
-
-    rows = k_codes + block * k.stride + vector * k.row
-    if k_code.bits == 4:
-        keys = load_rows(rows, 0, heads.padded, heads.size, k_code, k.scaling)
-        keys = (keys * _group_scales(k_scales, k_place, heads.padded, k, heads)).to(k.operand)
+    size: tl.constexpr = heads.block_size
+    if keys % size == 0:  # then most of each address is the same in every tile
+        entry, offset = tile * (keys // size) + tl.arange(0, keys) // size, tl.arange(0, keys) % size
     else:
-        keys = load_rows(rows, 0, heads.padded, heads.size, k_code, k.operand)
-    scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * factor[:, None]
-    if k.groups and k_code.bits == 8:
-        scores *= tl.load(k_scales + k_place).to(tl.float32)[None, :]
+        column = tile * keys + tl.arange(0, keys)
+        entry, offset = column // size, column % size
+    if held is not None:
+        entry = tl.minimum(entry, (end - 1) // size)
+    block = tl.load(table + entry * heads.tables).to(tl.int64)
+    vector = kv_head * size + offset
+
+    planes = _load_planes(k_codes, k_scales, block, vector, held, k, heads)
+    if len(planes) > len(q):
+        planes = (join_planes(planes),)
+    scores = None
+    for plane in tl.static_range(len(q)):
+        scores = tl.dot(q[plane], tl.trans(planes[plane]), scores, input_precision="ieee")
+    if factor is not None:
+        scores *= factor
+    if k.groups and k.code.bits == 8:
+        scores *= tl.load(k_scales + block * k.scales_stride + vector).to(tl.float32)[None, :]
     if heads.softcap > 0:  # tanh(y) is 2 * sigmoid(2y) - 1
         scores = heads.softcap * (2 * tl.sigmoid(scores * (2 / heads.softcap)) - 1)
     if visible is not None:
@@ -137,72 +150,64 @@ def _add_tile(
     weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
     mass = mass * kept + tl.sum(weights, 1)
     if v.groups and v.code.bits == 8:
-        weights *= tl.load(v_scales + v_place).to(tl.float32)[None, :]
+        scale = tl.load(v_scales + block * v.scales_stride + vector).to(tl.float32)
+        weights *= (scale if held is None else tl.where(held, scale, 0.0))[None, :]
     weights, sums = weights.to(v.operand), ()
-    values = _load_values(v_codes, v_scales, block, vector, v_place, v, heads)
-    for plane in tl.static_range(len(values)):
+    planes = _load_planes(v_codes, v_scales, block, vector, held, v, heads)
+    for plane in tl.static_range(len(planes)):
         before = total[plane] * kept[:, None]
-        sums += (tl.dot(weights, values[plane], before, input_precision="ieee"),)
+        sums += (tl.dot(weights, planes[plane], before, input_precision="ieee"),)
     return sums, new_top, mass
 
 
 @triton.jit
-def _group_scales(
-    scales: tl.tensor,
-    place: tl.tensor,
-    width: tl.constexpr,
-    side: tl.constexpr,
-    heads: tl.constexpr,
-) -> tl.tensor:
-    group = tl.arange(0, heads.padded // _GROUP)
-    if side.groups * _GROUP < heads.padded:
-        group = tl.minimum(group, side.groups - 1)
-    found = tl.load(scales + place[:, None] + group[None, :])
-    return spread(found.to(side.scaling), width)
-
-
-@triton.jit
-def _load_values(
+def _load_planes(
     codes: tl.tensor,
     scales: tl.tensor,
     block: tl.tensor,
     vector: tl.tensor,
-    place: tl.tensor,
-    v: tl.constexpr,
+    held: tl.tensor,
+    side: tl.constexpr,
     heads: tl.constexpr,
 ) -> tl.tensor:
-    """A matrix unit takes values transposed, and shared memory transposes only 16-bit words. So
-    smaller codes are read as words, and come in planes: the first code of every word, the second
-    of every word, and so on."""
-    code: tl.constexpr = v.code
-    bits: tl.constexpr = code.bits
-    if bits > 8:
-        rows = codes + block * v.stride + vector * v.row
-        planes = (load_rows(rows, 0, heads.padded, heads.size, code, v.operand),)
+    """Shared memory hands matrix units 16-bit words. So smaller codes are read as words, and come
+    in planes: the first code of every word, the second of every word, and so on."""
+    code: tl.constexpr = side.code
+    if code.bits > 8:
+        rows = codes + block * side.stride + vector * side.row
+        planes = (_load(rows, heads.padded, side.row, held).to(side.operand),)
     else:
-        width: tl.constexpr = heads.padded * bits // 16
-        rows = (
-            codes.to(tl.pointer_type(tl.uint16)) + block * (v.stride // 2) + vector * (v.row // 2)
-        )
-        words, planes = load_within(rows, 0, width, v.row // 2), ()
-        if bits == 8:
-            for shift in tl.static_range(0, 16, 8):
-                planes += (decode((words >> shift).to(tl.uint8), code, v.operand),)
-        else:
-            scale = _group_scales(scales, place, width, v, heads)
-            for shift in tl.static_range(0, 16, 4):
-                planes += ((decode((words >> shift) & 15, code, v.scaling) * scale).to(v.operand),)
+        width: tl.constexpr = heads.padded * code.bits // 16
+        rows = codes.to(tl.pointer_type(tl.uint16)) + block * (side.stride // 2)
+        words, planes = _load(rows + vector * (side.row // 2), width, side.row // 2, held), ()
+        if code.bits == 4:
+            group = tl.arange(0, heads.padded // _GROUP)
+            if side.groups * _GROUP < heads.padded:
+                group = tl.minimum(group, side.groups - 1)
+            place = (block * side.scales_stride + vector * side.groups)[:, None] + group[None, :]
+            if held is None:
+                scale = tl.load(scales + place)
+            else:
+                scale = tl.load(scales + place, held[:, None], other=0.0)
+            scale = spread(scale.to(side.scaling), width)
+        for plane in tl.static_range(16 // code.bits):
+            if code.bits == 4:
+                x = decode_plane(words, plane, code, side.scaling, True) * scale
+            else:
+                x = decode_plane(words, plane, code, side.operand, True)
+            planes += (x.to(side.operand),)
     return planes
 
 
 @triton.jit
-def _interleaved(planes: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    if count == 1:
-        x = planes[0]
-    elif count == 2:
-        x = tl.interleave(planes[0], planes[1])
+def _load(rows: tl.tensor, width: tl.constexpr, size: tl.constexpr, held: tl.tensor) -> tl.tensor:
+    column = tl.arange(0, width)[None, :]
+    if held is None and size == width:
+        x = tl.load(rows[:, None] + column)
+    elif held is None:
+        x = tl.load(rows[:, None] + column, column < size, other=0)
     else:
-        x = tl.interleave(tl.interleave(planes[0], planes[2]), tl.interleave(planes[1], planes[3]))
+        x = tl.load(rows[:, None] + column, held[:, None] & (column < size), other=0)
     return x
 
 

@@ -1,4 +1,9 @@
-"""The kernels that read weights: a matmul with quantized ones, and the lookup of rows."""
+"""The kernels that read weights: matmuls with quantized ones, and the lookup of rows.
+
+Quantized codes lie in 16-bit words, [chunk, output, word], and field p of a chunk's word w is the
+code of its input 32 p + w. Words reach a matrix unit's registers as they lie, and a mask then gives
+a plane of 32 neighbouring inputs, with no value moved between threads.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,53 +11,134 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from octavo.backends.gpu.kernels.numbers import Code, load_rows, load_within, spread
+from octavo.backends.gpu import layout
+from octavo.backends.gpu.kernels.numbers import Code, decode, encode, spread
+from octavo.backends.gpu.kernels.planes import decode_plane
+
+_WORDS = tl.constexpr(layout.CHUNK_WORDS)
+_DEPTH = tl.constexpr(layout.MATMUL_DEPTH)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Codes are [outputs, row]. Scales and zero points are [groups, outputs]."""
+    """Scales and zero points are [groups, outputs]."""
 
     code: Code
     outputs: int
     inputs: int
-    row: int  # elements of the array
+    padded: int  # inputs, in whole tiles
     group: int
     run: int  # a power of two: so many inputs in a row always share their scale
     scaling: Any  # a type that holds the scales exactly
+    late: int = 32
 
 
 @triton.jit
-def _dequantize(
-    codes: tl.tensor,
+def _scales(
+    array: tl.tensor, output: tl.tensor, start: tl.tensor, shape: tl.constexpr
+) -> tl.tensor:
+    """Or zero points: those of a plane, in one column if all its inputs share it."""
+    run: tl.constexpr = min(shape.run, _WORDS)
+    first = start if run == _WORDS else (start + tl.arange(0, _WORDS // run) * run)[None, :]
+    if shape.padded != shape.inputs:
+        first = tl.minimum(first, shape.inputs - 1)
+    found = tl.load(array + first // shape.group * shape.outputs + output[:, None])
+    return found if run == _WORDS else spread(found, _WORDS)
+
+
+@triton.jit
+def _words(codes: tl.tensor, output: tl.tensor, chunk: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    words = codes.to(tl.pointer_type(tl.uint16)) + tl.cast(chunk, tl.int64) * (shape.outputs * _WORDS)
+    return tl.load(words + (output * _WORDS)[:, None] + tl.arange(0, _WORDS)[None, :])
+
+
+@triton.jit
+def _weights(
+    words: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     output: tl.tensor,
     start: tl.tensor,
-    width: tl.constexpr,
+    plane: tl.constexpr,
     shape: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """Some inputs of some outputs' weights, rounded once."""
+    """A plane's weights, rounded once."""
     code: tl.constexpr = shape.code
-    rows = codes + output.to(tl.int64) * shape.row
-    if scales is None:
-        weights = load_rows(rows, start, width, shape.inputs, code, dtype)
-    else:
+    weights = decode_plane(words, plane, code, dtype, False)
+    if zeros is not None:
+        weights -= _scales(zeros, output, start, shape).to(dtype)
+    if scales is not None:
         exact: tl.constexpr = dtype if shape.scaling == dtype else tl.float32
-        run: tl.constexpr = min(shape.run, width)
-        first = tl.minimum(start + tl.arange(0, width // run) * run, shape.inputs - 1)
-        place = (first // shape.group * shape.outputs)[None, :] + output[:, None]
-        weights = load_rows(rows, start, width, shape.inputs, code, exact)
-        if zeros is not None:
-            weights -= spread(tl.load(zeros + place).to(exact), width)
-        weights *= spread(tl.load(scales + place).to(exact), width)
+        weights = weights.to(exact) * _scales(scales, output, start, shape).to(exact)
     return weights.to(dtype)
+
+
+@triton.jit
+def _add_tile(
+    total: tl.tensor,
+    inputs: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    output: tl.tensor,
+    tile: tl.tensor,
+    shape: tl.constexpr,
+) -> tl.tensor:
+    """Where whole planes share a scale, it multiplies their sums, which are fewer."""
+    planes: tl.constexpr = 16 // shape.code.bits
+    late: tl.constexpr = scales is not None and shape.run >= shape.late
+    run: tl.constexpr = max(min(shape.run, _DEPTH.value) // _WORDS.value, 1)  # in planes
+    sums = tl.zeros_like(total) if late else total
+    for index in tl.static_range(_DEPTH // _WORDS):
+        start = tile * _DEPTH + index * _WORDS
+        first = tile * _DEPTH + index // run * run * _WORDS
+        if index % planes == 0:
+            words = _words(codes, output, tile * (4 // planes) + index // planes, shape)
+        column = (start + tl.arange(0, _WORDS))[None, :]
+        if shape.padded == shape.inputs:
+            some = tl.load(inputs[:, None] + column)
+        else:
+            some = tl.load(inputs[:, None] + column, column < shape.inputs, other=0)
+        weights = _weights(
+            words, None if late else scales, zeros, output, first, index % planes, shape, some.dtype
+        )
+        sums = tl.dot(weights, tl.trans(some), sums, input_precision="ieee")
+        if late and (index + 1) % run == 0:
+            total += sums * _scales(scales, output, first, shape).to(tl.float32)
+            sums = tl.zeros_like(total)
+    return total if late else sums
+
+
+@triton.jit
+def _add_rounded_tile(
+    total: tl.tensor,
+    inputs: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    output: tl.tensor,
+    tile: tl.tensor,
+    shape: tl.constexpr,
+) -> tl.tensor:
+    kind: tl.constexpr = shape.code.native if shape.code.mantissa else tl.int8
+    size: tl.constexpr = 2 * _WORDS
+    column = tl.arange(0, _DEPTH)[None, :]
+    place = output[:, None] * size + (column // size * (shape.outputs * size) + column % size)
+    place += tl.cast(tile, tl.int64) * (shape.outputs * _DEPTH)
+    weights = tl.load(codes.to(tl.pointer_type(kind)) + place)
+    some = tl.trans(tl.load((inputs[:, None] + tile * _DEPTH + column).to(tl.pointer_type(kind))))
+    if scales is None:
+        total = tl.dot(weights, some, total, out_dtype=total.dtype)
+    else:
+        scale = _scales(scales, output, tile * _DEPTH, shape).to(tl.float32)
+        total += tl.dot(weights, some).to(tl.float32) * scale
+    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def matmul(
     x: tl.tensor,
+    x_scales: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -61,23 +147,79 @@ def matmul(
     shape: tl.constexpr,
     rows: tl.constexpr,
     outputs: tl.constexpr,
-    depth: tl.constexpr,
 ) -> None:
-    """`out` is [parts of the inputs, tokens, outputs]. The weights are the left operand, which a
-    matrix unit takes from the registers where they were dequantized."""
+    """`out` is [parts of the inputs, tokens, outputs]. With `x_scales`, `x` is from `round_rows`.
+
+    The weights are the left operand, which a matrix unit takes from the registers where they were
+    dequantized.
+    """
     token = (tl.program_id(0) * rows + tl.arange(0, rows)).to(tl.int64)
     output = tl.program_id(1) * outputs + tl.arange(0, outputs)
     read = output if shape.outputs % outputs == 0 else tl.minimum(output, shape.outputs - 1)
-    inputs = x + tl.minimum(token, tokens - 1) * shape.inputs
-    tiles: tl.constexpr = (shape.inputs + depth - 1) // depth
+    held = tl.minimum(token, tokens - 1)
+    inputs = x + held * (shape.inputs if x_scales is None else shape.padded)
+    tiles: tl.constexpr = shape.padded // _DEPTH
+    by_row: tl.constexpr = shape.group >= shape.inputs
+    whole: tl.constexpr = by_row and x_scales is not None and shape.code.mantissa == 0
     part, share = tl.program_id(2), tl.cdiv(tiles, tl.num_programs(2))
-    total = tl.zeros((outputs, rows), tl.float32)
+    total = tl.zeros((outputs, rows), tl.int32 if whole else tl.float32)
     for tile in range(part * share, tl.minimum(part * share + share, tiles)):
-        some = load_within(inputs, tile * depth, depth, shape.inputs)
-        weights = _dequantize(codes, scales, zeros, read, tile * depth, depth, shape, some.dtype)
-        total = tl.dot(weights, tl.trans(some), total, input_precision="ieee")
+        if x_scales is None:
+            total = _add_tile(
+                total, inputs, codes, None if by_row else scales, zeros, read, tile, shape
+            )
+        else:
+            total = _add_rounded_tile(
+                total, inputs, codes, None if by_row else scales, read, tile, shape
+            )
+    result = total.to(tl.float32)
+    if by_row:
+        result *= tl.load(scales + read).to(tl.float32)[:, None]
+    if x_scales is not None:
+        result *= tl.load(x_scales + held)[None, :]
     place = (part * tokens + token)[None, :] * shape.outputs + output[:, None]
-    tl.store(out + place, total, (token < tokens)[None, :] & (output < shape.outputs)[:, None])
+    tl.store(out + place, result, (token < tokens)[None, :] & (output < shape.outputs)[:, None])
+
+
+@triton.jit
+def round_rows(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, shape: tl.constexpr, width: tl.constexpr
+) -> None:
+    """Quantizes a row of activations to the weights' codes, and puts them in the same order."""
+    code: tl.constexpr = shape.code
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, width)
+    values = tl.load(x + row * shape.inputs + column, column < shape.inputs, other=0).to(tl.float32)
+    # Integer codes cannot hold a NaN, so their scale has to.
+    scale = tl.max(tl.abs(values), 0) / code.largest + tl.sum(values * 0.0, 0)
+    tl.store(scales + row, scale)
+    codes = encode(values * (1 / tl.maximum(scale, 1e-30)), code)
+    planes = tl.reshape(codes, (width // (2 * _WORDS), 2, _WORDS))
+    codes = tl.reshape(tl.permute(planes, (0, 2, 1)), (width,))
+    tl.store(out + row * shape.padded + column, codes, column < shape.padded)
+
+
+@triton.jit
+def dequantize(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    shape: tl.constexpr,
+    outputs: tl.constexpr,
+) -> None:
+    """A program takes a chunk of some outputs."""
+    planes: tl.constexpr = 16 // shape.code.bits
+    chunks: tl.constexpr = shape.padded // (planes * _WORDS)
+    chunk = tl.program_id(0) % chunks
+    output = tl.program_id(0) // chunks * outputs + tl.arange(0, outputs)
+    read = tl.minimum(output, shape.outputs - 1)
+    words = _words(codes, read, chunk, shape)
+    for plane in tl.static_range(planes):
+        start = (chunk * planes + plane) * _WORDS
+        weights = _weights(words, scales, zeros, read, start, plane, shape, out.dtype.element_ty)
+        column = (start + tl.arange(0, _WORDS))[None, :]
+        inside = (output < shape.outputs)[:, None] & (column < shape.inputs)
+        tl.store(out + output.to(tl.int64)[:, None] * shape.inputs + column, weights, inside)
 
 
 @triton.jit(do_not_specialize=["count", "first"])
@@ -96,14 +238,26 @@ def lookup(
 ) -> None:
     """Looks up in a table that starts at the id `first`, with zeros for the ids that it lacks.
     An id of ~i stands for drawn[i]."""
+    code: tl.constexpr = shape.code
     row = (tl.program_id(0) * rows + tl.arange(0, rows)).to(tl.int64)
     wanted = tl.load(ids + row, row < count, other=0)
     carried = tl.maximum(tl.load(drawn + (-1 - wanted), wanted < 0, other=0), 0)
     wanted = tl.where(wanted < 0, carried, wanted) - first
     held = (wanted >= 0) & (wanted < shape.outputs)
-    start = tl.program_id(1) * columns
-    wanted = tl.where(held, wanted, 0)
-    found = _dequantize(codes, scales, zeros, wanted, start, columns, shape, tl.float32)
-    column = (start + tl.arange(0, columns))[None, :]
-    mask = (row < count)[:, None] & (column < shape.inputs)
+    output = tl.where(held, wanted, 0).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * columns + tl.arange(0, columns))[None, :]
+    real = column < shape.inputs
+    if scales is None:
+        found = tl.load(codes + output * shape.inputs + column, real).to(tl.float32)
+    else:
+        planes: tl.constexpr = 16 // code.bits
+        word = ((column // (planes * _WORDS)).to(tl.int64) * shape.outputs + output) * _WORDS
+        words = tl.load(codes.to(tl.pointer_type(tl.uint16)) + word + column % _WORDS, real)
+        field = (words >> (column // _WORDS % planes * code.bits)) & ((1 << code.bits) - 1)
+        found = decode(field.to(tl.uint8), code, tl.float32)
+        place = column // shape.group * shape.outputs + output
+        if zeros is not None:
+            found -= tl.load(zeros + place, real).to(tl.float32)
+        found *= tl.load(scales + place, real).to(tl.float32)
+    mask = (row < count)[:, None] & real
     tl.store(out + row[:, None] * shape.inputs + column, tl.where(held[:, None], found, 0.0), mask)

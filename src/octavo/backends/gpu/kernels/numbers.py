@@ -38,17 +38,18 @@ class Code:
     bias: int = 0
     native: Any = None  # the FP8 type, if the chip converts it
     rounds: bool = False  # whether Triton's conversion to that type is exact too
+    ptx: bool = False  # whether kernels may hold NVIDIA's assembly
 
     @classmethod
-    def of(cls, encoding: Encoding, device: Device) -> "Code":
+    def of(cls, encoding: Encoding, device: Device, ptx: bool = False) -> "Code":
         encoding = Encoding.E4M3 if encoding is Encoding.SCALED_E4M3 else encoding
         if encoding not in _FP8:
-            return cls(encoding.bits, _LARGEST[encoding])
+            return cls(encoding.bits, _LARGEST[encoding], ptx=ptx)
         largest, mantissa, bias, native = _FP8[encoding]
         if encoding not in device.native:
-            return cls(8, largest, mantissa, bias)
+            return cls(8, largest, mantissa, bias, ptx=ptx)
         # For sm_89, Triton 3.6 cuts float32 down to float16 first, and so rounds twice.
-        return cls(8, largest, mantissa, bias, native, rounds=device.isa != "sm_89")
+        return cls(8, largest, mantissa, bias, native, device.isa != "sm_89", ptx)
 
 
 @triton.jit
@@ -142,37 +143,6 @@ def _from_int8(byte: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         x = byte.to(tl.int8, bitcast=True).to(tl.bfloat16)
     else:
         x = (byte.to(tl.uint16) ^ 0x6480).to(tl.float16, bitcast=True) - (1024.0 + 128)
-    return x
-
-
-@triton.jit
-def load_rows(
-    rows: tl.tensor,
-    start: tl.tensor,
-    width: tl.constexpr,
-    size: tl.constexpr,
-    code: tl.constexpr,
-    dtype: tl.constexpr,
-) -> tl.tensor:
-    """Decodes `width` values from `start` on, in rows of `size`. Past the end they are finite."""
-    if code.bits == 4:
-        pairs = load_within(rows, start // 2, width // 2, (size + 1) // 2)
-        x = tl.interleave(decode(pairs & 15, code, dtype), decode(pairs >> 4, code, dtype))
-    else:
-        x = decode(load_within(rows, start, width, size), code, dtype)
-    return x
-
-
-@triton.jit
-def load_within(
-    rows: tl.tensor, start: tl.tensor, width: tl.constexpr, size: tl.constexpr
-) -> tl.tensor:
-    """`start` is a multiple of `width`."""
-    column = (start + tl.arange(0, width))[None, :]
-    if size % width == 0:
-        x = tl.load(rows[:, None] + column)
-    else:
-        x = tl.load(rows[:, None] + column, column < size, other=0)
     return x
 
 

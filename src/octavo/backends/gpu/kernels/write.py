@@ -37,7 +37,8 @@ def write(
 ) -> None:
     """A program takes `rows` head vectors of one kind: the first Q, the next K, the last V.
 
-    Q goes to `queries`, and what scales its dot product with a key's codes to `factors`.
+    Q goes to `queries`, scaled for its dot product with a key's codes. In float16 it may not hold
+    that scale, which then goes to `factors`.
     If the step is watched, `seen` gets all three as they are before the cache's format.
     """
     k: tl.constexpr = heads.k
@@ -120,15 +121,17 @@ def _write_queries(
     heads: tl.constexpr,
 ) -> None:
     x = hadamard(x, heads.k.hadamard_stages)
-    if heads.k.operand == tl.float16:
+    vector = token * heads.queries + head
+    if factors is None:
+        x *= scale
+    else:
         # A power of two brings the vector into float16's range, and rounds nothing.
         largest = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30)
         unit = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        x, scale = x / unit, scale * unit
-    vector = token * heads.queries + head
+        x /= unit
+        tl.store(factors + vector, scale * unit, token < tokens)
     channel = tl.arange(0, heads.padded)[None, :]
     tl.store(queries + vector * heads.padded + channel, x, token < tokens)
-    tl.store(factors + vector, scale, token < tokens)
 
 
 @triton.jit
