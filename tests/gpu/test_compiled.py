@@ -13,6 +13,7 @@ import triton
 from gpu import rig
 
 from octavo.backends.gpu import absent
+from octavo.backends.gpu.packing import Bucket
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
 exhaustive = pytest.mark.exhaustive
@@ -111,7 +112,9 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
         backend.submit(batch)
     with runtime.active():
         [batch] = rig.conversation(plan, (1, 1, 1))
-        backend.model.forward(backend._packer.pack(batch, 8).upload(runtime), None, seen=[])
+        backend.model.forward(
+            backend._packer.pack(batch, Bucket(8, 0)).upload(runtime), None, seen=[]
+        )
     assert asked
     assert set(asked) <= at_the_start
 

@@ -1,11 +1,13 @@
 """CUDA graphs, overlap and the measured step. Without a GPU, a recorder stands in for capture."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from gpu import rig
+from gpu.oracles import check_steps
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from octavo import OctavoError
@@ -14,6 +16,7 @@ from octavo.backends.gpu.executor import GpuBackend
 from octavo.backends.gpu.interpreted import Interpreted
 from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.present import Present
+from octavo.backends.gpu.runtime import CaptureError
 from octavo.graph.sharding import weight_table
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.rank import Rank
@@ -62,30 +65,24 @@ class Played(Interpreted):
 
 def prepared(fault=None, rank=None, raw=SMALL, **flags):
     """A back end with its weights, which takes itself for one on a GPU."""
-    plan = replace(rig.plan_for(raw, **{"max_num_seqs": 4} | flags), interpret=False)
+    flags = {"max_num_seqs": 4, "max_num_batched_tokens": 4} | flags
+    plan = replace(rig.plan_for(raw, **flags), interpret=False)
     kind = type("Faulty", (Present if rig.PRESENT else Played,), fault or {})
     runtime = kind(plan, 0) if rig.PRESENT else kind(plan)
     backend = GpuBackend(plan, rank(plan) if rank else Rank.whole(plan), runtime)
-    backend.load(weight_table(plan.config), rig.read_random)
+    backend.load(weight_table(plan.config, plan.tensor_parallel), rig.read_random)
     return plan, backend
 
 
-def agrees_with_the_reference(plan, backend):
-    reference = rig.start(plan, "reference")
-    for batch in rig.conversation(plan, (17, 2, 1), (1, 1, 1), (0, 1), (1, 1, 1, 1)):
-        batch.logits_requests = batch.logits_requests[::-2]
-        got, wanted = backend.submit(batch)(), reference.submit(batch)()
-        np.testing.assert_allclose([p[:2] for p in got], [p[:2] for p in wanted], atol=1e-4)
-
-
-def test_decodes_replay_their_bucket(caplog, monkeypatch):
-    plan, backend = prepared()
+def test_small_steps_replay_their_bucket(caplog, monkeypatch):
+    plan, backend = prepared(max_num_batched_tokens=20)
     backend.allocate(plan)
-    assert (backend.graphs.buckets, backend.overlaps, caplog.messages) == ([1, 2, 4], True, [])
+    assert backend.graphs.buckets == [(1, 0), (2, 0), (4, 0), (16, 4), (20, 4)]
+    assert (backend.overlaps, caplog.messages) == (True, [])
     used, replay = [], backend.graphs.replay
     monkeypatch.setattr(backend.graphs, "replay", lambda *a: used.append(a[1]) or replay(*a))
-    agrees_with_the_reference(plan, backend)
-    assert used == [4, 1, 4]
+    check_steps(plan, backend, [(17, 2, 1), (1, 1, 1), (0, 1), (1, 3, 1, 1), (1, 1, 1, 1)])
+    assert used == [(20, 4), (4, 0), (1, 0), (16, 4), (4, 0)]
 
 
 def test_enforce_eager_records_nothing():
@@ -100,7 +97,7 @@ def _stale(self):
 
 def _refused(self):
     def capture(work):
-        raise RuntimeError("operation not permitted when stream is capturing")
+        raise CaptureError("operation not permitted when stream is capturing")
 
     return capture
 
@@ -156,19 +153,71 @@ def test_stages_talk_outside_their_graphs():
         np.testing.assert_allclose([p[:2] for p in got], [p[:2] for p in wanted], atol=1e-4)
 
 
-def test_a_bucket_holds_any_contexts():
-    plan, generator = rig.plan_for(rig.config()), np.random.default_rng(0)
-    packer, table = Packer(plan, plan.config.specs, 132), list(range(8192))
-    for bucket in graphs.buckets(256):
+class Collectives:
+    """One rank of two, which logs the size of each all-reduce. The other only votes."""
+
+    def __init__(self, against):
+        self.sizes, self._against = [], against
+
+    def reduce(self, x):
+        self.sizes.append(x.numel())
+        if x.numel() == 1 and self.sizes.count(1) == self._against:
+            x += 1
+
+    def gather(self, x, out):
+        out[:] = x
+
+
+def test_ranks_run_the_same_collectives_when_one_cannot_record(caplog):
+    def collectives(failing):
+        state = SimpleNamespace(count=0)
+
+        def capture(work):
+            result = work()
+            state.count += 1
+            if failing and state.count == 2:
+                raise CaptureError("out of memory")
+            return lambda: None, result
+
+        link = Collectives(against=None if failing else 2)
+        fault, raw = {"capturer": lambda _: capture}, rig.config(num_attention_heads=2)
+        plan, backend = prepared(fault, lambda p: Rank.of(p, 0, link), raw, tensor_parallel_size=2)
+        backend.allocate(plan)
+        assert backend.graphs is None
+        return link.sizes
+
+    assert collectives(failing=True) == collectives(failing=False)
+    assert ["out of memory" in each for each in caplog.messages] == [True, False]
+    assert "another rank" in caplog.messages[1]
+
+
+@pytest.mark.parametrize(("dtype", "carried"), [("float16", "bfloat16"), ("float32", "float32")])
+def test_all_reduces_carry_16_bits(dtype, carried):
+    seen = set()
+    link = SimpleNamespace(reduce=lambda x: seen.add(x.dtype), gather=lambda x, out: out.copy_(x))
+    flags = {"tensor_parallel_size": 2, "dtype": dtype, "raw": rig.config(num_attention_heads=2)}
+    plan, backend = prepared(rank=lambda plan: Rank.of(plan, 0, link), **flags)
+    with backend.model.runtime.active():
+        backend.make_cache(plan)
+    backend.submit(*rig.conversation(plan, (2,)))()
+    assert seen == {getattr(torch, carried)}
+
+
+def test_a_bucket_holds_any_step_that_fits_it():
+    plan, generator = rig.plan_for(rig.config(), max_num_seqs=300), np.random.default_rng(0)
+    packer, table = Packer(plan, plan.config.specs, 132), list(range(8300))
+    for bucket in graphs.buckets(1024, 300):
         shapes = set()
         for longest in (2, 500, 2**17):
-            starts = generator.integers(longest, size=generator.integers(1, bucket + 1)).tolist()
-            step = packer.pack(
-                Batch([0] * len(starts), [Segment(s, 1, [table]) for s in starts]), bucket
-            )
+            most = bucket.rows // max(bucket.prefills, 1)
+            lengths = generator.integers(2, most + 1, bucket.prefills).tolist() if most > 1 else []
+            room = min(bucket.rows - sum(lengths), 300 - len(lengths))
+            lengths += [1] * generator.integers(not lengths, room + 1)
+            segments = [Segment(int(generator.integers(longest)), n, [table]) for n in lengths]
+            step = packer.pack(Batch([0] * sum(lengths), segments), bucket)
             shapes.add(tuple(each.shape for each in step.arrays[:-1]))
             [work] = step.work.values()
-            assert work.decodes[:, 2].sum() == work.parts[:, 2].sum() >= len(starts)
+            assert work.decodes[:, 2].clip(0).sum() == work.parts[:, 2].sum() >= lengths.count(1)
         assert len(shapes) == 1
 
 
@@ -192,7 +241,8 @@ def test_running_out_of_memory_names_the_fix():
 def test_on_a_gpu_a_step_stays_within_the_measurement_and_never_waits(format, caplog):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
     raw = rig.config(hidden_size=1024, intermediate_size=4096, vocab_size=32000, **heads)
-    plan, backend = prepared(raw=raw, dtype="auto", kv_cache_dtype=format, max_num_seqs=40)
+    sizes = {"max_num_seqs": 40, "max_num_batched_tokens": 2048}
+    plan, backend = prepared(raw=raw, dtype="auto", kv_cache_dtype=format, **sizes)
     measured = backend.measure()
     backend.allocate(plan)
     assert (bool(backend.graphs), backend.overlaps, caplog.messages) == (True, True, [])

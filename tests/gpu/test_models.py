@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from gpu import rig
+from gpu.oracles import check_matrix, check_model
 
 from octavo.backends.gpu import weights
-from octavo.backends.reference.weights import dequantize
 from octavo.spec.batch import NO_TOKEN, Batch
 from octavo.spec.formats import Encoding
-from octavo.spec.weights import Part, Weight, WeightFormat
+from octavo.spec.weights import WeightFormat
 
 INT4, INT8, E4M3 = Encoding.INT4, Encoding.INT8, Encoding.E4M3
 F32, BF16, F16 = Encoding.FLOAT32, Encoding.BFLOAT16, Encoding.FLOAT16
@@ -23,29 +23,21 @@ FAMILIES = {
 }
 
 
-def compare(plan, tolerance):
-    ours, reference = rig.start(plan), rig.start(plan, "reference")
-    for batch in rig.conversation(plan, (7, 1), (1, 3)):
-        got, wanted = ours.inspect(batch, heads=True), reference.inspect(batch, heads=True)
-        np.testing.assert_allclose(got.logits, wanted.logits, atol=tolerance, equal_nan=False)
-        np.testing.assert_allclose(got.heads, wanted.heads, atol=tolerance, equal_nan=False)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_in_float32(family):
-    compare(rig.plan_for(FAMILIES[family]), 1e-4)
+    check_model(rig.plan_for(FAMILIES[family]), 1e-4)
 
 
 @pytest.mark.parametrize(
     ("dtype", "format", "tolerance"), [("bfloat16", "float16", 0.08), ("float16", "float32", 0.01)]
 )
 def test_a_cache_of_another_dtype_on_an_odd_gpt2(dtype, format, tolerance):
-    compare(rig.plan_for(FAMILIES["gpt2"], dtype=dtype, kv_cache_dtype=format), tolerance)
+    check_model(rig.plan_for(FAMILIES["gpt2"], dtype=dtype, kv_cache_dtype=format), tolerance)
 
 
 def test_a_model_with_all_its_matrices_quantized():
     plan = rig.plan_for(FAMILIES["qwen3"], quantization="int4")
-    compare(plan, 1e-4)
+    check_model(plan, 1e-4)
     held = rig.start(plan).model.weights.values()
     assert sum(each.nbytes for each in held) == plan.weights_bytes
 
@@ -61,26 +53,32 @@ def test_a_model_with_all_its_matrices_quantized():
         (WeightFormat(INT8, 90, F16, reordered=True), "bfloat16", "t4", 90, 2),
         (WeightFormat(E4M3, 150, F32), "bfloat16", "h100", 150, 5),
         (WeightFormat(E4M3, 32, F32), "float16", "mi300x", 96, 5),
+        (WeightFormat(INT4, 64, F16, zero_points=True), "bfloat16", "h100", 200, 257),
+        (WeightFormat(E4M3, 128, F32), "float16", "h100", 128, 300),
     ],
     ids=str,
 )
 def test_packed_matrices_multiply_and_look_up(format, dtype, chip, columns, tokens, monkeypatch):
     monkeypatch.setattr(weights, "_READ_AT_ONCE", 30 * columns)
-    plan = rig.plan_for(rig.config(), chip, dtype=dtype)
-    runtime, weight = rig.runtime_for(plan), Weight("w", (Part("w", 70),), columns, format=format)
-    plain = dequantize(rig.read_random(weight, 0, 70), format)
-    x = np.random.default_rng(0).normal(size=(tokens, columns)).astype(np.float32)
-    with runtime.active():
-        matrix = weights.load(runtime, plan, weight, rig.read_random)
-        x, ids = runtime.upload([x, np.array([75, 4, 5, 74, 30], np.int32)])
-        x = x.to(weights.TORCH_TYPES[plan.dtype])
-        product, found = matrix.times(x), matrix.look_up(ids, ids, first=5)
-    # Each weight is rounded once, and the errors add up like a random walk.
-    rounding = {"float32": 2**-21, "float16": 2**-11, "bfloat16": 2**-8}[dtype]
-    bound = 4 * rounding * np.sqrt(rig.numbers(x) ** 2 @ plain.T**2)
-    assert (np.abs(rig.numbers(product) - rig.numbers(x) @ plain.T) <= bound).all()
-    wanted = plain[[0, 0, 0, 69, 25]] * np.array([0, 0, 1, 1, 1])[:, None]
-    assert (rig.numbers(found) == wanted).all()
+    check_matrix(format, dtype, chip, columns, tokens)
+
+
+@pytest.mark.parametrize(
+    ("codes", "group", "chip", "columns", "tokens", "rounds"),
+    [
+        (E4M3, 600, "h100", 600, 3, True),
+        (E4M3, 128, "l4", 256, 260, True),
+        (INT8, 200, "a100", 200, 20, True),
+        (INT8, 128, "mi300x", 300, 2, True),
+        (E4M3, 64, "h100", 128, 2, False),
+        (E4M3, 100, "a100", 100, 2, False),
+    ],
+)
+def test_activations_take_8_bits_where_the_chip_multiplies_them(
+    codes, group, chip, columns, tokens, rounds
+):
+    format = WeightFormat(codes, group, F32, activations=True)
+    check_matrix(format, "bfloat16", chip, columns, tokens, rounds)
 
 
 def test_the_cache_can_be_made_again_in_other_formats():

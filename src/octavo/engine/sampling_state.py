@@ -57,7 +57,7 @@ class SamplingState:
         thinks = request.grammar and request.grammar.thinking
         self._thinking = self._without(None, self.eos) if thinks else None
         # Then a draw cannot be described before the one before it is known.
-        self.reads_tokens = bool(request.grammar or self._endings or self._penalties != (1, 0, 0))
+        self.reads_tokens = bool(request.grammar or self._endings)
 
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         request = sequence.request
@@ -76,7 +76,9 @@ class SamplingState:
                 allowed=self._without(metadata.allowed, self._banned(sequence))
             )
         if self._penalties != (1, 0, 0):
-            penalties = Penalties(*self._penalties, sequence.tokens, len(request.prompt))
+            penalties = Penalties(
+                *self._penalties, sequence.tokens, len(request.prompt), sequence.id
+            )
             metadata = metadata._replace(penalties=penalties)
         if metadata.temperature:
             metadata = SamplingMetadata._make(

@@ -111,10 +111,17 @@ class Budget:
 
     def step_size(self, length: int) -> tuple[int, int]:
         """The most tokens and the most sequences in a step."""
-        options = self._options
+        options, device = self._options, self._device
+        # A large GPU of the generations with FP8 ends a longer step in about the same time.
+        fast = (
+            device.backend == "gpu"
+            and device.memory_bytes > 70 * GIB
+            and device.fp8 in device.native
+        )
+        usual, seqs = (8192, 1024) if fast else (2048, 128 if device.is_host else 256)
         whole = 0 if options.enable_chunked_prefill else length
-        tokens = options.max_num_batched_tokens or max(whole, 2048)
-        return tokens, min(options.max_num_seqs or (128 if self._device.is_host else 256), tokens)
+        tokens = options.max_num_batched_tokens or max(whole, usual)
+        return tokens, min(options.max_num_seqs or seqs, tokens)
 
     def blocks_for(self, length: int) -> int:
         """The most that one sequence holds."""

@@ -46,7 +46,10 @@ def read_quantization(fields: Fields, config: ModelConfig, model: str) -> ModelC
                 storage[part.source] = how
     if not storage:  # it has a scheme for the cache alone
         return config
-    notes = (f"{model} also quantizes its activations. Octavo does not, which is more accurate.",)
+    notes = (
+        f"{model} also quantizes its activations. Octavo does so only on a GPU that multiplies "
+        "them in 8 bits, and is more accurate elsewhere.",
+    )
     scheme = Quantization(method.name, storage, formats={}, notes=notes * method.activations)
     return replace(config, quantization=scheme)
 

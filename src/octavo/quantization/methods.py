@@ -172,12 +172,15 @@ def _compressed_tensors(fields: Fields, dtype: Encoding) -> Method:
         if strategy in ("", "group"):
             size = _group(weights, module, -1)
         grouped = size < module.columns and rows == 1
+        inputs = group.section("input_activations")
+        alike = (inputs.raw.get("num_bits"), inputs.word("type") or "int") == (bits, kind)
         format = WeightFormat(
             _integers(bits, 4, 8) if kind == "int" else Encoding.E4M3,
             size,
             dtype if grouped else Encoding.FLOAT32,
             zero_points=kind == "int" and not weights.get("symmetric", bool, True),
             reordered=grouped and str(weights.raw.get("actorder")).lower() in _BY_GROUP,
+            activations=bits == 8 and alike and inputs.get("symmetric", bool, True),
         )
         return Storage(Packing.WORDS if layout == layouts[0] else Packing.BYTES, format, rows)
 
@@ -185,23 +188,25 @@ def _compressed_tensors(fields: Fields, dtype: Encoding) -> Method:
     return Method("compressed-tensors", lambda module: True, storage, activations)
 
 
-def _fp8(fields: Fields, dtype: Encoding) -> Method:
+def _fp8(fields: Fields, dtype: Encoding, activations: bool = False) -> Method:
+    activations = activations or "activation_scheme" in fields.raw
     _require("the type", fields.word("fmt"), "", "e4m3")
     # GPTQModel's scales have the same names as everyone's, but divide.
     _require("weight_scale_semantics", fields.word("weight_scale_semantics"), "")
 
     def storage(module: Module) -> Storage:
         rows, group = _block(fields, "weight_block_size", module)
-        return Storage(Packing.BYTES, WeightFormat(Encoding.E4M3, group, Encoding.FLOAT32), rows)
+        format = WeightFormat(Encoding.E4M3, group, Encoding.FLOAT32, activations=activations)
+        return Storage(Packing.BYTES, format, rows)
 
     def covers(module: Module) -> bool:
         return module.kind == "Linear" and module.layer is not None
 
-    return Method("fp8", covers, storage, "activation_scheme" in fields.raw)
+    return Method("fp8", covers, storage, activations)
 
 
 def _fbgemm(fields: Fields, dtype: Encoding) -> Method:
-    return _fp8(fields, dtype)._replace(activations=True)
+    return _fp8(fields, dtype, activations=True)
 
 
 def _modelopt(fields: Fields, dtype: Encoding) -> Method:
@@ -209,7 +214,7 @@ def _modelopt(fields: Fields, dtype: Encoding) -> Method:
     if not algorithm and not any(key.startswith("kv_cache") for key in fields.raw):
         raise _UnsupportedError("and no quant_algo")
     _require("the algorithm", algorithm, "", "fp8", "fp8-per-channel-per-token")
-    return _fp8(fields, dtype)._replace(activations=True) if algorithm else _UNQUANTIZED
+    return _fp8(fields, dtype, activations=True) if algorithm else _UNQUANTIZED
 
 
 def _quark(fields: Fields, dtype: Encoding) -> Method:
@@ -230,16 +235,24 @@ def _quark(fields: Fields, dtype: Encoding) -> Method:
     if fields.section("export").word("weight_format") == "fake-quantized":
         return _UNQUANTIZED
 
-    def covers(module: Module) -> bool:
+    def scheme_of(module: Module) -> tuple[Fields, bool]:
         """A module's name goes before its class, and that before the global scheme."""
         if own := next((key for key in by_name.raw if fnmatchcase(module.name, key)), None):
-            return module.kind == "Linear" and bool(by_name.section(own).raw.get("weight"))
+            return by_name.section(own), module.kind == "Linear"
         scheme = by_class.section(module.kind) if module.kind in by_class.raw else whole
-        return fp8.covers(module) and bool(scheme.raw.get("weight"))
+        return scheme, fp8.covers(module)
+
+    def covers(module: Module) -> bool:
+        scheme, applies = scheme_of(module)
+        return applies and bool(scheme.raw.get("weight"))
+
+    def storage(module: Module) -> Storage | None:
+        return _fp8(fields, dtype, bool(scheme_of(module)[0].raw.get("input_tensors"))).storage(
+            module
+        )
 
     fp8 = _fp8(fields, dtype)
-    activations = any(scheme.raw.get("input_tensors") for scheme in schemes)
-    return fp8._replace(covers=covers, activations=activations)
+    return Method(fp8.name, covers, storage, any(each.raw.get("input_tensors") for each in schemes))
 
 
 def _check_quark_algorithms(fields: Fields) -> None:

@@ -1,12 +1,15 @@
 """One choice of a request, as the scheduler sees it."""
 
 import hashlib
+import itertools
 from collections import deque
 from functools import cached_property
 
 from octavo.kv_cache.block_pool import hash_block
 from octavo.spec.request import Request
 from octavo.spec.scores import Scores
+
+_IDS = itertools.count(1)
 
 
 class Prompt:
@@ -25,6 +28,7 @@ class Sequence:
         self, prompt: Prompt, choice: int, priority: int, arrival: int, group: deque["Sequence"]
     ) -> None:
         self.request = request = prompt.request
+        self.id = next(_IDS)  # never used again, even by another scheduler
         self.choice = choice
         self.group = group  # what one client asked for at once, from the first that is unfinished
         self.rank = (priority, True)  # and whether it follows another of its group

@@ -24,8 +24,9 @@ class Penalties(NamedTuple):
     repetition: float  # on the tokens of the prompt and the answer
     presence: float  # on those of the answer
     frequency: float
-    tokens: list[int]  # the prompt, then the answer so far
+    tokens: list[int]  # the prompt, then the answer so far. A row's carried token counts too.
     prompt_length: int
+    owner: int = 0  # unless 0: the tokens of the same owner only grow, so counts may be kept
 
 
 class SamplingMetadata(NamedTuple):

@@ -60,8 +60,16 @@ def graphs_agree(plan: Plan, graphs: Graphs) -> bool:
     and kernels, so the two should be equal; a library may still choose another order of sums."""
     agreed = True
     for index, bucket in enumerate(graphs.buckets):
-        batch = _decodes(plan, bucket, index % min(plan.block_size, plan.max_model_len))
-        rows = len(batch.tokens)
+        longest = min(plan.block_size, plan.max_model_len, bucket.rows)
+        count = min(
+            bucket.rows - longest + 1 if bucket.prefills else bucket.rows, plan.max_num_seqs
+        )
+        batch = _decodes(plan, count, index % min(plan.block_size, plan.max_model_len))
+        if bucket.prefills:
+            batch.segments[-1] = batch.segments[-1]._replace(start=0, length=longest)
+            batch.tokens += [each % plan.config.vocab_size for each in range(1, longest)]
+            batch.logits_requests[0] = batch.logits_requests[0]._replace(row=len(batch.tokens) - 1)
+        rows = len(batch.logits_requests)
         replayed = graphs.replay(batch, bucket, None)[:rows].to(torch.float32, copy=True)
         plain = graphs.rerun(batch, bucket)[:rows].float()
         margin = 0.02 * float(plain.nan_to_num(0, 0, 0).abs().max())

@@ -13,10 +13,10 @@ from octavo.backends.gpu import cache, dummy_runs, layout, weights
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
 from octavo.backends.gpu.packing import Packer
-from octavo.backends.gpu.runtime import Runtime
-from octavo.backends.gpu.sampling import sample
+from octavo.backends.gpu.runtime import Capture, CaptureError, Runtime
+from octavo.backends.gpu.sampling import Sampler
 from octavo.console import log, progress
-from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
+from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
 from octavo.spec.devices import MIB
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.plan import Plan
@@ -33,8 +33,12 @@ class GpuBackend:
         self.graphs: Graphs | None = None
         self.cache_memory: Tensor = None
         self._graphs_failed, self._rank, self._runtime = False, rank, runtime
+        self._speaks = rank.last and not rank.tensor
         with runtime.active():
             self.model = Model(runtime, plan, rank)
+            rows = layout.head_rows(plan.max_num_batched_tokens, plan.max_num_seqs)
+            vocab = plan.config.vocab_size if rank.last else 0
+            self._sampler = Sampler(runtime, self.model.drawn, rows, vocab)
 
     def __del__(self) -> None:
         """torch would keep the memory, and the next plan would find the GPU full."""
@@ -81,13 +85,13 @@ class GpuBackend:
         with self._runtime.active():
             try:
                 self.make_cache(plan)
+                if not plan.interpret:
+                    self._take_fast_paths()
             except torch.OutOfMemoryError:
                 raise OctavoError(
                     f"{self.description} has no room for the cache: another program may have taken "
                     "memory meanwhile. Pass a lower --gpu-memory-utilization."
                 ) from None
-            if not plan.interpret:
-                self._take_fast_paths()
 
     def make_cache(self, plan: Plan) -> None:
         model, runtime, rank = self.model, self._runtime, self._rank
@@ -100,13 +104,11 @@ class GpuBackend:
         """Launches every kernel, and nothing that other stages would have to take part in."""
         plan = self.model.plan
         batches = list(dummy_runs.every_kind(plan))
-        with progress(label, len(batches), show=self._rank.last and not self._rank.tensor) as done:
+        with progress(label, len(batches), show=self._speaks) as done:
             for batch in batches:
                 shape = len(batch.tokens), self.model.graph.nodes[0].width
                 incoming = None if self._rank.first else self._runtime.empty(*shape).zero_()
-                selected = self._plain(batch, incoming)
-                if self._rank.last:
-                    self._sample(selected, batch.logits_requests)
+                self._sample(self._plain(batch, incoming), batch)
                 done(1)
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
@@ -116,9 +118,7 @@ class GpuBackend:
                 result = self.graphs.replay(batch, bucket, incoming)
             else:
                 result = self._plain(batch, incoming)
-            return self._sample(
-                self._send(batch, result), batch.logits_requests if self._rank.last else []
-            )
+            return self._sample(self._send(batch, result), batch)
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         seen: list[Tensor] = []
@@ -156,19 +156,14 @@ class GpuBackend:
             self._rank.communicator.send(result[: len(batch.tokens)])
         return result
 
-    def _sample(
-        self, selected: Tensor, logits_requests: list[LogitsRequest]
-    ) -> Callable[[], list[SamplerOutput]]:
-        """A few rows at a time, so that scoring a long prompt never holds all its logits."""
-        model, runtime, chunks = self.model, self._runtime, []
-        rows = layout.head_rows(model.plan.max_num_batched_tokens, model.plan.max_num_seqs)
-        for start in range(0, len(logits_requests), rows):
-            span = slice(start, min(start + rows, len(logits_requests)))
-            some = selected[span].clone() if start else selected[span]  # aligned, as kernels expect
-            chunks.append(
-                sample(runtime, model.logits(some), logits_requests[span], model.drawn[span])
-            )
-        ended = runtime.download([])  # without logits, a handle still waits for its step
+    def _sample(self, selected: Tensor, batch: Batch) -> Callable[[], list[SamplerOutput]]:
+        def logits(span: slice) -> Tensor:
+            # A copy is aligned, as kernels expect.
+            return self.model.logits(selected[span].clone() if span.start else selected[span])
+
+        chunks = self._sampler.sample(batch, logits) if self._rank.last else []
+        # Without logits, a handle still waits for its step.
+        ended = list if chunks else self._runtime.download([])
 
         def handle() -> list[SamplerOutput]:
             ended()
@@ -180,27 +175,38 @@ class GpuBackend:
         """Each is kept only if it gives what the plain path gives."""
         plan = self.model.plan
         capture = None if plan.eager or self._graphs_failed else self._runtime.capturer()
-        if capture is not None:
-            problem = "a replay differs from the plain step"
-            try:
-                graphs = Graphs(self.model, self._packer, capture)
-            except RuntimeError as error:
-                graphs, problem = None, first_line(error)
-            if self._all(graphs is not None) and graphs:
-                self.graphs = graphs if self._all(dummy_runs.graphs_agree(plan, graphs)) else None
-            if self.graphs is None:
-                self._graphs_failed = True
-                log.warning(
-                    "CUDA graphs are off, so decoding is slower: %s. Pass --enforce-eager to "
-                    "start without trying them.",
-                    problem,
-                )
+        if capture is not None and (problem := self._record(capture)):
+            self._graphs_failed = True
+            log.warning(
+                "CUDA graphs are off, so decoding is slower: %s. Pass --enforce-eager to "
+                "start without trying them.",
+                problem,
+            )
         if self.overlaps and not self._all(dummy_runs.overlap_agrees(plan, self.submit)):
             self.overlaps = False
             log.warning(
                 "Steps will not overlap, so decoding is slower: two that did gave other results "
                 "than one after the other."
             )
+
+    def _record(self, capture: Capture) -> str | None:
+        """What went wrong, if anything. Ranks vote after each graph: one that stopped alone would
+        bring its vote to the others' next all-reduce."""
+        graphs = Graphs(self.model, self._packer, capture)
+        with progress("Recording graphs", len(graphs.buckets), show=self._speaks) as done:
+            for bucket in reversed(graphs.buckets):  # the smaller then fit the larger's memory
+                problem = None
+                try:
+                    graphs.record(bucket)
+                except CaptureError as error:
+                    problem = str(error)
+                if not self._all(problem is None):
+                    return problem or "another rank could not record them"
+                done(1)
+        if not self._all(dummy_runs.graphs_agree(self.model.plan, graphs)):
+            return "a replay differs from the plain step"
+        self.graphs = graphs
+        return None
 
     def _all(self, holds: bool) -> bool:
         """Whether it holds on every rank of the tensor group, which must take the same path."""

@@ -17,7 +17,7 @@ from octavo.spec.plan import Tiles, format_bytes
 from octavo.spec.weights import Weight, WeightFormat
 
 LEAST_ROWS = 16  # of a matrix unit's tile
-MOST_GRAPH_ROWS = 512
+MOST_GRAPH_ROWS = 1024
 MOST_PROGRAMS = 2048  # that a step's decodes are split into
 CHUNK_WORDS = 32  # of a quantized matrix's row, which lie together
 MATMUL_DEPTH = 128  # the inputs in a tile of a quantized matmul
@@ -116,8 +116,11 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.sections[0])
     split = (s.sections[0] * (seqs + MOST_PROGRAMS // s.kv_heads) for s in graph.specs.values())
     step = tokens * token + (parts := max(split, default=0))
-    step += (logits + 3 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's copies
-    return 4 * (step + min(seqs, MOST_GRAPH_ROWS) * token + parts)  # and once more in CUDA graphs
+    step += (logits + 4 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's own
+    packed = (w for w in graph.weights if w.format and w.layer is not None)
+    dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
+    in_graphs = 4 * (min(tokens, MOST_GRAPH_ROWS) * token + parts) + dequantized
+    return 4 * step + dequantized + in_graphs
 
 
 def operands(format: LayerFormat, dtype: Encoding, device: Device) -> LayerFormat:

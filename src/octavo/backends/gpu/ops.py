@@ -29,6 +29,7 @@ class Model:
         self.runtime, self.plan, self.rank = runtime, plan, rank
         self.graph = graph = layout.program(plan.config, plan.tensor_parallel, rank.layers)
         self.operands, self.sums = fusion.matmul_operands(graph), fusion.adds_before_norms(graph)
+        self.reduced = {node.inputs[0] for node in graph if isinstance(node.op, ops.AllReduce)}
         self.weights: dict[tuple[int | None, str], Tensor] = {}
         self.caches: dict[int, LayerCache] = {}
         self.tensor_group = rank.communicator if plan.tensor_parallel > 1 else None
@@ -72,16 +73,21 @@ class _Step:
     def __call__(self, node: Node, *inputs: Tensor) -> Tensor:
         model, step, op, w = self._model, self._step, node.op, self._weight
         if isinstance(op, ops.Matmul):
-            return self._matmul(op, inputs[0].to(self._dtype))
+            narrow = node.id in model.reduced and self._dtype is torch.bfloat16
+            return self._matmul(
+                op, inputs[0].to(self._dtype), self._dtype if narrow else torch.float32
+            )
+        if isinstance(op, ops.AllReduce):
+            return self._reduce(*inputs)
+        if node.id in model.sums:
+            x, self._addend = inputs
+            return x.float()
         x, *others = [each.float() for each in inputs] or [None]
         match op:
             case ops.Embed(weight) if weight.role is Role.POSITIONS:
                 return w(weight).look_up(step.positions, model.drawn)
             case ops.Embed(weight):
                 return w(weight).look_up(step.tokens, model.drawn, model.rank.tensor * weight.rows)
-            case ops.Add() if node.id in model.sums:
-                [self._addend] = others
-                return x
             case ops.Norm() if fusion.is_row_norm(node):
                 return self._norm(
                     op, x, self._dtype if node.id in model.operands else torch.float32
@@ -98,22 +104,26 @@ class _Step:
                 return x.index_select(0, step.logits_indices)
             case ops.Receive():
                 return torch.clone(self._incoming)
-            case ops.AllReduce():
-                cast(Communicator, model.tensor_group).reduce(x)
-                return x
             case ops.AllGather():
                 shares = self._runtime.empty(model.plan.tensor_parallel, *x.shape)
                 cast(Communicator, model.tensor_group).gather(x, shares)
                 return shares.transpose(0, 1).reshape(len(x), -1)[:, : node.width].contiguous()
         return plain.apply(torch, op, step and step.positions, x, *others)
 
-    def _matmul(self, op: ops.Matmul, x: Tensor) -> Tensor:
+    def _matmul(self, op: ops.Matmul, x: Tensor, dtype: Any) -> Tensor:
         weight, bias = self._weight(op.weight), self._weight(op.bias)
         if op.activation:
             return self._activate(op.activation, weight.times(x, self._dtype), bias, self._dtype)
         if bias is None or (op.weight.split is Split.COLUMNS and self._model.rank.tensor):
-            return weight.times(x)
+            return weight.times(x, dtype)
         return weight.times(x).add_(bias)
+
+    def _reduce(self, x: Tensor) -> Tensor:
+        """Rows travel in bfloat16, since a partial sum may be out of float16's range."""
+        if self._dtype is not torch.float32 and x.shape[1] > 1:
+            x = x.to(torch.bfloat16)
+        cast(Communicator, self._model.tensor_group).reduce(x)
+        return x
 
     def _norm(self, op: ops.Norm, x: Tensor, dtype: Any) -> Tensor:
         (count, size), addend, self._addend = x.shape, self._addend, None

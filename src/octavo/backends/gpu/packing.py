@@ -18,6 +18,13 @@ _LEAST_PART = 128  # tokens
 _MOST_PARTS = 128
 
 
+class Bucket(NamedTuple):
+    """The most that a step may have, which fixes the shapes of its arrays."""
+
+    rows: int
+    prefills: int  # segments of several tokens
+
+
 class Work(NamedTuple):
     """The programs of attention. `kernels/attention.py` says what items hold."""
 
@@ -57,23 +64,23 @@ class Packer:
         shapes = dict.fromkeys(map(shape_of, specs.values()))
         self._splitters = {shape: _Splitter(plan, shape, processors) for shape in shapes}
 
-    def pack(self, batch: Batch, bucket: int | None = None) -> StepInputs:
-        """A batch of decodes may be padded to a bucket of rows, which fixes the arrays' shapes."""
+    def pack(self, batch: Batch, bucket: Bucket | None = None) -> StepInputs:
         size = self._block_size
         starts, lengths, entries, tables, positions, blocks = flatten(batch, size, self._groups)
         described = np.stack(
             [lengths.cumsum() - lengths, starts, lengths, entries.cumsum() - entries], 1
         )
         tokens = np.array(batch.tokens, np.int32)
-        for row, index in batch.carried:
-            tokens[row] = ~index
-        rows = bucket or 0
+        if batch.carried:
+            carried, indices = zip(*batch.carried, strict=True)
+            tokens[np.array(carried)] = ~np.array(indices)
+        rows = bucket.rows if bucket else 0
         return StepInputs(
             _grown(tokens, rows),
             _grown(positions.astype(np.int32), rows),
             _grown(blocks * np.int64(size) + positions[:, None] % size, rows, NULL_BLOCK * size),
             _grown(np.array([each.row for each in batch.logits_requests], np.int64), rows),
-            {shape: each.work(described, rows) for shape, each in self._splitters.items()},
+            {shape: each.work(described, bucket) for shape, each in self._splitters.items()},
             tables,
         )
 
@@ -85,19 +92,25 @@ class _Splitter:
         formats = plan.kv_format.layers
         tiles = layout.attention_tiles(spec.head_size, formats, plan.dtype, plan.device)
         self._rows, self._group = tiles.prefill.rows, spec.heads // spec.kv_heads
-        self._window = spec.window or 2**31
+        self._window, self._seqs = spec.window or 2**31, plan.max_num_seqs
         programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
         self._parts = max(programs // spec.kv_heads, 2)
 
-    def work(self, described: np.ndarray, bucket: int) -> Work:
+    def work(self, described: np.ndarray, bucket: Bucket | None) -> Work:
         """A segment is described by its first row and position, its length and its first entry."""
         single = described[:, 2] == 1
         parts, decodes = self._decodes(described[single])
-        if bucket:
-            parts = _grown(parts, bucket + self._parts)  # each count was rounded up
-            decodes = _grown(decodes, bucket)
-            decodes[:, 0] = np.arange(bucket)
-        return Work(self._prefills(described[~single]), parts, decodes)
+        prefills = self._prefills(described[~single])
+        if bucket is None:
+            return Work(prefills, parts, decodes)
+        by_row = np.zeros((bucket.rows, 3), np.int32)
+        by_row[:, 0] = np.arange(bucket.rows)
+        by_row[: described[:, 2].sum(), 2] = -1
+        by_row[decodes[:, 0]] = decodes
+        # Each segment's count of items was rounded up.
+        tiles = bucket.prefills and bucket.prefills + bucket.rows * self._group // self._rows
+        most = min(bucket.rows, self._seqs) + self._parts
+        return Work(_grown(prefills, tiles), _grown(parts, most), by_row)
 
     def _prefills(self, described: np.ndarray) -> np.ndarray:
         segment, tile = ragged(-(-described[:, 2] * self._group // self._rows))

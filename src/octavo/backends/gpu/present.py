@@ -2,18 +2,20 @@
 
 import gc
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
 from octavo.backends.gpu.kernels.rows import hadamard_rows
-from octavo.backends.gpu.runtime import OPTIONS, TORCH_TYPES, Capture, Runtime
+from octavo.backends.gpu.runtime import OPTIONS, TORCH_TYPES, Capture, CaptureError, Runtime
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Tensor
+
+_REDUCED_PRECISION = [f"allow_{each}_reduced_precision_reduction" for each in ("bf16", "fp16")]
 
 
 class Present(Runtime):
@@ -42,8 +44,19 @@ class Present(Runtime):
             self._widens = self._can_widen(TORCH_TYPES[plan.dtype])
             self._side = torch.cuda.Stream()
 
-    def active(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.device)  # Triton launches on the thread's current device
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # Left on, these let cuBLAS add the parts of a split sum in 16 bits.
+        settings, before = torch.backends.cuda.matmul, {}
+        for name in _REDUCED_PRECISION:
+            before[name] = getattr(settings, name)
+            setattr(settings, name, False)
+        try:
+            with torch.cuda.device(self.device):  # Triton launches on the thread's current device
+                yield
+        finally:
+            for name, value in before.items():
+                setattr(settings, name, value)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         kernel.run(*args, grid=grid, warmup=False, **OPTIONS | constants)
@@ -75,9 +88,12 @@ class Present(Runtime):
             # This also brings the main stream back after a failed capture, which torch does not.
             with torch.cuda.stream(side):
                 work()  # compiling, and making the stream's workspace, cannot be captured
-                # Other threads go on using the GPU: NCCL's watchdog asks about its events.
-                with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
-                    result = work()
+                try:
+                    # Other threads go on using the GPU: NCCL's watchdog asks about its events.
+                    with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+                        result = work()
+                except Exception as error:  # torch's, Triton's or the communicator's
+                    raise CaptureError(first_line(error)) from error
             main.wait_stream(side)
             return graph.replay, result
 

@@ -27,6 +27,10 @@ OPTIONS = {"enable_fp_fusion": True}  # of every launch: Triton's default varies
 Capture = Callable[[Callable[[], Tensor]], tuple[Callable[[], None], Tensor]]
 
 
+class CaptureError(Exception):
+    """Only recording failed. This rank has run all the collectives that the others have."""
+
+
 class Runtime(ABC):
     """Work is queued in order, and nothing waits for it but the function that `download` gives."""
 
@@ -64,6 +68,13 @@ class Runtime(ABC):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, arrays: Sequence[np.ndarray], into: Tensor | None = None) -> list[Tensor]:
+        there, starts = self.stage(arrays, into)
+        return [
+            there[start : start + array.nbytes].view(_STAGED_TYPES[array.dtype]).view(array.shape)
+            for start, array in zip(starts, arrays, strict=True)
+        ]
+
+    def stage(self, arrays: Sequence[np.ndarray], into: Tensor | None) -> tuple[Tensor, list[int]]:
         """Copies all in one go, end to end, to new memory or to the start of some bytes."""
         *starts, size = accumulate((round_up(a.nbytes, ALIGNMENT) for a in arrays), initial=0)
         # torch hands pinned memory out again only once the copies that read it have run.
@@ -72,11 +83,7 @@ class Runtime(ABC):
         for start, array in zip(starts, arrays, strict=True):
             host[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
         there = self.empty(size, dtype=torch.uint8) if into is None else into[:size]
-        there.copy_(staged, non_blocking=True)
-        return [
-            there[start : start + array.nbytes].view(_STAGED_TYPES[array.dtype]).view(array.shape)
-            for start, array in zip(starts, arrays, strict=True)
-        ]
+        return there.copy_(staged, non_blocking=True), starts
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         """Queues copies to the host. The function waits for them."""

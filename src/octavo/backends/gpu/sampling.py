@@ -9,24 +9,58 @@ from triton import cdiv
 
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import sampling
+from octavo.backends.gpu.penalties import TokenCounts
 from octavo.backends.gpu.runtime import Runtime
-from octavo.spec.batch import NO_TOKEN, LogitsRequest, SamplerOutput, SamplingMetadata
+from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, SamplerOutput, SamplingMetadata
 from octavo.spec.weights import Tensor
 
 MOST_TOP = 32  # likeliest tokens that the device finds; for more, the row goes to the host
 _GREEDY = SamplingMetadata()
 _WIDTH = 4096
 
+Read = Callable[[], list[SamplerOutput]]
 
-def sample(
-    runtime: Runtime, logits: Tensor, logits_requests: Sequence[LogitsRequest], drawn: Tensor
-) -> Callable[[], list[SamplerOutput]]:
-    """Also leaves the tokens in `drawn`. It keeps nothing of the requests' lists."""
+
+class Sampler:
+    """`drawn` keeps the tokens of the last step, by logits request."""
+
+    def __init__(self, runtime: Runtime, drawn: Tensor, rows: int, vocab: int) -> None:
+        self._runtime, self._drawn, self._rows = runtime, drawn, rows
+        self._counts = TokenCounts(runtime, rows, vocab)
+
+    def sample(self, batch: Batch, logits: Callable[[slice], Tensor]) -> list[Read]:
+        """A few rows at a time, so that scoring a long prompt never holds all its logits."""
+        requests, chunks = batch.logits_requests, []
+        before = self._drawn.clone() if len(requests) > self._rows else self._drawn
+        for start in range(0, len(requests), self._rows):
+            span = slice(start, min(start + self._rows, len(requests)))
+            some = requests[span]
+            metadata = [
+                r.target if isinstance(r.target, SamplingMetadata) else _GREEDY for r in some
+            ]
+            raw = edited = logits(span)
+            if any(each.allowed is not None or each.bias or each.penalties for each in metadata):
+                edited = raw.clone()
+                _allow(self._runtime, edited, metadata)
+                _bias(self._runtime, edited, metadata)
+                if any(penalties := [each.penalties for each in metadata]):
+                    places = dict(batch.carried)
+                    carried = {at: places[r.row] for at, r in enumerate(some) if r.row in places}
+                    self._counts.penalize(edited, penalties, carried, before)
+            chunks.append(_draw(self._runtime, raw, edited, some, metadata, self._drawn[span]))
+        return chunks
+
+
+def _draw(
+    runtime: Runtime,
+    logits: Tensor,
+    edited: Tensor,
+    logits_requests: Sequence[LogitsRequest],
+    metadata: list[SamplingMetadata],
+    drawn: Tensor,
+) -> Read:
+    """It keeps nothing of the requests' lists."""
     count, vocab = logits.shape
-    metadata = [
-        each.target if isinstance(each.target, SamplingMetadata) else _GREEDY
-        for each in logits_requests
-    ]
     tops = [each.logprobs for each in logits_requests]
     integers = [
         (sampling.DRAW if wanted.target is each else wanted.target, each.top_k, top is not None)
@@ -39,7 +73,7 @@ def sample(
     runtime.launch(
         sampling.sample,
         (count,),
-        *(logits, _edited(runtime, logits, metadata), *settings, drawn, results),
+        *(logits, edited, *settings, drawn, results),
         vocab=vocab,
         width=width,
         chunks=layout.power_of_two(cdiv(vocab, width)),
@@ -76,15 +110,6 @@ def _sharpness(temperature: float) -> float:
     return temperature and max(1 / (temperature * math.log(2)), 1e-30)
 
 
-def _edited(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> Tensor:
-    if not any(each.allowed is not None or each.bias or each.penalties for each in metadata):
-        return logits
-    logits = logits.clone()
-    for edit in (_allow, _bias, _penalize):
-        edit(runtime, logits, metadata)
-    return logits
-
-
 def _allow(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> None:
     if all(each.allowed is None for each in metadata):
         return
@@ -104,26 +129,3 @@ def _bias(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) ->
         places, biases = zip(*pairs, strict=True)
         arrays = np.array(places, np.int64), np.array(biases, np.float32)
         logits.view(-1).index_add_(0, *runtime.upload(arrays))
-
-
-def _penalize(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> None:
-    """A token that is listed twice has the same value written twice, so nothing needs sorting."""
-    found = [(row, each.penalties) for row, each in enumerate(metadata) if each.penalties]
-    flat, vocab = logits.view(-1), logits.shape[1]
-
-    def listed(rows: list[tuple[int, list[int], float, float]]) -> list[Tensor]:
-        places = np.concatenate([np.array(tokens, np.int64) + r * vocab for r, tokens, *_ in rows])
-        amounts = np.array([each[2:] for each in rows], np.float32)
-        return runtime.upload([places, amounts.repeat([len(each[1]) for each in rows], axis=0)])
-
-    if rows := [
-        (r, p.tokens, 1 / p.repetition, p.repetition) for r, p in found if p.repetition != 1
-    ]:
-        places, factors = listed(rows)
-        x = flat.index_select(0, places)
-        flat.scatter_(0, places, torch.where(x > 0, x * factors[:, 0], x * factors[:, 1]))
-    answers = ((r, p.tokens[p.prompt_length :], p.presence, p.frequency) for r, p in found)
-    if rows := [each for each in answers if each[1] and any(each[2:])]:
-        places, amounts = listed(rows)
-        flat.scatter_(0, places, flat.index_select(0, places) - amounts[:, 0])
-        flat.index_add_(0, places, -amounts[:, 1])

@@ -88,7 +88,9 @@ class Matrix:
         parts = tile.programs * runtime.processors // (grid[0] * grid[1])
         parts = max(min(parts, shape.inputs // 256, _MOST_PARTS), 1)
         # Were the type to depend on the parts, each tile would need two kernels.
-        out = runtime.empty(parts, tokens, shape.outputs, dtype=torch.float32 if tile.programs else dtype)
+        out = runtime.empty(
+            parts, tokens, shape.outputs, dtype=torch.float32 if tile.programs else dtype
+        )
         runtime.launch(
             matrices.matmul,
             (*grid, parts),

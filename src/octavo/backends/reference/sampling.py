@@ -34,7 +34,7 @@ def _sample_token(logits: np.ndarray, metadata: SamplingMetadata) -> int:
     for token, bias in metadata.bias:
         logits[token] += bias
     if metadata.penalties is not None:
-        repetition, presence, frequency, tokens, prompt_length = metadata.penalties
+        repetition, presence, frequency, tokens, prompt_length, _ = metadata.penalties
         for token in set(tokens):
             logits[token] *= 1 / repetition if logits[token] > 0 else repetition
         for token, count in Counter(tokens[prompt_length:]).items():

@@ -71,7 +71,7 @@ void place(Matrix* self, Matrix matrix, const Memory& memory) {
 }
 
 SamplingMetadata to_sampling_metadata(nb::handle object) {
-  using PenaltyFields = std::tuple<float, float, float, std::vector<int>, int>;
+  using PenaltyFields = std::tuple<float, float, float, std::vector<int>, int, int64_t>;
   auto [allowed, bias, penalties, temperature, min_p, top_k, top_p, uniform] =
       nb::cast<std::tuple<std::optional<nb::bytes>, std::vector<std::pair<int, float>>,
                           std::optional<PenaltyFields>, float, float, int, float, double>>(object);

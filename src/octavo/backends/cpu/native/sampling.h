@@ -15,6 +15,7 @@ struct Penalties {
   float repetition, presence, frequency;
   std::vector<int> tokens;
   int prompt_length;
+  int64_t owner;  // of no use here: counting is cheap beside a step
 };
 
 struct SamplingMetadata {

@@ -122,7 +122,10 @@ def _add_tile(
     v: tl.constexpr = heads.v
     size: tl.constexpr = heads.block_size
     if keys % size == 0:  # then most of each address is the same in every tile
-        entry, offset = tile * (keys // size) + tl.arange(0, keys) // size, tl.arange(0, keys) % size
+        entry, offset = (
+            tile * (keys // size) + tl.arange(0, keys) // size,
+            tl.arange(0, keys) % size,
+        )
     else:
         column = tile * keys + tl.arange(0, keys)
         entry, offset = column // size, column % size
@@ -223,12 +226,15 @@ def merge(
     rows: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
-    """A decode is its row, its first item and its count of parts. With no parts it gets zeros.
+    """A decode is its row, its first item and its count of parts. With no parts it gets zeros,
+    and with -1 it is left as it is.
 
     A program takes `rows` of the `count` heads, and `depth` parts at a time.
     """
     entry = decodes + tl.program_id(0) * 3
     row, first, number = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    if number < 0:
+        return
     head = tl.program_id(1) * rows + tl.arange(0, rows)
     channel = tl.arange(0, padded)
     total = tl.zeros((rows, padded), tl.float32)

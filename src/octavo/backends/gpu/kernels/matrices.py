@@ -48,7 +48,9 @@ def _scales(
 
 @triton.jit
 def _words(codes: tl.tensor, output: tl.tensor, chunk: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    words = codes.to(tl.pointer_type(tl.uint16)) + tl.cast(chunk, tl.int64) * (shape.outputs * _WORDS)
+    words = codes.to(tl.pointer_type(tl.uint16)) + tl.cast(chunk, tl.int64) * (
+        shape.outputs * _WORDS
+    )
     return tl.load(words + (output * _WORDS)[:, None] + tl.arange(0, _WORDS)[None, :])
 
 

@@ -70,7 +70,9 @@ def decode_plane(
         gap: tl.constexpr = 4 if dtype == tl.bfloat16 else 1
         bias: tl.constexpr = 127 if dtype == tl.bfloat16 else 15
         size = _field(words, shift - 8 + gap, 0x7F00 >> gap, 0, code, dtype)
-        x = size * _field(words, shift - 8, 0x8000, (2 * bias - code.bias) << (11 - gap), code, dtype)
+        x = size * _field(
+            words, shift - 8, 0x8000, (2 * bias - code.bias) << (11 - gap), code, dtype
+        )
     else:
         x = decode((words >> shift).to(tl.uint8), code, dtype)
     return x.to(dtype)

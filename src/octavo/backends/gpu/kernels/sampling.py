@@ -61,6 +61,33 @@ def sample(
 
 
 @triton.jit
+def penalize(
+    logits: tl.tensor,
+    counts: tl.tensor,
+    integers: tl.tensor,
+    numbers: tl.tensor,
+    drawn: tl.tensor,
+    vocab: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """A row of `integers` is a row of logits, its slot in `counts`, and the place in `drawn` of a
+    token to count first, or -1. One of `numbers` is the three penalties."""
+    integers += 3 * tl.program_id(0)
+    numbers += 3 * tl.program_id(0)
+    token = tl.program_id(1) * width + tl.arange(0, width)
+    logits += tl.load(integers).to(tl.int64) * vocab + token
+    counts += tl.load(integers + 1).to(tl.int64) * vocab + token
+    place = tl.load(integers + 2)
+    new = (token == tl.maximum(tl.load(drawn + place, place >= 0, other=0), 0)) & (place >= 0)
+    count = tl.load(counts, token < vocab, other=0) + tl.where(new, 2, 0)
+    tl.store(counts, count, new)
+    x, repetition = tl.load(logits, count > 0, other=0.0), tl.load(numbers)
+    x = tl.where(x > 0, x / repetition, x * repetition)
+    x -= tl.where(count > 1, tl.load(numbers + 1) + (count >> 1) * tl.load(numbers + 2), 0.0)
+    tl.store(logits, x, count > 0)
+
+
+@triton.jit
 def _survey(
     raw: tl.tensor, edited: tl.tensor, vocab: tl.constexpr, width: tl.constexpr
 ) -> tl.tensor:
