@@ -33,6 +33,7 @@ def check(kernels):
     }
     assert all(each["on_chip_bytes"] <= each["on_chip_limit_bytes"] for each in kernels), kernels
     assert all(each["registers"] > 0 for each in kernels)
+    assert not [each for each in kernels if each["notes"]]
 
 
 def compile_and_check(chip, cases):

@@ -1,7 +1,6 @@
 """NumPy's view of the encodings, and of a batch."""
 
 import functools
-from itertools import chain
 from typing import NamedTuple
 
 import ml_dtypes
@@ -46,14 +45,13 @@ class FlatBatch(NamedTuple):
 
 
 def flatten(batch: Batch, block_size: int, groups: int) -> FlatBatch:
-    segments = batch.segments
-    starts = np.array([each.start for each in segments], np.int64)
-    lengths = np.array([each.length for each in segments], np.int64)
+    firsts, counts, owned = zip(*batch.segments, strict=True)
+    starts, lengths = np.array(firsts, np.int64), np.array(counts, np.int64)
     entries = -(-(starts + lengths) // block_size)
     tables = np.empty((entries.sum(), groups), np.int32)
     for group in range(groups):
-        used = (s.block_tables[group][:n] for s, n in zip(segments, entries.tolist(), strict=True))
-        tables[:, group] = np.fromiter(chain.from_iterable(used), np.int32, len(tables))
+        used = [each[group][:n] for each, n in zip(owned, entries.tolist(), strict=True)]
+        np.concatenate(used, out=tables[:, group])
     segment, offset = ragged(lengths)
     positions = starts[segment] + offset
     blocks = tables[(entries.cumsum() - entries)[segment] + positions // block_size]

@@ -60,7 +60,8 @@ def _compile_steps(plan: Plan) -> list[Compiled]:
 
 def _kernel_table(kernels: list[CompiledKernel]) -> list[str]:
     rows = [("compiled", "shared memory", "registers", "spilled")]
-    for name, shared, limit, registers, spilled in kernels:
+    for name, shared, limit, registers, spilled, _ in kernels:
         memory = f"{format_bytes(shared)} of {format_bytes(limit)}"
         rows.append((name, memory, str(registers), format_bytes(spilled)))
-    return ["", *("  {:38}{:>20}{:>11}{:>9}".format(*row) for row in rows)] if kernels else []
+    lines = ["", *("  {:38}{:>20}{:>11}{:>9}".format(*row) for row in rows)] if kernels else []
+    return lines + [f"  {each.name}: {note}" for each in kernels for note in each.notes]

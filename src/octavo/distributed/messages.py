@@ -124,7 +124,7 @@ _OPS = {each.__name__: each for each in get_args(Op)}
 def _plain(value: Any) -> Any:
     if isinstance(value, Graph):
         return [(type(node.op).__name__, *node) for node in value]
-    return value.item()  # NumPy's scalars
+    return value.tolist()  # block tables, and NumPy's scalars
 
 
 def _graph(_: type, plain: Any) -> Graph:

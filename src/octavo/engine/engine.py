@@ -168,6 +168,7 @@ class Engine:
         grammar_state = state.grammar_states.get(sequence)
         sequence.tokens.append(token)
         sequence.num_pending_tokens -= 1
+        length = len(sequence.tokens)
         if token == NO_TOKEN:
             reason, problem = "error", grammar_state.problem if grammar_state else None
             not_finite = not_finite or allows_any(metadata, self.plan.config.vocab_size)
@@ -175,14 +176,14 @@ class Engine:
             reason = "stop"
         elif token in state.stop_tokens:
             reason, stop_token = "stop", token
-        elif sequence.generated == request.max_tokens:
+        elif length - len(request.prompt) == request.max_tokens:
             reason = "length"
         if reason:
             self._finish(sequence)
         elif grammar_state:
             grammar_state.advance(token)
             self._masks.ask(sequence, grammar_state)
-        elif sequence.num_computed_tokens == len(sequence.tokens):
+        elif sequence.num_computed_tokens == length and not length % self.plan.block_size:
             self.scheduler.publish_ahead(sequence)
         choice, cached = sequence.choice, sequence.cached_tokens or 0
         return Event(

@@ -1,7 +1,8 @@
 """Gives sequences the blocks of every cache group, from one pool."""
 
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, MutableSequence
 
 from octavo.kv_cache.block_pool import BlockPool
 from octavo.spec.batch import NULL_BLOCK
@@ -9,8 +10,9 @@ from octavo.spec.cache import CacheGroup
 from octavo.spec.plan import Plan
 
 # A sequence's block table for each group. All are of one length, and a block that has left a
-# window becomes the null block, so that positions keep their entries.
-Tables = list[list[int]]
+# window becomes the null block, so that positions keep their entries. They are arrays of int32,
+# which a step copies without looking at each entry.
+Tables = list[MutableSequence[int]]
 
 
 class KVCacheManager:
@@ -26,7 +28,7 @@ class KVCacheManager:
     def find_prefix(self, hashes: Iterable[bytes]) -> tuple[Tables, int]:
         """The longest prefix that every group can serve: a window needs only its end. Also how
         many blocks the groups without a window have."""
-        found: Tables = [[] for _ in self._groups]
+        found: list[list[int]] = [[] for _ in self._groups]
         for block_hash in hashes:
             for group, table, suffix in zip(self._groups, found, self._suffixes, strict=True):
                 table.append(self.pool.lookup(block_hash + suffix))
@@ -96,7 +98,7 @@ class KVCacheManager:
                         raise RuntimeError(f"block {block} is in two groups or positions")
         self.pool.check_integrity(users)
 
-    def _longest(self, found: Tables, count: int) -> Tables:
+    def _longest(self, found: list[list[int]], count: int) -> Tables:
         """Moves back to the first block that a window lacks, until no window lacks one."""
 
         def first(group: CacheGroup) -> int:
@@ -109,7 +111,7 @@ class KVCacheManager:
             if group.window and NULL_BLOCK in table[first(group) : count]
         ]:
             count = min(gaps)
-        return [[NULL_BLOCK] * first(group) + table[first(group) : count] for group, table in pairs]
+        return [array("i", [NULL_BLOCK] * first(g) + table[first(g) : count]) for g, table in pairs]
 
 
 def held(tables: Tables) -> list[int]:

@@ -131,10 +131,10 @@ class Scheduler:
 
     def publish_ahead(self, sequence: Sequence) -> None:
         """Publishes the block that a sequence filled by running ahead, once its token is known."""
-        full, rest = divmod(len(sequence.tokens), self._plan.block_size)
-        if sequence.shares and not rest:
-            block_hash = sequence.block_hash(full - 1, self._plan.block_size)
-            self.cache.publish(sequence.block_tables, full - 1, block_hash)
+        if sequence.shares:
+            last = len(sequence.tokens) // self._plan.block_size - 1
+            block_hash = sequence.block_hash(last, self._plan.block_size)
+            self.cache.publish(sequence.block_tables, last, block_hash)
 
     def _limits(self, room: int) -> tuple[int, int]:
         """How many running sequences a step takes, and how many with those that it admits.

@@ -6,6 +6,7 @@ from collections import deque
 from functools import cached_property
 
 from octavo.kv_cache.block_pool import hash_block
+from octavo.kv_cache.manager import Tables
 from octavo.spec.request import Request
 from octavo.spec.scores import Scores
 
@@ -33,7 +34,7 @@ class Sequence:
         self.group = group  # what one client asked for at once, from the first that is unfinished
         self.rank = (priority, True)  # and whether it follows another of its group
         self.arrival = arrival
-        self.block_tables: list[list[int]] = []  # for each cache group; none while it waits
+        self.block_tables: Tables = []  # for each cache group; none while it waits
         self.anchors: tuple[int, ...] = ()  # entries at which later prompts may branch off
         self.num_computed_tokens = 0  # in the cache, or on their way in a submitted step
         self.num_pending_tokens = 0  # that submitted steps will add, or whose masks are awaited

@@ -17,7 +17,7 @@ class Segment(NamedTuple):
 
     start: int  # the position of the first
     length: int
-    block_tables: list[list[int]]  # for each cache group, from position 0
+    block_tables: Sequence[Sequence[int]]  # for each cache group, from position 0
 
 
 class Penalties(NamedTuple):

@@ -37,6 +37,7 @@ class CompiledKernel(NamedTuple):
     on_chip_limit_bytes: int
     registers: int  # of a thread
     spilled_bytes: int  # that a thread keeps in memory for want of registers
+    notes: tuple[str, ...] = ()  # the compiler's, on what will make it slow
 
 
 @dataclass(frozen=True)

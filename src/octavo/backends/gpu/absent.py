@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class Absent(Runtime):
         words = [kernel.__name__]
         if shape := constants.get("shape"):
             words.append(f"{shape.outputs}x{shape.inputs}")
-        if tile := constants.get("keys", constants.get("outputs")):
+        if tile := "rows" in constants and constants.get("keys", constants.get("outputs")):
             words.append(f"tile {constants['rows']}x{tile}")
         self.kernels.setdefault(compiled, " ".join(words))
 
@@ -104,7 +105,7 @@ def compile_kernels(plan: Plan) -> list[CompiledKernel]:
         met[name] += 1
         label = name if met[name] == 1 else f"{name} ({met[name]})"
         shared, limit = kernel.metadata.shared, plan.device.on_chip_bytes
-        found.append(CompiledKernel(label, shared, limit, *_registers(kernel)))
+        found.append(CompiledKernel(label, shared, limit, *_registers(kernel), _notes(kernel)))
     return found
 
 
@@ -123,3 +124,16 @@ def _registers(kernel: Any) -> tuple[int, int]:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return number("REG"), number("STACK")
+
+
+def _notes(kernel: Any) -> tuple[str, ...]:
+    """ptxas says when it serializes Hopper's matrix instructions, and Triton drops its words."""
+    if "wgmma" not in kernel.asm.get("ptx", ""):
+        return ()
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return tuple(dict.fromkeys(re.findall(r"\(C75\d\d\) Potential Performance Loss.*", log)))

@@ -61,13 +61,14 @@ def _draw(
 ) -> Read:
     """It keeps nothing of the requests' lists."""
     count, vocab = logits.shape
-    tops = [each.logprobs for each in logits_requests]
-    integers = [
-        (sampling.DRAW if wanted.target is each else wanted.target, each.top_k, top is not None)
-        for wanted, each, top in zip(logits_requests, metadata, tops, strict=True)
-    ]
-    numbers = [(_sharpness(d.temperature), d.min_p, d.top_p, d.uniform) for d in metadata]
-    settings = runtime.upload([np.array(integers, np.int32), np.array(numbers, np.float32)])
+    _, targets, tops = zip(*logits_requests, strict=True)
+    *_, temperatures, min_p, top_k, top_p, uniform = zip(*metadata, strict=True)
+    known = [sampling.DRAW if isinstance(each, SamplingMetadata) else each for each in targets]
+    integers = np.array([known, top_k, [each is not None for each in tops]], np.int32)
+    numbers = np.array([temperatures, min_p, top_p, uniform], np.float64)
+    hot = numbers[0] > 0
+    numbers[0, hot] = np.maximum(1 / (numbers[0, hot] * math.log(2)), 1e-30)
+    settings = runtime.upload([integers.T, numbers.T.astype(np.float32)])
     results = runtime.empty(count, 4, dtype=torch.int32)
     width = min(layout.power_of_two(vocab), _WIDTH)
     runtime.launch(
@@ -104,10 +105,6 @@ def _draw(
         return sampled
 
     return read
-
-
-def _sharpness(temperature: float) -> float:
-    return temperature and max(1 / (temperature * math.log(2)), 1e-30)
 
 
 def _allow(runtime: Runtime, logits: Tensor, metadata: list[SamplingMetadata]) -> None:
