@@ -14,6 +14,8 @@ _SECONDS_BETWEEN_LINES = 10
 _PATIENCE_SECONDS = 0.1  # with a reader that has fallen behind
 _STDERR = 2
 
+_ticks = 0
+
 
 class _Line(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
@@ -64,9 +66,31 @@ def fill_closed_streams() -> None:
             setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
 
 
+def tick() -> None:
+    """Notes that this process has got further. A rank's deadline then starts again."""
+    global _ticks
+    _ticks += 1
+
+
+def ticks() -> int:
+    return _ticks
+
+
 @contextmanager
 def progress(label: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances a bar or, off a terminal, logs a line now and then."""
+    """Yields a function that ticks, and advances a bar or, off a terminal, logs now and then."""
+    with _display(label, total, show) as display:
+
+        def advance(amount: int) -> None:
+            tick()
+            display(amount)
+
+        tick()
+        yield advance
+
+
+@contextmanager
+def _display(label: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
     if not show:
         yield lambda amount: None
     elif sys.stderr and sys.stderr.isatty():

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from octavo.distributed import messages
-from octavo.distributed.messages import Command, Failed, Heartbeat, Post
+from octavo.distributed.deadline import Activity
+from octavo.distributed.messages import Command, Failed, Post
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -26,14 +27,12 @@ class ControlChannel:
         local = connection.family == socket.AF_UNIX
         self.address: str = "127.0.0.1" if local else connection.getsockname()[0]
         self.store: dict[str, bytes] = {}
-        self.loaded = 0.0
-        self.waiting = False  # for another rank
+        self.activity = Activity()
         self._connection, self._parent = connection, parent
         self._stream = connection.makefile("rb")
         self._sending = threading.Lock()
         self._commands: deque[Command] = deque()
         self._limit: tuple[float, str, bool] | None = None
-        self._clock = time.pthread_getcpuclockid(threading.get_ident())
         connection.sendall(messages.frame(messages.version()))
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -91,16 +90,16 @@ class ControlChannel:
 
     def _beat(self) -> None:
         # Time is counted in beats, so that a machine that was suspended has lost none.
-        last, beats = None, 0
+        last, beats, activity = None, 0, self.activity
         while self._parent in (None, os.getppid()):  # a fork of it may keep the socket open
-            self.send(Heartbeat(self.loaded))
+            self.send(activity.heartbeat())
             time.sleep(HEARTBEAT_SECONDS)
-            limit, used = self._limit, time.clock_gettime_ns(self._clock)
+            limit, used = self._limit, activity.cpu_ns()
             if limit is None or last is None or last[0] is not limit:
                 beats = 0
             else:
                 seconds, problem, idle_only = limit
-                beats = 0 if idle_only and (self.waiting or used > last[1]) else beats + 1
+                beats = 0 if idle_only and (activity.waiting or used > last[1]) else beats + 1
                 if beats * HEARTBEAT_SECONDS >= seconds:
                     self.send(Failed(problem))
             last = limit, used

@@ -58,13 +58,13 @@ class RankCommunicator:
         self._use(self._stages.receive, x)
 
     def _use(self, call: Callable[..., None], *arrays: Any) -> None:
-        self._channel.waiting = True
+        self._channel.activity.waiting = True
         try:
             call(*arrays)
         except (OSError, RuntimeError) as error:
             raise CommunicatorError(first_line(error)) from error
         finally:
-            self._channel.waiting = False
+            self._channel.activity.waiting = False
 
     def _join_on_host(self, key: bytes, spin: bool, with_stages: bool) -> None:
         index, width = self._index, self._width

@@ -5,6 +5,7 @@ A rank begins with its version as plain text, so that any two releases can tell 
 
 import struct
 import sys
+from enum import Enum
 from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct, convert, msgpack
@@ -41,6 +42,18 @@ class Array(NamedTuple):
     data: bytes
 
 
+class Phase(Enum):
+    """Of start-up. The values go after "while" in a sentence."""
+
+    GREET = "starting"
+    LOAD = "loading its weights"
+    MEASURE = "compiling and measuring a step"
+    ALLOCATE = "allocating the cache"
+    REPORT = "reporting on the cache"
+    WARM_UP = "warming up"
+    INSPECT = "inspecting a step"
+
+
 class _Message(Struct, tag=True, array_like=True):
     pass
 
@@ -61,6 +74,9 @@ class Hello(_Message):
 
 class Heartbeat(_Message):
     loaded: float  # the share of its weights
+    signs: int  # of progress, so far
+    phase: Phase | None  # none while it is idle, or serves
+    waiting: bool  # for another rank
 
 
 class Answer(_Message):

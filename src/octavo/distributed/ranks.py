@@ -39,7 +39,8 @@ class Ranks:
         else:
             open_weights(source, plan.config, model.dummy)  # downloads and checks them once
             launcher = Children(plan)
-        self._workers = worker_group.WorkerGroup(launcher)
+        on_gpu = not (plan.device.is_host or plan.interpret)
+        self._workers = worker_group.WorkerGroup(launcher, on_gpu)
         finalizer = weakref.finalize(self, self._workers.close)
         try:
             hellos = self._workers.start()

@@ -10,16 +10,16 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from octavo.checkpoint.source import Source
-from octavo.console import log
+from octavo.console import log, tick
 from octavo.distributed import cores, local, messages
 from octavo.distributed.channel import CommunicatorError, ControlChannel
-from octavo.distributed.messages import Answer, Array, Hello, Load, Placement
+from octavo.distributed.messages import Answer, Array, Hello, Load, Phase, Placement
 from octavo.spec.batch import Backend, SamplerOutput
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.rank import Rank
@@ -41,6 +41,7 @@ class Worker:
         placement, model = load.placements[index], load.model
         self._device = device = replace(load.plan.device, threads=placement.threads)
         self._on_gpu = not (device.is_host or load.plan.interpret)
+        channel.activity.on_cpu = not self._on_gpu
         _take(placement, "CUDA" if device.isa.startswith("sm_") else "HIP")
         source = Source(model.name, model.revision, model.download_dir)
         if config_digest(source) != model.config_digest:
@@ -51,7 +52,7 @@ class Worker:
         self.backend: Backend = local.load(plan, self._rank, source, model.dummy, self._progress)
 
     def execute(self, command: messages.Command) -> None:
-        backend = self.backend
+        backend, phase = self.backend, self._channel.activity.phase
         value: Any = None
         match command:
             case messages.Execute(ticket, batch, hold):
@@ -65,16 +66,20 @@ class Worker:
                     self._collect([each for each in self._held if each <= ticket])
                 return
             case messages.Measure():
-                value = backend.measure()
+                with phase(Phase.MEASURE):
+                    value = backend.measure()
             case messages.Allocate(_, plan):
-                backend.allocate(replace(plan, device=self._device))
+                with phase(Phase.ALLOCATE):
+                    backend.allocate(replace(plan, device=self._device))
                 value = backend.overlaps
             case messages.Report():
-                value = backend.cache_report()
+                with phase(Phase.REPORT):
+                    value = backend.cache_report()
             case messages.Ready(_, patience):
                 self._patience = patience
             case messages.Inspect(_, batch, heads):
-                logits, layers = backend.inspect(batch, heads)
+                with phase(Phase.INSPECT):
+                    logits, layers = backend.inspect(batch, heads)
                 value = _array(logits) if self._speaks else None, list(map(_array, layers))
         self._channel.send(Answer(command.ticket, messages.encode(value)))
 
@@ -86,7 +91,7 @@ class Worker:
 
     def _stepping(self) -> AbstractContextManager[None]:
         if self._patience is None:
-            return nullcontext()
+            return self._channel.activity.phase(Phase.WARM_UP)
         # A rank that waits for its GPU looks the same whether or not the GPU works.
         seconds = _GPU_STEP_SECONDS if self._on_gpu else self._patience
         problem = f"hangs: its step has made no progress for {seconds:g} s."
@@ -111,7 +116,8 @@ class Worker:
     @contextmanager
     def _progress(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
         def advance(amount: int) -> None:
-            self._channel.loaded += amount / total
+            tick()
+            self._channel.activity.loaded += amount / total
 
         yield advance
 
@@ -134,15 +140,17 @@ def serve(channel: ControlChannel, index: int, gpus: tuple[str, ...] = ()) -> No
     os.dup2(2, 1)  # what a library prints is no result
     if index:
         log.setLevel(logging.ERROR)  # all would say the same
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    machine = boot.read_text() if boot.exists() else socket.gethostname()
-    channel.send(Hello(os.getpid(), machine, cores.usable(), gpus))
+    with channel.activity.phase(Phase.GREET):
+        boot = Path("/proc/sys/kernel/random/boot_id")
+        machine = boot.read_text() if boot.exists() else socket.gethostname()
+        channel.send(Hello(os.getpid(), machine, cores.usable(), gpus))
     worker = None
     try:
         while True:
             command = channel.next_command()
             if isinstance(command, Load):
-                worker = Worker(channel, index, command)
+                with channel.activity.phase(Phase.LOAD):
+                    worker = Worker(channel, index, command)
                 channel.send(Answer(command.ticket, messages.encode(worker.backend.description)))
             elif worker:
                 worker.execute(command)

@@ -15,12 +15,13 @@ from msgspec import MsgspecError, msgpack
 
 from octavo.distributed import messages
 from octavo.distributed.channel import HEARTBEAT_SECONDS
+from octavo.distributed.deadline import Deadline
 from octavo.distributed.messages import Answer, Failed, Heartbeat, Hello, Post
 from octavo.distributed.placement import Node
 from octavo.spec.errors import RankError, first_line, shown
 
 HUNG_SECONDS = 10.0
-_STARTING_SECONDS = 120.0  # imports, slow disks and compilers keep a rank from answering
+_STARTING_SECONDS = 300.0  # imports, slow disks and compilers keep a rank from answering
 _HELLO = 0  # the ticket that greetings count under
 
 
@@ -46,12 +47,14 @@ class _Call(NamedTuple):
 class WorkerGroup:
     """All sending and receiving is in two threads, where Ctrl-C cannot cut a message in half."""
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, on_gpu: bool) -> None:
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self.patience = _STARTING_SECONDS
         self.loaded: dict[int, float] = {}
         self._launcher = launcher
+        self._deadline = Deadline(self.name, on_gpu)
+        self._clock = 0.0  # the seconds for which the ranks have been watched
         self._connections: list[socket.socket] = []
         self._pids: dict[int, int] = {}
         self._tickets = itertools.count(_HELLO + 1)
@@ -152,7 +155,7 @@ class WorkerGroup:
         ranks = range(len(self._connections))
         buffers, heard = [bytearray() for _ in ranks], [0.0] * len(ranks)
         unknown = set(ranks)  # whose version has not come yet
-        clock, last = 0.0, time.monotonic()
+        last = time.monotonic()
         with selectors.DefaultSelector() as selector:
             for index in ranks:
                 selector.register(self._connections[index], selectors.EVENT_READ, index)
@@ -160,16 +163,25 @@ class WorkerGroup:
                 ready = selector.select(HEARTBEAT_SECONDS)
                 # While this thread was held up, the ranks may have been too.
                 now = time.monotonic()
-                clock, last = clock + min(now - last, 2 * HEARTBEAT_SECONDS), now
+                self._clock, last = self._clock + min(now - last, 2 * HEARTBEAT_SECONDS), now
                 for index in (key.data for key, _ in ready if not self.failure):
-                    heard[index] = clock
+                    heard[index] = self._clock
                     buffers[index] += self._read(index)
                     while (data := messages.take_frame(buffers[index])) is not None:
                         (self._check_version if index in unknown else self._take)(index, data)
                         unknown.discard(index)
-                if clock - min(heard) > self.patience:
-                    name = self.name(heard.index(min(heard)))
-                    raise RankError(f"{name} hangs: it has not answered for {self.patience:g} s.")
+                self._check_deadlines(heard)
+
+    def _check_deadlines(self, heard: list[float]) -> None:
+        if self._clock - min(heard) > self.patience:
+            index = heard.index(min(heard))
+            during = self._deadline.during(index)
+            raise RankError(
+                f"{self.name(index)} hangs{during}: it has not answered for {self.patience:g} s."
+                + " Check that its process runs, and that its node is reachable." * bool(during)
+            )
+        if problem := self._deadline.missed(self._clock):
+            raise RankError(problem)
 
     def _read(self, index: int) -> bytes:
         with suppress(OSError):
@@ -197,6 +209,7 @@ class WorkerGroup:
                 self._answer(ticket, index, value)
             case Heartbeat(loaded):
                 self.loaded[index] = loaded
+                self._deadline.hear(index, message, self._clock)
             case Post():
                 self.tell(message)
             case Hello(pid):
