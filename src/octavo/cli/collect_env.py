@@ -13,11 +13,12 @@ from octavo.spec.errors import first_line
 _PACKAGES = (
     *("numpy", "ml_dtypes", "safetensors", "huggingface_hub", "transformers", "tokenizers"),
     *("jinja2", "fastapi", "uvicorn", "pydantic", "torch", "triton", "jax", "libtpu", "ray"),
+    "nvidia-ml-py",
 )
 # Only these variables are shown with their values. Any other may hold a key, an address or a path.
 _HARMLESS = (
     *("VLLM_CPU_KVCACHE_SPACE", "OMP_NUM_THREADS", "TOKENIZERS_PARALLELISM", "HF_HUB_OFFLINE"),
-    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "JAX_PLATFORMS"),
 )
 _RELEVANT = ("OCTAVO_", "VLLM_", "HF_", "TRANSFORMERS_", "LD_PRELOAD", "HTTP_PROXY", "HTTPS_PROXY")
 
@@ -34,7 +35,8 @@ def run(prog: str, argv: list[str]) -> None:
 
 def _system() -> dict[str, str]:
     cpu, quota = host.cpu(), cgroups.cores(host.ROOT)
-    found = [device for devices in accelerators.present(host.ROOT).values() for device in devices]
+    present, problems = accelerators.present(host.ROOT)
+    found = [device for devices in present.values() for device in devices]
     return {
         "platform": platform.platform(),
         "python": f"{platform.python_implementation()} {platform.python_version()}",
@@ -45,7 +47,7 @@ def _system() -> dict[str, str]:
         "huge pages": sysfs.text(host.ROOT / "sys/kernel/mm/transparent_hugepage/enabled"),
         "accelerators": "; ".join(f"{d.name} ({d.isa}, {describe_memory(d)})" for d in found)
         or "none",
-    }
+    } | ({"accelerator problems": " ".join(problems)} if problems else {})
 
 
 def _kernels() -> str:

@@ -26,10 +26,13 @@ def run(prog: str, argv: list[str]) -> None:
         return
     cpu = host.cpu()
     rows = [_row("cpu", cpu, "present" + (f"; memory by {cpu.limit}" if cpu.limit else ""))]
-    for kind, found in accelerators.present(host.ROOT).items():
+    present, problems = accelerators.present(host.ROOT)
+    for kind, found in present.items():
         for device, count in Counter(replace(each, free_bytes=None) for each in found).items():
             rows.append(_row(kind, device, f"present: {count} x {device.name}"))
     _print_table([_HEADINGS, *rows, *(_row(n, c.device, c.note) for n, c in CHIPS.items())])
+    for problem in problems:
+        print(f"\n{textwrap.fill(problem, 100)}")
     print("\n`octavo plan` sizes a model for any of these, and --interpret plays one on the CPU.")
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from octavo.planning import accelerators, cgroups, sysfs
+from octavo.planning.visibility import UnusableError
 from octavo.spec import values
 from octavo.spec.devices import CHIPS, KIB, MIB, Device
 from octavo.spec.errors import OctavoError
@@ -15,7 +16,7 @@ from octavo.spec.options import EngineOptions
 ROOT = Path("/")
 _GPU_BUILDS = {"cuda": ("CUDA", "libtorch_cuda.so"), "rocm": ("ROCm", "libtorch_hip.so")}
 _NOT_FOUND = {
-    "cuda": "nvidia-smi shows no NVIDIA GPU that this process may use",
+    "cuda": "there is no NVIDIA GPU that this process may use",
     "rocm": "/sys/class/kfd shows no AMD GPU that this process may use",
     "tpu": "the PCI bus has no TPU that Octavo knows",
 }
@@ -30,29 +31,52 @@ def probe(options: EngineOptions) -> Device:
         return _best(options)
     if name not in accelerators.FINDERS:
         return _processors(options)
-    found = accelerators.FINDERS[name](ROOT)
-    if not found:
-        raise OctavoError(
-            f"--device {name}: {_NOT_FOUND[name]}. Pass --device cpu or, to plan for an absent "
-            "device, a name from `octavo devices`."
-        )
-    return _fullest(options, found)
+    try:
+        if found := accelerators.FINDERS[name](ROOT):
+            return _fullest(options, found)
+        problem = f"{_NOT_FOUND[name]}. Pass"
+    except UnusableError as error:
+        problem = f"{error} Or pass"
+    raise OctavoError(
+        f"--device {name}: {problem} --device cpu or, to plan for an absent device, a name from "
+        "`octavo devices`."
+    )
 
 
 def _best(options: EngineOptions) -> Device:
-    """A GPU if there is one that the installed packages can drive, or else the CPU."""
-    warnings: tuple[str, ...] = ()
-    for kind, (label, library) in _GPU_BUILDS.items():
-        if not (found := accelerators.FINDERS[kind](ROOT)):
+    """An accelerator that the installed packages can drive, or else the CPU and the reason."""
+    reasons = []
+    for kind, find in accelerators.FINDERS.items():
+        chip = "TPU" if kind == "tpu" else "GPU"
+        try:
+            found = find(ROOT)
+        except UnusableError as error:
+            reasons.append(f"since no {chip} can be used: {error}")
             continue
-        if importlib.util.find_spec("triton") and _torch_has(library):
+        if not found:
+            continue
+        if not (fix := _tpu_needs(options) if kind == "tpu" else _gpu_needs(kind)):
             return _fullest(options, found)
-        warnings += (
-            f"Running on the CPU, though there is a GPU ({found[0].name}). To use it, run "
-            f'pip install "octavo[gpu]" with a PyTorch that is built for {label}. To stay on the '
-            "CPU, pass --device cpu.",
-        )
-    return replace(_processors(options), warnings=warnings)
+        reasons.append(f"though there is a {chip} ({found[0].name}). To use it, {fix}.")
+    words = "Running on the CPU, {} To stay on the CPU, pass --device cpu."
+    return replace(_processors(options), warnings=tuple(map(words.format, reasons)))
+
+
+def _gpu_needs(kind: str) -> str | None:
+    label, library = _GPU_BUILDS[kind]
+    if importlib.util.find_spec("triton") and _torch_has(library):
+        return None
+    return f'run pip install "octavo[gpu]" with a PyTorch that is built for {label}'
+
+
+def _tpu_needs(options: EngineOptions) -> str | None:
+    if not all(map(importlib.util.find_spec, ("jax", "libtpu"))):
+        return 'run pip install "octavo[tpu]"'
+    if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu").split(","):
+        return "unset JAX_PLATFORMS"
+    if options.pipeline_parallel_size > 1 or options.distributed_executor_backend == "ray":
+        return "leave out -pp and --distributed-executor-backend"
+    return None
 
 
 def _fullest(options: EngineOptions, found: list[Device]) -> Device:
