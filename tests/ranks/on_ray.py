@@ -83,8 +83,9 @@ def _running(command, ready, environment):
 
 
 @contextmanager
-def cluster(*others):
-    """A head node, and one more for each set of environment variables. Yields their raylets."""
+def cluster(*others, gpus=0):
+    """A head node, and one more with `gpus` for each set of environment variables. Yields their
+    raylets."""
     from server.harness import ENVIRONMENT
 
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -93,14 +94,15 @@ def cluster(*others):
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     from ray.cluster_utils import Cluster
 
-    sizes = {"num_cpus": 2, "num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}
+    sizes = {"num_cpus": 2, "resources": {"TPU": 0}, "include_dashboard": False}
     nodes, raylets = Cluster(), []
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
             for changes in ({}, *others):
                 with mock.patch.dict(os.environ, changes, HOME=home):
-                    node = nodes.add_node(node_ip_address="127.0.0.1", **sizes)
+                    own = gpus * bool(raylets)
+                    node = nodes.add_node(node_ip_address="127.0.0.1", num_gpus=own, **sizes)
                 raylets.append(psutil.Process(node.all_processes["raylet"][0].process.pid))
             os.environ["RAY_ADDRESS"] = nodes.address
             ENVIRONMENT.update(settings, RAY_ADDRESS=nodes.address)
@@ -134,11 +136,45 @@ def faulty_node(changes, words):
         start(SMOL, pp=2, **RAY)
 
 
-def too_few_gpus():
-    from octavo.planning import accelerators
-    from octavo.spec.devices import CHIPS
+def gpu_workers(folder):
+    """The head has no GPU. A worker has two, of which another job later holds one."""
+    from octavo.planning.inputs import gather
+    from octavo.spec.options import EngineOptions
 
-    accelerators.FINDERS["cuda"] = lambda root: [CHIPS["h100"].device]
+    def worker(name, *free):
+        rows = (f"{i}, GPU-{i}, 81559, {mib}, 9.0, {name}, Disabled" for i, mib in enumerate(free))
+        (path := Path(folder, name, "nvidia-smi")).parent.mkdir()
+        path.write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+        path.chmod(0o755)
+        return {"PATH": f"{path.parent}:{os.environ['PATH']}"}
+
+    def device(name, tp=1, pp=1):
+        sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
+        return gather(EngineOptions(SMOL, device=name, **sizes, **RAY))[1].device
+
+    with cluster(worker("first", 100, 80000), gpus=2):
+        import ray
+
+        assert not ray.is_initialized()
+        assert device("cuda", tp=2).free_bytes == 100 * 2**20
+        assert not ray.is_initialized()
+        on_cpu = device("auto")  # the nodes' PyTorch has no CUDA, where these tests run
+        assert on_cpu.name == "first" or "there is a GPU (first)" in on_cpu.warnings[0]
+        with pytest.raises(OctavoError, match=r"rank 0 .* cannot start: --device rocm: .* no AMD"):
+            device("rocm")
+        ray.init(os.environ.pop("RAY_ADDRESS"))  # the caller's own connection
+        job = ray.remote(num_gpus=1, num_cpus=0)(
+            type("Job", (), {"ids": lambda _: ray.get_gpu_ids()})
+        )
+        taken = job.remote()
+        [held] = ray.get(taken.ids.remote())
+        found = device("cuda")
+        assert (found.isa, found.free_bytes) == ("sm_90", (80000, 100)[int(held)] * 2**20)
+        assert ray.is_initialized()
+        ray.shutdown()
+
+
+def too_few_gpus():
     with cluster(), pytest.raises(OctavoError, match=r"needs 3 GPUs.* nodes have 0"):
         start(SMOL, tp=3, device="cuda", **RAY)
 

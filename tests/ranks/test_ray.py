@@ -60,6 +60,11 @@ def test_a_node_with_another_octavo_or_none_is_named(tmp_path, code, words):
 
 
 @pytest.mark.exhaustive
+def test_the_plan_is_for_the_gpus_that_the_workers_would_get(tmp_path):
+    offline(on_ray.gpu_workers, tmp_path)
+
+
+@pytest.mark.exhaustive
 def test_a_cluster_with_too_few_gpus_is_refused():
     offline(on_ray.too_few_gpus)
 

@@ -17,6 +17,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from octavo.console import log
+from octavo.distributed import gpu_variables
 from octavo.spec.errors import OctavoError, first_line, shown
 from octavo.spec.plan import Plan
 
@@ -29,9 +30,25 @@ _opened = ExitStack()  # holds something only if the connection is ours
 _local = False
 
 
+def has_cluster() -> bool:
+    """Whether ranks would go to a Ray that is not started here, and so to any machine."""
+    with _lock:
+        return not _local if _connected() else _address() is not None
+
+
+def _connected() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
+
+
+def _address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    return None if address in ("", "local") else address
+
+
 @contextmanager
-def session(plan: Plan) -> Iterator[bool]:
-    """Yields whether Ray is one that was started here. It ends with its last user."""
+def session(plan: Plan | None) -> Iterator[bool]:
+    """Yields whether Ray is one that was started here, for a plan. It ends with its last user."""
     global _users, _local
     if importlib.util.find_spec("ray") is None:
         raise OctavoError(
@@ -39,14 +56,14 @@ def session(plan: Plan) -> Iterator[bool]:
             "or pass mp to stay on this host."
         )
     with _lock:
-        if not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-            address = os.environ.get("RAY_ADDRESS", "").strip()
-            _local = address in ("", "local")
+        if not _connected():
+            address = _address()
             try:
-                _start(plan) if _local else _connect(address)
+                _start(plan) if plan and not address else _connect(address or "auto")
             except BaseException:
                 _opened.close()
                 raise
+            _local = bool(plan and not address)
         _users += 1
     try:
         yield _local
@@ -87,7 +104,7 @@ def _start(plan: Plan) -> None:
         "PYTHONPATH": os.pathsep.join(sys.path),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
+    } | gpu_variables.for_ray(plan.device)
     if "ray" not in sys.modules:  # which reads it once
         os.environ.setdefault("RAY_AUTH_MODE", "token")
     # Ray keeps the first token that it sees, so any later Ray of this process needs the same.

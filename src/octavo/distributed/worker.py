@@ -17,10 +17,11 @@ from typing import Any, NoReturn
 
 from octavo.checkpoint.source import Source
 from octavo.console import log, tick
-from octavo.distributed import cores, local, messages
+from octavo.distributed import cores, gpu_variables, local, messages
 from octavo.distributed.channel import CommunicatorError, ControlChannel
 from octavo.distributed.messages import Answer, Array, Hello, Load, Phase, Placement
 from octavo.spec.batch import Backend, SamplerOutput
+from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.rank import Rank
 
@@ -42,7 +43,7 @@ class Worker:
         self._device = device = replace(load.plan.device, threads=placement.threads)
         self._on_gpu = not (device.is_host or load.plan.interpret)
         channel.activity.on_cpu = not self._on_gpu
-        _take(placement, "CUDA" if device.isa.startswith("sm_") else "HIP")
+        _take(placement, device)
         source = Source(model.name, model.revision, model.download_dir)
         if config_digest(source) != model.config_digest:
             raise OctavoError(f"its {model.name} has another config.json. Copy the model again.")
@@ -122,12 +123,11 @@ class Worker:
         yield advance
 
 
-def _take(placement: Placement, runtime: str) -> None:
+def _take(placement: Placement, device: Device) -> None:
     """Before any weight is touched, so that its pages come from the cores' own NUMA node."""
     if placement.cores:
         os.sched_setaffinity(0, placement.cores)
-    if placement.visible_gpus:
-        os.environ[f"{runtime}_VISIBLE_DEVICES"] = ",".join(placement.visible_gpus)
+    os.environ.update(gpu_variables.for_rank(device, placement))
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as planning counts them
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
 

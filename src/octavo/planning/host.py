@@ -85,19 +85,7 @@ def _fullest(options: EngineOptions, found: list[Device]) -> Device:
 
 
 def _processors(options: EngineOptions) -> Device:
-    device, stages = cpu(options.cpu_isa), options.pipeline_parallel_size
-    if (
-        options.distributed_executor_backend == "ray"
-        and os.environ.get("RAY_ADDRESS")
-        and stages > 1
-    ):
-        # A cluster's stages have machines of their own, whose memory is checked at the start.
-        device = replace(
-            device,
-            memory_bytes=device.memory_bytes * stages,
-            free_bytes=(device.free_bytes or device.memory_bytes) * stages,
-            limit=f"{stages} nodes' memory",
-        )
+    device = cpu(options.cpu_isa)
     backend = "reference" if options.device == "reference" else "cpu"
     threads = options.cpu_threads or device.threads
     return replace(device, name=backend, backend=backend, threads=threads)

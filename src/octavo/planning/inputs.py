@@ -33,7 +33,15 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
         log.warning("%s", warning)
     if profile:
         config = profiles.with_profile(options, config, profile)
-    device = host.probe(options)
+    device = _probe(options)
     if device.is_host:
         options = host.with_environment(options)
     return source, Inputs(options, config, device)
+
+
+def _probe(options: EngineOptions) -> Device:
+    if options.distributed_executor_backend != "ray":
+        return host.probe(options)
+    from octavo.planning import cluster  # slow to import
+
+    return cluster.probe(options)
