@@ -5,15 +5,19 @@ import importlib
 import math
 import os
 import re
+import threading
+from concurrent.futures import Future
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from octavo.backends.tpu.topology import isolate_host
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.plan import Plan
 
 _OLDEST = {"jax": "0.10.2", "libtpu": "0.0.42"}
 _INSTALL = 'Run: pip install "octavo[tpu]"'
+_START_SECONDS = 300
 _VIRTUAL_DEVICES = 8  # JAX fixes their number once, and a later model may want more than this one
 
 # Without these, libtpu asks a cloud's metadata server what it runs on, and locks the chips.
@@ -27,9 +31,23 @@ _OFFLINE = {
 
 
 def present_devices(plan: Plan) -> list[Any]:
-    jax = _import_jax(with_libtpu=True)
+    isolate_host(os.environ)
+    jax, found = _import_jax(with_libtpu=True), Future[list[Any]]()
+
+    def start() -> None:
+        try:
+            found.set_result(jax.local_devices(backend="tpu"))
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=start, daemon=True).start()  # libtpu's own wait cannot be cut short
     try:
-        devices = jax.local_devices(backend="tpu")
+        devices = found.result(_START_SECONDS)
+    except TimeoutError:
+        raise OctavoError(
+            f"the TPU did not start in {_START_SECONDS} s, and may be waiting for its slice's "
+            "other hosts. Use a slice of one host, such as a v6e-8."
+        ) from None
     except RuntimeError as error:
         raise OctavoError(
             f"JAX cannot use the TPU ({first_line(error)}). End any other program that holds it, "
