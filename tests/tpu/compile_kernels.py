@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from tpu.rig import plan_for
 
-from octavo.backends.tpu import attention, cache, figures, layout, runtime
+from octavo.backends.tpu import attention, cache, figures, layout, runtime, writing
 
 
 def compile_kernel(tiles=None, window=None, **flags):
@@ -22,8 +22,8 @@ def compile_kernel(tiles=None, window=None, **flags):
     def shape(*sizes, dtype=np.int32):
         return jax.ShapeDtypeStruct(sizes, dtype, sharding=chip)
 
-    def layer(stores, static, q, k, slots, segments):
-        held = cache.write(cache.LayerCache(stores, pages, slots[:2], static), slots, slots, k, -k)
+    def layer(stores, static, q, k, firsts, writes, segments):
+        held = writing.write(cache.LayerCache(stores, pages, firsts, static), writes, k, -k)
         return held.stores, attention.attend(plan, q, held, segments, spec)
 
     table = seqs * -(-plan.max_model_len // plan.block_size)
@@ -32,7 +32,8 @@ def compile_kernel(tiles=None, window=None, **flags):
         shape(2, spec.kv_heads, dtype=np.float32),
         shape(tokens, spec.heads, spec.head_size, dtype=np.float32),
         shape(tokens, spec.kv_heads, spec.head_size, dtype=np.float32),
-        shape(tokens),
+        shape(2),
+        writing.Writes(shape(4, seqs), shape(4, tokens // plan.block_size + 2 * seqs)),
         attention.Segments(shape(seqs + 1), shape(seqs), shape(table)),
     )
     try:

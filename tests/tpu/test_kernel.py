@@ -13,7 +13,7 @@ from tpu.rig import ENCODINGS, case, heads, plan_for
 from octavo.backends.arrays import flatten
 from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
-from octavo.backends.tpu import attention, cache, decoding, encoding, layout, packing
+from octavo.backends.tpu import attention, cache, decoding, encoding, layout, packing, writing
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.cache import CacheGroup
@@ -67,7 +67,8 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
     expected = ops.attend(spec, qkv.reshape(len(qkv), -1), stores, flat, page)[new]
 
     poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))
-    blocks = np.array([tables[s][at // page] for s, at in zip(owners, positions, strict=True)])
+    rows, _ = packing.pack_tokens(plan, Bucket(len(k), 8), Batch([0] * len(k), whole))
+    writes = jax.tree.map(lambda x: x[0], rows.writes)
     _, segments = packing.pack_tokens(plan, Bucket(48, 8), Batch([0] * new.sum(), step))
     segments = segments._replace(table=segments.table[0])
 
@@ -77,7 +78,7 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
         held = cache.LayerCache(
             stores, pages, *map(jnp.asarray, (cache.places(plan)[1][0], static))
         )
-        held = cache.write(held, blocks, positions % page, k, v)
+        held = writing.write(held, writes, k, v)
         return attention.attend(plan, q, held, segments, spec)
 
     padded = np.pad(q[new], ((0, 48 - new.sum()), (0, 0), (0, 0)))

@@ -5,6 +5,7 @@ import functools
 from itertools import groupby
 from typing import Any, NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -62,7 +63,7 @@ def run(
     def layer(like: int, index: Array, carried: Carried) -> Carried:
         part, group = layers[like], groups[index] if plan.groups[1:] else 0
         ops = Ops(plan, functools.partial(weight_of, index), angles=angles)
-        ops.rows = rows._replace(blocks=rows.blocks[group])
+        ops.rows = rows._replace(writes=jax.tree.map(lambda x: x[group], rows.writes))
         if spec := part.specs.get(like):
             pages = layout.pages(spec, plan.kv_format.layers[like], plan.block_size)
             scales = static[index, :, : spec.kv_heads]

@@ -25,6 +25,7 @@ _TILE = 512  # the most rows of queries, and keys unless a page has more, in one
 _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation has
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
 _MOST_HEADS = 16
+_FEWEST_TOKENS = 16
 _MOST_LOGITS_ROWS = 256
 
 
@@ -39,6 +40,11 @@ class Bucket(NamedTuple):
         """The rows that get their logits at a time."""
         return min(self.requests, _MOST_LOGITS_ROWS)
 
+    @property
+    def writes_pages(self) -> bool:
+        """Not if a full step of decodes would scatter about as many tokens as it has in all."""
+        return self.tokens > max(self.requests, _FEWEST_TOKENS)
+
 
 def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
     """XLA fuses all else by itself."""
@@ -47,7 +53,7 @@ def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
 
 def buckets(plan: Plan) -> list[Bucket]:
     """In order, so that the first that holds a step is the smallest."""
-    tokens = _ladder(16, 2, _most_tokens(plan.max_num_batched_tokens))
+    tokens = _ladder(_FEWEST_TOKENS, 2, _most_tokens(plan.max_num_batched_tokens))
     requests = _ladder(8, 4, plan.max_num_seqs)
     return [
         Bucket(count, each)
@@ -62,7 +68,7 @@ def _ladder(low: int, factor: int, high: int) -> list[int]:
 
 
 def _most_tokens(tokens: int) -> int:
-    return min(max(_power_of_two(tokens), 16), round_up(tokens, _TILE))
+    return min(max(_power_of_two(tokens), _FEWEST_TOKENS), round_up(tokens, _TILE))
 
 
 def _power_of_two(least: int) -> int:

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from octavo.backends import plain
 from octavo.backends.tpu import attention
-from octavo.backends.tpu.cache import write
 from octavo.backends.tpu.matrices import look_up, multiply
+from octavo.backends.tpu.writing import Writes, write
 from octavo.spec import ops
 from octavo.spec.graph import Node
 from octavo.spec.ops import Activation
@@ -31,11 +31,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 class Rows(NamedTuple):
-    """An item for each token of a step."""
+    """The tokens of a step."""
 
     tokens: Array
     positions: Array
-    blocks: Array  # [cache group, token]: where its key and value go
+    writes: Writes  # where their keys and values go, with a first axis for the cache groups
 
 
 @dataclass
@@ -95,6 +95,5 @@ class Ops:
             q, k = (plain.rope(jnp, op.rope, *self.angles[op.rope], x) for x in (q, k))
         self.heads = jnp.concatenate([q, k, v], axis=1)
         q, k, v = (x.reshape(tokens, -1, spec.head_size) for x in (q, k, v))
-        offsets = self.rows.positions % self.plan.block_size
-        self.cache = write(self.cache, self.rows.blocks, offsets, k, v)
+        self.cache = write(self.cache, self.rows.writes, k, v)
         return attention.attend(self.plan, q, self.cache, self.segments, spec).reshape(tokens, -1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.arrays import flatten, ragged
+from octavo.backends.arrays import FlatBatch, flatten, ragged
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.layout import LANES, Bucket
@@ -20,6 +20,7 @@ from octavo.backends.tpu.sampling import (
     SamplingChunk,
     SamplingTensors,
 )
+from octavo.backends.tpu.writing import Writes
 from octavo.spec.batch import (
     NO_TOKEN,
     NULL_BLOCK,
@@ -43,15 +44,35 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
     flat = flatten(batch, plan.block_size, groups)
     tokens, positions = np.zeros((2, bucket.tokens), np.int32)
     tokens[:count], positions[:count] = batch.tokens, flat.positions
-    written = np.full((groups, bucket.tokens), NULL_BLOCK, np.int32)
-    written[:, :count] = flat.blocks.T
     starts, lengths = np.zeros((2, bucket.requests), np.int32)
     starts[:segments], lengths[:segments] = flat.starts, flat.lengths
     bounds = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
     entries = -(-plan.max_model_len // plan.block_size)
     table = np.full((groups, bucket.requests, entries), NULL_BLOCK, np.int32)
     table[:, *ragged(flat.entries)] = flat.tables.T
-    return Rows(tokens, positions, written), Segments(bounds, starts, table.reshape(groups, -1))
+    rows = Rows(tokens, positions, _pack_writes(flat, bucket, plan.block_size))
+    return rows, Segments(bounds, starts, table.reshape(groups, -1))
+
+
+def _pack_writes(flat: FlatBatch, bucket: Bucket, page: int) -> Writes:
+    rows, offsets = np.arange(len(flat.positions)), flat.positions % page
+
+    def runs(firsts: np.ndarray, lengths: np.ndarray | int, room: int) -> Any:
+        packed = np.zeros((flat.blocks.shape[1], 4, room), np.int32)
+        packed[:, 3] = NULL_BLOCK
+        for field, values in enumerate((firsts, offsets[firsts], lengths, flat.blocks[firsts].T)):
+            packed[:, field, : len(firsts)] = values
+        return packed
+
+    if not bucket.writes_pages:
+        return Writes(runs(rows, 1, bucket.tokens), None)
+    firsts = np.union1d(flat.lengths.cumsum() - flat.lengths, rows[offsets == 0])
+    lengths = np.diff(firsts, append=len(rows))
+    decodes = np.repeat(flat.lengths == 1, flat.lengths)[firsts]
+    most = bucket.tokens // page + 2 * bucket.requests  # a segment may start and end within a page
+    return Writes(
+        runs(firsts[decodes], 1, bucket.requests), runs(firsts[~decodes], lengths[~decodes], most)
+    )
 
 
 def split_chunks(
