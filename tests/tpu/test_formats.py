@@ -16,7 +16,7 @@ from octavo.backends.tpu import matrices
 from octavo.checkpoint.tensors import open_weights
 from octavo.graph.sharding import weight_table
 from octavo.planning.prepare import prepare
-from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, SamplingMetadata, Segment
+from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, Penalties, SamplingMetadata, Segment
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, LayerScales
 from octavo.spec.options import EngineOptions
 from octavo.spec.rank import Rank
@@ -71,6 +71,55 @@ def test_each_layer_has_its_own_formats_and_static_scales(random_model, ranks):
     _compare(replace(plan, kv_format=format, kv_scales=scales, blocks=4), backends)
     assert all(each.is_deleted() for each in first)
     assert backends[0].cache_report()[:2] == (format, 5)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name"), [case(1, "float32", quick=True), case(2, "k=float16,v=int8", quick=False)]
+)
+def test_steps_in_flight_carry_their_tokens_and_penalize_them(random_model, ranks, name):
+    """The reference is told each token. Scoring a prompt puts the draws in a later chunk of the
+    head, and the third sequence hits a block of the first and is cut within its pages."""
+    flags = {"tensor_parallel_size": ranks, "kv_cache_dtype": name, "num_gpu_blocks_override": 9}
+    plan, (ours, reference) = _load(random_model(), **flags | {"max_model_len": 80})
+    first = random_tokens(19, seed=2)
+    known = [first, random_tokens(4, seed=3), first[:16] + random_tokens(50, seed=4)]
+    prompts, tables = list(map(len, known)), [[4, 2], [1], [4, 9, 3, 7, 5]]
+    steps = [
+        [(0, 0, 19), (1, 0, 4)],
+        [(2, 16, 21), (1, 4, 1), (0, 19, 1)],
+        [(0, 20, 1), (2, 37, 29), (1, 5, 1)],
+    ]
+    for each in (ours, reference):
+        each.allocate(plan)
+    handles, wanted, indexes = [], [], {}
+    for step in steps:
+        ahead, told, earlier = Batch(), Batch(), dict(indexes)
+        for owner, start, length in step:
+            row, tokens, stop = len(told.tokens), known[owner], start + length
+            carried = stop > prompts[owner]
+            ahead.carried += [(row, earlier[owner])] if carried else []
+            for batch, hidden in ((ahead, carried), (told, False)):
+                batch.tokens += [1] if hidden else tokens[start:stop]
+                batch.segments.append(Segment(start, length, [tables[owner]]))
+                batch.logits_requests += [LogitsRequest(row + i, 3, 0) for i in range(length // 4)]
+                if stop == len(tokens):
+                    # The first sequence repeats its last token if that counts, and the others don't.
+                    presence = 9 if owner else -9
+                    seen = Penalties(1.2, presence, 0.5, tokens[: stop - hidden], prompts[owner])
+                    draw = SamplingMetadata(penalties=seen, temperature=0.5, uniform=0.37)
+                    indexes[owner] = len(batch.logits_requests)
+                    batch.logits_requests.append(LogitsRequest(row + length - 1, draw, 0))
+        handles.append(ours.submit(ahead))
+        wanted.append(reference.submit(told)())
+        for owner, start, length in step:
+            if start + length == len(known[owner]):
+                known[owner].append(wanted[-1][indexes[owner]].token)
+    assert ours.overlaps
+    assert known[0][-3] == known[0][-2] == known[0][-1]
+    for handle, theirs in zip(handles, wanted, strict=True):
+        assert [each.token for each in handle()] == [each.token for each in theirs]
+        scores = [[each.logprob for each in step] for step in (handle(), theirs)]
+        np.testing.assert_allclose(*scores, atol=1e-4 if name == "float32" else 5e-3)
 
 
 _GROUPED = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
@@ -154,3 +203,8 @@ def test_logits_that_are_not_finite_give_no_token_to_their_sequence_alone(random
     assert got[1] == NO_TOKEN
     assert got[2:] == wanted[2:]
     assert NO_TOKEN not in got[2:]
+    after = Batch([0], [Segment(4, 1, [[1]])], [LogitsRequest(0, SamplingMetadata(), 3)])
+    carried, told = (
+        backends[0].submit(each)() for each in (replace(after, tokens=[7], carried=[(0, 1)]), after)
+    )
+    assert carried == told  # no token counts as token 0

@@ -30,7 +30,8 @@ def _assert_alike(got, wanted, tolerance):
             np.testing.assert_allclose(answer_scores(a), answer_scores(b), atol=tolerance)
 
 
-@pytest.mark.parametrize("races", [case(False, quick=True), case(True, quick=False)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("races", [False, True])
 def test_smollm2_matches_the_cpu_with_a_prefix_hit(races):
     flags = {"dtype": "float32", "max_model_len": 64, "kv_cache_memory_bytes": "8M"} | ONE_BUCKET
     prompt = "The leaves of many trees change colour in autumn, and they do so because the days"

@@ -68,7 +68,7 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
 
     poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))
     rows, _ = packing.pack_tokens(plan, Bucket(len(k), 8), Batch([0] * len(k), whole))
-    writes = jax.tree.map(lambda x: x[0], rows.writes)
+    writes = jax.tree.map(lambda x: jnp.asarray(x[0]), rows.writes)
     _, segments = packing.pack_tokens(plan, Bucket(48, 8), Batch([0] * new.sum(), step))
     segments = segments._replace(table=segments.table[0])
 

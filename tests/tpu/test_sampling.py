@@ -37,11 +37,15 @@ _picks = st.builds(
 )
 
 
-def _run(logits, logits_requests):
+def _run(logits, logits_requests, carried=None):
+    """`carried` has the token that the device alone knows, for some of the requests' rows."""
+    carried = carried or {}
     sampled, blank = [], packing.blank_chunk(ROWS, VOCAB)
     for chunk in packing.split_chunks(logits_requests, ROWS, ROWS, VOCAB):
         rows = np.resize(logits[len(sampled) :], (ROWS, VOCAB))
-        results = jax.device_get(_sample(rows, packing.pack_chunk(chunk, blank, VOCAB)))
+        packed = packing.pack_chunk(chunk, blank, VOCAB, carried)
+        tokens = np.array([carried.get(row, 5) for row in packed.sampling.row], np.int32)
+        results = jax.device_get(_sample(rows, packed, tokens))
         sampled += packing.unpack([request.logprobs for request, _ in chunk], results, rows)
     return sampled
 
@@ -61,6 +65,48 @@ def test_picks_match_the_reference(logits_requests, seed, ties):
         assert [token for token, _ in got.top] == [token for token, _ in wanted.top]
         scores = [[each.logprob, *(x for _, x in each.top)] for each in (got, wanted)]
         np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+_few = st.integers(0, 3)  # so that the carried token is often biased, or in the prompt or answer
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(_few, max_size=3) | st.just([*range(VOCAB)]),
+            st.lists(_few, max_size=4),
+            st.none() | _few,
+            st.lists(st.tuples(_few, st.sampled_from([-np.inf, -2.5, 0.75])), max_size=2),
+            st.none() | st.sampled_from([(2, 0, 0), (1, 1.5, 0), (1, -1, 1), (0.5, 2, 0.25)]),
+        ),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_a_carried_token_is_penalized_as_the_answers_last(cases):
+    """Draws from all over a distribution of few tokens show a change to the logit of any."""
+    logits = np.full(VOCAB, -60, np.float32)
+    logits[:4] = 1.3, -0.7, 0.4, -1.1
+    logits_requests, wanted, carried = [], [], {}
+    for uniform in (0.0713, 0.2371, 0.4137, 0.6181, 0.7793, 0.9371):
+        for prompt, answer, last, bias, strengths in cases:
+            row = len(logits_requests)
+            known, whole = (
+                LogitsRequest(
+                    row,
+                    SamplingMetadata(
+                        bias=bias,
+                        penalties=strengths and Penalties(*strengths, tokens, len(prompt)),
+                        temperature=1,
+                        uniform=uniform,
+                    ),
+                )
+                for tokens in (prompt + answer, prompt + answer + [last] * (last is not None))
+            )
+            logits_requests.append(known)
+            wanted.append(reference.sample(logits, whole))
+            carried |= {} if last is None else {row: last}
+    assert _run(np.tile(logits, (len(wanted), 1)), logits_requests, carried) == wanted
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

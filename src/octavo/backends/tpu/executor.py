@@ -19,7 +19,7 @@ from octavo.spec.weights import ReadWeight, Weight
 
 
 class TpuBackend:
-    overlaps = False
+    overlaps = True
 
     def __init__(self, plan: Plan, devices: list[Any]) -> None:
         self.description = f"{len(devices)} x {plan.device.name}"
@@ -32,7 +32,7 @@ class TpuBackend:
             )
             for rows in {bucket.logits_rows for bucket in programs.buckets}
         }
-        self.state = State({}, None)
+        self.state = State({}, None, None, None)
 
     def compile_all(self) -> None:
         """No step is compiled after this. The largest, the likeliest to fail, goes first."""
@@ -76,16 +76,22 @@ class TpuBackend:
         first, *later = packing.split_chunks(
             batch.logits_requests, bucket.logits_rows, buckets[-1].logits_rows, vocab
         )
-        chunk = packing.pack_chunk(first, self._blanks[bucket.logits_rows], vocab)
+        carried = {row for row, _ in batch.carried}
+        chunk = packing.pack_chunk(first, self._blanks[bucket.logits_rows], vocab, carried)
         [output] = self._run(programs.step(bucket), bucket, batch, chunk)
         sampled: list[SamplerOutput] = []
         for each in later:
-            # Reading a chunk frees its logits, so that one set is on the device at a time.
+            # Reading a chunk frees its logits, so that a step holds one set at a time.
             sampled += _read(first, *output)
             del output
             first = each
-            chunk = packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab)
-            output = programs.head()(self._parameters.outer, self.state.stream, chunk)
+            chunk = packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab, carried)
+            drawn, output = programs.head()(
+                self._parameters.outer, self.state._replace(cache={}), np.int32(len(sampled)), chunk
+            )
+            self.state = self.state._replace(drawn=drawn)
+        for array in output[0]:
+            array.copy_to_host_async()  # as soon as the step ends, whatever the host is doing
         return lambda: sampled + _read(first, *output)
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:

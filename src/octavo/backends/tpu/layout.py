@@ -262,7 +262,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
         return sum(spec.sections) + 2 * spec.heads * round_up(spec.head_size, LANES)
 
     token, logits = sizes.framework_widths(graph, attention)
-    sampled = logits + 4 * graph.output.width
+    sampled = logits + 5 * graph.output.width  # one set of logits is the other step's in flight
     step = _most_tokens(tokens) * token + min(seqs, _MOST_LOGITS_ROWS) * sampled
     watched = graph.output.layer * max(sum(spec.sections) for spec in graph.specs.values())
     inspection = INSPECTED_TOKENS * (token + watched + 2 * logits)

@@ -1,7 +1,7 @@
 """Pads a batch into the arrays of a step, and reads the results back."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from octavo.backends.tpu.sampling import (
     DRAW,
     EDITS_AT_ONCE,
     TOP,
+    UNSEEN,
     Edits,
     Results,
     SamplingChunk,
@@ -26,24 +27,28 @@ from octavo.spec.batch import (
     NULL_BLOCK,
     Batch,
     LogitsRequest,
+    Penalties,
     SamplerOutput,
     SamplingMetadata,
 )
 from octavo.spec.plan import Plan
 
-# With a row of token, bias, repetition and penalty for each edit.
+# With a row of token, bias and count for each edit.
 Edited = tuple[LogitsRequest, np.ndarray]
 
-_NO_EDITS = np.empty((0, 4))
+_NO_EDITS = np.empty((0, 3))
 _FLOAT32 = np.finfo(np.float32)
 
 
 def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segments]:
-    """The table has a row for each cache group, of which a layer takes its own."""
+    """The table has a row for each cache group, of which a layer takes its own. A carried token is
+    negative: the complement of its index in the last step's output."""
     groups, count, segments = len(plan.groups), len(batch.tokens), len(batch.segments)
     flat = flatten(batch, plan.block_size, groups)
     tokens, positions = np.zeros((2, bucket.tokens), np.int32)
     tokens[:count], positions[:count] = batch.tokens, flat.positions
+    for row, index in batch.carried:
+        tokens[row] = ~index
     starts, lengths = np.zeros((2, bucket.requests), np.int32)
     starts[:segments], lengths[:segments] = flat.starts, flat.lengths
     bounds = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
@@ -94,16 +99,17 @@ def split_chunks(
 def _edits(metadata: SamplingMetadata) -> np.ndarray:
     if not metadata.bias and metadata.penalties is None:
         return _NO_EDITS
-    repetition, presence, frequency, tokens, prompt_length = metadata.penalties or (1, 0, 0, [], 0)
-    answer = Counter(tokens[prompt_length:])
-    seen = list(set(tokens) if repetition != 1 else answer)
+    answer, seen = Counter[int](), []
+    if penalties := metadata.penalties:
+        answer.update(penalties.tokens[penalties.prompt_length :])
+        seen = list(set(penalties.tokens) if penalties.repetition != 1 else answer)
     bias = np.array(metadata.bias, float).reshape(-1, 2)
     ids = np.union1d(seen, bias[:, 0])
-    edits = np.tile([0.0, 0.0, 1.0, 0.0], (len(ids), 1))
+    edits = np.tile([0.0, 0.0, UNSEEN], (len(ids), 1))
     edits[:, 0] = ids
     np.add.at(edits[:, 1], ids.searchsorted(bias[:, 0]), bias[:, 1])
-    edits[ids.searchsorted(seen), 2] = _normal(repetition)
-    edits[ids.searchsorted(list(answer)), 3] = presence + frequency * np.array([*answer.values()])
+    edits[ids.searchsorted(seen), 2] = 0
+    edits[ids.searchsorted(list(answer)), 2] = list(answer.values())
     return edits
 
 
@@ -114,11 +120,15 @@ def _normal(x: float) -> float:
 
 def blank_chunk(rows: int, vocab: int) -> SamplingChunk:
     banned = np.zeros((rows, round_up(-(-vocab // 32), LANES)), np.int32)
-    return SamplingChunk(_pack_sampling([], rows), banned, _pack_edits([], rows, vocab))
+    edits, penalties = _pack_edits([], rows, vocab), _pack_penalties([], rows, ())
+    return SamplingChunk(_pack_sampling([], rows), banned, edits, *penalties)
 
 
-def pack_chunk(chunk: list[Edited], blank: SamplingChunk, vocab: int) -> SamplingChunk:
-    """The large arrays are `blank`'s unless a row needs them, so those can stay on the device."""
+def pack_chunk(
+    chunk: list[Edited], blank: SamplingChunk, vocab: int, carried: Container[int]
+) -> SamplingChunk:
+    """Arrays are `blank`'s unless a row needs them, so those can stay on the device. `carried` has
+    the step's rows whose tokens are."""
     rows, width = blank.banned.shape
     logits_requests = [wanted for wanted, _ in chunk]
     masks = {
@@ -132,7 +142,28 @@ def pack_chunk(chunk: list[Edited], blank: SamplingChunk, vocab: int) -> Samplin
         banned[row] = np.packbits(bits.reshape(32, width).T.ravel(), bitorder="little").view("<i4")
     edited = any(len(edits) for _, edits in chunk)
     edits = _pack_edits(chunk, rows, vocab) if edited else blank.edits
-    return SamplingChunk(_pack_sampling(logits_requests, rows), banned, edits)
+    packed = blank._replace(
+        sampling=_pack_sampling(logits_requests, rows), banned=banned, edits=edits
+    )
+    if not any(map(_penalties, logits_requests)):
+        return packed
+    penalties, flags = _pack_penalties(logits_requests, rows, carried)
+    return packed._replace(penalties=penalties, carried=flags)
+
+
+def _penalties(wanted: LogitsRequest) -> Penalties | None:
+    return wanted.target.penalties if isinstance(wanted.target, SamplingMetadata) else None
+
+
+def _pack_penalties(
+    logits_requests: list[LogitsRequest], rows: int, carried: Container[int]
+) -> tuple[Any, Any]:
+    values, flags = np.tile(np.array([1, 0, 0], np.float32), (rows, 1)), np.zeros(rows, bool)
+    for index, wanted in enumerate(logits_requests):
+        if each := _penalties(wanted):
+            values[index] = _normal(each.repetition), each.presence, each.frequency
+            flags[index] = wanted.row in carried
+    return values, flags
 
 
 def _pack_sampling(logits_requests: list[LogitsRequest], rows: int) -> SamplingTensors:
@@ -150,12 +181,12 @@ def _pack_sampling(logits_requests: list[LogitsRequest], rows: int) -> SamplingT
 
 def _pack_edits(chunk: list[Edited], rows: int, vocab: int) -> Edits:
     capacity = round_up(vocab, EDITS_AT_ONCE)
-    places, values = np.zeros((2, capacity), np.int32), np.ones((3, capacity), np.float32)
-    places[0], start = rows, 0
+    whole, bias = np.zeros((3, capacity), np.int32), np.zeros(capacity, np.float32)
+    whole[0], start = rows, 0
     for row, (_, edits) in enumerate(chunk):
         part = slice(start, start := start + len(edits))
-        places[0, part], places[1, part], values[:, part] = row, edits[:, 0], edits[:, 1:].T
-    return Edits(*places, *values)
+        whole[0, part], whole[1:, part], bias[part] = row, edits[:, ::2].T, edits[:, 1]
+    return Edits(whole[0], whole[1], bias, whole[2])
 
 
 def unpack(counts: list[int | None], results: Results, logits: Any) -> Iterator[SamplerOutput]:

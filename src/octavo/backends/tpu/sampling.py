@@ -12,6 +12,7 @@ from octavo.spec.batch import NO_TOKEN
 TOP = 32  # the most of the likeliest tokens that the device ranks
 EDITS_AT_ONCE = 256
 DRAW = -1  # as a target
+UNSEEN = -1  # as a count: the prompt lacks the token too
 
 
 class SamplingTensors(NamedTuple):
@@ -33,14 +34,15 @@ class Edits(NamedTuple):
     row: Array
     token: Array
     bias: Array
-    repetition: Array
-    penalty: Array
+    count: Array  # how often the answer has the token
 
 
 class SamplingChunk(NamedTuple):
     sampling: SamplingTensors
     banned: Array  # [row, n] words: bit t // n of word t % n bans token t
     edits: Edits
+    penalties: Array  # [row, 3]: repetition, presence and frequency
+    carried: Array  # for each row, whether its answer ends in a token that the edits do not count
 
 
 class Results(NamedTuple):
@@ -52,10 +54,11 @@ class Results(NamedTuple):
     normalizer: Array  # what a logit exceeds its logprob by
 
 
-def sample(logits: Array, chunk: SamplingChunk) -> Results:
+def sample(logits: Array, chunk: SamplingChunk, tokens: Array) -> Results:
+    """`tokens` has the step's input for each row of the chunk."""
     sampling = chunk.sampling
     shaped = lax.cond(chunk.banned.any(), lambda: _ban(logits, chunk.banned), lambda: logits)
-    shaped = _edit(shaped, chunk.edits)
+    shaped = _edit(shaped, chunk, tokens)
     highest = shaped.max(axis=1)
     best = _first(shaped == highest[:, None])
     random = sampling.temperature > 0
@@ -79,19 +82,37 @@ def _ban(logits: Array, banned: Array) -> Array:
     return jnp.where(words >> (jnp.arange(vocab) // banned.shape[1]) & 1, -jnp.inf, logits)
 
 
-def _edit(logits: Array, edits: Edits) -> Array:
-    def apply(index: Array, logits: Array) -> Array:
-        row, token, bias, repetition, penalty = (
-            lax.dynamic_slice_in_dim(each, index * EDITS_AT_ONCE, EDITS_AT_ONCE) for each in edits
-        )
+def _edit(logits: Array, chunk: SamplingChunk, tokens: Array) -> Array:
+    """The host does not know a carried token. Any edit of it is held back, and made last."""
+    rows, nowhere = jnp.arange(len(logits)), len(logits)
+
+    def apply(logits: Array, edits: Edits) -> Array:
+        row, token, bias, count = edits
+        repetition, presence, frequency = chunk.penalties[row].T
         x = logits[row, token] + bias
-        edited = jnp.where(x > 0, x / repetition, x * repetition) - penalty
+        edited = jnp.where(count == UNSEEN, x, jnp.where(x > 0, x / repetition, x * repetition))
+        edited -= jnp.where(count > 0, presence + frequency * count, 0)
         limit = jnp.finfo(x.dtype).max  # an extreme penalty neither bans nor makes NaN
         edited = jnp.where(x == -jnp.inf, x, edited.clip(-limit, limit))
         return logits.at[row, token].set(edited, mode="drop")
 
-    count = (edits.row < len(logits)).sum()
-    return lax.fori_loop(0, -(-count // EDITS_AT_ONCE), apply, logits)
+    def apply_some(index: Array, state: tuple[Array, Edits]) -> tuple[Array, Edits]:
+        (logits, last), start = state, index * EDITS_AT_ONCE
+        some = Edits(*(lax.dynamic_slice_in_dim(x, start, EDITS_AT_ONCE) for x in chunk.edits))
+        held = (some.row == last.row[:, None]) & (some.token == last.token[:, None])
+        last = last._replace(
+            bias=last.bias + _total(some.bias, held)[:, 0],
+            count=last.count + _total(some.count, held & (some.count > 0))[:, 0],
+        )
+        return apply(logits, some._replace(row=jnp.where(held.any(0), nowhere, some.row))), last
+
+    last = Edits(
+        jnp.where(chunk.carried, rows, nowhere), tokens, jnp.zeros(len(rows)), jnp.ones_like(rows)
+    )
+    rounds = -(-(chunk.edits.row < nowhere).sum() // EDITS_AT_ONCE)
+    logits, last = lax.fori_loop(0, rounds, apply_some, (logits, last))
+    # A loop of one round or none, since XLA may copy the logits around a `cond`.
+    return lax.fori_loop(0, 1 * chunk.carried.any(), lambda _, x: apply(x, last), logits)
 
 
 def _largest(holds: Callable[[Array], Array], rows: int, bits: Array | int) -> Array:

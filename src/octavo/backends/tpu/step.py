@@ -29,6 +29,8 @@ class State(NamedTuple):
 
     cache: dict[str, Store]
     stream: Any  # the last layer's output, which later chunks of the head read
+    tokens: Any  # the step's input with the carried tokens filled in, which they read too
+    drawn: Any  # the token of each logits request, for the next step to carry
 
 
 class Programs:
@@ -44,11 +46,13 @@ class Programs:
         self._specs = specs = cache.specs_of(plan).values()
         static = (config.layers, 2, max(spec.kv_heads for spec in specs))
         self.static = spread(ShapeDtypeStruct(static, np.float32), mesh, 2)
-        stream = (self.buckets[-1].tokens, layers.parts_of(plan)[0].output.width)
-        self.state = State(
-            spread(cache.shapes(plan), mesh, 2),
-            ShapeDtypeStruct(stream, np.float32, sharding=self.everywhere),
+        largest, width = self.buckets[-1], layers.parts_of(plan)[0].output.width
+        left = (
+            ShapeDtypeStruct((largest.tokens, width), np.float32),
+            ShapeDtypeStruct((largest.tokens,), np.int32),
+            ShapeDtypeStruct((largest.tokens + largest.logits_rows,), np.int32),  # with padding
         )
+        self.state = State(spread(cache.shapes(plan), mesh, 2), *self._copied(left))
         self.complete = False  # whether all that serving needs is compiled
         self.step = functools.cache(self._compile_step)
         self.head = functools.cache(self._compile_head)
@@ -59,8 +63,8 @@ class Programs:
         return self._compile(self._step, inputs, (_specs(self.state), PartitionSpec()), donate=2)
 
     def _compile_head(self) -> Any:
-        chunk = self._copied(self._chunk(self.buckets[-1]))
-        inputs = (self.parameters.outer, self.state.stream, chunk)
+        own = self._copied((np.int32(0), self._chunk(self.buckets[-1])))
+        inputs = (self.parameters.outer, self.state._replace(cache={}), *own)
         return self._compile(self._head, inputs, PartitionSpec(), donate=())
 
     def _compile_inspection(self) -> Any:
@@ -81,15 +85,21 @@ class Programs:
         segments: Segments,
         chunk: SamplingChunk,
     ) -> tuple[State, tuple[Results, Array]]:
+        rows = _fill_carried(rows, state.drawn)
         x, stores, _ = layers.run(self.plan, parameters, static, rows, segments, state.cache, None)
+        own = state._replace(stream=x, tokens=rows.tokens)
+        drawn, output = self._head(parameters.outer, own, 0, chunk)
         stream = lax.dynamic_update_slice(state.stream, x, (0, 0))
-        return State(stores, stream), self._head(parameters.outer, x, chunk)
+        tokens = lax.dynamic_update_slice(state.tokens, rows.tokens, (0,))
+        return State(stores, stream, tokens, drawn), output
 
     def _head(
-        self, outer: dict[str, Array], x: Array, chunk: SamplingChunk
-    ) -> tuple[Results, Array]:
-        logits = layers.logits(self.plan, outer, x, chunk.sampling.row)
-        return sample(logits, chunk), logits
+        self, outer: dict[str, Array], state: State, start: Array | int, chunk: SamplingChunk
+    ) -> tuple[Array, tuple[Results, Array]]:
+        """The chunk has the step's logits requests from `start` on. Also gives the new `drawn`."""
+        logits = layers.logits(self.plan, outer, state.stream, chunk.sampling.row)
+        results = sample(logits, chunk, state.tokens[chunk.sampling.row])
+        return lax.dynamic_update_slice(state.drawn, results.token, (start,)), (results, logits)
 
     def _inspect(
         self,
@@ -102,12 +112,10 @@ class Programs:
     ) -> tuple[State, Array, Array | None]:
         plan, widest = self.plan, max(sum(spec.sections) for spec in self._specs)
         blank = jnp.zeros((plan.config.layers, INSPECTED_TOKENS, widest))
+        rows = _fill_carried(rows, state.drawn)
         x, stores, heads = layers.run(plan, parameters, static, rows, segments, state.cache, blank)
-        return (
-            State(stores, state.stream),
-            layers.logits(plan, parameters.outer, x, selected),
-            heads,
-        )
+        logits = layers.logits(plan, parameters.outer, x, selected)
+        return state._replace(cache=stores), logits, heads
 
     def _compile(self, function: Any, inputs: tuple[Any, ...], outputs: Any, donate: Any) -> Any:
         mapped = jax.shard_map(
@@ -123,6 +131,11 @@ class Programs:
         return jax.tree.map(
             lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), arrays
         )
+
+
+def _fill_carried(rows: Rows, drawn: Array) -> Rows:
+    carried = jnp.maximum(drawn[jnp.maximum(~rows.tokens, 0)], 0)  # NO_TOKEN counts as token 0
+    return rows._replace(tokens=jnp.where(rows.tokens < 0, carried, rows.tokens))
 
 
 def _specs(shapes: Any) -> Any:
