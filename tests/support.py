@@ -41,7 +41,9 @@ _VISION |= {"num_hidden_layers": 1, "depth": 1, "num_attention_heads": 2, "num_h
 _AWKWARD_GPT2 = {"vocab_size": VOCAB, "n_embd": 75, "n_head": 3, "n_layer": 2, "n_inner": 101}
 
 
-def save_random_model(folder, model_type="llama", shard_size="1GB", **settings):
+def save_random_model(
+    folder, model_type="llama", shard_size="1GB", original_format=True, **settings
+):
     """Has Transformers make a small model of awkward sizes, with the words token_0, token_1, …"""
     import tokenizers
     import torch
@@ -57,9 +59,12 @@ def save_random_model(folder, model_type="llama", shard_size="1GB", **settings):
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     for name, parameter in model.named_parameters():
-        norm_weight = parameter.ndim == 1 and name.endswith("weight")
+        norm_weight = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(parameter.mean().item() if norm_weight else 0.0, 0.12)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.normal_(buffer.mean().item(), 0.12)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     words = {f"token_{i}": i for i in range(config.get_text_config().vocab_size)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="token_0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -113,7 +118,7 @@ def transformers_score(model, tokens):
     import transformers
 
     oracle = _auto_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
+        model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
         logprobs = oracle(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()

@@ -6,7 +6,7 @@ import random
 from gpu import rig
 
 from octavo.models.blocks import Traced
-from octavo.spec.ops import Activation, LayerSpec, Rope
+from octavo.spec.ops import Activate, Activation, LayerSpec, Rope
 from octavo.spec.weights import Role
 
 VOCAB = 37
@@ -24,11 +24,14 @@ class _Maker:
     def model(self):
         g, rng = self.g, self.rng
         x = g.embed("tokens", VOCAB, self.width)
+        count = rng.randint(1, 3)
+        self.early, self.cached = g.embed("more", VOCAB, count * 5, Role.LAYER_TOKENS), {}
+        x *= 1.1
         if rng.random() < 0.3:
             x += g.embed("positions", 128, self.width, Role.POSITIONS)
-        count = rng.randint(1, 3)
         attending = {rng.randrange(count), rng.randrange(count), rng.randrange(count)}
         for index in g.layers("layers", count):
+            self.index = index
             x = self.layer(x, index in attending)
         logits = g.logits(self.norm(x), VOCAB, bias=rng.random() < 0.5)
         return Traced(
@@ -41,6 +44,7 @@ class _Maker:
         """Each value may be read again later, and all that are left over are summed."""
         rng, values, unread = self.rng, [x], [x]
         steps = [self.mlp, self.unary, self.unary, self.binary, self.binary, self.reshape]
+        steps += [self.experts, self.take_in]
         steps = rng.choices(steps, k=rng.randint(1, 6)) + [self.attention] * attends
         for step in rng.sample(steps, len(steps)):
             taken = rng.choices([*values, *unread, *unread], k=2 if step == self.binary else 1)
@@ -55,6 +59,9 @@ class _Maker:
                 self.norm,
                 self.norm,
                 lambda x: x * 0.7,
+                lambda x: g.norm(x, None, 1e-2),
+                lambda x: g.scale_by_weight(x, next(self.names)),
+                lambda x: g.sigmoid_gate(x, self.linear(x, Role.ROUTER, 1)),
                 lambda x: g.softcap(x, 0.8),
                 lambda x: g.scale_by_position(x, 0.2, 5),
                 lambda x: g.activate(x, rng.choice(list(Activation))),
@@ -78,8 +85,35 @@ class _Maker:
         wide = self.g.activate(wide, self.rng.choice(list(Activation)), gated)
         return self.linear(wide * self.rng.choice([1, 1, 0.5]), Role.DOWN, self.width)
 
+    def take_in(self, x):
+        return x + self.linear(self.g.layer_share(self.early, 5), Role.LINEAR, self.width)
+
+    def experts(self, x):
+        g, rng, name = self.g, self.rng, next(self.names)
+        groups = rng.choice([1, 1, 3])
+        settings = {each: rng.random() < 0.5 for each in ("sigmoid", "normalize")}
+        settings |= {each: rng.choice(["", next(self.names)]) for each in ("bias", "expert_scales")}
+        logits = self.linear(x, Role.ROUTER, groups * rng.choice([3, 7]))
+        top, kept = rng.randint(1, 3), rng.randint(1, groups)
+        routes = g.route(logits, top, scale=0.8, groups=groups, top_groups=kept, **settings)
+        gated = rng.random() < 0.7
+        limit = rng.choice([None, 0.3]) if gated else None
+        activation = Activate(rng.choice(list(Activation)), gated, limit)
+        up, down = [f"{name}.{{}}.up"], f"{name}.{{}}.down"
+        return g.experts(x, routes, up, down, rng.choice([5, 40]), activation, rng.random() < 0.5)
+
+    def shared_attention(self, x):
+        g, (source, spec) = self.g, self.rng.choice([*self.cached.items()])
+        q = self.linear(x, Role.QKV, spec.sections[0], head_size=spec.head_size)
+        if self.rng.random() < 0.5:
+            q = g.norm(q, next(self.names), 1e-2, size=spec.head_size)
+        q = g.rope(q, self.rng.choice([None, self.rope(spec.head_size)]))
+        return self.linear(g.shared_attention(q, source), Role.OUT, self.width)
+
     def attention(self, x):
         g, rng = self.g, self.rng
+        if self.cached and rng.random() < 0.4:
+            return self.shared_attention(x)
         kv_heads, size = rng.choice([1, 2]), rng.choice([6, 12, 16])
         window, cap = rng.choice([None, None, 1, 7, 20]), rng.choice([None, None, 0.5])
         spec = LayerSpec(rng.choice([2, 4]), kv_heads, size, 0.3, window, cap)
@@ -91,7 +125,8 @@ class _Maker:
             q, k = (g.norm(each, next(self.names), 1e-2, **settings) for each in (q, k))
         rope = rng.choice([None, self.rope(size), self.rope(size)])
         q, k = g.rope(q, rope), g.rope(k, rng.choice([rope, rope, self.rope(size)]))
-        heads = g.attention(q, k, v * rng.choice([1, 1, 2]), spec)
+        sinks, self.cached[self.index] = rng.choice(["", next(self.names)]), spec
+        heads = g.attention(q, k, v * rng.choice([1, 1, 2]), spec, sinks)
         return self.linear(heads * rng.choice([1, 1, 0.5]), Role.OUT, self.width)
 
     def norm(self, x):

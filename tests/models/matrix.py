@@ -32,24 +32,59 @@ def _by_layer(full):
 _GEMMA3 = _MIXED | _by_layer(rope("linear", factor=8.0)) | {"query_pre_attn_scalar": 31}
 _MINISTRAL3 = rope("yarn", factor=32.0, llama_4_scaling_beta=0.3, **SHORT)
 _HALF = {"head_dim": 20}  # of which RoPE takes half
+_GRANITE = {"embedding_multiplier": 3.0, "logits_scaling": 0.7}
+_GRANITE |= {"residual_multiplier": 0.4, "attention_multiplier": 0.13}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 42}
+_LOCAL = {"num_experts_per_tok": 3, "num_local_experts": 5, "intermediate_size": 42}
+_GEMMA4 = {"sliding_window": 21, "global_head_dim": 40, "vocab_size_per_layer_input": 211}
+_GEMMA4 |= {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA4_K_IS_V = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_SHARED = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *_GEMMA4["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 7,
+    "use_double_wide_mlp": True,
+}
 
 # What a family needs beyond `save_random_model` to show all that it does.
 _SETTINGS = {
     "gemma2": _MIXED | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.5},
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3 | {"final_logit_softcapping": 9.0},
+    "gemma4": _GEMMA4_K_IS_V
+    | {"pad_token_id": 0}
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 42},
+    "gemma4_text": _GEMMA4_SHARED | {"final_logit_softcapping": 9.0},
     "glm": _HALF,
     "glm4": _HALF,
-    "granite": {"embedding_multiplier": 3.0, "logits_scaling": 0.7}
-    | {"residual_multiplier": 0.4, "attention_multiplier": 0.13},
+    "glm4_moe": _HALF
+    | _EXPERTS
+    | {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
+    | {"use_qk_norm": True, "attention_bias": True},
+    "gpt_oss": _LOCAL
+    | {"sliding_window": 21, "swiglu_limit": 1.5}
+    | rope("yarn", factor=32.0, truncate=False, **SHORT),
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | _LOCAL,
+    "minimax_m2": _HALF | _LOCAL | {"rotary_dim": 10},
     "ministral": _MIXED,
     "ministral3": _MINISTRAL3,
     "mistral": {"sliding_window": 21},
     "mistral3": {"text_type": "ministral3"} | _MINISTRAL3,
+    "mixtral": _LOCAL | {"sliding_window": 21},
+    "olmoe": {"hidden_size": 132, "num_experts": 5, "num_experts_per_tok": 3},
     "olmo3": _MIXED | _by_layer(rope("yarn", factor=32.0, **SHORT)),
     "phi": _HALF,
     "phi3": {"head_dim": 16, "partial_rotary_factor": 0.75, "sliding_window": 33},
     "qwen2": {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1},
+    "qwen2_moe": _EXPERTS
+    | {"num_experts": 5, "shared_expert_intermediate_size": 50, "use_sliding_window": True}
+    | {"sliding_window": 37},
+    "qwen3_moe": _EXPERTS | {"num_experts": 37, "norm_topk_prob": True, "mlp_only_layers": [0]},
     "qwen3_vl": rope("default", mrope_section=[5, 3, 3], mrope_interleaved=True),
     "smollm3": {"num_hidden_layers": 4, "no_rope_layers": [1, 0, 1, 0]}
     | {"use_sliding_window": True, "sliding_window": 21, "attention_bias": True, "mlp_bias": True},
@@ -78,6 +113,9 @@ VARIANTS = {
     ),
     "olmo2 with one KV head": ("olmo2", {"num_key_value_heads": 1, "attention_bias": True}),
     "mistral3 over mistral": ("mistral3", {"sliding_window": None}),
+    "gemma4 with heads of 512": ("gemma4_text", _GEMMA4_K_IS_V | {"global_head_dim": 512}),
+    "mixtral, fused": ("mixtral", _LOCAL | {"original_format": False}),
+    "granitemoe, renamed": ("granitemoe", _LOCAL | {"original_format": False}),
     "LongRoPE": ("phi3", {"hidden_size": 132, **longrope(11)}),
 }
 MODELS = FAMILIES | VARIANTS

@@ -1,13 +1,15 @@
-"""NumPy's view of the encodings, and of a batch."""
+"""NumPy's view of the encodings, of weights and of a batch."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from octavo.spec.batch import Batch
 from octavo.spec.formats import Encoding
+from octavo.spec.weights import Quantized
 
 NUMPY_TYPES: dict[Encoding, np.dtype] = {
     Encoding.FLOAT32: np.dtype(np.float32),
@@ -19,6 +21,7 @@ NUMPY_TYPES: dict[Encoding, np.dtype] = {
     Encoding.SCALED_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
     Encoding.INT8: np.dtype(np.int8),
     Encoding.INT4: np.dtype(np.int8),
+    Encoding.E2M1: np.dtype(ml_dtypes.float4_e2m1fn),  # in the low half of a byte
 }
 
 
@@ -33,6 +36,22 @@ def rotate(x: np.ndarray) -> np.ndarray:
     """Transforms the last axis, in blocks of the largest power of two that divides it."""
     block = x.shape[-1] & -x.shape[-1]
     return (x.reshape(-1, block) @ hadamard(block)).reshape(x.shape)
+
+
+def by_field(pieces: list[Any], make: Callable[[list[np.ndarray]], np.ndarray]) -> Any:
+    """Makes rows of a weight from some others, plain or `Quantized`. All have one order."""
+    if not isinstance(first := pieces[0], Quantized):
+        return make(pieces)
+    names = (name for name, x in first._asdict().items() if x is not None and name != "order")
+    return first._replace(**{n: make([getattr(each, n) for each in pieces]) for n in names})
+
+
+def join_rows(pieces: list[Any]) -> Any:
+    def join(arrays: list[np.ndarray]) -> np.ndarray:
+        mixed = len({each.dtype for each in arrays}) > 1
+        return np.concatenate([each.astype(np.float32) for each in arrays] if mixed else arrays)
+
+    return pieces[0] if len(pieces) == 1 else by_field(pieces, join)
 
 
 class FlatBatch(NamedTuple):

@@ -14,6 +14,8 @@ def apply(xp: Any, op: ops.Op, positions: Tensor, x: Tensor, *others: Tensor) ->
             return x * others[0]
         case ops.Scale(factor):
             return x * factor
+        case ops.SigmoidGate():
+            return x / (1 + xp.exp(-others[0]))
         case ops.ScaleByPosition(beta, period):
             return x * (1 + beta * xp.log(1.0 + positions // period))[:, None]
         case ops.Softcap(cap):

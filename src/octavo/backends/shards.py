@@ -1,14 +1,16 @@
 """Reads one tensor rank's share of each weight, and joins the ranks' heads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from octavo.backends.arrays import by_field, join_rows
 from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
 from octavo.spec.ops import LayerSpec
-from octavo.spec.weights import Quantized, ReadWeight, Split, Weight
+from octavo.spec.weights import ReadWeight, Split, Weight
 
 
 class ShardReader:
@@ -19,12 +21,12 @@ class ShardReader:
         self._wholes = {each.key: each for each in weight_table(config)}
 
     def __call__(self, weight: Weight, start: int, stop: int) -> Any:
-        whole = self._wholes[weight.key]
+        whole = replace(self._wholes[weight.key], expert=weight.expert)
         if weight.split is None:
             return self._read(whole, start, stop)
         if weight.split is Split.COLUMNS:
-            return _stack(list(self._columns(weight, whole, start, stop)))
-        return _stack(list(self._rows(weight, whole, start, stop)))
+            return join_rows(list(self._columns(weight, whole, start, stop)))
+        return join_rows(list(self._rows(weight, whole, start, stop)))
 
     def _rows(self, weight: Weight, whole: Weight, start: int, stop: int) -> Iterator[Any]:
         for first, count, end in self._runs(weight, whole):
@@ -61,7 +63,9 @@ class ShardReader:
             # Planning has chosen groups that divide a share, and no order.
             groups = weight.format.groups(count)
             zeros = None if rows.zeros is None else share(rows.zeros, groups)
-            yield Quantized(share(rows.codes, count), share(rows.scales, groups), zeros)
+            yield rows._replace(
+                codes=share(rows.codes, count), scales=share(rows.scales, groups), zeros=zeros
+            )
 
 
 def join_heads(spec: LayerSpec, shares: list[np.ndarray]) -> np.ndarray:
@@ -74,21 +78,5 @@ def join_heads(spec: LayerSpec, shares: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(q + k + v, axis=1)
 
 
-def _by_field(pieces: list[Any], make: Callable[[list[np.ndarray]], np.ndarray]) -> Any:
-    if not isinstance(first := pieces[0], Quantized):
-        return make(pieces)
-    fields = zip(*(piece[:3] for piece in pieces), strict=True)
-    codes, scales, zeros = (None if each[0] is None else make(list(each)) for each in fields)
-    return Quantized(codes, scales, zeros, first.order)
-
-
 def _zeros(like: Any, rows: int) -> Any:
-    return _by_field([like], lambda arrays: np.zeros((rows, *arrays[0].shape[1:]), arrays[0].dtype))
-
-
-def _stack(pieces: list[Any]) -> Any:
-    def join(arrays: list[np.ndarray]) -> np.ndarray:
-        mixed = len({each.dtype for each in arrays}) > 1
-        return np.concatenate([each.astype(np.float32) for each in arrays] if mixed else arrays)
-
-    return pieces[0] if len(pieces) == 1 else _by_field(pieces, join)
+    return by_field([like], lambda arrays: np.zeros((rows, *arrays[0].shape[1:]), arrays[0].dtype))

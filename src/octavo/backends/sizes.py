@@ -125,10 +125,10 @@ def plain_weights_bytes(table: list[Weight], dtype: Encoding) -> int:
 def plain_weight_bytes(weight: Weight, dtype: Encoding) -> int:
     columns, format = weight.columns, weight.format
     if columns is None or format is None:
-        return weight.rows * (columns * dtype.bits // 8 if columns else 4)
-    row = -(-columns * format.codes.bits // 8)
+        return weight.depth * weight.rows * (columns * dtype.bits // 8 if columns else 4)
+    row = -(-columns * format.codes.bits // 8) + 4 * format.row_factors
     row += format.groups(columns) * (format.scales.bits // 8 + format.zero_points)
-    return weight.rows * row + 4 * columns * format.reordered
+    return weight.depth * (weight.rows * row + 4 * columns * format.reordered)
 
 
 def cut_at_logits(graph: Graph) -> tuple[Graph, Graph]:
@@ -149,6 +149,8 @@ def framework_widths(graph: Graph, attention: Callable[[LayerSpec], int]) -> tup
     def scratch(node: Node) -> int:
         if isinstance(node.op, ops.Matmul) and node.op.activation:
             return node.op.weight.rows
+        if isinstance(node.op, ops.Experts):
+            return node.op.top * (node.op.up.rows + node.op.down.rows)
         return attention(node.op.spec) if isinstance(node.op, ops.Attention) else 0
 
     body, head = (peak(part, lambda node: node.width, scratch) for part in cut_at_logits(graph))

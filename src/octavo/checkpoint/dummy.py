@@ -1,6 +1,7 @@
 """Small random weights that depend only on a value's place, not on how the rows are read."""
 
 import zlib
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ from octavo.spec.weights import Part, Quantized, Role, Weight, WeightFormat
 
 _PERIOD = 1_000_003  # a prime, so that rows do not repeat
 _LARGEST = 0.03
-_CODE_RANGES = {Encoding.INT4: 8, Encoding.INT8: 128, Encoding.E4M3: 448}
+_CODE_RANGES = {Encoding.INT4: 8, Encoding.INT8: 128, Encoding.E4M3: 448, Encoding.E2M1: 6}
 
 
 class Dummy:
@@ -22,26 +23,29 @@ class Dummy:
         if weight.columns is None:
             return np.full(len(rows), (weight.role is Role.NORM) - weight.offset, np.float32)
         dtype = np.dtype(ml_dtypes.bfloat16)
-        return self._noise(part, rows, weight.columns, -_LARGEST, _LARGEST, dtype)
+        return self._noise(weight.tensor(part), rows, weight.columns, -_LARGEST, _LARGEST, dtype)
 
     def quantized(
         self, weight: Weight, part: Part, format: WeightFormat, rows: np.ndarray
     ) -> Quantized:
         columns, top = weight.columns or 0, _CODE_RANGES[format.codes]
-        groups, scale = format.groups(columns), _LARGEST / top
+        noise, groups = partial(self._noise, weight.tensor(part), rows), format.groups(columns)
+        factor = _LARGEST / top / 100 if format.row_factors else 1
+        scale = _LARGEST / top / factor
         return Quantized(
-            self._noise(part, rows, columns, -top, top, NUMPY_TYPES[format.codes]),
-            self._noise(part, rows, groups, scale / 2, scale * 1.5, NUMPY_TYPES[format.scales]),
-            self._noise(part, rows, groups, -3, 3, np.dtype("i1")) if format.zero_points else None,
+            noise(columns, -top, top, NUMPY_TYPES[format.codes]),
+            noise(groups, scale / 2, scale * 1.5, NUMPY_TYPES[format.scales]),
+            noise(groups, -3, 3, np.dtype("i1")) if format.zero_points else None,
             self.order(weight, part) if format.reordered else None,
+            np.full((len(rows), 1), factor, np.float32) if format.row_factors else None,
         )
 
     def order(self, weight: Weight, part: Part) -> np.ndarray:
-        random = np.random.default_rng(zlib.crc32(weight.parts[0].source.encode()))
+        random = np.random.default_rng(zlib.crc32(weight.tensor(weight.parts[0]).encode()))
         return random.permutation(weight.columns or 0).astype(np.int32)
 
     def _noise(
-        self, part: Part, rows: np.ndarray, width: int, low: float, high: float, dtype: np.dtype
+        self, name: str, rows: np.ndarray, width: int, low: float, high: float, dtype: np.dtype
     ) -> np.ndarray:
         key = (low, high, dtype)
         if key not in self._noises:
@@ -49,4 +53,4 @@ class Dummy:
         if len(self._noises[key]) < _PERIOD + width:
             self._noises[key] = np.resize(self._noises[key][:_PERIOD], _PERIOD + width)
         windows = np.lib.stride_tricks.sliding_window_view(self._noises[key], width)
-        return windows[(zlib.crc32(part.source.encode()) + rows.astype(np.int64) * width) % _PERIOD]
+        return windows[(zlib.crc32(name.encode()) + rows.astype(np.int64) * width) % _PERIOD]

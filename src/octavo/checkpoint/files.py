@@ -1,5 +1,6 @@
 """The tensors in a model's safetensors files."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     offset: int
+    view: Callable[[np.ndarray], np.ndarray] | None = None  # takes it out of a larger tensor
+    whole: tuple[int, ...] = ()  # the shape of that
 
     def array(self) -> np.ndarray:
         """Mapped from the file. Its pages count as the process's memory for as long as it lives."""
@@ -38,8 +41,9 @@ class Stored(NamedTuple):
         if 0 in self.shape:
             return np.empty(self.shape, _TYPES[self.dtype])
         # safetensors' own NumPy reader has no FP8.
-        mapped = np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, self.shape or (1,))
-        return np.asarray(mapped).reshape(self.shape)
+        shape = self.whole or self.shape or (1,)
+        mapped = np.asarray(np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, shape))
+        return self.view(mapped) if self.view else mapped.reshape(self.shape)
 
     def error(self, problem: str) -> OctavoError:
         return OctavoError(f"{self.file}: {self.key} {problem}")

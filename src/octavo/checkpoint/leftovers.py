@@ -6,20 +6,21 @@ from collections.abc import Iterable
 from octavo.checkpoint.files import Stored, TensorFiles
 from octavo.console import log
 from octavo.spec.errors import shown
+from octavo.spec.weights import Quantization
 
 _MOST_NAMED = 8
 # Without the operation that each stands for, the weights beside it are wrong.
 _REFUSED = {
     re.compile(r"\.act\.scales$|\.pre_quant_scale$"): "scales an activation",
     re.compile(r"rotation|hadamard|spinquant"): "rotates an activation",
-    re.compile(r"\.weight_(scale_2|global_scale)$"): "is a second level of scales",
 }
+_SECOND_LEVEL = {re.compile(r"\.weight_(scale_2|global_scale)$"): "is a second level of scales"}
 _HARMLESS = re.compile(
-    r"""(.*\.)?(
+    r"""(.*\.|.*_proj_)?(
         rotary_emb\.(inv_freq|cos_cached|sin_cached) | position_ids  # follow from the config
         | attn\.(masked_)?bias  # GPT-2's causal mask
         | weight_shape
-        | (input|output|activation)_(scale|scale_ub|zero_point)  # activations stay unquantized
+        | (input|output|activation)_(scale|global_scale|scale_ub|zero_point)  # found at run time
         | ([qkv]|kv|prob)_(scale|zero_point)  # `scales.py` reads those of an FP8 cache
     )""",
     re.VERBOSE,
@@ -27,16 +28,18 @@ _HARMLESS = re.compile(
 _NOTHING_IF_ZERO = (".bias", "_zero_point")  # AutoGPTQ gives every matmul a bias
 
 
-def refuse_operations(files: TensorFiles) -> None:
+def refuse_operations(files: TensorFiles, scheme: Quantization | None) -> None:
+    nvfp4 = scheme and any(each.format.row_factors for each in scheme.storage.values())
+    refused = _REFUSED if nvfp4 else _REFUSED | _SECOND_LEVEL
     for key, stored in files.tensors.items():
-        for pattern, purpose in _REFUSED.items():
+        for pattern, purpose in refused.items():
             if pattern.search(key):
                 raise stored.error(f"{purpose}, which Octavo cannot run. Use a GPTQ checkpoint.")
 
 
 def warn_of_leftovers(files: TensorFiles, unread: list[str]) -> None:
     """Call it once every weight has checked its tensors."""
-    left = [each.key for each in files.unused() if not _harmless(each)]
+    left = {each.key for each in files.unused() if not _harmless(each)}
     if left:
         log.warning(
             "%s has tensors that its config.json gives no use, so answers may be wrong: %s",

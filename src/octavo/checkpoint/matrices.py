@@ -6,6 +6,7 @@ A class checks its tensors' names, types and shapes on construction, and reads n
 from abc import ABC, abstractmethod
 from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
@@ -91,9 +92,7 @@ class Matrix(ABC):
     def _unpack(self, words: np.ndarray, count: int) -> np.ndarray:
         """Each row's first codes, which fill its words from the low bits, less half their range."""
         codes = np.ascontiguousarray(words).view(np.uint8)
-        if self._bits == 4:
-            wide = codes.astype("<u2")
-            codes = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+        codes = _halves(codes) if self._bits == 4 else codes
         return (codes[:, :count] - np.uint8(2 ** (self._bits - 1))).view(np.int8)
 
     @abstractmethod
@@ -106,8 +105,8 @@ class Matrix(ABC):
     @abstractmethod
     def _read_scales(self) -> np.ndarray: ...
 
-    @abstractmethod
-    def _read_zeros(self, tensor: Stored) -> np.ndarray: ...
+    def _read_zeros(self, tensor: Stored) -> np.ndarray:
+        return tensor.array()
 
 
 class _Gptq(Matrix):
@@ -220,10 +219,52 @@ class _Words(_Bytes):
         return self._unpack(self._code_tensor.array()[rows], self._columns)
 
 
+class _Nibbles(Matrix):
+    """4-bit floats, the even column in a byte's low half. MXFP4's scales are powers of two.
+    NVFP4's are FP8, under one more for the matrix."""
+
+    def _find(self) -> None:
+        rows, groups = self._rows, self._groups
+        shapes = (rows, -(-self._columns // 2)), (rows, groups, self._format.group // 2)
+        suffix = "weight_packed" if self._has("weight_packed") else "weight"
+        self._code_tensor = self._tensor(suffix, ("U8",), *shapes)
+        types = ("F8_E4M3",) if self._format.row_factors else ("U8", "F8_E8M0")
+        self._scale_tensor = self._tensor("weight_scale", types, (rows, groups))
+        self._factor = None
+        if self._format.row_factors:
+            divides = self._has("weight_global_scale")  # compressed-tensors'; ModelOpt's multiplies
+            suffix = "weight_global_scale" if divides else "weight_scale_2"
+            tensor = self._tensor(suffix, FLOATS, (), (1,))
+            if not 1e-30 < (value := float(tensor.array().item())) < 1e30:
+                raise tensor.error(f"holds the scale {value:g}. Quantize the model again.")
+            self._factor = 1 / value if divides else value
+
+    def read(self, rows: np.ndarray) -> Quantized:
+        factors = self._factor and np.full((len(rows), 1), self._factor, np.float32)
+        return super().read(rows)._replace(factors=factors)
+
+    def _read_codes(self, rows: np.ndarray) -> np.ndarray:
+        packed = self._code_tensor.array()[rows].reshape(len(rows), -1)
+        return _halves(packed)[:, : self._columns].view(ml_dtypes.float4_e2m1fn)
+
+    def _read_scales(self) -> np.ndarray:
+        scales = self._scale_tensor.array()
+        if self._format.row_factors:
+            return scales
+        return scales.view(ml_dtypes.float8_e8m0fnu).astype(ml_dtypes.bfloat16)
+
+
+def _halves(packed: np.ndarray) -> np.ndarray:
+    """Each byte as two, the low half first."""
+    wide = packed.astype("<u2")
+    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+
+
 LAYOUTS: dict[Packing, type[Matrix]] = {
     Packing.GPTQ: _Gptq,
     Packing.GPTQ_V2: _Gptq,
     Packing.AWQ: _Awq,
     Packing.WORDS: _Words,
     Packing.BYTES: _Bytes,
+    Packing.NIBBLES: _Nibbles,
 }

@@ -1,13 +1,15 @@
 """Reads the weights of a table, in the table's formats, from safetensors files or made up."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.arrays import NUMPY_TYPES, join_rows
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.dummy import Dummy
+from octavo.checkpoint.experts import unstack
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
 from octavo.checkpoint.leftovers import refuse_operations, warn_of_leftovers
 from octavo.checkpoint.matrices import LAYOUTS, Matrix
@@ -34,10 +36,11 @@ class _Parts:
         self._files = TensorFiles(source, config.naming)
         storage = config.quantization.storage if config.quantization else {}
         self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
-        self._open: dict[Part, Matrix] = {}
-        refuse_operations(self._files)
+        self._open: dict[str, Matrix] = {}
         tensors = self._files.tensors
-        for weight in table:
+        unstack(tensors, table, config.naming.interleaved_experts)
+        refuse_operations(self._files, config.quantization)
+        for weight in (member for each in table for member in each.members):
             for part in weight.parts:
                 # Planning has seen to it that these are equal, so any of them does.
                 for alias in tensors.keys() & part.aliases:
@@ -60,23 +63,22 @@ class _Parts:
         return self._matrix(weight, part).order
 
     def _tensor(self, weight: Weight, part: Part) -> Stored:
-        stored = self._files.tensors.get(part.source)
+        stored = self._files.tensors.get(name := weight.tensor(part))
         if stored and stored.dtype not in FLOATS:
             raise stored.error(
                 f"is quantized ({stored.dtype}), but lacks its scales or its scheme in "
                 "config.json. Download the model again, or use its 16-bit checkpoint."
             )
         shape = (part.rows,) if weight.columns is None else (part.rows, weight.columns)
-        return self._files.checked(part.source, FLOATS, shape[::-1] if weight.transposed else shape)
+        return self._files.checked(name, FLOATS, shape[::-1] if weight.transposed else shape)
 
     def _matrix(self, weight: Weight, part: Part) -> Matrix:
-        if part not in self._open:
+        if (module := weight.tensor(part).removesuffix(".weight")) not in self._open:
             if len(self._open) == _OPEN_MATRICES:
                 del self._open[next(iter(self._open))]
-            storage, module = self._packed[part.source], part.source.removesuffix(".weight")
-            shape = (part.rows, weight.columns or 0)
-            self._open[part] = LAYOUTS[storage.packing](self._files, module, *shape, storage)
-        return self._open[part]
+            storage, shape = self._packed[part.source], (part.rows, weight.columns or 0)
+            self._open[module] = LAYOUTS[storage.packing](self._files, module, *shape, storage)
+        return self._open[module]
 
 
 class _Reader:
@@ -89,30 +91,29 @@ class _Reader:
         storage = config.quantization.storage if config.quantization else {}
         self._formats = {source: each.format for source, each in storage.items()}
         # Where an act-order matrix lost its order, the rows that feed it come in that order.
-        self._mlp_orders = {
-            weight.layer: parts.order(weight, weight.parts[0])
+        self._unordered = {
+            _mlp(weight): weight
             for weight in table
             if weight.format and not weight.format.reordered and self._reordered(weight)
         }
+        self._order = lru_cache(maxsize=1)(lambda weight: parts.order(weight, weight.parts[0]))
         for weight in table:
-            if weight.format and weight.format.reordered:
-                self._check_orders(weight)
+            if weight.format and self._reordered(weight):
+                for member in weight.members:
+                    self._check_orders(member)
 
     def __call__(self, weight: Weight, start: int, stop: int) -> Any:
+        if not weight.parts:
+            return np.full(stop - start, weight.offset, np.float32)
         rows, pieces = np.arange(start, stop), []
-        if weight.split is Split.ROWS and (order := self._mlp_orders.get(weight.layer)) is not None:
+        if weight.split is Split.ROWS and (down := self._unordered.get(_mlp(weight))):
+            order: Any = self._order(replace(down, expert=weight.expert))
             rows = rows - rows % len(order) + order[rows % len(order)]
         for part in weight.parts:
             if len(own := rows[(rows >= 0) & (rows < part.rows)]):
                 pieces.append(self._piece(weight, part, own))
             rows = rows - part.rows
-        if len(pieces) == 1:
-            return pieces[0]
-        if weight.format is None:
-            return _stack(pieces)
-        codes, scales, zeros, orders = zip(*pieces, strict=True)
-        zero_points = _stack(zeros) if weight.format.zero_points else None
-        return Quantized(_stack(codes), _stack(scales), zero_points, orders[0])
+        return join_rows(pieces)
 
     def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> Any:
         stored, format = self._formats.get(part.source), weight.format
@@ -130,7 +131,7 @@ class _Reader:
             scales = scales.take(groups, axis=1)
             zeros = None if zeros is None else zeros.take(groups, axis=1)
         order = piece.order if format.reordered else None
-        return Quantized(np.ascontiguousarray(piece.codes), scales, zeros, order)
+        return Quantized(np.ascontiguousarray(piece.codes), scales, zeros, order, piece.factors)
 
     def _reordered(self, weight: Weight) -> bool:
         return self._formats[weight.parts[0].source].reordered
@@ -138,13 +139,13 @@ class _Reader:
     def _check_orders(self, weight: Weight) -> None:
         orders = np.array([self._parts.order(weight, part) for part in weight.parts])
         if (orders != orders[0]).any():
-            modules = ", ".join(part.source.removesuffix(".weight") for part in weight.parts)
+            modules = ", ".join(weight.tensor(p).removesuffix(".weight") for p in weight.parts)
             raise OctavoError(
                 f"{self._name}: {modules} take the same input, but each in an order of its own, "
                 "which Octavo cannot fuse. Use a checkpoint without act-order."
             )
 
 
-def _stack(pieces: Sequence[np.ndarray]) -> np.ndarray:
-    mixed = len({piece.dtype for piece in pieces}) > 1
-    return np.concatenate([piece.astype(np.float32) for piece in pieces] if mixed else pieces)
+def _mlp(weight: Weight) -> str:
+    """The module that holds the weight's own."""
+    return weight.parts[0].source.rsplit(".", 2)[0]

@@ -27,7 +27,8 @@ def load(plan: Plan, rank: Rank, source: Source, dummy: bool, progress: Progress
         table = weight_table(plan.config)
     elif plan.tensor_parallel > 1:
         reader = ShardReader(reader, plan.config, plan.tensor_parallel, rank.tensor)
-    with progress("Loading weights", sum(w.rows * (w.columns or 1) for w in table)) as advance:
+    values = sum(each.depth * each.rows * (each.columns or 1) for each in table)
+    with progress("Loading weights", values) as advance:
 
         def read(weight: Weight, start: int, stop: int) -> object:
             advance((stop - start) * (weight.columns or 1))

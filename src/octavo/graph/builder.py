@@ -1,17 +1,18 @@
 """What a family calls to describe its model. Naming a weight is what declares it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any
 
 from octavo.spec import ops
 from octavo.spec.graph import BEFORE_LAYERS, Graph, Node
-from octavo.spec.ops import Activation, LayerSpec, Op, Rope
+from octavo.spec.ops import Activate, Activation, LayerSpec, Op, Rope
 from octavo.spec.weights import Part, Role, Split, Weight
 
 _SPLITS = {
     Role.TOKENS: Split.ROWS,
+    Role.LAYER_TOKENS: Split.ROWS,
     Role.HEAD: Split.ROWS,
     Role.QKV: Split.HEADS,
     Role.OUT: Split.COLUMNS,
@@ -49,8 +50,8 @@ class Builder:
         self._prefix = ""
 
     def layers(self, prefix: str, count: int) -> Iterator[int]:
-        """A layer has one attention at most, and reads only the last value from before it.
-        That is the residual stream, whose width never changes."""
+        """A layer has one attention at most, and reads the last value from before it. That is the
+        residual stream, whose width never changes. It may also read what came before all layers."""
         for index in range(count):
             self._layer, self._prefix = index, f"{prefix}.{index}."
             yield index
@@ -63,9 +64,10 @@ class Builder:
     def norm(
         self,
         x: Value,
-        module: str,
+        module: str | None,
         epsilon: float,
         *,
+        parameter: str = "weight",
         size: int | None = None,
         bias: bool = False,
         offset: float = 0.0,
@@ -73,14 +75,23 @@ class Builder:
     ) -> Value:
         """RMS norm or, with a bias, layer norm: of whole rows, or of each head of some `size`.
 
-        `offset` is added to the stored weight. An RMS norm of all of Q or K gives their head size
-        as `across_heads`, because ranks share those.
+        `offset` is added to the stored weight, and with no module there is none. An RMS norm of
+        all of Q or K gives their head size as `across_heads`, because ranks share those.
         """
         rows = (size or x.width,)
-        _require(not x.width % rows[0] and not (across_heads and (bias or size)), module)
+        _require(not x.width % rows[0] and not (across_heads and (bias or size)), "a norm")
+        if module is None:
+            ones = Weight(f"ones{rows[0]}", (), None, self._own, Role.NORM, sections=rows, offset=1)
+            return self._add(ops.Norm(ones, None, epsilon), x)
         split: dict[str, Any] = {"split": Split.HEADS, "head_size": across_heads}
         weight = self._weight(
-            [module], rows, Role.NORM, offset=offset, **split if across_heads else {}
+            [module],
+            rows,
+            Role.NORM,
+            None,
+            parameter,
+            offset=offset,
+            **split if across_heads else {},
         )
         shift = self._weight([module], rows, Role.BIAS) if bias else None
         return self._add(ops.Norm(weight, shift, epsilon), x)
@@ -97,21 +108,53 @@ class Builder:
         transposed: bool = False,
     ) -> Value:
         """One matmul. There is a module for each section of the outputs, or one for all."""
-        split, shift = _SPLITS.get(role), None
-        shared: dict[str, Any] = {"split": split, "head_size": head_size}
-        weight = self._weight(modules, sections, role, x.width, transposed=transposed, **shared)
-        if bias:  # one that is added to the ranks' sum stays whole
-            shift = self._weight(
-                modules, sections, Role.BIAS, **{} if split is Split.COLUMNS else shared
-            )
-        return self._add(ops.Matmul(weight, shift), x)
+        pair = self._affine(modules, sections, role, x.width, bias, head_size=head_size)
+        return self._add(ops.Matmul(replace(pair[0], transposed=transposed), pair[1]), x)
+
+    def route(
+        self, logits: Value, top: int, bias: str = "", expert_scales: str = "", **settings: Any
+    ) -> Value:
+        """`bias` and `expert_scales` are whole names of tensors, and `settings` are `Route`'s."""
+        op = ops.Route(
+            top,
+            bias=self._vector(bias, logits.width, Role.BIAS) if bias else None,
+            expert_scales=self._vector(expert_scales, logits.width) if expert_scales else None,
+            **settings,
+        )
+        size = logits.width // op.groups
+        _require(size * op.groups == logits.width and top <= size * op.top_groups, "a router")
+        return self._add(op, logits)
+
+    def experts(
+        self,
+        x: Value,
+        routes: Value,
+        up: Sequence[str],
+        down: str,
+        size: int,
+        activation: Activate,
+        bias: bool = False,
+    ) -> Value:
+        """Modules have {} for an expert's number. `routes` come from `route`."""
+        count = self._nodes[self._nodes[routes.id].inputs[0]].width
+        sections = (size,) * (1 + activation.gated)
+        first = self._affine(up, sections, Role.UP, x.width, bias, experts=count)
+        second = self._affine([down], (x.width,), Role.DOWN, size, bias, experts=count)
+        return self._add(ops.Experts(*first, activation, *second, routes.width // 2), x, routes)
 
     def logits(self, x: Value, vocab_size: int, bias: bool = False) -> Value:
         return self.linear(x, Role.HEAD, ["lm_head"], (vocab_size,), bias=bias)
 
-    def attention(self, q: Value, k: Value, v: Value, spec: LayerSpec) -> Value:
+    def attention(self, q: Value, k: Value, v: Value, spec: LayerSpec, sinks: str = "") -> Value:
         _require((q.width, k.width, v.width) == spec.sections, "attention")
-        return self._add(ops.Attention(spec), self.concat(q, k, v))
+        scores = self._vector(sinks, spec.heads, Role.BIAS, split=Split.HEADS) if sinks else None
+        return self._add(ops.Attention(spec, sinks=scores), self.concat(q, k, v))
+
+    def shared_attention(self, q: Value, source: int) -> Value:
+        """Over the keys and values of an earlier layer."""
+        spec = Graph(self._nodes).specs[source]
+        _require(q.width == spec.sections[0], "attention")
+        return self._add(ops.Attention(spec, source=source), q)
 
     def rope(self, x: Value, rope: Rope | None) -> Value:
         return self._add(rope, x) if rope else x
@@ -123,12 +166,24 @@ class Builder:
     def softcap(self, x: Value, cap: float | None) -> Value:
         return self._add(ops.Softcap(cap), x) if cap else x
 
+    def scale_by_weight(self, x: Value, tensor: str) -> Value:
+        return self._add(ops.ScaleByWeight(self._vector(tensor, 1)), x)
+
+    def sigmoid_gate(self, x: Value, gate: Value) -> Value:
+        _require(gate.width == 1, "a gate")
+        return self._add(ops.SigmoidGate(), x, gate)
+
     def scale_by_position(self, x: Value, beta: float, period: int) -> Value:
         return self._add(ops.ScaleByPosition(beta, period), x)
 
     def split(self, x: Value, sections: tuple[int, ...]) -> list[Value]:
         _require(sum(sections) == x.width, "a split")
         return [self._add(ops.Slice(sections, index), x) for index in range(len(sections))]
+
+    def layer_share(self, x: Value, width: int) -> Value:
+        """This layer's columns, of a value that has so many for each layer."""
+        _require(x.width > self._layer * width and not x.width % width, "a split")
+        return self._add(ops.Slice((width,) * (x.width // width), self._layer), x)
 
     def concat(self, *values: Value) -> Value:
         return self._add(ops.Concat(), *values)
@@ -146,7 +201,9 @@ class Builder:
                 sound = not set(kinds) & set(ops.NEED_EVERY_ROW)
             else:
                 sound = kinds.count(ops.Attention) < 2 and part.output.width == before.output.width
-            if not sound or part.given != [before.output.id] or part.output.layer != layer:
+            early = {node.id for node in parts[0]} if part is not head else set()
+            sound &= before.output.id in part.given and early >= {*part.given} - {before.output.id}
+            if not sound or part.output.layer != layer:
                 raise ValueError(f"layer {layer} or the head breaks the rules of Builder.layers")
         if not graph.specs or BEFORE_LAYERS in graph.specs:
             raise ValueError("a model needs attention, and only within its layers")
@@ -158,19 +215,44 @@ class Builder:
         self._nodes.append(Node(len(self._nodes), op, ids, width, self._layer))
         return Value(self, len(self._nodes) - 1, width)
 
+    @property
+    def _own(self) -> int | None:
+        """The layer that a weight belongs to."""
+        return self._layer if self._prefix else None
+
+    def _affine(
+        self,
+        modules: Sequence[str],
+        sections: tuple[int, ...],
+        role: Role,
+        columns: int,
+        bias: bool,
+        **settings: Any,
+    ) -> tuple[Weight, Weight | None]:
+        split = _SPLITS.get(role)
+        weight = self._weight(modules, sections, role, columns, split=split, **settings)
+        if not bias:
+            return weight, None
+        split = None if split is Split.COLUMNS else split  # it is added to the ranks' sum
+        return weight, self._weight(modules, sections, Role.BIAS, split=split, **settings)
+
+    def _vector(self, tensor: str, rows: int, role: Role = Role.NORM, **settings: Any) -> Weight:
+        parts = (Part(self._prefix + tensor, rows),)
+        return Weight(tensor, parts, None, self._own, role, **settings)
+
     def _weight(
         self,
         modules: Sequence[str],
         sections: tuple[int, ...],
         role: Role,
         columns: int | None = None,
+        parameter: str = "weight",
         **settings: Any,
     ) -> Weight:
-        names = [f"{each}.{'bias' if role is Role.BIAS else 'weight'}" for each in modules]
+        names = [f"{each}.{'bias' if role is Role.BIAS else parameter}" for each in modules]
         rows = sections if len(names) > 1 else (sum(sections),)
         parts = tuple(Part(self._prefix + name, n) for name, n in zip(names, rows, strict=True))
-        layer = self._layer if self._prefix else None
-        return Weight(names[0], parts, columns, layer, role, sections=sections, **settings)
+        return Weight(names[0], parts, columns, self._own, role, sections=sections, **settings)
 
 
 def _require(holds: bool, what: str) -> None:

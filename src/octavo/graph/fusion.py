@@ -12,7 +12,9 @@ def fuse_attention(graph: Graph) -> Graph:
     nodes: list[Node] = []
     spare = graph.next_id
     for node in graph:
-        if isinstance(op := node.op, ops.Attention):
+        if isinstance(op := node.op, ops.Attention) and op.source is not None:
+            node = _with_own_queries(graph, node, op)
+        elif isinstance(op, ops.Attention):
             joined = graph[node.inputs[0]]
             q, k, v = (graph[each] for each in joined.inputs)
             size, own = op.spec.head_size, q.layer == k.layer == node.layer
@@ -77,7 +79,7 @@ def matmul_operands(graph: Graph) -> set[int]:
     """The values that are only multiplied by weights, and so may have the weights' type."""
     others = {graph.output.id}
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Matmul):
+        if isinstance(node.op, ops.Matmul | ops.Experts):
             others.update(node.inputs[1:])
         elif node.id in others or not isinstance(node.op, ops.Select):
             others.update(node.inputs)
@@ -87,6 +89,15 @@ def matmul_operands(graph: Graph) -> set[int]:
 def is_row_norm(node: Node) -> bool:
     op = node.op
     return isinstance(op, ops.Norm) and op.weight.rows == node.width and len(node.inputs) == 1
+
+
+def _with_own_queries(graph: Graph, node: Node, op: ops.Attention) -> Node:
+    q, size = graph[node.inputs[0]], op.spec.head_size
+    if isinstance(q.op, ops.Rope) and q.layer == node.layer and q.op.head_size == size:
+        op, q = replace(op, rope=q.op), graph[q.inputs[0]]
+    if norm := _head_norm(q, size, node.layer):
+        op, q = replace(op, q_norm=norm), graph[q.inputs[0]]
+    return node._replace(op=op, inputs=(q.id,))
 
 
 def _head_norm(node: Node, size: int, layer: int) -> ops.Norm | None:

@@ -40,7 +40,7 @@ def _shard(config: ModelConfig, ranks: int) -> Graph:
         elif weight.split is Split.ROWS and ranks > 1:
             unit = scheme.mlp_unit if scheme and weight.layer is not None else 1
             sections = tuple(-(-rows // (ranks * unit)) * unit for rows in sections)
-        format = scheme.formats.get(weight.parts[0].source) if scheme else None
+        format = scheme.formats.get(weight.parts[0].source) if scheme and weight.parts else None
         return replace(weight, sections=sections, columns=columns or weight.columns, format=format)
 
     nodes: dict[int, Node] = {}
@@ -56,8 +56,12 @@ def _shard(config: ModelConfig, ranks: int) -> Graph:
                 op = ops.Matmul(share(weight, widths[0]), bias and share(bias))
                 if weight.split in (Split.HEADS, Split.ROWS):
                     shares[node.id] = op.weight.sections
-            case ops.Attention(spec):
-                op = ops.Attention(spec.shard(ranks))
+            case ops.Experts(up, up_bias, activation, down, down_bias, top):
+                up = share(up)
+                down = share(down, up.sections[0])
+                op = ops.Experts(up, up_bias and share(up_bias), activation, down, down_bias, top)
+            case ops.Attention(spec, sinks=sinks):
+                op = replace(op, spec=spec.shard(ranks), sinks=sinks and share(sinks))
             case ops.Slice(sections, index) if ranks > 1:
                 op = ops.Slice(shares.get(node.inputs[0], sections), index)
         nodes[node.id] = node._replace(op=op, width=ops.width_of(op, widths))
@@ -77,8 +81,13 @@ def _tied(config: ModelConfig) -> dict[Role, Weight]:
 def _stage(graph: Graph, layers: range, count: int) -> Graph:
     own = range(layers.start or BEFORE_LAYERS, layers.stop + (layers.stop == count))
     stage = Graph(node for node in graph if node.layer in own)
-    stream = [Node(each, ops.Receive(), (), graph[each].width, own.start) for each in stage.given]
-    return Graph((*stream, *stage))
+    if not layers.start:
+        return stage
+    # What layers read from before the first is worked out again in each stage.
+    [stream] = (each for each in stage.given if graph[each].layer != BEFORE_LAYERS)
+    received = Node(stream, ops.Receive(), (), graph[stream].width, own.start)
+    early = (node for node in graph if node.layer == BEFORE_LAYERS)
+    return Graph((received, *early, *stage)).pruned()
 
 
 def _with_collectives(graph: Graph, ranks: int, config: ModelConfig) -> Graph:
@@ -90,9 +99,7 @@ def _with_collectives(graph: Graph, ranks: int, config: ModelConfig) -> Graph:
             nodes.append(Node(spare, ops.MeanSquare(1 / ranks), node.inputs, 1, node.layer))
             nodes.append(Node(spare + 1, ops.AllReduce(), (spare,), 1, node.layer))
             node = node._replace(inputs=(*node.inputs, spare + 1))
-        elif (isinstance(op, ops.Embed) and op.weight.split) or (
-            isinstance(op, ops.Matmul) and op.weight.split is Split.COLUMNS
-        ):
+        elif _is_partial(op):
             nodes.append(node._replace(id=spare))
             node = node._replace(op=ops.AllReduce(), inputs=(spare,))
         nodes.append(node)
@@ -100,3 +107,10 @@ def _with_collectives(graph: Graph, ranks: int, config: ModelConfig) -> Graph:
     if (last := graph.output).layer == config.layers:
         nodes.append(Node(spare, ops.AllGather(), (last.id,), config.vocab_size, last.layer))
     return Graph(nodes)
+
+
+def _is_partial(op: ops.Op) -> bool:
+    """Whether each rank has only a term of the result."""
+    if isinstance(op, ops.Embed):
+        return op.weight.split is not None
+    return any(each.split is Split.COLUMNS for each in ops.weights_of(op))

@@ -18,7 +18,14 @@ from octavo.spec.fields import Fields
 # Transformers has saved wrappers in two ways.
 _WRAPPED = Naming(
     ("model.language_model.", "language_model.model.", "language_model.", "model."),
-    unread=("vision_tower", "visual", "multi_modal_projector"),
+    unread=(
+        "vision_tower",
+        "visual",
+        "multi_modal_projector",
+        "audio_tower",
+        "embed_vision",
+        "embed_audio",
+    ),
 )
 
 
@@ -32,9 +39,10 @@ def read_config(raw: Mapping[str, Any], model: str, length: int | None = None) -
         same = (each for each in WRAPPERS.values() if each.text == kind)
         wrapper = next(same, Wrapper(name, kind, tied=False))
     family, fields = _unwrap(fields, wrapper) if wrapper else (FAMILIES[kind], fields)
-    keys.refuse_impossible(fields)
+    keys.refuse_impossible(fields, family.by_layer)
     naming = _WRAPPED if wrapper else Naming((family.prefix,))
-    config = trace(family, fields, name, naming._replace(aliases=family.aliases))
+    naming = naming._replace(aliases=family.aliases, interleaved_experts=family.interleaved_experts)
+    config = trace(family, fields, name, naming)
     config = replace(config, fp8_cache=wants_fp8_cache(fields))
     config = with_formats(read_quantization(fields, config, model))
     fields.warn_of_unread(keys.HARMLESS_IN_CONFIG)
@@ -54,12 +62,12 @@ def overridden(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 def trace(family: Family, fields: Fields, architecture: str, naming: Naming) -> ModelConfig:
     builder = Builder()
-    logits, max_length, tied = family.trace(builder, fields)
+    logits, max_length, tied, unread = family.trace(builder, fields)
     graph = builder.finish(logits)
     return ModelConfig(
         architecture=architecture,
         graph=graph,
-        naming=naming,
+        naming=naming._replace(unread=naming.unread + unread),
         stored_dtype=fields.dtype(),
         vocab_size=logits.width,
         hidden_size=graph.nodes[0].width,

@@ -23,6 +23,7 @@ class Traced(NamedTuple):
     logits: Value
     max_length: int
     tied: bool
+    unread: tuple[str, ...] = ()  # modules that a checkpoint may have, to no use
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,12 @@ def attend(
     rope: Rope | None,
     width: int,
     module: str = "self_attn.o_proj",
+    sinks: str = "",
     **settings: Any,
 ) -> Value:
     """RoPE, attention, and the matmul back to the residual stream's `width`."""
     q, k, v = qkv
-    heads = g.attention(g.rope(q, rope), g.rope(k, rope), v, spec)
+    heads = g.attention(g.rope(q, rope), g.rope(k, rope), v, spec, sinks)
     return g.linear(heads, Role.OUT, [module], (width,), **settings)
 
 

@@ -11,7 +11,7 @@ from octavo.spec.fields import Fields
 from octavo.spec.ops import Rope
 
 # A wrapper's text_config leaves out whatever has these values.
-_DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -25,7 +25,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def gemma2(g: Builder, fields: Fields) -> Traced:
-    c = Decoder.read(fields, **_DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
+    c = Decoder.read(fields, **DEFAULTS, vocab_size=256000, max_position_embeddings=8192)
     rope, length = read_rope(fields, c.head_size, c.max_length)
     sliding = sliding_layers(fields, c.layers, lambda index: index % 2 == 0)
     scores, logits = (
@@ -37,7 +37,7 @@ def gemma2(g: Builder, fields: Fields) -> Traced:
 
 
 def gemma3(g: Builder, fields: Fields) -> Traced:
-    c = Decoder.read(fields, **_DEFAULTS, vocab_size=262208, max_position_embeddings=131072)
+    c = Decoder.read(fields, **DEFAULTS, vocab_size=262208, max_position_embeddings=131072)
     local = fields.number("rope_local_base_freq", 1e4)
     ropes = read_ropes_by_layer(fields, c.head_size, c.max_length, 1e6, local)
     period = fields.size("sliding_window_pattern", 6)

@@ -1,6 +1,7 @@
 """GPT-2: learned positions, layer norm, and a bias on every matmul."""
 
 from functools import partial
+from typing import Any
 
 from octavo.graph.builder import Builder
 from octavo.models.blocks import MOST_LAYERS, Traced, attend, mlp, project_qkv
@@ -8,7 +9,7 @@ from octavo.spec.fields import Fields
 from octavo.spec.ops import LayerSpec
 from octavo.spec.weights import Role
 
-_CONV1D = {"bias": True, "transposed": True}
+_CONV1D: dict[str, Any] = {"bias": True, "transposed": True}
 
 
 def gpt2(g: Builder, fields: Fields) -> Traced:

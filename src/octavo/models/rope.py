@@ -13,7 +13,7 @@ WANTED_LENGTH = "_max_model_len"  # beside config.json's own keys
 
 _THETA = 10_000.0
 _TRAINED = "original_max_position_embeddings"
-_KINDS = ("dynamic", "linear", "llama3", "longrope", "yarn")
+_KINDS = ("dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -77,12 +77,15 @@ def make_rope(
         fields.warn(f"rope_theta is {outer:g}, but that of the rotary settings wins: {theta:g}")
     key = "partial_rotary_factor"
     share = rope.number(key, fields.number(key, partial or 1))
-    if share > 1 or (share != 1 and partial is None):
-        fields.refuse(f"{key} must be {'at most ' * bool(partial)}1")
-    size = int(head_size * share)
+    proportional = rope.word("rope_type", "type") == "proportional"
+    if share > 1 or (share != 1 and not (partial or proportional)):
+        fields.refuse(f"{key} must be {'at most ' * bool(partial or proportional)}1")
+    size = head_size if proportional else int(head_size * share)
     if size % 2 or not size or theta <= 1:
         fields.refuse("RoPE needs an even number of channels and rope_theta above 1")
     frequencies, scale, reach = _scaled(fields, rope, size, theta, length)
+    if proportional:  # the slowest pairs stand still
+        frequencies = [f * (i < share * size // 2) for i, f in enumerate(frequencies)]
     rope.warn_of_unread(HARMLESS_IN_ROTARY)
     return Rope(head_size, tuple(frequencies), scale), reach
 
@@ -97,6 +100,8 @@ def _scaled(
         rope.number("factor")
     if kind in ("default", "dynamic"):
         return plain, 1.0, length
+    if kind == "proportional":
+        return [each / rope.number("factor", 1) for each in plain], 1.0, length
     if kind not in _KINDS:
         fields.refuse(f"rotary scaling {shown(kind)} is not one of {', '.join(_KINDS)}")
 

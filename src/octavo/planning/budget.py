@@ -71,7 +71,7 @@ class Budget:
         self._layout = layout = cast(Layout, module)
         shards.check_sizes(options, config)
         width = options.tensor_parallel_size
-        stages = stage_layers(config.layers, options.pipeline_parallel_size)
+        stages = stage_layers(config, options.pipeline_parallel_size)
         self._graphs = [layout.program(config, width, layers) for layers in stages]
         self._weights = [
             layout.weights_bytes(lower(config, width, layers).weights, dtype) for layers in stages

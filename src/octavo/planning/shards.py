@@ -29,6 +29,11 @@ def check_sizes(options: EngineOptions, config: ModelConfig) -> None:
             f"--pipeline-parallel-size {stages} is more than this model's {config.layers} layers. "
             f"Pass {config.layers} or less."
         )
+    if stages > config.most_stages:
+        raise OctavoError(
+            f"--pipeline-parallel-size {stages} would part layers from the cache that they share. "
+            f"Pass {config.most_stages} or less."
+        )
 
 
 def check_ranks(options: EngineOptions, device: Device) -> None:

@@ -20,6 +20,8 @@ def weights_dtype(name: str, config: ModelConfig, device: Device) -> Encoding:
 
 def quantization(options: EngineOptions, config: ModelConfig) -> Quantization | None:
     asked, stored = options.quantization, config.quantization
+    if asked == "modelopt":  # which writes two formats
+        asked = stored.method if stored and stored.method == "modelopt_fp4" else "fp8"
     if asked not in ((None, stored.method) if stored else (None, *AT_LOAD)):
         has = f"weights quantized with {stored.method}" if stored else "no quantized weights"
         fix = "" if stored else f", or pass one of {', '.join(AT_LOAD)} to quantize at load"

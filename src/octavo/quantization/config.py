@@ -8,11 +8,12 @@ from octavo.quantization.modules import Module
 from octavo.spec.config import ModelConfig, Naming
 from octavo.spec.fields import Fields
 from octavo.spec.keys import KNOWN_IN_QUANTIZATION
-from octavo.spec.weights import Quantization, Role
+from octavo.spec.weights import FUSED_EXPERTS, Quantization, Role, fused_module
 
 TENSOR_NAMES = "_tensor_names"  # beside config.json's own keys, where the files are at hand
 
 _MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_TABLES = (Role.TOKENS, Role.LAYER_TOKENS)
 _HEAD = "lm_head.weight"
 
 
@@ -36,13 +37,16 @@ def read_quantization(fields: Fields, config: ModelConfig, model: str) -> ModelC
     for weight in weight_table(config):
         if weight.columns is None or weight.role is Role.POSITIONS:
             continue
-        kind = "Embedding" if weight.role is Role.TOKENS else "Linear"
+        kind = (
+            "Embedding" if weight.role in _TABLES else "Conv1D" if weight.transposed else "Linear"
+        )
         for part in weight.parts:
-            name = (prefix * (weight.role is not Role.HEAD) + part.source).removesuffix(".weight")
-            module = Module(
-                name, "Conv1D" if weight.transposed else kind, weight.columns, weight.layer
-            )
-            if found.get(part.source, method.covers(module)) and (how := method.storage(module)):
+            source = weight.tensor(part)  # the first expert speaks for all
+            name = (prefix * (weight.role is not Role.HEAD) + source).removesuffix(".weight")
+            module = Module(name, kind, weight.columns, weight.layer)
+            usual = weight.role is not Role.ROUTER and method.covers(module)
+            usual = found.get(fused_module(weight), usual) if weight.experts else usual
+            if found.get(source, usual) and (how := method.storage(module)):
                 storage[part.source] = how
     if not storage:  # it has a scheme for the cache alone
         return config
@@ -58,4 +62,7 @@ def _found(names: list[object], naming: Naming) -> dict[str, bool]:
     """Whether each module in the files is quantized, if any is."""
     keys = [naming.source(str(name)) for name in names if not naming.skips(str(name))]
     quantized = {f"{key.rpartition('.')[0]}.weight": True for key in keys if key.endswith(_MARKS)}
-    return quantized and dict.fromkeys(keys, False) | quantized
+    fused = [match.groups() for match in map(FUSED_EXPERTS.fullmatch, keys) if match]
+    quantized |= {module: True for module, suffix in fused if "scale" in suffix}
+    plain = [*keys, *(module for module, _ in fused)]
+    return quantized and dict.fromkeys(plain, False) | quantized

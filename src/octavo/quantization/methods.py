@@ -23,6 +23,9 @@ class _UnsupportedError(Exception):
     """Ends the sentence "The weights are quantized with …"."""
 
 
+_MXFP4 = Storage(Packing.NIBBLES, WeightFormat(Encoding.E2M1, 32, Encoding.BFLOAT16))
+_NVFP4 = Storage(Packing.NIBBLES, WeightFormat(Encoding.E2M1, 16, Encoding.E4M3))
+_FP4_LAYOUTS = {"mxfp4-pack-quantized": _MXFP4, "nvfp4-pack-quantized": _NVFP4}
 _INTEGERS = {4: Encoding.INT4, 8: Encoding.INT8}
 _BY_GROUP = ("true", "group", "dynamic")  # the kinds of `actorder` that reorder the columns
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
@@ -36,8 +39,8 @@ def read_method(fields: Fields, dtype: Encoding, model: str) -> Method:
     def refuse(what: object) -> NoReturn:
         raise OctavoError(
             f"{model} has weights quantized with {what}, which Octavo cannot load. Use a GPTQ, "
-            "AWQ, compressed-tensors or FP8 checkpoint of 4 or 8 bits, or the 16-bit one with "
-            "--quantization int8."
+            "AWQ, compressed-tensors, FP8 or FP4 checkpoint of 4 or 8 bits, or the 16-bit one "
+            "with --quantization int8."
         ) from None
 
     def storage(module: Module) -> Storage | None:
@@ -159,6 +162,11 @@ def _compressed_tensors(fields: Fields, dtype: Encoding) -> Method:
         if layout == "dense":
             return None
         bits, kind = weights.size("num_bits", 8), weights.word("type") or "int"
+        if layout in ("", "mixed-precision") and (kind, bits) == ("float", 4):
+            layout = f"{'mx' if weights.size('group_size') == 32 else 'nv'}fp4-pack-quantized"
+        if fp4 := _FP4_LAYOUTS.get(layout):
+            _require("group_size", str(weights.size("group_size")), str(fp4.format.group))
+            return fp4
         if layout in ("", "mixed-precision"):
             activations = group.section("input_activations").raw
             layout = "naive-quantized" if activations or kind == "float" else "pack-quantized"
@@ -199,10 +207,15 @@ def _fp8(fields: Fields, dtype: Encoding, activations: bool = False) -> Method:
         format = WeightFormat(Encoding.E4M3, group, Encoding.FLOAT32, activations=activations)
         return Storage(Packing.BYTES, format, rows)
 
-    def covers(module: Module) -> bool:
-        return module.kind == "Linear" and module.layer is not None
+    return Method("fp8", _in_layers, storage, activations)
 
-    return Method("fp8", covers, storage, activations)
+
+def _in_layers(module: Module) -> bool:
+    return module.kind == "Linear" and module.layer is not None
+
+
+def _mxfp4(fields: Fields, dtype: Encoding) -> Method:
+    return Method("mxfp4", lambda module: ".experts." in module.name, lambda module: _MXFP4)
 
 
 def _fbgemm(fields: Fields, dtype: Encoding) -> Method:
@@ -213,7 +226,10 @@ def _modelopt(fields: Fields, dtype: Encoding) -> Method:
     algorithm = fields.word("quant_algo").replace("none", "")
     if not algorithm and not any(key.startswith("kv_cache") for key in fields.raw):
         raise _UnsupportedError("and no quant_algo")
-    _require("the algorithm", algorithm, "", "fp8", "fp8-per-channel-per-token")
+    _require("the algorithm", algorithm, "", "fp8", "fp8-per-channel-per-token", "nvfp4")
+    if algorithm == "nvfp4":
+        _require("group_size", str(fields.size("group_size", 16)), "16")
+        return Method("modelopt_fp4", _in_layers, lambda module: _NVFP4, activations=True)
     return _fp8(fields, dtype, activations=True) if algorithm else _UNQUANTIZED
 
 
@@ -278,6 +294,7 @@ _READERS = {
     "fp8": _fp8,
     "fbgemm-fp8": _fbgemm,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
     "quark": _quark,
 }
 

@@ -39,7 +39,7 @@ def _at_load(method: str, table: list[Weight]) -> Quantization:
     codes = AT_LOAD[method]
     storage: dict[str, Storage] = {}
     for weight in table:
-        if weight.columns is None or weight.role is Role.POSITIONS:
+        if weight.columns is None or weight.role in (Role.POSITIONS, Role.ROUTER):
             continue
         if codes is not Encoding.E4M3:
             format = WeightFormat(codes, min(_GROUP_AT_LOAD, weight.columns), Encoding.BFLOAT16)
@@ -67,12 +67,13 @@ def _choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantizati
 def _fused(weight: Weight, scheme: Quantization) -> WeightFormat | None:
     stored = [scheme.storage.get(part.source) for part in weight.parts]
     parts = [each.format for each in stored if each]
-    if len(parts) < len(stored):
+    if not parts or len(parts) < len(stored):
         return None
     if len(set(parts)) == 1:
         return parts[0]
     codes, scales = {each.codes for each in parts}, {each.scales for each in parts}
-    if len({(each.codes is Encoding.E4M3, each.reordered) for each in parts}) > 1:
+    floats = codes - {Encoding.INT4, Encoding.INT8}
+    if (floats and len(codes) > 1) or len({(f.reordered, f.row_factors) for f in parts}) > 1:
         return None
     groups = {each.group for each in parts}
     group = math.gcd(*groups - {weight.columns or 0}) or parts[0].group

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from octavo.scheduling.sequence import Sequence
+from octavo.spec.ops import multiplications
 from octavo.spec.plan import Plan
 
 _LEAST_WORK = 32  # below it, a step would spend its time reading the weights
@@ -17,9 +18,10 @@ class Pace:
 
     def __init__(self, plan: Plan) -> None:
         config = plan.config
-        matrices = (each for each in config.graph.weights if each.layer is not None)
-        body = max(sum(each.rows * (each.columns or 0) for each in matrices), 1)
-        self._per_position = 2 * sum(spec.sections[0] for spec in config.specs.values()) / body
+        layers = (node.op for node in config.graph if node.layer < config.layers)
+        body = max(sum(map(multiplications, layers)), 1)
+        queries = sum(op.spec.sections[0] for op in config.graph.attentions.values())
+        self._per_position = 2 * queries / body
         self._per_logits_row = config.vocab_size * config.hidden_size / body
         self._vocab_size = config.vocab_size
         self._budget = plan.max_num_batched_tokens

@@ -16,6 +16,9 @@ class Naming(NamedTuple):
     prefixes: tuple[str, ...]  # that may come before a part's source; the longest first
     unread: tuple[str, ...] = ()  # modules that are no part of the text model
     aliases: tuple[tuple[str, str], ...] = ()  # other names of modules, each with the usual one
+    interleaved_experts: bool = (
+        False  # fused ones: [inputs, outputs], and gates in the even outputs
+    )
 
     def source(self, name: str) -> str:
         name = "." + name.removeprefix(next(filter(name.startswith, self.prefixes), ""))
@@ -24,7 +27,7 @@ class Naming(NamedTuple):
         return name[1:]
 
     def skips(self, name: str) -> bool:
-        return self.source(name).partition(".")[0] in self.unread
+        return self.source(name).startswith(tuple(f"{each}." for each in self.unread))
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,9 @@ class ModelConfig:
     @property
     def specs(self) -> dict[int, LayerSpec]:
         return self.graph.specs
+
+    @property
+    def most_stages(self) -> int:
+        """A cache must be in one pipeline stage with the layers that read it."""
+        sources = (op.source for op in self.graph.attentions.values())
+        return 1 + min((each for each in sources if each is not None), default=self.layers - 1)

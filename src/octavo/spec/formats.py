@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 GROUP = 32  # values that share a scale in a 4-bit cache; a head's last group takes the rest too
 INT4_DIVISORS = (6.9, 7.2, 7.5, 7.8, 8.1, 8.4, 8.7, 9.0)  # the stretches that its search tries
+_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int4": 4, "fp4_e2m1": 4}
 
 
 class Encoding(Enum):
@@ -27,10 +28,11 @@ class Encoding(Enum):
     SCALED_E4M3 = "fp8_per_token_head"
     INT8 = "int8"
     INT4 = "int4"
+    E2M1 = "fp4_e2m1"  # for weights alone
 
     @property
     def bits(self) -> int:
-        return {"float32": 32, "bfloat16": 16, "float16": 16, "int4": 4}.get(self.value, 8)
+        return _BITS.get(self.value, 8)
 
     @property
     def scaled(self) -> bool:
@@ -110,7 +112,7 @@ parse_dtype = values.choice(
     ["auto", "bfloat16", "float16", "float32"], half="float16", float="float32"
 )
 
-CACHE_DTYPES = tuple(each.value for each in Encoding if each is not Encoding.E4M3FNUZ)
+CACHE_DTYPES = tuple(e.value for e in Encoding if e not in (Encoding.E4M3FNUZ, Encoding.E2M1))
 _cache_dtype = values.choice(
     ["auto", "fp8", *CACHE_DTYPES], int8_per_token_head="int8", int4_per_token_head="int4"
 )

@@ -56,8 +56,12 @@ class Graph:
 
     @cached_property
     def specs(self) -> dict[int, LayerSpec]:
-        """Of the layers that have attention, and so a cache."""
-        return {node.layer: node.op.spec for node in self if isinstance(node.op, Attention)}
+        """Of the layers that have a cache."""
+        return {layer: op.spec for layer, op in self.attentions.items() if op.source is None}
+
+    @cached_property
+    def attentions(self) -> dict[int, Attention]:
+        return {node.layer: node.op for node in self if isinstance(node.op, Attention)}
 
     @cached_property
     def ropes(self) -> list[Rope]:

@@ -21,13 +21,15 @@ HARMLESS_IN_CONFIG = _any_of(r"""
     temperature top_[kp] typical_p .*_penalty num_beam.* num_return_sequences .*suppress_tokens
     bad_words_ids early_stopping .*no_repeat_ngram_size tie_encoder_decoder
     original_max_position_embeddings n_special predict_special_tokens cache_implementation
+    router_(aux_loss_coef|jitter_noise) experts_per_token initial_context_length (num|use)_mtp.*
+    mtp_.* num_nextn_predict_layers attn_type_list
 """)
 HARMLESS_IN_ROTARY = _any_of("(rope_)?type finetuned (original_)?max_position_embeddings mrope_.*")
 # A wrapper's keys that hold for its text model too, and those that concern images alone.
 WHOLE = _any_of("_.* (torch_)?dtype tie_word_embeddings (quantization|compression)_config")
 HARMLESS_IN_WRAPPER = _any_of(f"""
-    {HARMLESS_IN_CONFIG.pattern} {WHOLE.pattern} (vision|image|video|mm|boi|eoi)_.* .*projector_.*
-    spatial_merge_size
+    {HARMLESS_IN_CONFIG.pattern} {WHOLE.pattern} (vision|image|video|mm|audio|[be]o[ai])_.*
+    .*projector_.* spatial_merge_size
 """)
 # Besides what the readers take, these say how a tool found its codes, or concern activations.
 KNOWN_IN_QUANTIZATION = _any_of(r"""
@@ -50,10 +52,10 @@ _IMPOSSIBLE = {
 }
 
 
-def refuse_impossible(fields: Fields) -> None:
-    """Transformers obeys these in every family."""
+def refuse_impossible(fields: Fields, by_layer: bool) -> None:
+    """Transformers obeys these in every family. Some here take settings `by_layer`."""
     if not fields.get("is_causal", bool, True):
         fields.refuse("is_causal is false, and Octavo has only causal attention")
     for key, feature in _IMPOSSIBLE.items():
-        if fields.raw.get(key):
+        if fields.raw.get(key) and not (by_layer and key == "per_layer_config"):
             fields.refuse(f"{key} asks for {feature}, which Octavo does not have")

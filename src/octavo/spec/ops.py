@@ -9,11 +9,16 @@ from typing import NamedTuple
 
 from octavo.spec.weights import Weight
 
+MOST_EXPERTS = 1024
+MOST_CHOSEN = 32  # experts, for a token
+QUICK_GELU_SLOPE = 1.702
+
 
 class Activation(Enum):
     SILU = "silu"
     GELU = "gelu"
     GELU_TANH = "gelu_tanh"
+    QUICK_GELU = "quick_gelu"  # x * sigmoid(QUICK_GELU_SLOPE * x)
     RELU = "relu"
 
 
@@ -58,8 +63,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class Activate:
+    """With a `limit`, which only experts have, the first half is cut off above it, and the second
+    is clipped to ±limit and then raised by 1."""
+
     function: Activation
     gated: bool  # the first half goes through the function, and multiplies the second
+    limit: float | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,40 @@ class Matmul:
     weight: Weight
     bias: Weight | None
     activation: Activate | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    """Takes a logit for each expert, and gives the numbers of the `top` best, then their weights.
+
+    Scores are the logits' softmax or sigmoid. The best have the highest score plus `bias`, and the
+    first wins a tie. With `groups`, only the `top_groups` whose two best add up to most take part.
+    A weight is a score, over the sum of the chosen ones if `normalize`, times the scales.
+    """
+
+    top: int
+    sigmoid: bool = False
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    bias: Weight | None = None
+    expert_scales: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Takes rows and their routes. Gives the weighted sum of the chosen experts' MLPs.
+
+    Ranks share each expert as they do an MLP, and only the first adds `down_bias`.
+    """
+
+    up: Weight
+    up_bias: Weight | None
+    activation: Activate
+    down: Weight
+    down_bias: Weight | None
+    top: int
 
 
 @dataclass(frozen=True)
@@ -92,6 +135,7 @@ class Rope:
 class Attention:
     """Takes Q, K and V side by side, writes K and V to the layer's cache, and attends to it.
 
+    With a `source`, it takes Q alone and attends to that earlier layer's cache.
     Fused, it first applies QK-norm to each head, and then RoPE.
     """
 
@@ -99,6 +143,8 @@ class Attention:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     rope: Rope | None = None
+    sinks: Weight | None = None  # for each head, a score that joins the softmax and has no value
+    source: int | None = None
 
     @property
     def norm_weights(self) -> list[Weight | None]:
@@ -118,6 +164,16 @@ class Mul:
 @dataclass(frozen=True)
 class Scale:
     factor: float
+
+
+@dataclass(frozen=True)
+class ScaleByWeight:
+    weight: Weight  # of one value
+
+
+@dataclass(frozen=True)
+class SigmoidGate:
+    """Multiplies each row by the sigmoid of a second input's single value."""
 
 
 @dataclass(frozen=True)
@@ -187,11 +243,15 @@ Op = (
     | Norm
     | Activate
     | Matmul
+    | Route
+    | Experts
     | Rope
     | Attention
     | Add
     | Mul
     | Scale
+    | ScaleByWeight
+    | SigmoidGate
     | ScaleByPosition
     | Softcap
     | Slice
@@ -207,14 +267,14 @@ NEED_EVERY_ROW = (Embed, Rope, Attention, ScaleByPosition, Receive)  # they read
 
 
 def weights_of(op: Op) -> list[Weight]:
-    match op:
-        case Embed(weight):
-            return [weight]
-        case Norm(weight, bias) | Matmul(weight, bias):
-            return [weight, bias] if bias else [weight]
-        case Attention():
-            return list(filter(None, op.norm_weights))
-    return []
+    own = [each for each in vars(op).values() if isinstance(each, Weight)]
+    return [*filter(None, op.norm_weights), *own] if isinstance(op, Attention) else own
+
+
+def multiplications(op: Op) -> int:
+    """Of weights, for one token."""
+    each = sum(weight.rows * (weight.columns or 0) for weight in weights_of(op))
+    return each * (op.top if isinstance(op, Experts) else isinstance(op, Matmul))
 
 
 def width_of(op: Op, inputs: list[int]) -> int:
@@ -224,6 +284,8 @@ def width_of(op: Op, inputs: list[int]) -> int:
             return weight.columns or 0
         case Matmul(weight):
             return weight.rows
+        case Route(top):
+            return 2 * top
         case Activate(gated=True):
             return inputs[0] // 2
         case Attention(spec):

@@ -32,11 +32,22 @@ def _length(value: Any) -> int:
 
 _device = choice(["auto", "cpu", "reference", "cuda", "rocm", "tpu", *CHIPS])
 _quantization = choice(
-    ["int8", "int4", "fp8", "gptq", "awq", "compressed-tensors"],
+    [
+        "int8",
+        "int4",
+        "fp8",
+        "gptq",
+        "awq",
+        "compressed-tensors",
+        "mxfp4",
+        "modelopt",
+        "modelopt_fp4",
+    ],
     gptq_marlin="gptq",
     awq_marlin="awq",
     fbgemm_fp8="fp8",
-    modelopt="fp8",
+    nvfp4="modelopt_fp4",
+    gpt_oss_mxfp4="mxfp4",
     quark="fp8",
 )
 
@@ -150,6 +161,7 @@ class EngineOptions(Flags):
     disable_log_requests: bool | None = _inert(boolean)
     disable_log_stats: bool | None = _inert(boolean)
     disable_custom_all_reduce: bool | None = _inert(boolean)
+    enable_expert_parallel: bool | None = _inert(boolean, "-ep")  # ranks share each expert
     async_scheduling: bool | None = _inert(boolean)
     swap_space: Any = _inert()
     attention_backend: Any = _inert()

@@ -1,9 +1,10 @@
 """One process's share of a model, and its communicator."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
+from octavo.spec.config import ModelConfig
 from octavo.spec.plan import Plan
 
 
@@ -42,13 +43,15 @@ class Rank:
     ) -> "Rank":
         """Ranks are numbered stage by stage."""
         stage, tensor = divmod(index, plan.tensor_parallel)
-        layers = stage_layers(plan.config.layers, plan.pipeline_parallel)[stage]
+        layers = stage_layers(plan.config, plan.pipeline_parallel)[stage]
         last = stage == plan.pipeline_parallel - 1
         return cls(layers, stage == 0, last, tensor, communicator, gpu)
 
 
-def stage_layers(layers: int, stages: int) -> list[range]:
+def stage_layers(config: ModelConfig, stages: int) -> list[range]:
     """Spare layers go to the stages before the last, which has the head."""
-    least, spare = divmod(layers, stages)
-    depths = [least + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
-    return [range(end - depth, end) for depth, end in zip(depths, accumulate(depths), strict=True)]
+    least, spare = divmod(config.layers, stages)
+    depths = [least + (stage >= stages - 1 - spare) for stage in range(stages - 1)]
+    slack = config.most_stages - stages
+    starts = [min(each, stage + slack) for stage, each in enumerate(accumulate(depths, initial=0))]
+    return [range(*each) for each in pairwise([*starts, config.layers])]

@@ -1,28 +1,35 @@
 """A model's weights: where a checkpoint has each, how ranks share it, and how it is kept."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from octavo.spec.formats import Encoding
 
 Tensor = Any  # a back end's own
+FUSED_EXPERTS = re.compile(r"(.*\.experts\.(?:gate_up|up|down)_proj)[._]?(.*)")  # module, suffix
 
 
 @dataclass(frozen=True)
 class WeightFormat:
     """How a quantized matrix is kept. `backends/reference/weights.py` defines it."""
 
-    codes: Encoding  # INT4, INT8 or E4M3
+    codes: Encoding  # INT4, INT8, E4M3 or E2M1
     group: int  # columns that share a scale in each row; the last group may be short
-    scales: Encoding  # FLOAT16, BFLOAT16 or FLOAT32
+    scales: Encoding  # FLOAT16, BFLOAT16, FLOAT32 or, for NVFP4, E4M3
     zero_points: bool = False  # only with integer codes
     reordered: bool = False
     activations: bool = False  # its checkpoint rounds the inputs to the same kind of code
 
     def groups(self, columns: int) -> int:
         return -(-columns // self.group)
+
+    @property
+    def row_factors(self) -> bool:
+        """Eight bits have too little range for scales, so each row has a float32 factor too."""
+        return self.scales is Encoding.E4M3
 
 
 class Packing(Enum):
@@ -34,6 +41,7 @@ class Packing(Enum):
     AWQ = auto()
     WORDS = auto()  # compressed-tensors' pack-quantized
     BYTES = auto()  # a code in each byte, in the shape of the matrix
+    NIBBLES = auto()  # two 4-bit floats in each byte
 
 
 class Storage(NamedTuple):
@@ -65,32 +73,35 @@ class Quantization:
 
 
 class Quantized(NamedTuple):
-    """Rows of a quantized matrix, as NumPy arrays. A weight is (code - zero) * scale."""
+    """Rows of a quantized matrix, as NumPy arrays. A weight is (code - zero) * scale * factor."""
 
-    codes: Any  # [rows, columns]: int8, from -8 to 7 for INT4, or float8_e4m3fn
+    codes: Any  # [rows, columns]: int8, from -8 to 7 for INT4; float8_e4m3fn; or float4_e2m1fn
     scales: Any  # [rows, groups], of the format's type
     zeros: Any = None  # [rows, groups] of int8, if the format has zero points
     order: Any = None  # [columns] of int32, if it is reordered: column j takes input order[j]
+    factors: Any = None  # [rows, 1] of float32, if the format has them
 
 
 class Part(NamedTuple):
     """A tensor in the checkpoint."""
 
-    source: str
+    source: str  # with {} in the place of an expert's number
     rows: int
     aliases: tuple[str, ...] = ()  # other names that it may be stored under
 
 
 class Role(Enum):
     TOKENS = auto()
+    LAYER_TOKENS = auto()  # a second table, with a share for each layer
     POSITIONS = auto()
     HEAD = auto()
     QKV = auto()
     OUT = auto()  # takes attention's heads
     UP = auto()  # widens in an MLP
     DOWN = auto()  # narrows again
+    ROUTER = auto()  # small, and too sensitive to be quantized at load
     LINEAR = auto()  # any other matrix
-    NORM = auto()
+    NORM = auto()  # or any other vector that multiplies
     BIAS = auto()
 
 
@@ -107,7 +118,7 @@ class Weight:
     """A matrix [outputs, inputs], quantized or in the model's dtype, or a float32 vector."""
 
     name: str  # no other in its layer has it
-    parts: tuple[Part, ...]  # stacked along the rows
+    parts: tuple[Part, ...]  # stacked along the rows. With none, a vector is all `offset`.
     columns: int | None = None  # None for a vector
     layer: int | None = None  # None outside the layers
     role: Role = Role.LINEAR
@@ -117,6 +128,8 @@ class Weight:
     transposed: bool = False  # the checkpoint holds [inputs, outputs]
     offset: float = 0.0  # added to what the checkpoint holds
     format: WeightFormat | None = None
+    experts: int = 0  # if it is a stack, with such a matrix or vector for each expert
+    expert: int = 0  # the one that is to be read
 
     def __post_init__(self) -> None:
         if not self.sections:
@@ -129,6 +142,25 @@ class Weight:
     @property
     def rows(self) -> int:
         return sum(self.sections)
+
+    @property
+    def depth(self) -> int:
+        return self.experts or 1
+
+    @property
+    def members(self) -> list["Weight"]:
+        """What a reader takes: each of a stack, or else the weight itself."""
+        return [replace(self, expert=each) for each in range(self.depth)]
+
+    def tensor(self, part: Part) -> str:
+        """The name in the checkpoint."""
+        return part.source.format(self.expert)
+
+
+def fused_module(stack: Weight) -> str:
+    """Where a checkpoint has all the experts' matrices in one tensor."""
+    kind = "down" if stack.role is Role.DOWN else "gate_up" if stack.sections[1:] else "up"
+    return f"{stack.parts[0].source.partition('{}')[0]}{kind}_proj"
 
 
 class ReadWeight(Protocol):

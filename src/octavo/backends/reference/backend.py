@@ -28,12 +28,15 @@ class ReferenceBackend:
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
         for weight in table:
-            array = read(weight, 0, weight.rows)
-            if weight.format:
-                array = dequantize(array, weight.format)
-            elif weight.columns is not None:
-                array = array.astype(NUMPY_TYPES[self._plan.dtype])
-            self._weights[weight.key] = array.astype(np.float32)
+            members = np.empty((weight.depth, weight.rows, *filter(None, [weight.columns])), "f")
+            for member in weight.members:
+                array = read(member, 0, weight.rows)
+                if weight.format:
+                    array = dequantize(array, weight.format)
+                elif weight.columns is not None:
+                    array = array.astype(NUMPY_TYPES[self._plan.dtype])
+                members[member.expert] = array
+            self._weights[weight.key] = members if weight.experts else members[0]
 
     def measure(self) -> None:
         return None

@@ -29,7 +29,7 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     """Weights are rounded to `dtype`, but kept in float32."""
-    return sum(4 * weight.rows * (weight.columns or 1) for weight in table)
+    return sum(4 * weight.depth * weight.rows * (weight.columns or 1) for weight in table)
 
 
 def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:

@@ -14,14 +14,15 @@ from octavo.spec.batch import Batch
 from octavo.spec.graph import Node
 from octavo.spec.ops import Activation, LayerSpec
 from octavo.spec.plan import Plan
-from octavo.spec.weights import Role
+from octavo.spec.weights import Role, Weight
 
 _ACTIVATIONS = {
-    Activation.SILU: lambda x: x / 2 * (1 + np.tanh(x / 2)),
+    Activation.SILU: lambda x: x * _sigmoid(x),
     Activation.GELU: lambda x: x / 2 * (1 + np.vectorize(math.erf, "f")(x / math.sqrt(2))),
     Activation.GELU_TANH: lambda x: (
         x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
     ),
+    Activation.QUICK_GELU: lambda x: x * _sigmoid(ops.QUICK_GELU_SLOPE * x),
     Activation.RELU: lambda x: np.maximum(x, 0),
 }
 
@@ -59,21 +60,30 @@ class ReferenceOps:
                 return (y + w[bias.key] if bias else y).reshape(x.shape)
             case ops.Matmul(weight, bias):
                 return x @ w[weight.key].T + (w[bias.key] if bias else 0)
-            case ops.Activate(function, gated):
-                gate, up = np.split(x, 2, axis=1) if gated else (x, 1)
-                return _ACTIVATIONS[function](gate) * up
+            case ops.Activate():
+                return activate(op, x)
+            case ops.Route(bias=bias, expert_scales=scales):
+                return route(op, x, w[bias.key] if bias else 0, w[scales.key] if scales else 1)
+            case ops.Experts():
+                return self._experts(op, x, *others)
             case ops.Rope():
                 return rope(op, positions, x)
-            case ops.Attention(spec):
-                self.heads += [x.reshape(len(x), -1, spec.head_size)] * self._watched
-                group, stores = self._caches[node.layer]
-                return attend(spec, x, stores, self._flat, self._block_size, group)
+            case ops.Attention(spec, sinks=sinks, source=source):
+                if self._watched and source is None:
+                    self.heads.append(x.reshape(len(x), -1, spec.head_size))
+                group, stores = self._caches[node.layer if source is None else source]
+                scores = w[sinks.key] if sinks else None
+                return attend(spec, x, stores, self._flat, self._block_size, group, scores)
             case ops.Add():
                 return x + others[0]
             case ops.Mul():
                 return x * others[0]
             case ops.Scale(factor):
                 return x * factor
+            case ops.ScaleByWeight(weight):
+                return x * w[weight.key]
+            case ops.SigmoidGate():
+                return x * _sigmoid(others[0])
             case ops.ScaleByPosition(beta, period):
                 return x * (1 + beta * np.log1p(positions // period))[:, None]
             case ops.Softcap(cap):
@@ -85,6 +95,45 @@ class ReferenceOps:
             case ops.Select():
                 return x[[each.row for each in self._batch.logits_requests]]
         raise TypeError(f"no family can trace {op}")
+
+    def _experts(self, op: ops.Experts, x: Array, routes: Array) -> Array:
+        def linear(x: Array, weight: Weight, bias: Weight | None) -> Any:
+            return x @ w[weight.key][expert].T + (w[bias.key][expert] if bias else 0)
+
+        w, out = self._weights, np.zeros_like(x)
+        chosen, shares = np.split(routes, 2, axis=1)
+        for expert in np.unique(chosen).astype(int):
+            rows, places = np.nonzero(chosen == expert)
+            wide = activate(op.activation, linear(x[rows], op.up, op.up_bias))
+            out[rows] += linear(wide, op.down, op.down_bias) * shares[rows, places, None]
+        return out
+
+
+def _sigmoid(x: Array) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def activate(op: ops.Activate, x: Array) -> Any:
+    gate, up = np.split(x, 2, axis=1) if op.gated else (x, 1)
+    if op.limit:
+        gate, up = np.minimum(gate, op.limit), np.clip(up, -op.limit, op.limit) + 1
+    return _ACTIVATIONS[op.function](gate) * up
+
+
+def route(op: ops.Route, logits: Array, bias: Any = 0, scales: Any = 1) -> Array:
+    def best(x: Array, count: int) -> Array:
+        return np.argsort(-x, axis=1, kind="stable")[:, :count]
+
+    total = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    scores = _sigmoid(logits) if op.sigmoid else np.exp(logits - total)
+    merits = (scores + bias).reshape(len(logits), op.groups, logits.shape[1] // op.groups)
+    losers = best(np.sort(merits, axis=2)[..., -2:].sum(axis=2), op.groups)[:, op.top_groups :]
+    np.put_along_axis(merits, losers[..., None], -np.inf, axis=1)
+    chosen = best(merits.reshape(logits.shape), op.top)
+    weights = np.take_along_axis(scores * scales, chosen, axis=1) * op.scale
+    if op.normalize:
+        weights /= np.take_along_axis(scores, chosen, axis=1).sum(axis=1, keepdims=True) + 1e-20
+    return np.concatenate([chosen, weights], axis=1)
 
 
 def rope(op: ops.Rope, positions: Array, x: Array) -> Array:
@@ -105,13 +154,15 @@ def attend(
     batch: FlatBatch,
     block_size: int,
     group: int = 0,
+    sinks: Array | None = None,
 ) -> Array:
     keys, values = stores
     heads = qkv.reshape(len(qkv), -1, spec.head_size)
     q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
     slots = batch.blocks[:, group] * block_size + batch.positions % block_size
-    keys.write(slots, k)
-    values.write(slots, v)
+    if k.size:
+        keys.write(slots, k)
+        values.write(slots, v)
 
     out = np.empty_like(q)
     tables = np.split(batch.tables[:, group], batch.entries.cumsum()[:-1])
@@ -129,6 +180,9 @@ def attend(
             if spec.softcap:
                 scores = spec.softcap * np.tanh(scores / spec.softcap)
             scores = np.where((age >= 0) & (age < window), scores, -np.inf)
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            out[rows, head] = weights / weights.sum(axis=1, keepdims=True) @ v[:, shared]
+            sink = -np.inf if sinks is None else sinks[head]
+            top = np.maximum(scores.max(axis=1, keepdims=True), sink)
+            weights = np.exp(scores - top)
+            total = weights.sum(axis=1, keepdims=True) + np.exp(sink - top)
+            out[rows, head] = weights / total @ v[:, shared]
     return out.reshape(len(qkv), -1)

@@ -12,4 +12,6 @@ def dequantize(rows: Quantized, format: WeightFormat) -> np.ndarray:
     if rows.zeros is not None:
         values -= rows.zeros[:, group_of]
     values *= rows.scales.astype(np.float32)[:, group_of]
+    if rows.factors is not None:
+        values *= rows.factors
     return values if rows.order is None else values[:, np.argsort(rows.order)]
