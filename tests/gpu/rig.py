@@ -82,22 +82,26 @@ def runtime_for(plan):
 
 
 def read_random(weight, start, stop):
-    generator = np.random.default_rng(zlib.crc32(weight.parts[0].source.encode()))
+    name = weight.tensor(weight.parts[0]) if weight.parts else weight.name
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
     rows, columns, format = weight.rows, weight.columns, weight.format
     if columns is None:
         return generator.normal(0 if weight.name.endswith("bias") else 1, 0.12, rows)[start:stop]
     if format is None:
         return generator.normal(0, 0.12, (rows, columns)).astype(np.float32)[start:stop]
-    top = {Encoding.INT4: 8, Encoding.INT8: 128, Encoding.E4M3: 448}[format.codes]
+    top = {Encoding.INT4: 8, Encoding.INT8: 128, Encoding.E4M3: 448}.get(format.codes, 6)
     grouped = (rows, format.groups(columns))
     codes = np.floor(generator.uniform(-top, top, (rows, columns)))
     scales = generator.uniform(0.1, 0.3, grouped) * generator.choice([-1, 1], grouped) / top
+    factors = generator.uniform(0.001, 0.002, (rows, 1)).astype(np.float32)
+    scales /= factors if format.row_factors else 1
     zeros = generator.integers(-top // 2, top // 2, grouped).astype(np.int8)
     return Quantized(
         codes.astype(NUMPY_TYPES[format.codes])[start:stop],
         scales.astype(NUMPY_TYPES[format.scales])[start:stop],
         zeros[start:stop] if format.zero_points else None,
         generator.permutation(columns).astype(np.int32) if format.reordered else None,
+        factors[start:stop] if format.row_factors else None,
     )
 
 
