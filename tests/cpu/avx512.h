@@ -71,6 +71,10 @@ inline Vector<uint16_t, 16> to_bfloat16(Floats x) {
 inline Bytes lookup(Bytes low, Bytes index, Bytes high) {
   return lanes<Bytes>([&](int i) { return (index[i] & 64 ? high : low)[index[i] & 63]; });
 }
+inline Bytes shuffle(Bytes table, Bytes index) {
+  return lanes<Bytes>(
+      [&](int i) { return index[i] & 128 ? 0 : table[i / 16 * 16 + index[i] % 16]; });
+}
 inline Bytes interleave(Bytes a, Bytes b, int from) {
   return lanes<Bytes>([&](int i) { return (i % 2 ? b : a)[i / 16 * 16 + from + i % 16 / 2]; });
 }
@@ -101,6 +105,7 @@ inline Bytes interleave(Bytes a, Bytes b, int from) {
 #define _mm512_mulhrs_epi16(a, b) emulated::mulhrs(AS(Shorts, a), AS(Shorts, b))
 #define _mm512_madd_epi16(a, b) emulated::madd(AS(Shorts, a), AS(Shorts, b))
 #define _mm512_dpbf16_ps(sum, a, b) emulated::dpbf16(sum, AS(Shorts, a), AS(Shorts, b))
+#define _mm512_shuffle_epi8(a, b) emulated::shuffle(AS(Bytes, a), AS(Bytes, b))
 #define _mm512_unpacklo_epi8(a, b) emulated::interleave(AS(Bytes, a), AS(Bytes, b), 0)
 #define _mm512_unpackhi_epi8(a, b) emulated::interleave(AS(Bytes, a), AS(Bytes, b), 8)
 #define _mm512_permutex2var_epi8(low, index, high) \

@@ -32,9 +32,7 @@ class CpuBackend:
         dtype = self._plan.dtype
         packer = Packer(self._native, self._program, dtype)
         rest = kernels.allocate(layout.weights_bytes(table, dtype))
-        matmuls = (node.op for node in self._graph if isinstance(node.op, ops.Matmul))
-        gates = (op for op in matmuls if op.activation and op.activation.gated)
-        gated = {weight.key for op in gates for weight in ops.weights_of(op)}
+        gated = {each.key for node in self._graph for each in _gated(node.op) if each}
         for weight in table:
             memory, rest = np.split(rest, [layout.weight_bytes(weight, dtype)])
             self._weights[weight.key] = packer.pack(weight, read, memory, weight.key in gated)
@@ -86,6 +84,16 @@ class CpuBackend:
         format = sizes.allocated_format(self._plan, self._rank.layers, found)
         blocks = min((cache.blocks for _, cache in caches), default=self._plan.blocks + 1)
         return CacheReport(format, blocks, sum(map(len, self.cache_memory)))
+
+
+def _gated(op: ops.Op) -> tuple[Weight | None, ...]:
+    """The weights that a fused gate takes."""
+    match op:
+        case ops.Matmul(weight, bias, ops.Activate(gated=True)):
+            return weight, bias
+        case ops.Experts(weight, bias, ops.Activate(gated=True)):
+            return weight, bias
+    return ()
 
 
 create = CpuBackend

@@ -18,6 +18,7 @@ SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
 _SLICE = 768  # the most columns that share a unit in fixed point
 _TILE_ROWS = 12  # a multiple of every instruction set's
+_GROUP_ROWS, _GROUPS_PER_THREAD = 192, 8  # the most, for experts
 _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
 _SPLIT_ATTENTION_BYTES = 2**20  # of long contexts' partial results, for each of 16 threads or more
@@ -56,7 +57,7 @@ def runs(columns: int, format: WeightFormat) -> Runs:
 
 
 def weight_bytes(weight: Weight, dtype: Encoding) -> int:
-    rows = round_up(weight.rows, PANEL)  # the halves of a gated one are padded to SIDE each
+    rows = weight.depth * round_up(weight.rows, PANEL)  # or the halves of a gated one to SIDE
     if weight.columns is None:
         return 4 * rows
     format, width = weight.format, round_up(weight.columns, SIDE)
@@ -98,6 +99,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
         for kind, _ in set(buffers.values())
     ]
     staged, fixed = set(), dtype is Encoding.BFLOAT16 and shrink == 1
+    results, sorted_rows = {}, 0
     for node in graph:
         op, selected = node.op, buffers[node.id][0].selected
         # Before a matmul in fixed point, its input is copied into one more buffer.
@@ -105,12 +107,26 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
             staged.add((rows[selected], op.weight.columns or 0, selected))
         elif isinstance(op, ops.AllGather):
             touched.append(buffer_bytes(rows[selected], node.width))
+        elif isinstance(op, ops.Experts):
+            results[op.top, node.width, selected] = buffer_bytes(
+                rows[selected] * op.top, node.width
+            )
+            sorted_rows = max(sorted_rows, _sorted_bytes(op, rows[selected], device.threads))
+    touched += (*results.values(), sorted_rows)
     copies = (buffer_bytes(count, width) for count, width, _ in staged)
     touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
     touched += (buffer_bytes(tokens, 2 * len(each.frequencies)) for each in graph.ropes)
     scratch = device.threads * (2**20 + 8 * graph.output.width)
     scratch += max(device.threads, 16) * _SPLIT_ATTENTION_BYTES
     return sum(map(resident_bytes, touched)) + scratch
+
+
+def _sorted_bytes(op: ops.Experts, tokens: int, threads: int) -> int:
+    """The operands of the groups that run at a time."""
+    pairs = tokens * op.top
+    padded = pairs + min(pairs, op.up.experts) * _TILE_ROWS
+    rows = min(padded, _GROUPS_PER_THREAD * threads * _GROUP_ROWS) + threads * _GROUP_ROWS
+    return buffer_bytes(rows, op.down.rows + 2 * (op.down.columns or 0))
 
 
 def resident_bytes(size: int) -> int:

@@ -71,7 +71,7 @@ def _with_conversions(graph: Graph) -> Graph:
 
     for node in graph:
         if not isinstance(node.op, ops.Select):
-            multiplies = isinstance(node.op, ops.Matmul)
+            multiplies = isinstance(node.op, ops.Matmul | ops.Experts)
             inputs = (
                 as_form(x, multiplies and not i, node.layer) for i, x in enumerate(node.inputs)
             )

@@ -60,6 +60,10 @@ class Recorder:
                 program.norm(x, w(weight), w(bias), epsilon, out, *rest)
             case ops.Matmul():
                 self._matmul(op, self._staged(x, w(op.weight), kind.selected), bool(others), out)
+            case ops.Route(_, sigmoid, normalize, scale, groups, kept, bias, scales):
+                program.route(x, sigmoid, normalize, scale, groups, kept, w(bias), w(scales), out)
+            case ops.Experts():
+                self._mix(op, x, others[0], kind.selected, out)
             case ops.Attention():
                 self._attend(op, node, x, out)
             case ops.Activate(function):
@@ -70,6 +74,10 @@ class Recorder:
                 program.map(native.Arithmetic[type(op).__name__.upper()], x, *others, 0, out)
             case ops.Scale(constant) | ops.Softcap(constant):
                 program.map(native.Arithmetic[type(op).__name__.upper()], x, x, constant, out)
+            case ops.ScaleByWeight(weight):
+                program.map(native.Arithmetic.SCALE, x, x, float(w(weight)[0]), out)
+            case ops.SigmoidGate():
+                program.map(native.Arithmetic.SIGMOID_GATE, x, *others, 0, out)
             case ops.ScaleByPosition(beta, period):
                 program.scale_by_position(x, beta, period, out)
             case ops.Slice():
@@ -100,10 +108,19 @@ class Recorder:
         else:
             self._program.linear(x, weight, bias, out, adds)
 
+    def _mix(self, op: ops.Experts, x: Tensor, routes: Tensor, selected: bool, out: Tensor) -> None:
+        w, function = self._weight, self._native.Activation[op.activation.function.name]
+        key = "results", op.top, out.width, selected
+        self._program.mix(
+            *(x, routes, w(op.up), w(op.up_bias), function, op.activation.limit or 0, w(op.down)),
+            None if self._rank.tensor else w(op.down_bias),
+            *(self._buffer(key, out.width, selected, each=op.top), out),
+        )
+
     def _attend(self, op: ops.Attention, node: Node, qkv: Tensor, out: Tensor) -> None:
-        spec = op.spec
+        spec, cache = op.spec, self._caches[node.layer if op.source is None else op.source]
         self._program.attend(
-            *(qkv, self._caches[node.layer], spec.scale, spec.window),
+            *(qkv, cache, spec.scale, spec.window),
             *map(self._weight, op.norm_weights),
             epsilon=op.q_norm.epsilon if op.q_norm else 0,
             angles=op.rope and self._angles(op.rope),
@@ -111,6 +128,7 @@ class Recorder:
             out=out,
             interleaved=bool(op.rope and op.rope.interleaved),
             softcap=spec.softcap or 0,
+            sinks=self._weight(op.sinks),
         )
 
     def _gather(self, own: Tensor, out: Tensor) -> None:
@@ -145,12 +163,15 @@ class Recorder:
         self._program.stage(x, weight, out)
         return out
 
-    def _buffer(self, key: Hashable, width: int, selected: bool, operand: Any = None) -> Tensor:
-        """Rows of float32 or, given its type, a matmul's operand."""
+    def _buffer(
+        self, key: Hashable, width: int, selected: bool, operand: Any = None, each: int = 1
+    ) -> Tensor:
+        """Rows of float32, `each` for a token, or, given its type, a matmul's operand."""
         if key not in self._buffers:
             rows = self._plan.max_num_batched_tokens
             if selected:
                 rows = layout.logits_rows(rows, self._plan.max_num_seqs)
+            rows *= each
             memory = allocate(layout.buffer_bytes(rows, width))
             if operand is None:
                 self._buffers[key] = out = self._native.Rows(memory, rows, width)

@@ -19,7 +19,17 @@ class Packer:
         self._dtype = dtype
 
     def pack(self, weight: Weight, read: ReadWeight, memory: np.ndarray, gated: bool) -> Tensor:
-        """`memory` has `layout.weight_bytes` of zeros. If `gated`, a fused activation takes it."""
+        """`memory` has `layout.weight_bytes` of zeros. If `gated`, a fused activation takes it.
+
+        A stack of matrices is a tuple, and one of vectors lies end to end.
+        """
+        shares = zip(weight.members, np.split(memory, weight.depth), strict=True)
+        packed = tuple(self._pack(member, read, own, gated) for member, own in shares)
+        if weight.columns is None:
+            return memory.view(np.float32)
+        return packed if weight.experts else packed[0]
+
+    def _pack(self, weight: Weight, read: ReadWeight, memory: np.ndarray, gated: bool) -> Tensor:
         if weight.columns is None:
             vector, halves = memory.view(np.float32), 2 if gated else 1
             values = read(weight, 0, weight.rows).reshape(halves, -1)
@@ -35,7 +45,7 @@ class Packer:
                 rows = np.ascontiguousarray(rows, NUMPY_TYPES[self._dtype])
                 self._program.fill(matrix, start, rows.view(np.uint8))
                 continue
-            codes, scales, zeros, order = _in_runs(rows, format)
+            codes, scales, zeros, order, _ = _in_runs(rows, format)
             run = codes.shape[1] // scales.shape[1] // layout.SIDE
             kind = (native.Encoding[format.codes.name], run, format.zero_points, order)
             matrix = matrix or native.Matrix(memory, *shape, *kind)
@@ -55,10 +65,10 @@ def _in_runs(rows: Quantized, format: WeightFormat) -> Quantized:
         if order is not None or places[-1] >= columns:
             order = np.full(width, -1)
             order[places] = np.arange(columns) if rows.order is None else rows.order
-    group_of = np.arange(0, width, run) // group
+    group_of, scales = np.arange(0, width, run) // group, rows.scales.astype(np.float32)
     return Quantized(
         np.ascontiguousarray(codes),
-        rows.scales.astype(np.float32).take(group_of, axis=1),
+        (scales if rows.factors is None else scales * rows.factors).take(group_of, axis=1),
         None if rows.zeros is None else rows.zeros.take(group_of, axis=1),
         None if order is None else np.array(order, np.int32),
     )

@@ -37,6 +37,7 @@ struct Job {
   const Cache& cache;
   AttentionShape shape;
   float scale, cap;
+  const float* sinks;
   Operand out;
   float* split_results;
 
@@ -55,6 +56,7 @@ struct Job {
   }
 
   void finish(const AttentionTask& task, int query, Partial result) const {
+    if (sinks) result.total() += exp2(splat(sinks[head(task, query)] * kLog2E - result.most()))[0];
     const float inverse = cache.v.factor(task.head) / result.total();
     for (int i = 0; i < heads.size; i += kLanes)
       store(result.sums + i, load(result.sums + i) * inverse);
@@ -237,13 +239,13 @@ void merge_task(const Job& job, const AttentionTask& task) {
 }  // namespace
 
 void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
-            float cap, int window, bool selected_only, Operand out) {
+            float cap, const float* sinks, int window, bool selected_only, Operand out) {
   const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window,
                              partial_size(cache.head_size), selected_only};
   const AttentionPartition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
-  const Job job{
-      heads, cache, shape, scale, cap * kLog2E, out, split_memory.get<float>(parts.partial_floats)};
+  float* split_results = split_memory.get<float>(parts.partial_floats);
+  const Job job{heads, cache, shape, scale, cap * kLog2E, sinks, out, split_results};
   // Where there are plenty, a thread takes a few tasks at once, and so knows what to fetch next.
   const int count = int(parts.tasks.size()), grain = std::clamp(count / (8 * pool.threads()), 1, 4);
   pool.run(count, grain, [&](int i) {

@@ -27,6 +27,7 @@ void map(Pool& pool, int rows, Arithmetic kind, Rows x, Rows y, float constant, 
     const Vec a = load(x.row(row) + i);
     if (kind == Arithmetic::kAdd) return a + load(y.row(row) + i);
     if (kind == Arithmetic::kMul) return a * load(y.row(row) + i);
+    if (kind == Arithmetic::kSigmoidGate) return a * sigmoid(splat(*y.row(row)));
     return kind == Arithmetic::kScale ? a * constant : softcap(a, constant);
   });
 }

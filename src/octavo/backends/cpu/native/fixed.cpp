@@ -21,24 +21,23 @@ INLINE void put_fixed(int depth, int slice, int row, Operand out, Read read) {
 
 }  // namespace
 
-void stage(Pool& pool, int rows, Operand x, const Matrix& w, Operand out) {
+void stage_row(Operand x, int from, const Matrix& w, Operand out, int row) {
   const int depth = w.depth(), slice = w.slice_depth(), pitch = x.microtile_bytes();
-  pool.run(rows, 2 * kRows, [=](int row) {
-    auto read = [=, from = x.at(row, 0)](int microtile, int at) {
-      return x.get(from + microtile * pitch, at);
-    };
-    if (!w.order) return put_fixed(depth, slice, row, out, read);
+  if (!w.staged()) return out.copy(row, x, from);
+  auto read = [=, start = x.at(from, 0)](int microtile, int at) {
+    return x.get(start + microtile * pitch, at);
+  };
+  if (!w.order) return put_fixed(depth, slice, row, out, read);
 
-    thread_local Scratch scratch;
-    const int inputs = round_up(w.inputs, kSide);
-    float *values = scratch.get<float>(inputs + depth * kSide), *ordered = values + inputs;
-    for (int i = 0; i < inputs; i += kLanes) store(values + i, read(i / kSide, i % kSide));
-    for (int i = 0; i < depth * kSide; ++i)
-      ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
-    if (!w.fixed) return out.write(row, 0, ordered, depth * kSide);
-    put_fixed(depth, slice, row, out,
-              [=](int microtile, int at) { return load(ordered + microtile * kSide + at); });
-  });
+  thread_local Scratch scratch;
+  const int inputs = round_up(w.inputs, kSide);
+  float *values = scratch.get<float>(inputs + depth * kSide), *ordered = values + inputs;
+  for (int i = 0; i < inputs; i += kLanes) store(values + i, read(i / kSide, i % kSide));
+  for (int i = 0; i < depth * kSide; ++i)
+    ordered[i] = i < w.width && w.order[i] >= 0 ? values[w.order[i]] : 0;
+  if (!w.fixed) return out.write(row, 0, ordered, depth * kSide);
+  put_fixed(depth, slice, row, out,
+            [=](int microtile, int at) { return load(ordered + microtile * kSide + at); });
 }
 
 }  // namespace OCTAVO_ISA

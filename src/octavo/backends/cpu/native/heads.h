@@ -15,7 +15,8 @@ struct Rope {
   void apply(int row, float* __restrict x) const;
 };
 
-// Rows of all query heads, then all key heads, then all value heads.
+// Rows of all query heads, then all key heads, then all value heads. A layer that reads
+// another's cache has only the first.
 struct Heads {
   Rows qkv;
   int query_heads, kv_heads, size;

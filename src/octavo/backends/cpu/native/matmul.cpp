@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "codes.h"
-#include "partition.h"
 #include "slice.h"
 
 namespace OCTAVO_ISA {
@@ -12,13 +11,14 @@ namespace {
 // For each row of each panel, calls fetch(row, panel), then makes the sums, then calls
 // finish(row, panel, sums).
 template <class Fetch, class Finish>
-void blocked_matmul(Pool& pool, int rows, const Operand& x, const Matrix& w, const Fetch& fetch,
+void blocked_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
                     const Finish& finish) {
-  if (rows == 0) return;
-  const int depth = w.depth(), panels = w.panels(), slice_depth = w.slice_depth();
+  const Operand& x = matmul.x;
+  const Matrix& w = matmul.w;
+  const int rows = matmul.rows, top = task[0], bottom = task[1], left = task[2], right = task[3];
+  const int depth = w.depth(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
-  const MatmulPartition parts = partition(rows, panels, panel_bytes, pool.threads());
-  const int tiles = std::min(rows, parts.block_rows) / kRows;
+  const int block = block_rows(rows), tiles = std::min(rows, block) / kRows;
   const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows, tiles);
   const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1, tiles);
   auto weights = [&](int panel, int index) {
@@ -32,8 +32,8 @@ void blocked_matmul(Pool& pool, int rows, const Operand& x, const Matrix& w, con
     return Ahead{weights(panel, index), bytes, bytes};
   };
 
-  // One slice of one panel, for the rows from `top` to `bottom`. `next` is the slice after it.
-  auto run_slice = [&](int top, int bottom, int panel, int index, Ahead next, float* sums) {
+  // One slice of one panel. `next` is the slice after it.
+  auto run_slice = [&](int panel, int index, Ahead next, float* sums) {
     const int from = index * slice_depth, to = std::min(depth, from + slice_depth);
     const char* here = weights(panel, index);
     Slice slice{w, nullptr, here, nullptr, to - from, next, from > 0, sums};
@@ -55,27 +55,25 @@ void blocked_matmul(Pool& pool, int rows, const Operand& x, const Matrix& w, con
     }
   };
 
-  pool.run(parts.count(), [&](int task) {
-    const auto [top, bottom, left, right] = parts.task(task);
-    const int slices = ceil_div(depth, slice_depth);
-    thread_local Scratch scratch;
-    float* sums = scratch.get<float>(kTaskRows * kTaskPanels * kPanel);
-    // Many rows take a slice across all panels. Few fit the cache whole, and read in order.
-    const int band = rows <= kRows ? 1 : right - left;
-    for (int first = left; first < right; first += band) {
-      for (int index = 0; index < slices; ++index) {
-        for (int panel = first; panel < first + band; ++panel) {
-          const Ahead next = panel + 1 < first + band ? all_of(panel + 1, index)
-                             : index + 1 < slices     ? all_of(first, index + 1)
-                             : panel + 1 < right      ? all_of(panel + 1, 0)
-                                                      : Ahead{x.data, 0, 0};
-          run_slice(top, bottom, panel, index, next,
-                    sums + (panel - first) * parts.block_rows * kPanel);
-        }
+  const int slices = ceil_div(depth, slice_depth);
+  thread_local Scratch scratch;
+  float* sums = scratch.get<float>(kTaskRows * kTaskPanels * kPanel);
+  // Many rows take a slice across all panels. Few fit the cache whole, and read in order.
+  const int band = rows <= kRows ? 1 : right - left;
+  for (int first = left; first < right; first += band) {
+    for (int index = 0; index < slices; ++index) {
+      for (int panel = first; panel < first + band; ++panel) {
+        const Ahead next = panel + 1 < first + band ? all_of(panel + 1, index)
+                           : index + 1 < slices     ? all_of(first, index + 1)
+                           : panel + 1 < right      ? all_of(panel + 1, 0)
+                                                    : Ahead{x.data, 0, 0};
+        run_slice(panel, index, next, sums + (panel - first) * block * kPanel);
       }
     }
-  });
+  }
 }
+
+INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
 
 INLINE Vec biased(const float* sums, const float* bias, int column) {
   return bias ? load(sums) + load(bias + column) : load(sums);
@@ -83,11 +81,12 @@ INLINE Vec biased(const float* sums, const float* bias, int column) {
 
 }  // namespace
 
-void linear(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Rows out, bool add) {
+void linear(const Matmul& matmul, MatmulTask task, Rows out, bool add) {
+  const float* bias = matmul.bias;
   auto fetch = [=](int row, int panel) {
     prefetch(out.row(row) + panel * kPanel, kPanel * sizeof(float));
   };
-  blocked_matmul(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
+  blocked_matmul(matmul, task, fetch, [=](int row, int panel, const float* sums) {
     float* to = out.row(row) + panel * kPanel;
     UNROLLED (int i = 0; i < kPanel; i += kLanes) {
       Vec y = biased(sums + i, bias, panel * kPanel + i);
@@ -96,15 +95,20 @@ void linear(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Rows o
   });
 }
 
-void expand(Pool& pool, int rows, Operand x, Matrix w, const float* bias, Activation activation,
-            Operand out) {
-  const int step = w.gated ? kSide : kPanel, padded = round_up(out.width, kSide);
+void expand(const Matmul& matmul, MatmulTask task, Gate gate, Operand out) {
+  const float *bias = matmul.bias, limit = gate.limit;
+  const bool gated = matmul.w.gated;
+  const int step = gated ? kSide : kPanel, padded = round_up(out.width, kSide);
   auto fetch = [=](int row, int panel) { prefetch(out.at(row, panel * step), kLine); };
-  blocked_matmul(pool, rows, x, w, fetch, [=](int row, int panel, const float* sums) {
+  blocked_matmul(matmul, task, fetch, [=](int row, int panel, const float* sums) {
     for (int i = 0, column = panel * step; i < step && column < padded;
          i += kLanes, column += kLanes) {
-      Vec y = activate(activation, biased(sums + i, bias, column));
-      if (w.gated) y *= biased(sums + kSide + i, bias, padded + column);
+      Vec y = biased(sums + i, bias, column);
+      y = activate(gate.activation, limit ? at_most(y, limit) : y);
+      if (gated) {
+        const Vec up = biased(sums + kSide + i, bias, padded + column);
+        y *= limit ? 1 - at_most(-at_most(up, limit), limit) : up;
+      }
       out.put(out.at(row, column), y);
     }
   });

@@ -72,7 +72,7 @@ float quantized_unit(const Matrix& w, QuantizedRows row, int count, float* scale
     for (int i = run * size; i < (run + 1) * size; i += kLanes) {
       const auto* codes = reinterpret_cast<const char*>(row.codes);
       const Vec code = C::kFloat ? from_e4m3(codes + i / kSide * kSide, i % kSide / kLanes)
-                                 : to_floats(widen(load<Chars>(codes + i)));
+                                 : C::value(Bits(widen(load<Chars>(codes + i))) << (32 - C::kBits));
       const Vec value = (code - float(row.zeros ? row.zeros[run] : 0)) * scales[run];
       store(x + i, value), most = max(most, abs(value));
     }

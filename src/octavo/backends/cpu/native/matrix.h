@@ -11,7 +11,7 @@ constexpr int kSliceBytes = 48 * 1024;  // of a panel, as a matmul's inner loop 
 
 // Rows of a quantized matrix: (code - zero) * scale, with a scale and a zero for each run.
 struct QuantizedRows {
-  const int8_t* codes;  // or E4M3
+  const int8_t* codes;  // or E4M3, or E2M1
   const float* scales;
   const int8_t* zeros;  // may be null
 };
@@ -36,6 +36,7 @@ struct Matrix {
 
   int results() const { return gated ? outputs / 2 : outputs; }
   int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
+  bool staged() const { return fixed || order; }  // its input needs a copy in another form
   int depth() const { return ceil_div(width, kSide); }
 
   // What the inner loop multiplies by, once a quantized slice is unpacked.

@@ -23,14 +23,15 @@ enum class Encoding {
   kInt8,
   kInt16,
   kInt4,
-  kScaledE4M3
+  kScaledE4M3,
+  kE2M1
 };
 
 constexpr int value_bits(Encoding e) {
   using enum Encoding;
   return e == kFloat32                                    ? 32
          : e == kBfloat16 || e == kFloat16 || e == kInt16 ? 16
-         : e == kInt4                                     ? 4
+         : e == kInt4 || e == kE2M1                       ? 4
                                                           : 8;
 }
 constexpr int microtile_bytes(Encoding e) { return kSide * kSide * value_bits(e) / 8; }

@@ -49,7 +49,7 @@ Matrix plain_matrix(Encoding dtype, int outputs, int inputs, bool gated) {
 Matrix quantized_matrix(Encoding dtype, int outputs, int inputs, bool gated, Encoding codes,
                         int run, bool zero_points, std::span<const int> order) {
   require(codes == Encoding::kInt4 || codes == Encoding::kInt8 ||
-              (codes == Encoding::kE4M3 && !zero_points),
+              ((codes == Encoding::kE4M3 || codes == Encoding::kE2M1) && !zero_points),
           "no matrix has this type");
   require(order.size() <= 1 << 30 && std::ranges::all_of(order, [=](int i) { return i < inputs; }),
           "an order is out of range");
@@ -202,15 +202,15 @@ void bind_buffers(nb::module_& m) {
       .def_ro("width", &Matrix::width)
       // The type of the operand that `stage` must make for it, if any.
       .def_prop_ro("staged", [](const Matrix& w) {
-        return w.fixed || w.order ? std::optional(w.unpacked().encoding) : std::nullopt;
+        return w.staged() ? std::optional(w.unpacked().encoding) : std::nullopt;
       });
   nb::class_<Cache>(m, "Cache")
       .def(
           "__init__",
           [](Cache* self, Memory memory, Encoding dtype, Encoding k, Encoding v, int block_size,
              int heads, int head_size, Floats scales, int table, size_t stride) {
-            require(block_size % kSide == 0 && head_size <= kMaxHeadSize && k != Encoding::kInt16 &&
-                        v != Encoding::kInt16,
+            auto cached = [](Encoding e) { return e != Encoding::kInt16 && e != Encoding::kE2M1; };
+            require(block_size % kSide == 0 && head_size <= kMaxHeadSize && cached(k) && cached(v),
                     "no cache has this shape");
             require(scales.size() == 2 * size_t(heads), "a cache needs two scales a head");
             const bool paired = pairs(dtype) && fits_bfloat16(k) && fits_bfloat16(v);
@@ -301,17 +301,34 @@ void bind_program(nb::module_& m) {
         self.expand(x, w, view(bias), f, out);
       },
       "x"_a, "weight"_a, vector("bias"), "activation"_a, "out"_a);
-  operation<0, 1, 4, 5, 7, 9>(
+  operation<0, 1, 4, 5, 7, 9, 12>(
       p, "attend",
       [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_norm,
          Maybe k_norm, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out,
-         bool interleaved, float cap) {
+         bool interleaved, float cap, Maybe sinks) {
         self.attend(qkv, cache, scale, window, view(q_norm), view(k_norm), epsilon, angles,
-                    selected_only, out, interleaved, cap);
+                    selected_only, out, interleaved, cap, view(sinks));
       },
       "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_norm"), vector("k_norm"),
       "epsilon"_a, "angles"_a.none(), "selected_only"_a, "out"_a, "interleaved"_a = false,
-      "softcap"_a = 0.0f);
+      "softcap"_a = 0.0f, vector("sinks") = nb::none());
+  operation<0, 6, 7, 8>(
+      p, "route",
+      [](Program& self, Rows logits, bool sigmoid, bool normalize, float scale, int groups,
+         int top_groups, Maybe bias, Maybe scales, Rows out) {
+        const Router router{sigmoid, normalize, scale, groups, top_groups, nullptr, nullptr};
+        self.route(logits, router, view(bias), view(scales), out);
+      },
+      "logits"_a, "sigmoid"_a, "normalize"_a, "scale"_a, "groups"_a, "top_groups"_a, vector("bias"),
+      vector("expert_scales"), "out"_a);
+  operation<0, 1, 2, 3, 6, 7, 8, 9>(
+      p, "mix",
+      [](Program& self, Operand x, Rows routes, std::vector<Matrix> up, Maybe up_bias, Activation f,
+         float limit, std::vector<Matrix> down, Maybe down_bias, Rows results, Rows out) {
+        self.mix(x, routes, up, view(up_bias), {f, limit}, down, view(down_bias), results, out);
+      },
+      "x"_a, "routes"_a, "up"_a, vector("up_bias"), "activation"_a, "limit"_a, "down"_a,
+      vector("down_bias"), "results"_a, "out"_a);
   operation<1, 2, 4>(p, "map", &Program::map);
   operation<1, 2>(p, "activate", &Program::activate);
   operation<0, 1>(p, "concat", &Program::concat);
@@ -343,15 +360,18 @@ NAMED_MODULE(OCTAVO_ISA, m) {
       .value("INT8", Encoding::kInt8)
       .value("INT16", Encoding::kInt16)
       .value("INT4", Encoding::kInt4)
-      .value("SCALED_E4M3", Encoding::kScaledE4M3);
+      .value("SCALED_E4M3", Encoding::kScaledE4M3)
+      .value("E2M1", Encoding::kE2M1);
   nb::enum_<Activation>(m, "Activation")
       .value("SILU", Activation::kSilu)
       .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh)
+      .value("QUICK_GELU", Activation::kQuickGelu)
       .value("RELU", Activation::kRelu);
   nb::enum_<Arithmetic>(m, "Arithmetic")
       .value("ADD", Arithmetic::kAdd)
       .value("MUL", Arithmetic::kMul)
+      .value("SIGMOID_GATE", Arithmetic::kSigmoidGate)
       .value("SCALE", Arithmetic::kScale)
       .value("SOFTCAP", Arithmetic::kSoftcap);
   bind_partitions(m);

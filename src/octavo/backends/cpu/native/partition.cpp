@@ -25,7 +25,7 @@ std::vector<AttentionTask> by_queries(const Batch& step, const AttentionShape& s
 }  // namespace
 
 MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads) {
-  const int block_rows = round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kRows);
+  const int block_rows = OCTAVO_ISA::block_rows(rows);
   const int blocks = ceil_div(rows, block_rows), widest = kTaskPanels * kTaskRows / block_rows;
   const size_t worth = panels * panel_bytes * ceil_div(rows, kRows) / kLeastTaskBytes;
   const int tasks = threads * int(std::clamp<size_t>(worth / threads, 1, kTasksPerThread));

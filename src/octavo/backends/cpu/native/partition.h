@@ -10,14 +10,21 @@ namespace OCTAVO_ISA {
 constexpr int kTaskRows = kLanes > 8 ? 192 : 96;
 constexpr int kTaskPanels = 8;  // at that many rows
 
+// The rows and the panels of a task, each as start and stop.
+using MatmulTask = std::array<int, 4>;
+
+// Of even blocks, in whole tiles.
+constexpr int block_rows(int rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, kTaskRows)), kRows);
+}
+
 // Blocks of rows by groups of panels.
 struct MatmulPartition {
   int rows, panels, block_rows, groups;
 
   int count() const { return ceil_div(rows, block_rows) * groups; }
 
-  // The rows and the panels of a task, each as start and stop.
-  std::array<int, 4> task(int index) const {
+  MatmulTask task(int index) const {
     const int top = index / groups * block_rows;
     const int64_t group = index % groups;
     return {top, std::min(rows, top + block_rows), int(group * panels / groups),

@@ -20,6 +20,21 @@ void check_matmul(const Operand& x, const Matrix& w, int out_width) {
           "an operand was made for weights of another type");
 }
 
+Stack checked_stack(std::vector<Matrix> matrices, Vector biases, bool paired) {
+  const Matrix& w = matrices[0];
+  auto form = [](const Matrix& m) {
+    return std::tuple(m.outputs, m.inputs, m.width, m.gated, m.fixed, m.staged(),
+                      m.unpacked().paired);
+  };
+  require(std::ranges::all_of(matrices, [&](const Matrix& m) { return form(m) == form(w); }),
+          "experts differ in shape or type");
+  require(w.fixed || w.unpacked().paired == paired,
+          "an operand was made for weights of another type");
+  const size_t pitch = biases.size() / matrices.size();
+  checked(biases.first(biases.empty() ? 0 : std::max<size_t>(pitch, 1)), w.panels() * kPanel);
+  return {std::move(matrices), biases.empty() ? nullptr : biases.data(), pitch};
+}
+
 void check_rows(const Matrix& matrix, int first, int count) {
   require(first >= 0 && count >= 0 && count <= matrix.outputs - first,
           "rows lie outside the matrix");
@@ -108,34 +123,69 @@ void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, 
 }
 
 void Program::stage(Operand x, Matrix w, Operand out) {
-  require(x.width == w.inputs && !x.fixed && (w.fixed || w.order) && x.data != out.data,
+  require(x.width == w.inputs && !x.fixed && w.staged() && x.data != out.data,
           "a matmul's shapes do not match");
   check_matmul(out, w, w.results());
-  record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::stage(pool_, rows_, x, w, out); });
+  record({x.capacity, out.capacity}, [=, this] {
+    pool_.run(rows_, 2 * kRows, [&](int row) { stage_row(x, row, w, out, row); });
+  });
+}
+
+template <class F>
+void Program::record_matmul(Operand x, Matrix w, Vector bias, int capacity, F task) {
+  const float* b = checked(bias, w.panels() * kPanel);
+  record({x.capacity, capacity}, [=, this] {
+    const Matmul matmul{rows_, x, w, b};
+    if (rows_) each_task(pool_, {&matmul, 1}, [&](int, MatmulTask own) { task(matmul, own); });
+  });
 }
 
 void Program::linear(Operand x, Matrix w, Vector bias, Rows out, bool add) {
   check_matmul(x, w, out.width);
   require(!w.gated, "only expand takes a gated matrix");
-  const float* b = checked(bias, w.panels() * kPanel);
-  record({x.capacity, out.capacity},
-         [=, this] { OCTAVO_ISA::linear(pool_, rows_, x, w, b, out, add); });
+  record_matmul(x, w, bias, out.capacity, [=](const Matmul& matmul, MatmulTask task) {
+    OCTAVO_ISA::linear(matmul, task, out, add);
+  });
 }
 
 void Program::expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out) {
   check_matmul(x, w, out.width);
-  const float* b = checked(bias, w.panels() * kPanel);
-  record({x.capacity, out.capacity},
-         [=, this] { OCTAVO_ISA::expand(pool_, rows_, x, w, b, activation, out); });
+  record_matmul(x, w, bias, out.capacity, [=](const Matmul& matmul, MatmulTask task) {
+    OCTAVO_ISA::expand(matmul, task, {activation, 0}, out);
+  });
+}
+
+void Program::route(Rows logits, Router router, Vector bias, Vector expert_scales, Rows out) {
+  const int count = logits.width;
+  require(count <= kMostExperts && within(router.top_groups - 1, router.groups) &&
+              count % router.groups == 0 && out.width % 2 == 0 &&
+              out.width / 2 <= count / router.groups * router.top_groups,
+          "a router's shapes do not match");
+  router.bias = checked(bias, count), router.expert_scales = checked(expert_scales, count);
+  record({logits.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::route(pool_, rows_, logits, router, out); });
+}
+
+void Program::mix(Operand x, Rows routes, std::vector<Matrix> up, Vector up_bias, Gate gate,
+                  std::vector<Matrix> down, Vector down_bias, Rows results, Rows out) {
+  require(!up.empty() && up.size() == down.size() && routes.width % 2 == 0 && !x.fixed &&
+              up[0].inputs == x.width && up[0].results() == down[0].inputs && !down[0].gated &&
+              down[0].outputs == out.width && results.width == out.width,
+          "the experts' shapes do not match");
+  const Experts experts{checked_stack(std::move(up), up_bias, x.paired),
+                        checked_stack(std::move(down), down_bias, x.paired), gate};
+  record({x.capacity, routes.capacity, results.capacity / (routes.width / 2), out.capacity},
+         [=, this] { OCTAVO_ISA::mix(pool_, rows_, x, routes, experts, results, out); });
 }
 
 void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
                      Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
-                     Operand out, bool interleaved, float cap) {
+                     Operand out, bool interleaved, float cap, Vector sinks) {
   const int size = cache.head_size, kv_width = cache.heads * size,
             padded = cache.k.microtiles * kSide;
   require(head_.kernels.empty(), "attention needs every row");
-  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width,
+  const bool writes = qkv.width != out.width;
+  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width * writes,
           "attention's shapes do not match");
   require(!angles || (angles->width <= size && angles->width % 2 == 0),
           "angles do not match the head size");
@@ -145,23 +195,25 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   tables_ = std::max(tables_, cache.table + 1);
   const Heads heads{qkv,
                     out.width / size,
-                    cache.heads,
+                    cache.heads * writes,
                     size,
                     checked(q_norm, padded),
                     checked(k_norm, padded),
                     epsilon,
                     {angles.value_or(Rows{}), interleaved}};
-  const size_t watched_at = std::exchange(watched_width_, watched_width_ + qkv.width);
+  const size_t watched_at = std::exchange(watched_width_, watched_width_ + qkv.width * writes);
+  const float* sink = checked(sinks, heads.query_heads);
   const int seen = window.value_or(std::numeric_limits<int>::max());
   record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
-    if (!step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
-    write_cache(pool_, step_, heads, cache);
-    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, cap, seen, selected_only, out);
+    if (writes && !step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
+    if (writes) write_cache(pool_, step_, heads, cache);
+    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, cap, sink, seen, selected_only, out);
   });
 }
 
 void Program::map(Arithmetic kind, Rows x, Rows y, float constant, Rows out) {
-  require(x.width == out.width && y.width == out.width, "rows differ in width");
+  require(x.width == out.width && y.width == (kind == Arithmetic::kSigmoidGate ? 1 : out.width),
+          "rows differ in width");
   record({x.capacity, y.capacity, out.capacity},
          [=, this] { OCTAVO_ISA::map(pool_, rows_, kind, x, y, constant, out); });
 }

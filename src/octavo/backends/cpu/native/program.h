@@ -10,6 +10,7 @@
 
 #include "attention.h"
 #include "elementwise.h"
+#include "experts.h"
 #include "fixed.h"
 #include "rows.h"
 #include "sampling.h"
@@ -41,7 +42,11 @@ class Program {
   void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
   void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
               Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
-              Operand out, bool interleaved, float cap);
+              Operand out, bool interleaved, float cap, Vector sinks);
+  void route(Rows logits, Router router, Vector bias, Vector expert_scales, Rows out);
+  // Biases lie end to end, each padded as a matmul's.
+  void mix(Operand x, Rows routes, std::vector<Matrix> up, Vector up_bias, Gate gate,
+           std::vector<Matrix> down, Vector down_bias, Rows results, Rows out);
 
   void map(Arithmetic kind, Rows x, Rows y, float constant, Rows out);
   void activate(Activation activation, Rows x, Rows out);
@@ -65,6 +70,8 @@ class Program {
 
  private:
   void record(std::initializer_list<int> capacities, std::function<void()> kernel);
+  template <class F>
+  void record_matmul(Operand x, Matrix w, Vector bias, int capacity, F task);
   template <class Buffer>
   void record_select(Buffer x, Buffer out);
   template <class From, class To>

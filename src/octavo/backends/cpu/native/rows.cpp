@@ -76,9 +76,7 @@ void select(std::span<const int> rows, Rows x, Rows out) {
 }
 
 void select(std::span<const int> rows, Operand x, Operand out) {
-  for (int i = 0; i < int(rows.size()); ++i)
-    for (int depth = 0; depth < x.width; depth += kSide)
-      std::memcpy(out.at(i, depth), x.at(rows[i], depth), x.microtile_bytes() / kRows);
+  for (int i = 0; i < int(rows.size()); ++i) out.copy(i, x, rows[i]);
 }
 
 }  // namespace OCTAVO_ISA

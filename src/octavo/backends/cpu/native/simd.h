@@ -121,6 +121,7 @@ INLINE Bits add_in_order(Bits sum, Bits term) {
 //   to_fixed       rounds to 16-bit integers
 //   multiply_high  gives (a * b + 2^14) >> 15 for each of a pair
 //   add_pairs      adds the two products of a pair to a 32-bit sum, which may wrap
+//   look_up        replaces each byte, which is below 16, by that entry of a line of tables
 #if defined(__AVX512F__)
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -133,6 +134,9 @@ INLINE Vec from_halves(Shorts x) { return _mm512_cvtph_ps(__m256i(x)); }
 INLINE Shorts to_fixed(Vec x) { return Shorts(_mm512_cvtepi32_epi16(_mm512_cvtps_epi32(x))); }
 INLINE Bits multiply_high(Bits a, Bits b) {
   return Bits(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+INLINE Bits look_up(const int8_t* table, Bits x) {
+  return Bits(_mm512_shuffle_epi8(load<__m512i>(table), __m512i(x)));
 }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #if defined(__AVX512VNNI__) && !defined(OCTAVO_EMULATE_AVX512)
@@ -160,6 +164,9 @@ INLINE Shorts to_fixed(Vec x) {
 INLINE Bits multiply_high(Bits a, Bits b) {
   return Bits(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
 }
+INLINE Bits look_up(const int8_t* table, Bits x) {
+  return Bits(_mm256_shuffle_epi8(load<__m256i>(table), __m256i(x)));
+}
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
   return add_in_order(sum, Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
@@ -178,6 +185,9 @@ INLINE Vec from_halves(Shorts x) { return vcvt_f32_f16(vreinterpret_f16_s16(x));
 INLINE Shorts to_fixed(Vec x) { return vmovn_s32(vcvtnq_s32_f32(x)); }
 INLINE Bits multiply_high(Bits a, Bits b) {
   return Bits(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
+INLINE Bits look_up(const int8_t* table, Bits x) {
+  return Bits(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(x)));
 }
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
   const Ints low = vmlal_s16(Ints(sum), vmovn_s32(Ints(a)), vmovn_s32(Ints(b)));
@@ -201,6 +211,12 @@ INLINE Vec from_halves(Shorts x) {
   return Vec(Bits(positive) | (Bits(wide) & 0x80000000));
 }
 INLINE Shorts to_fixed(Vec x) { return __builtin_convertvector(Bits(x + kRounder), Shorts); }
+INLINE Bits look_up(const int8_t* table, Bits x) {
+  int8_t bytes[sizeof x];
+  store(bytes, x);
+  for (int8_t& each : bytes) each = table[each];
+  return load<Bits>(bytes);
+}
 INLINE Bits add_pairs(Bits a, Bits b, Bits sum) {
 #ifdef __SSE2__
   return add_in_order(sum, Bits(_mm_madd_epi16(__m128i(a), __m128i(b))));

@@ -51,6 +51,11 @@ struct Operand {
     store(to, x);
   }
 
+  void copy(int row, const Operand& x, int from) const {
+    for (int depth = 0; depth < width; depth += kSide)
+      std::memcpy(at(row, depth), x.at(from, depth), microtile_bytes() / kRows);
+  }
+
   // Writes `count` values from any depth. `from` must be readable to the end of its last vector.
   void write(int row, int depth, const float* from, int count) const {
     for (int i = 0; i < count; i += kLanes) {
