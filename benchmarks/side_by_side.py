@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from contest.chart import draw
-from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, peers
+from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, in_four_bits, peers
 from contest.install import Folder, log
 from contest.limits import cores, measure_rates, processor
 from contest.processes import Engines
@@ -56,7 +56,11 @@ def compete(args: argparse.Namespace, results: Results) -> None:
         everyone = [each for each in everyone if each.isa != "avx2"]
     fields = {name: [each for each in everyone if each.runs(name)] for name in WORKLOADS}
     wanted = args.workloads or [n for n, w in WORKLOADS.items() if w.trial or fields[n][1:]]
-    fields = {name: field for name, field in fields.items() if name in wanted}
+    fields = {
+        name: list(filter(None, map(in_four_bits, field))) if WORKLOADS[name].four_bits else field
+        for name, field in fields.items()
+        if name in wanted
+    }
 
     for name, field in fields.items():
         for who in field:

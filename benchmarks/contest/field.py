@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "llama-3.2-1b"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 Settings = dict[str, Any]
 
@@ -21,6 +22,7 @@ class Workload(NamedTuple):
     model: str
     size: Size
     trial: Size | None  # on the small model, it chooses each peer's settings; None for no peers
+    four_bits: bool = False  # everyone's weights
 
 
 WORKLOADS = {
@@ -30,6 +32,10 @@ WORKLOADS = {
     "long": Workload(SMALL, Size(4, 4096, 256), Size(1, 1024, 48)),
     "1B": Workload(LARGE, Size(4, 1024, 100), Size(4, 256, 16)),
     "1B-decode": Workload(LARGE, Size(1, 4, 48), None),
+    "moe": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48)),
+    "moe-batch": Workload(MIXTURE, Size(16, 64, 32), Size(32, 12, 12)),
+    "moe-int4": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48), four_bits=True),
+    "moe-batch-int4": Workload(MIXTURE, Size(16, 64, 32), Size(32, 12, 12), four_bits=True),
 }
 
 
@@ -103,3 +109,16 @@ def peers(rates: Mapping[str, float]) -> list[Contestant]:
         Contestant("OpenVINO GenAI", "openvino", openvino),
         Contestant("llama.cpp", "llama.cpp", _llama("f16") + _llama("bf16")),
     ]
+
+
+def in_four_bits(who: Contestant) -> Contestant | None:
+    """vLLM cannot quantize at load on a CPU."""
+    changes = {
+        "octavo": {"quantization": "int4"},
+        "openvino": {"weights": "int4"},
+        "llama.cpp": {"weights": "q4_0"},
+    }
+    if who.engine not in changes:
+        return None
+    candidates = {str(new): new for new in (each | changes[who.engine] for each in who.candidates)}
+    return who._replace(candidates=list(candidates.values()), weight_bits=4.5)

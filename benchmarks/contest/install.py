@@ -125,13 +125,15 @@ class Folder:
                 _make_model(model, partial)
         if engine != "octavo":
             self._install(engine)
-        if engine == "openvino" and not (folder / "openvino").exists():
+        weights = settings.get("weights", "fp16")
+        if engine == "openvino" and not (exported := folder / f"openvino-{weights}").exists():
             # Left to itself, the export would quantize a model of a billion weights.
-            flags = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
+            flags = ["--task", "text-generation-with-past", "--weight-format", weights]
+            flags += ["--sym", "--group-size", "32", "--ratio", "1"] * (weights == "int4")
             export = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", folder]
-            with _making(folder / "openvino") as partial:
+            with _making(exported) as partial:
                 self._run(self.command(engine, *export, *flags, partial))
-        if engine == "llama.cpp" and not (file := folder / f"{settings['weights']}.gguf").exists():
+        if engine == "llama.cpp" and not (file := folder / f"{weights}.gguf").exists():
             with _making(file) as partial:
                 self._run(self.command(engine, HERE / "to_gguf.py", folder, file.stem, partial))
 
@@ -175,11 +177,11 @@ def _read_config(folder: Path) -> ModelConfig:
 
 def _make_model(name: str, folder: Path) -> None:
     folder.mkdir()
-    files = ["config.json", "model.safetensors"]
     if name != LARGE:
-        source = snapshot_download(name, allow_patterns=files)
-        for file in files:
-            shutil.copyfile(Path(source, file), folder / file)
+        patterns = ["config.json", "model*.safetensors*"]
+        source = Path(snapshot_download(name, allow_patterns=patterns))
+        for file in (each for pattern in patterns for each in source.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
         return
     shutil.copyfile(HERE / name / "config.json", folder / "config.json")
     config, rng, tensors = _read_config(folder), np.random.default_rng(0), {}

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
+from octavo.spec.ops import Experts, multiplications
 from octavo.spec.options import INSTRUCTION_SETS
 
 # Each instruction set has those of the ones before it.
@@ -70,10 +70,12 @@ class Costs:
 
     def __init__(self, config: ModelConfig, weight_bits: float = 16, cache_bits: float = 8) -> None:
         spec = config.specs[0]
-        matrices = [w for w in weight_table(config) if w.columns and w.layer is not None]
-        body = sum(w.rows * w.columns for w in matrices)
+        layers = [node.op for node in config.graph if node.layer < config.layers]
+        body = sum(map(multiplications, layers))
+        self._mixtures = [op for op in layers if isinstance(op, Experts)]
+        self._weight_bits = weight_bits
         weights = body + config.vocab_size * config.hidden_size
-        self.weight_bytes = weights * weight_bits / 8
+        self.weight_bytes = weights * weight_bits / 8  # that one token reads
         self.token_bytes = config.layers * 2 * spec.kv_heads * spec.head_size * cache_bits / 8
         self.sampled_flops = 2 * weights
         # A token that nobody samples needs only its keys and values from the last layer.
@@ -82,15 +84,24 @@ class Costs:
         self._pair_flops = 4 * spec.heads * spec.head_size  # for a query and a key, in a layer
         self._layers = config.layers
 
+    def read_bytes(self, tokens: int) -> float:
+        """The weights that a step reads, if its tokens choose their experts at random."""
+
+        def more(op: Experts) -> float:
+            chosen = op.up.experts * (1 - (1 - op.top / op.up.experts) ** tokens)
+            return (chosen / op.top - 1) * multiplications(op)
+
+        return self.weight_bytes + sum(map(more, self._mixtures)) * self._weight_bits / 8
+
     def prefill(self, peaks: Peaks, requests: int, tokens: int) -> float:
         products = (tokens - 1) * self.prompt_flops + self.sampled_flops
         pairs = (self._layers - 1) * tokens * (tokens + 1) / 2 + tokens
         seconds = products / peaks.products + pairs * self._pair_flops / peaks.attention
-        return max(requests * seconds, self.weight_bytes / peaks.bandwidth)
+        return max(requests * seconds, self.read_bytes(requests * tokens) / peaks.bandwidth)
 
     def decode(self, peaks: Peaks, requests: int, context: int) -> float:
         """One step: its bytes, or its FLOPs where they take longer."""
-        read = (self.weight_bytes + requests * context * self.token_bytes) / peaks.bandwidth
+        read = (self.read_bytes(requests) + requests * context * self.token_bytes) / peaks.bandwidth
         attention = context * self._layers * self._pair_flops / peaks.attention
         return max(read, requests * (self.sampled_flops / peaks.products + attention))
 

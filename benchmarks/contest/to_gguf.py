@@ -1,4 +1,4 @@
-"""Converts a Llama checkpoint, in llama.cpp's environment: `to_gguf.py FOLDER TYPE OUTPUT`.
+"""Converts Llama or Granite MoE, in llama.cpp's environment: `to_gguf.py FOLDER TYPE OUTPUT`.
 
 llama.cpp's own converter is not in its wheel, and needs a tokenizer, which the 1B shape lacks.
 Rotary scaling is left out: only that shape has it, its weights are random, and it costs no time.
@@ -6,6 +6,7 @@ Rotary scaling is left out: only that shape has it, its weights are random, and 
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -14,11 +15,23 @@ import numpy as np
 from safetensors import safe_open
 
 
+def _tensors(folder: str) -> Iterator[tuple[str, np.ndarray]]:
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with safe_open(path, "np") as file:
+            for key in file.keys():  # noqa: SIM118 (no dict)
+                values = file.get_tensor(key).astype(np.float32)
+                if "input_linear" not in key:
+                    yield key, values
+                    continue
+                for half, each in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                    yield f"blk.{key.split('.')[2]}.ffn_{half}_exps.weight", each.copy()
+
+
 def main(folder: str, kind: str, output: str) -> None:
     config = json.loads(Path(folder, "config.json").read_text())
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     head_size = config["hidden_size"] // heads
-    writer = gguf.GGUFWriter(output, "llama", use_temp_file=True)
+    writer = gguf.GGUFWriter(output, config["model_type"], use_temp_file=True)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -30,17 +43,24 @@ def main(folder: str, kind: str, output: str) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_rope_dimension_count(head_size)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    with safe_open(Path(folder, "model.safetensors"), "np") as file:
-        for key in file.keys():  # noqa: SIM118 (no dict)
-            values = file.get_tensor(key).astype(np.float32)
-            if "q_proj" in key or "k_proj" in key:
-                # Its rotary embedding pairs neighbouring channels, not the two halves of a head.
-                halves = values.reshape(-1, 2, head_size // 2, values.shape[1])
-                values = halves.swapaxes(1, 2).reshape(values.shape)
-            stored = gguf.GGMLQuantizationType[kind.upper() if values.ndim == 2 else "F32"]
-            name = names.get_name(key, try_suffixes=(".weight",))
-            writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
+    if sparse := config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    arch = gguf.MODEL_ARCH.GRANITE_MOE if sparse else gguf.MODEL_ARCH.LLAMA
+    names = gguf.get_tensor_name_map(arch, layers)
+    for key, values in _tensors(folder):
+        if "q_proj" in key or "k_proj" in key:
+            # Its rotary embedding pairs neighbouring channels, not the two halves of a head.
+            halves = values.reshape(-1, 2, head_size // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        plain = values.ndim == 1 or "router" in key
+        stored = gguf.GGMLQuantizationType["F32" if plain else kind.upper()]
+        name = names.get_name(key, try_suffixes=(".weight",))
+        writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -83,7 +83,7 @@ class Vllm(Engine):
 
 
 class OpenVino(Engine):
-    def __init__(self, model: str, cache: str, batched_tokens: int) -> None:
+    def __init__(self, model: str, cache: str, batched_tokens: int, weights: str = "fp16") -> None:
         import numpy
         import openvino
         import openvino_genai
@@ -94,7 +94,7 @@ class OpenVino(Engine):
         scheduler.cache_size, scheduler.max_num_batched_tokens = CACHE_GIB, batched_tokens
         scheduler.enable_prefix_caching = False
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
-            f"{model}/openvino", scheduler, "CPU", {"KV_CACHE_PRECISION": cache}
+            f"{model}/openvino-{weights}", scheduler, "CPU", {"KV_CACHE_PRECISION": cache}
         )
 
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
