@@ -83,7 +83,8 @@ class Ledger:
                 touched.update(slots.values())
             contexts += own
         self._last = results = [
-            self._pick(contexts[row], target) for row, target, _ in batch.logits_requests
+            self._pick(contexts[row], target, row in dict(batch.carried))
+            for row, target, _ in batch.logits_requests
         ]
 
         def handle():
@@ -97,10 +98,10 @@ class Ledger:
         last = start - 1
         return self.slots[tables[0][last // SIZE], last % SIZE][1] if start else ()
 
-    def _pick(self, context, draw):
+    def _pick(self, context, draw, carried):
         if isinstance(draw, int):
             return SamplerOutput(successor(context), 0.0, 0, [])
-        assert not draw.penalties or tuple(draw.penalties.tokens) == context
+        assert not draw.penalties or (*draw.penalties.tokens, *context[-1:] * carried) == context
         banned = {token for token in range(3) if draw.allowed and ~draw.allowed[0] >> token & 1}
         return SamplerOutput(successor(context, banned), draw.uniform, 0, [])
 
@@ -260,9 +261,9 @@ def test_overlapped_steps_carry_their_tokens_and_waste_none_at_the_length_limit(
     engine.add(request("plain", [1, 0], max_tokens=6, n=2))
     drain(engine)
     assert engine.backend.history == [(2, 0, 1)] + [(2, 2, 2)] * 5
-    engine.add(request("waits", [1, 0], max_tokens=3, repetition_penalty=1.1))
+    engine.add(request("penalized", [1, 0], max_tokens=3, repetition_penalty=1.1))
     drain(engine)
-    assert engine.backend.history[6:] == [(1, 0, 1)] * 3
+    assert engine.backend.history[6:] == [(1, 0, 1)] + [(1, 1, 2)] * 2
 
 
 def test_a_block_that_a_carried_token_fills_is_hit():

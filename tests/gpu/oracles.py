@@ -25,7 +25,8 @@ def check_model(plan, tolerance, steps=((7, 1), (1, 3))):
     for batch in rig.conversation(plan, *steps):
         got, wanted = ours.inspect(batch, heads=True), reference.inspect(batch, heads=True)
         np.testing.assert_allclose(got.logits, wanted.logits, atol=tolerance, equal_nan=False)
-        np.testing.assert_allclose(got.heads, wanted.heads, atol=tolerance, equal_nan=False)
+        for heads, theirs in zip(got.heads, wanted.heads, strict=True):
+            np.testing.assert_allclose(heads, theirs, atol=tolerance, equal_nan=False)
 
 
 def check_steps(plan, backend, steps):

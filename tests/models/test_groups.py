@@ -75,7 +75,7 @@ def test_the_plan_counts_by_group_on_every_device(device, tmp_path):
 @pytest.mark.parametrize("device", [CPU, CHIPS["h100"].device])
 def test_formats_that_differ_by_group_waste_little(device):
     flags = {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["sliding_window"]}
-    plan = gemma(48, device, **flags)
+    plan = gemma(48, device, max_num_batched_tokens=2048, **flags)
     true = 2 * 4 * 256 * (8 * LENGTH + 40 * 2 * 1024)
     assert plan.cache_tokens / LENGTH > 0.7 * plan.cache_bytes / true
 

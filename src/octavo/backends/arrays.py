@@ -64,11 +64,11 @@ class FlatBatch(NamedTuple):
 
 
 def flatten(batch: Batch, block_size: int, groups: int) -> FlatBatch:
-    firsts, counts, owned = zip(*batch.segments, strict=True)
+    firsts, counts, owned = zip(*batch.segments, strict=True) if batch.segments else [()] * 3
     starts, lengths = np.array(firsts, np.int64), np.array(counts, np.int64)
     entries = -(-(starts + lengths) // block_size)
     tables = np.empty((entries.sum(), groups), np.int32)
-    for group in range(groups):
+    for group in range(groups if owned else 0):
         used = [each[group][:n] for each, n in zip(owned, entries.tolist(), strict=True)]
         np.concatenate(used, out=tables[:, group])
     segment, offset = ragged(lengths)

@@ -44,9 +44,8 @@ def allocate(
     total = (plan.blocks + 1) * places.block_bytes
     memory = torch.zeros(total, dtype=torch.uint8, device=runtime.device)
     return memory, {
-        node.layer: LayerCache(runtime, plan, node.op, node.layer, tensor, memory, places)
-        for node in graph
-        if isinstance(node.op, Attention)
+        layer: LayerCache(runtime, plan, op, layer, tensor, memory, places)
+        for layer, op in graph.attentions.items()
     }
 
 
@@ -62,6 +61,7 @@ class LayerCache:
         places: sizes.Arrangement,
     ) -> None:
         spec, size, device = op.spec, op.spec.head_size, plan.device
+        layer, written = (layer, spec.kv_heads) if op.source is None else (op.source, 0)
         self.format = format = plan.kv_format.layers[layer]
         self._runtime, self._spec, self._group = runtime, spec, places.group_of[layer]
         self._epsilon = op.q_norm.epsilon if op.q_norm else 0.0
@@ -96,7 +96,7 @@ class LayerCache:
         v, self.v_codes, self.v_scales = side(format.v, operands.v)
         self._arrays = self.k_codes, self.k_scales, self.v_codes, self.v_scales
         self._heads = Heads(
-            *(spec.heads, spec.kv_heads, size, layout.padded(size), plan.block_size),
+            *(spec.heads, spec.kv_heads, written, size, layout.padded(size), plan.block_size),
             tables=len(plan.groups),
             rope_pairs=len(op.rope.frequencies) if op.rope else 0,
             interleaved=bool(op.rope and op.rope.interleaved),
@@ -116,7 +116,7 @@ class LayerCache:
         count = max(_ELEMENTS // heads.padded, 1)
         runtime.launch(
             write.write,
-            (cdiv(tokens * heads.queries, count) + 2 * cdiv(tokens * heads.kv, count),),
+            (cdiv(tokens * heads.queries, count) + 2 * cdiv(tokens * heads.written, count),),
             *(qkv, *transform, step.slots, self._static, *queries, *self._arrays),
             *(qkv if seen is None else seen, tokens, self._group, int(seen is not None)),
             self._spec.scale / math.log(2),
@@ -126,7 +126,7 @@ class LayerCache:
         )
         return queries
 
-    def attend(self, step: StepInputs, queries: Queries) -> Tensor:
+    def attend(self, step: StepInputs, queries: Queries, sinks: Tensor = None) -> Tensor:
         runtime, heads, work = self._runtime, self._heads, step.work[shape_of(self._spec)]
         shape = len(queries.vectors), heads.queries * heads.size
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
@@ -135,7 +135,7 @@ class LayerCache:
             runtime.launch(
                 attention.attention,
                 (len(items) * heads.kv, depth),
-                *(*queries, *self._arrays, self._static, items, step.tables, *outputs),
+                *(*queries, *self._arrays, self._static, sinks, items, step.tables, *outputs),
                 self._group,
                 heads=heads,
                 window=self._spec.window or 0,

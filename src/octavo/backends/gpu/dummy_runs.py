@@ -32,7 +32,8 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
     metadata = SamplingMetadata(
         b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5
     )
-    for tokens in sorted({most, 1, *(min(each, most) for each in MATMUL_ROWS)}, reverse=True):
+    counts = (1, *MATMUL_ROWS, *(4**power for power in range(5, 13)))
+    for tokens in sorted({min(each, most) for each in counts}, reverse=True):
         decodes = max(min(plan.max_num_seqs, tokens - 2), tokens == 1)
         segments = [Segment(length - 1, 1, tables)] * decodes
         starts = range(decodes, tokens, length)

@@ -132,7 +132,8 @@ class GpuBackend:
         return Inspection(first, others)
 
     def cache_report(self) -> CacheReport:
-        plan, caches = self.model.plan, self.model.caches
+        model = self.model
+        plan, caches = model.plan, {layer: model.caches[layer] for layer in model.graph.specs}
         found = {layer: each.format for layer, each in caches.items()}
         blocks = min((len(each.k_codes) for each in caches.values()), default=plan.blocks + 1)
         format = sizes.allocated_format(plan, self._rank.layers, found)

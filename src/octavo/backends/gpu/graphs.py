@@ -21,8 +21,8 @@ def buckets(tokens: int, seqs: int) -> list[Bucket]:
         return [*(each for each in usual if each < most), most]
 
     decodes = sizes([1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32)], min(seqs, 256))
-    usual = [16, *range(32, 512, 32), *range(512, layout.MOST_GRAPH_ROWS, 64)]
-    mixed = sizes(usual, min(tokens, layout.MOST_GRAPH_ROWS))
+    usual = [16, *range(32, 512, 32), *range(512, 1024, 64)]
+    mixed = sizes(usual, layout.graph_rows(tokens))
     return sorted(
         [Bucket(rows, 0) for rows in decodes]
         + [Bucket(rows, min(rows // 2, seqs, _PREFILLS)) for rows in mixed if rows > 1]

@@ -17,10 +17,7 @@ from octavo.spec.plan import Tiles, format_bytes
 from octavo.spec.weights import Weight, WeightFormat
 
 LEAST_ROWS = 16  # of a matrix unit's tile
-MOST_GRAPH_ROWS = 1024
 MOST_PROGRAMS = 2048  # that a step's decodes are split into
-CHUNK_WORDS = 32  # of a quantized matrix's row, which lie together
-MATMUL_DEPTH = 128  # the inputs in a tile of a quantized matmul
 MATMUL_ROWS = (16, 32, 64, 128, 256)  # the most tokens for each of its tiles
 
 
@@ -46,12 +43,28 @@ class MatmulTile(NamedTuple):
     programs: int  # for each processor, which splitting the inputs is to make
 
 
+class Chunks(NamedTuple):
+    """How a quantized matrix's rows are cut."""
+
+    padded: int  # inputs
+    depth: int  # the inputs in a matmul's tile
+    words: int  # of 16 bits, which lie together
+
+
+def chunks(columns: int, format: WeightFormat | None) -> Chunks:
+    padded = sizes.round_up(columns, 64)
+    depth = 64 if padded % 128 or format is None else 128
+    narrow = format and (format.group % 32 == 16 or depth * format.codes.bits < 512)
+    return Chunks(padded, depth, 16 if narrow else 32)
+
+
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     def padding(columns: int, format: WeightFormat) -> int:
-        bits = format.codes.bits
-        return (sizes.round_up(columns, MATMUL_DEPTH) - columns) * bits // 8
+        return (chunks(columns, format).padded - columns) * format.codes.bits // 8
 
-    padded = (w.rows * padding(w.columns, w.format) for w in table if w.columns and w.format)
+    padded = (
+        w.depth * w.rows * padding(w.columns, w.format) for w in table if w.columns and w.format
+    )
     return sizes.plain_weights_bytes(table, dtype) + sum(padded)
 
 
@@ -60,7 +73,7 @@ def rounds_activations(weight: Weight, dtype: Encoding, device: Device) -> bool:
     format = weight.format
     if not (format and format.activations and has_matrix_units(device, dtype)):
         return False
-    whole = format.group >= (weight.columns or 0) or format.group % MATMUL_DEPTH == 0
+    whole = format.group >= (weight.columns or 0) or format.group % 128 == 0
     return whole and format.codes in device.native and not format.zero_points
 
 
@@ -71,6 +84,18 @@ def matmul_tile(tokens: int, rounds: bool, dtype: Encoding, device: Device) -> M
     if rows is None:
         return MatmulTile(128, 128, 8, 3, 0) if rounds else None
     return MatmulTile(min(rows, 64), 64, 4, 3 if device.on_chip_bytes > 96 * 1024 else 1, 4)
+
+
+def expert_tile(
+    rows: float, format: WeightFormat | None, dtype: Encoding, device: Device
+) -> MatmulTile:
+    """For experts that get so many rows on average."""
+    roomy = device.on_chip_bytes > 160 * 1024
+    if not has_matrix_units(device, dtype):
+        return MatmulTile(16, 64, 4, 1, 0)
+    if rows > 96 and roomy:
+        return MatmulTile(128, 128, 8, 3, 0)
+    return MatmulTile(16 if rows <= 12 else 64, 64, 4, 4 if roomy else 1, 0)
 
 
 def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
@@ -106,6 +131,11 @@ def resident_bytes(size: int) -> int:
     return sizes.round_up(size, 2 * MIB)
 
 
+def graph_rows(tokens: int) -> int:
+    """The largest step that is recorded. Its memory is kept apart from that of larger ones."""
+    return min(tokens, 1024 if tokens >= 8192 else 512)
+
+
 def head_rows(tokens: int, seqs: int) -> int:
     """The most rows whose logits are held at a time."""
     return min(max(seqs, 64), tokens, 256)
@@ -117,9 +147,9 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     split = (s.sections[0] * (seqs + MOST_PROGRAMS // s.kv_heads) for s in graph.specs.values())
     step = tokens * token + (parts := max(split, default=0))
     step += (logits + 4 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's own
-    packed = (w for w in graph.weights if w.format and w.layer is not None)
+    packed = (w for w in graph.weights if w.format and w.layer is not None and not w.experts)
     dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
-    in_graphs = 4 * (min(tokens, MOST_GRAPH_ROWS) * token + parts) + dequantized
+    in_graphs = 4 * (graph_rows(tokens) * token + parts)
     return 4 * step + dequantized + in_graphs
 
 
@@ -173,7 +203,8 @@ def attention_tiles(
         # Only these chips multiply from shared memory. Elsewhere converted keys take registers.
         roomy = device.isa.startswith(("sm_9", "sm_10")) or all(old == new for old, new in pairs)
         counts = (64, 32) if roomy else (32,)
-        prefill = [Tile(r, k, 8 if r * width > 8192 else 4, 3) for r in rows for k in counts]
+        stages = 5 if device.isa == "sm_90" and stored <= 8 else 3
+        prefill = [Tile(r, k, 8 if r * width > 8192 else 4, stages) for r in rows for k in counts]
         # A decode is bound by memory, and reads 16 KiB of keys at a time. Block numbers take half
         # of the stages, so five keep two tiles in flight.
         most = 2**17 // (width * max(stored, 8))

@@ -6,7 +6,7 @@ import torch
 from triton import cdiv
 
 from octavo.backends import plain, sizes
-from octavo.backends.gpu import layout
+from octavo.backends.gpu import experts, layout
 from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.kernels import rows
 from octavo.backends.gpu.packing import StepInputs
@@ -79,6 +79,8 @@ class _Step:
             )
         if isinstance(op, ops.AllReduce):
             return self._reduce(*inputs)
+        if isinstance(op, ops.Experts):
+            return self._mix(op, inputs[0].to(self._dtype), inputs[1])
         if node.id in model.sums:
             x, self._addend = inputs
             return x.float()
@@ -92,10 +94,16 @@ class _Step:
                 return self._norm(
                     op, x, self._dtype if node.id in model.operands else torch.float32
                 )
+            case ops.Norm(weight) if not others:
+                return self._norm(op, x.view(-1, weight.rows), torch.float32).view(x.shape)
             case ops.Norm(weight, bias):
                 return plain.norm(torch, op, w(weight), w(bias), x, *others)
             case ops.Attention():
                 return self._attend(op, model.caches[node.layer], x)
+            case ops.Route(bias=bias, expert_scales=scales):
+                return experts.route(self._runtime, op, x, w(bias), w(scales), step.slots)
+            case ops.ScaleByWeight(weight):
+                return x * w(weight)
             case ops.Activate():
                 return self._activate(op, x, None, torch.float32)
             case ops.Rope():
@@ -117,6 +125,15 @@ class _Step:
         if bias is None or (op.weight.split is Split.COLUMNS and self._model.rank.tensor):
             return weight.times(x, dtype)
         return weight.times(x).add_(bias)
+
+    def _mix(self, op: ops.Experts, x: Tensor, routes: experts.Routes) -> Tensor:
+        runtime, w, dtype = self._runtime, self._weight, self._dtype
+        x = experts.multiply(runtime, w(op.up), w(op.up_bias), x, routes, dtype)
+        x = self._activate(op.activation, x, None, dtype)
+        bias = None if self._model.rank.tensor else w(op.down_bias)
+        dtype = dtype if dtype is torch.bfloat16 else torch.float32  # float16 has too little range
+        x = experts.multiply(runtime, w(op.down), bias, x, routes, dtype)
+        return experts.combine(runtime, x, routes)
 
     def _reduce(self, x: Tensor) -> Tensor:
         """Rows travel in bfloat16, since a partial sum may be out of float16's range."""
@@ -145,13 +162,13 @@ class _Step:
 
     def _attend(self, op: ops.Attention, cache: LayerCache, qkv: Tensor) -> Tensor:
         seen = None
-        if self._seen is not None:
+        if self._seen is not None and op.source is None:
             seen = torch.empty_like(qkv)
             self._seen.append(seen.view(len(qkv), -1, op.spec.head_size))
         cos, sin = self._angles[op.rope] if op.rope else (None, None)
         q_norm, k_norm = map(self._weight, op.norm_weights)
         queries = cache.write(self._step, qkv, QKTransform(cos, sin, q_norm, k_norm), seen)
-        return cache.attend(self._step, queries)
+        return cache.attend(self._step, queries, self._weight(op.sinks))
 
     def _activate(self, op: ops.Activate, wide: Tensor, bias: Tensor, dtype: Any) -> Tensor:
         count, size = len(wide), wide.shape[1] // (1 + op.gated)
@@ -165,6 +182,7 @@ class _Step:
             size=size,
             activation=op.function.value,
             gated=op.gated,
+            limit=op.limit,
             rows=some,
             columns=columns,
         )

@@ -41,7 +41,7 @@ class TokenCounts:
         for _, each in rows:  # so that none of them is evicted for another
             if each.owner in self._slots:
                 self._slots.move_to_end(each.owner)
-        fresh, prompts, answers, integers = [], [], [], []
+        fresh, prompts, answers, integers = [], [], list[int](), []
         for row, each in rows:
             slot, counted = self._slot(each, row in carried)
             if not counted:

@@ -39,6 +39,7 @@ class Runtime(ABC):
     processors: int  # each of which runs some programs of a kernel at once
     pinned = False
     takes_ptx = False
+    _scratch: Tensor = None
 
     def active(self) -> AbstractContextManager[object]:
         """Surrounds every use."""
@@ -66,6 +67,13 @@ class Runtime(ABC):
 
     def empty(self, *shape: int, dtype: Any = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def scratch(self, count: int, dtype: Any) -> Tensor:
+        """Memory that graphs and plain steps share. So it must have grown before any capture."""
+        if self._scratch is None or len(self._scratch) < count:
+            self._scratch = None
+            self._scratch = self.empty(count, dtype=dtype)
+        return self._scratch[:count]
 
     def upload(self, arrays: Sequence[np.ndarray], into: Tensor | None = None) -> list[Tensor]:
         there, starts = self.stage(arrays, into)

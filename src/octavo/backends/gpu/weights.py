@@ -1,5 +1,6 @@
 """Weights on the device, dense or packed, and the launches that read them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,6 @@ from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import matrices
 from octavo.backends.gpu.kernels.numbers import TYPES, Code
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
-from octavo.backends.sizes import round_up
-from octavo.spec.formats import Encoding
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Quantized, ReadWeight, Tensor, Weight
 
@@ -21,65 +20,78 @@ _MOST_PARTS = 8
 
 
 class Matrix:
+    """Or a stack of them. Each array has a first axis for the experts."""
+
     def __init__(self, runtime: Runtime, plan: Plan, weight: Weight, columns: int) -> None:
         self._runtime, self._plan, self._format = runtime, plan, weight.format
         rows, format, device = weight.rows, weight.format, plan.device
-        padded = round_up(columns, layout.MATMUL_DEPTH)
-        self.scales = self.zeros = self.order = None
+        padded, depth, words = layout.chunks(columns, format)
+        self.scales = self.zeros = self.factors = self.order = None
+        empty, scales, scale_code = partial(runtime.empty, weight.depth), plan.dtype, None
         if format is None:
-            self.codes = runtime.empty(rows, columns, dtype=TORCH_TYPES[plan.dtype])
+            self.codes = empty(rows, columns, dtype=TORCH_TYPES[plan.dtype])
         else:
-            chunks = padded * format.codes.bits // (16 * layout.CHUNK_WORDS)
-            self.codes = runtime.empty(chunks, rows, 2 * layout.CHUNK_WORDS, dtype=torch.uint8)
+            chunks = padded * format.codes.bits // (16 * words)
+            self.codes = empty(chunks, rows, 2 * words, dtype=torch.uint8)
             groups = format.groups(columns)
-            self.scales = runtime.empty(groups, rows, dtype=TORCH_TYPES[format.scales])
+            self.scales = empty(groups, rows, dtype=TORCH_TYPES.get(format.scales, torch.uint8))
             if format.zero_points:
-                self.zeros = runtime.empty(groups, rows, dtype=torch.int8)
+                self.zeros = empty(groups, rows, dtype=torch.int8)
             if format.reordered:
-                self.order = runtime.empty(columns, dtype=torch.int32)
+                self.order = empty(columns, dtype=torch.int32)
+            if format.row_factors:
+                self.factors, scale_code = empty(rows), Code.of(format.scales, device)
+            else:
+                scales = format.scales
         group = format.group if format and format.group < columns else layout.power_of_two(padded)
         code = Code.of(format.codes if format else plan.dtype, device, runtime.takes_ptx)
-        scaling = TYPES[layout.scaling_type(format.scales if format else plan.dtype, device)]
-        self.shape = matrices.Shape(code, rows, columns, padded, group, group & -group, scaling)
+        scaling = TYPES[layout.scaling_type(scales, device)]
+        self.shape = matrices.Shape(
+            code, rows, columns, padded, depth, words, group, group & -group, scaling, scale_code
+        )
+        self._in_layer = weight.layer is not None  # and so in every step
+        self._arrays = self.codes, self.scales, self.zeros, self.factors
         self._rounds = layout.rounds_activations(weight, plan.dtype, device)
 
     @property
     def nbytes(self) -> int:
-        arrays = self.codes, self.scales, self.zeros, self.order
-        return sum(each.nbytes for each in arrays if each is not None)
+        return sum(each.nbytes for each in (*self._arrays, self.order) if each is not None)
 
-    def fill(self, weight: Weight, read: ReadWeight) -> None:
+    def fill(self, member: Weight, read: ReadWeight) -> None:
         step = max(_READ_AT_ONCE // self.shape.inputs, 1)
-        for start in range(0, weight.rows, step):
-            span = slice(start, min(start + step, weight.rows))
-            found = read(weight, span.start, span.stop)
+        for start in range(0, member.rows, step):
+            span = slice(start, min(start + step, member.rows))
+            found = read(member, span.start, span.stop)
             if self._format is None:
-                _copy(found.astype(NUMPY_TYPES[self._plan.dtype], copy=False), self.codes[span])
+                plain = found.astype(NUMPY_TYPES[self._plan.dtype], copy=False)
+                _copy(plain, self.codes[member.expert, span])
             else:
-                self._fill_packed(found, span)
+                self._fill_packed(found, member.expert, span)
 
-    def _fill_packed(self, found: Quantized, span: slice) -> None:
+    def _fill_packed(self, found: Quantized, expert: int, span: slice) -> None:
         bits, codes = self.shape.code.bits, found.codes
-        codes = (codes + 8 if bits == 4 else codes).view(np.uint8)
+        codes = (codes + 8 if bits == 4 and not self.shape.code.mantissa else codes).view(np.uint8)
         codes = np.pad(codes, [(0, 0), (0, self.shape.padded - self.shape.inputs)])
-        planes = codes.reshape(len(codes), len(self.codes), 16 // bits, layout.CHUNK_WORDS)
+        planes = codes.reshape(len(codes), -1, 16 // bits, self.shape.words)
         if bits == 4:
             planes = planes[:, :, ::2] | planes[:, :, 1::2] << 4
         words = planes[:, :, 0] | planes[:, :, 1].astype(np.uint16) << 8
-        _copy(words.swapaxes(0, 1), self.codes[:, span])
+        _copy(words.swapaxes(0, 1), self.codes[expert, :, span])
         for array, there in ((found.scales, self.scales), (found.zeros, self.zeros)):
             if there is not None:
-                _copy(array.T, there[:, span])
+                _copy(array.T, there[expert, :, span])
         if self.order is not None:
-            _copy(found.order, self.order)
+            _copy(found.order, self.order[expert])
+        if self.factors is not None:
+            _copy(found.factors, self.factors[expert, span])
 
     def times(self, x: Tensor, dtype: Any = torch.float32) -> Tensor:
         """`x` times the transposed matrix, in `dtype` or in float32."""
         runtime, shape, tokens = self._runtime, self.shape, len(x)
         if self._format is None:
-            return runtime.multiply(x, self.codes, dtype)
+            return runtime.multiply(x, self.codes[0], dtype)
         if self.order is not None:
-            x = x.index_select(1, self.order)
+            x = x.index_select(1, self.order[0])
         tile = self.tile(tokens)
         if tile is None:
             return runtime.multiply(x, self._dequantized(), dtype)
@@ -94,8 +106,7 @@ class Matrix:
         runtime.launch(
             matrices.matmul,
             (*grid, parts),
-            *(self._rounded(x) if self._rounds else (x, None)),
-            *(self.codes, self.scales, self.zeros, out, tokens),
+            *(*self.operands(x), out, tokens),
             shape=shape,
             rows=tile.rows,
             outputs=tile.outputs,
@@ -106,6 +117,13 @@ class Matrix:
 
     def tile(self, tokens: int) -> layout.MatmulTile | None:
         return layout.matmul_tile(tokens, self._rounds, self._plan.dtype, self._plan.device)
+
+    def expert_tile(self, rows: float) -> layout.MatmulTile:
+        return layout.expert_tile(rows, self._format, self._plan.dtype, self._plan.device)
+
+    def operands(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The first arguments of a matmul's kernel."""
+        return *(self._rounded(x) if self._rounds else (x, None)), *self._arrays
 
     def _rounded(self, x: Tensor) -> tuple[Tensor, Tensor]:
         runtime, width = self._runtime, layout.power_of_two(self.shape.padded)
@@ -122,12 +140,13 @@ class Matrix:
         return codes, scales
 
     def _dequantized(self) -> Tensor:
-        shape = self.shape
-        out = self._runtime.empty(shape.outputs, shape.inputs, dtype=TORCH_TYPES[self._plan.dtype])
+        shape, dtype = self.shape, TORCH_TYPES[self._plan.dtype]
+        make = self._runtime.scratch if self._in_layer else self._runtime.empty
+        out = make(shape.outputs * shape.inputs, dtype=dtype).view(shape.outputs, -1)
         self._runtime.launch(
             matrices.dequantize,
-            (len(self.codes) * cdiv(shape.outputs, 32),),
-            *(self.codes, self.scales, self.zeros, out),
+            (self.codes.shape[1] * cdiv(shape.outputs, 32),),
+            *(*self._arrays, out),
             shape=shape,
             outputs=32,
         )
@@ -141,27 +160,29 @@ class Matrix:
         self._runtime.launch(
             matrices.lookup,
             (cdiv(count, rows), cdiv(shape.inputs, columns)),
-            *(ids, drawn, self.codes, self.scales, self.zeros, out, count, first),
+            *(ids, drawn, *self._arrays, out, count, first),
             shape=shape,
             rows=rows,
             columns=columns,
         )
         if self.order is None:
             return out
-        return torch.empty_like(out).index_copy_(1, self.order.long(), out)
+        return torch.empty_like(out).index_copy_(1, self.order[0].long(), out)
 
 
 def load(runtime: Runtime, plan: Plan, weight: Weight, read: ReadWeight | None) -> Tensor:
     """A `Matrix` or a vector. With no reader, it has a shape and no values."""
     if weight.columns is not None:
         matrix = Matrix(runtime, plan, weight, weight.columns)
-        if read:
-            matrix.fill(weight, read)
+        for member in weight.members:
+            if read:
+                matrix.fill(member, read)
         return matrix
-    vector = runtime.empty(weight.rows)
-    if read:
-        _copy(read(weight, 0, weight.rows).astype(NUMPY_TYPES[Encoding.FLOAT32]), vector)
-    return vector
+    vectors = runtime.empty(weight.depth, weight.rows)
+    for member in weight.members:
+        if read:
+            _copy(read(member, 0, weight.rows).astype(np.float32), vectors[member.expert])
+    return vectors.view(-1)
 
 
 def _copy(array: np.ndarray, there: Tensor) -> None:

@@ -7,6 +7,8 @@ host lists the tiles of a step. A decode's context is split into parts, which `m
 # A kernel grows its tuples as it is unrolled.
 # mypy: disable-error-code="assignment"
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,7 @@ from octavo.backends.gpu.kernels.planes import decode_plane, join_planes, split_
 from octavo.spec import formats
 
 _GROUP = tl.constexpr(formats.GROUP)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a row that has seen nothing yet makes no NaN
 
 
@@ -27,6 +30,7 @@ def attention(
     v_codes: tl.tensor,
     v_scales: tl.tensor,
     static: tl.tensor,
+    sinks: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
@@ -74,7 +78,12 @@ def attention(
     total = ()
     for _ in tl.static_range(planes):
         total += (tl.zeros((rows, heads.padded // planes), tl.float32),)
-    state = total, tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32)
+    top, mass = tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32)
+    if sinks is not None:  # a score with no value, which belongs to the first part
+        counted = True if masses is None else place == 0
+        top = tl.where(counted, tl.load(sinks + head) * _LOG2_E, top)
+        mass = tl.where(counted, 1.0, mass)
+    state = total, top, mass
     cache = k_codes, k_scales, v_codes, v_scales, table, kv_head, end
     if masses is None and not window:
         below = (earliest + 1) // keys  # tiles that every row sees whole

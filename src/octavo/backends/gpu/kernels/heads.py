@@ -24,6 +24,7 @@ class Side:
 class Heads:
     queries: int
     kv: int
+    written: int  # as many, or none if the cache is another layer's
     size: int
     padded: int  # the power of two that a tile has for `size`
     block_size: int

@@ -34,7 +34,7 @@ class Code:
 
     bits: int
     largest: float
-    mantissa: int = 0  # of FP8, and 0 for all else
+    mantissa: int = 0  # of FP8 and FP4, and 0 for all else
     bias: int = 0
     native: Any = None  # the FP8 type, if the chip converts it
     rounds: bool = False  # whether Triton's conversion to that type is exact too
@@ -43,6 +43,8 @@ class Code:
     @classmethod
     def of(cls, encoding: Encoding, device: Device, ptx: bool = False) -> "Code":
         encoding = Encoding.E4M3 if encoding is Encoding.SCALED_E4M3 else encoding
+        if encoding is Encoding.E2M1:
+            return cls(4, 6.0, 1, 1, ptx=ptx)
         if encoding not in _FP8:
             return cls(encoding.bits, _LARGEST[encoding], ptx=ptx)
         largest, mantissa, bias, native = _FP8[encoding]
@@ -98,9 +100,12 @@ def _to_fp8(x: tl.tensor, mantissa: tl.constexpr, bias: tl.constexpr) -> tl.tens
 
 @triton.jit
 def decode(stored: tl.tensor, code: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Exact. A 4-bit code comes in the low half of a byte, with 8 added."""
+    """Exact. A 4-bit code comes in the low half of a byte, with 8 added to an integer."""
     if code.bits > 8:
         x = stored
+    elif code.bits == 4 and code.mantissa:
+        bits = stored.to(tl.uint16)
+        x = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 2.0**14
     elif code.bits == 4:
         x = _from_nibble(stored, dtype)
     elif code.mantissa == 0:

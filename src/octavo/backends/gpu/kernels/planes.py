@@ -4,6 +4,9 @@ A register holds two words. Triton would shift and mask each by itself, so on NV
 steps are PTX, which does both at once.
 """
 
+# A kernel grows its tuples as it is unrolled.
+# mypy: disable-error-code="assignment, misc"
+
 import triton
 import triton.language as tl
 
@@ -42,6 +45,20 @@ def _field(
 
 
 @triton.jit
+def _widen(
+    words: tl.tensor, shift: tl.constexpr, code: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """A float's fields make a smaller number in a wider type, also if it is subnormal. The factor
+    that makes up for it carries the sign."""
+    mantissa: tl.constexpr = 7 if dtype == tl.bfloat16 else 10
+    bias: tl.constexpr = 127 if dtype == tl.bfloat16 else 15
+    gap: tl.constexpr = mantissa - code.mantissa
+    size = _field(words, shift - gap, (2 ** (code.bits - 1) - 1) << gap, 0, code, dtype)
+    factor: tl.constexpr = (2 * bias - code.bias) << mantissa
+    return size * _field(words, shift + code.bits - 16, 0x8000, factor, code, dtype)
+
+
+@triton.jit
 def decode_plane(
     words: tl.tensor,
     plane: tl.constexpr,
@@ -51,7 +68,9 @@ def decode_plane(
 ) -> tl.tensor:
     """As `decode`. Without `nans`, an FP8 NaN may become a number."""
     shift: tl.constexpr = plane * code.bits
-    if code.bits == 4 and dtype == tl.bfloat16:
+    if code.bits == 4 and code.mantissa:
+        x = _widen(words, shift, code, dtype if code.ptx and dtype != tl.float32 else tl.float16)
+    elif code.bits == 4 and dtype == tl.bfloat16:
         x = _field(words, shift, 0xF, 0x4300, code, dtype) - (128.0 + 8)
     elif code.bits == 4:
         x = _field(words, shift, 0xF, 0x6400, code, tl.float16) - (1024.0 + 8)
@@ -66,13 +85,7 @@ def decode_plane(
         text: tl.constexpr = _convert_ptx(plane)
         x = tl.inline_asm_elementwise(text, "=r,r", [words], tl.float16, is_pure=True, pack=2)
     elif code.ptx and not nans and dtype != tl.float32:
-        # The same fields in a wider type make a smaller number, also if it is subnormal.
-        gap: tl.constexpr = 4 if dtype == tl.bfloat16 else 1
-        bias: tl.constexpr = 127 if dtype == tl.bfloat16 else 15
-        size = _field(words, shift - 8 + gap, 0x7F00 >> gap, 0, code, dtype)
-        x = size * _field(
-            words, shift - 8, 0x8000, (2 * bias - code.bias) << (11 - gap), code, dtype
-        )
+        x = _widen(words, shift, code, dtype)
     else:
         x = decode((words >> shift).to(tl.uint8), code, dtype)
     return x.to(dtype)

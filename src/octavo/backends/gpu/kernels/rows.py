@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
-from octavo.backends.gpu.kernels.numbers import hadamard
-from octavo.spec.ops import Activation
+from octavo.backends.gpu.kernels.numbers import clip, hadamard
+from octavo.spec.ops import QUICK_GELU_SLOPE, Activation
 
 _SILU = tl.constexpr(Activation.SILU.value)
 _GELU = tl.constexpr(Activation.GELU.value)
+_QUICK_GELU = tl.constexpr(Activation.QUICK_GELU.value)
+_SLOPE = tl.constexpr(QUICK_GELU_SLOPE)
 _RELU = tl.constexpr(Activation.RELU.value)
 
 
@@ -51,6 +53,7 @@ def gate(
     size: tl.constexpr,
     activation: tl.constexpr,
     gated: tl.constexpr,
+    limit: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
 ) -> None:
@@ -62,10 +65,14 @@ def gate(
     x = tl.load(source, mask, other=0.0).to(tl.float32)
     if bias is not None:
         x += tl.load(bias + column, real, other=0.0)
+    if limit is not None:
+        x = tl.where(x > limit, limit, x)
     if activation == _SILU:
         x *= tl.sigmoid(x)
     elif activation == _GELU:
         x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+    elif activation == _QUICK_GELU:
+        x *= tl.sigmoid(_SLOPE * x)
     elif activation == _RELU:
         x = tl.where(x < 0, 0.0, x)
     else:  # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi)
@@ -74,7 +81,7 @@ def gate(
         up = tl.load(source + size, mask, other=0.0).to(tl.float32)
         if bias is not None:
             up += tl.load(bias + size + column, real, other=0.0)
-        x *= up
+        x *= up if limit is None else clip(up, -limit, limit) + 1
     tl.store(out + row * size + column, x, mask)
 
 

@@ -45,7 +45,7 @@ def write(
     v: tl.constexpr = heads.v
     slots += table
     q_programs = tl.cdiv(tokens * heads.queries, rows)
-    kv_programs = tl.cdiv(tokens * heads.kv, rows)
+    kv_programs = tl.cdiv(tokens * heads.written, rows)
     program = tl.program_id(0) - q_programs
     if program < 0:
         token, head = _place(program + q_programs, heads.queries, rows)
@@ -89,7 +89,7 @@ def _read(
     channel = tl.arange(0, heads.padded)[None, :]
     real = channel < heads.size
     mask = real & (token < tokens)
-    vector = (token * (heads.queries + 2 * heads.kv) + head) * heads.size
+    vector = (token * (heads.queries + 2 * heads.written) + head) * heads.size
     x = tl.load(qkv + vector + channel, mask, other=0.0)
     if weight is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / heads.size + epsilon)
