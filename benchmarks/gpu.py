@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:1] = [str(ROOT / "src"), str(ROOT / "tests"), str(ROOT)]  # `gpu` is the tests' folder
-PARTS = ("checks", "limits", "decode", "prefill", "matmul", "models", "host")
+PARTS = ("checks", "limits", "decode", "prefill", "matmul", "experts", "models", "host")
 
 
 def main() -> int:
@@ -34,7 +34,7 @@ def main() -> int:
 
     import torch
 
-    from benchmarks.gpu_report import checks, host, kernels, models
+    from benchmarks.gpu_report import checks, experts, host, kernels, models
     from benchmarks.gpu_report.jobs import Report
 
     parts = arguments.parts or PARTS
@@ -45,7 +45,7 @@ def main() -> int:
     except OSError as error:
         parser.error(f"cannot write {arguments.json}: {error.strerror}")
     together = list(checks.jobs(arguments.smoke)) if "checks" in parts else []
-    timed = [job for each in (kernels, models, host) for job in each.jobs(arguments.smoke)]
+    timed = [job for each in (kernels, experts, models, host) for job in each.jobs(arguments.smoke)]
     timed = [job for job in timed if job.part in parts]
     report.run([job.compilation() for job in reversed(timed) if job.compiles] + together, timed)
     return report.conclude()

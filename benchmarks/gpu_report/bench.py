@@ -90,9 +90,13 @@ def randomize(matrix: Matrix) -> None:
         matrix.codes.normal_(0, 0.02)
         return
     matrix.codes.random_(0, 256)
-    if matrix.shape.code.mantissa:
+    if matrix.shape.code.mantissa > 1:
         matrix.codes &= 0xF7  # no NaN
-    matrix.scales.fill_(0.03 / matrix.shape.code.largest)
+    if matrix.factors is not None:
+        matrix.scales.fill_(0x38)  # 1, in FP8
+    (matrix.scales if matrix.factors is None else matrix.factors).fill_(
+        0.03 / matrix.shape.code.largest
+    )
     if matrix.zeros is not None:
         matrix.zeros.random_(-1, 2)
 

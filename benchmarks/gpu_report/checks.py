@@ -20,10 +20,23 @@ _WEIGHTS = {
     "int4 with zero points": WeightFormat(Encoding.INT4, 128, _F16, zero_points=True),
     "int4 in act-order": WeightFormat(Encoding.INT4, 24, _F16, True, reordered=True),
     "int8": WeightFormat(Encoding.INT8, 32, _BF16),
+    "mxfp4": WeightFormat(Encoding.E2M1, 32, _BF16),
+    "nvfp4": WeightFormat(Encoding.E2M1, 16, Encoding.E4M3),
     "fp8": WeightFormat(Encoding.E4M3, _COLUMNS, _F32),
     "int8 activations": WeightFormat(Encoding.INT8, _COLUMNS, _F32, activations=True),
     "fp8 activations": WeightFormat(Encoding.E4M3, _COLUMNS, _F32, activations=True),
     "fp8 activations, blocks": WeightFormat(Encoding.E4M3, 128, _F32, activations=True),
+}
+_SMALL = {"head_dim": 20, "num_hidden_layers": 2, "sliding_window": 5}
+_SMALL |= {"num_experts_per_tok": 2, "moe_intermediate_size": 40, "num_local_experts": 6}
+_SETTINGS = {
+    "gpt2": {},
+    "glm4_moe": _SMALL | {"n_group": 3, "topk_group": 2},
+    "gemma4_text": _SMALL
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 211, "global_head_dim": 40}
+    | {"hidden_size_per_layer_input": 8, "enable_moe_block": True}
+    | {"num_experts": 6, "top_k_experts": 2},
 }
 _LONG = [(300, 5, 1), (1, 70, 1), (1, 1, 1)]
 
@@ -53,26 +66,35 @@ def _caches(smoke: bool) -> Iterator[tuple[str, Cases]]:
     for format in rig.FORMATS:
         usual = partial(check, format, size=128, group=4, dtype="bfloat16")
         odd = partial(check, format, size=80, group=3, dtype="float16", window=37)
-        yield format, {"bfloat16, heads of 128": usual, "float16, heads of 80, a window": odd}
+        cases = {"bfloat16, heads of 128": usual, "float16, heads of 80, a window": odd}
+        if format in ("bfloat16", "int8"):
+            cases["heads of 512"] = partial(check, format, size=512, group=8, dtype="bfloat16")
+        yield format, cases
 
 
 def _weights(smoke: bool) -> Iterator[tuple[str, Cases]]:
-    def check(format: WeightFormat, dtype: str, tokens: int) -> None:
-        device = rig.plan_for(rig.config()).device
-        rounds = format.activations and {format.codes, _BF16} <= set(device.native)
-        oracles.check_matrix(format, dtype, "h100", _COLUMNS, tokens, rounds)
+    def rounds(format: WeightFormat | None) -> bool:
+        native = set(rig.plan_for(rig.config()).device.native)
+        return bool(format and format.activations and {format.codes, _BF16} <= native)
+
+    def dense(format: WeightFormat, dtype: str, tokens: int) -> None:
+        oracles.check_matrix(format, dtype, "h100", _COLUMNS, tokens, rounds(format))
+
+    def grouped(format: WeightFormat | None, tokens: int) -> None:
+        oracles.check_experts(format, "bfloat16", tokens, rounds=rounds(format))
 
     sizes = [("bfloat16", 3), ("float16", 40), ("bfloat16", 200), ("bfloat16", 300)]
-    for name, format in _WEIGHTS.items():
-        some = sizes[: 1 if smoke else None]
-        yield name, {f"{dtype}, {n} tokens": partial(check, format, dtype, n) for dtype, n in some}
+    some = slice(1 if smoke else None)
+    for name, format in [*_WEIGHTS.items(), ("16 bits", None)]:
+        cases = {f"experts, {n} tokens": partial(grouped, format, n) for n in (3, 40, 300)[some]}
+        for dtype, n in sizes[some] if format else []:
+            cases[f"{dtype}, {n} tokens"] = partial(dense, format, dtype, n)
+        yield name, cases
 
 
 def _families() -> Iterator[tuple[str, Cases]]:
     def check(family: str) -> None:
-        settings = {"head_dim": 20, "num_hidden_layers": 2, "sliding_window": 5}
-        raw = rig.config(family) if family == "gpt2" else rig.config(family, **settings)
-        oracles.check_model(rig.plan_for(raw), 1e-4)
+        oracles.check_model(rig.plan_for(rig.config(family, **_SETTINGS.get(family, _SMALL))), 1e-4)
 
     for family in (name for name, each in FAMILIES.items() if each.architecture):
         yield family, {"float32": partial(check, family)}
@@ -80,7 +102,7 @@ def _families() -> Iterator[tuple[str, Cases]]:
 
 def _steps(smoke: bool) -> Iterator[tuple[str, Cases]]:
     def graphs() -> None:
-        plan = rig.plan_for(rig.config("qwen3", num_hidden_layers=2))
+        plan = rig.plan_for(rig.config("qwen3_moe", mlp_only_layers=[0], **_SMALL))
         backend = rig.start(plan)
         if not (backend.graphs and backend.overlaps):
             raise RuntimeError("start-up turned graphs or overlapped steps off")

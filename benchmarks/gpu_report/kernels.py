@@ -25,10 +25,12 @@ _DECODES = [(64, 512), (64, 2000), (64, 8192), (256, 2000), (8, 32768), (1, 2000
 _PREFILLS = [1024, 4096, 16384]
 _TOKENS = [1, 16, 64, 256, 1024, 8192]
 _ROW = 2**20  # a group that holds any row
-_WEIGHTS = {
+WEIGHTS = {
     "int4, groups of 32": WeightFormat(Encoding.INT4, 32, Encoding.BFLOAT16),
     "int4, AWQ": WeightFormat(Encoding.INT4, 128, Encoding.FLOAT16, zero_points=True),
     "int8, groups of 32": WeightFormat(Encoding.INT8, 32, Encoding.BFLOAT16),
+    "mxfp4": WeightFormat(Encoding.E2M1, 32, Encoding.BFLOAT16),
+    "nvfp4": WeightFormat(Encoding.E2M1, 16, Encoding.E4M3),
     "fp8": WeightFormat(Encoding.E4M3, _ROW, Encoding.FLOAT32),
     "int8 activations": WeightFormat(Encoding.INT8, _ROW, Encoding.FLOAT32, activations=True),
     "fp8 activations": WeightFormat(Encoding.E4M3, _ROW, Encoding.FLOAT32, activations=True),
@@ -41,7 +43,7 @@ def jobs(smoke: bool) -> Iterator[Job]:
     yield job("limits", "torch", smoke, _limits)._replace(compiles=None)
     yield job("decode", "attention", smoke, _decode)
     yield job("prefill", "attention", smoke, _prefill)
-    for name, format in list(_WEIGHTS.items())[: 1 if smoke else None]:
+    for name, format in list(WEIGHTS.items())[: 1 if smoke else None]:
         yield job("matmul", name, smoke, partial(_matmul, format=format))
 
 

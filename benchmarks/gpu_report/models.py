@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.gpu_report.bench import Bench, job, randomize
+from benchmarks.gpu_report.experts import MIXTURE
 from benchmarks.gpu_report.jobs import Job, Row
 from octavo import SamplingParams
 from octavo.backends.gpu import absent
@@ -16,6 +17,7 @@ from octavo.backends.gpu.weights import Matrix
 from octavo.engine.engine import Engine
 from octavo.graph.sharding import weight_table
 from octavo.planning.planner import settle
+from octavo.spec.ops import Experts
 from octavo.spec.rank import Rank
 from octavo.spec.request import Request
 from octavo.spec.weights import Role
@@ -27,6 +29,7 @@ _SETUPS = {  # changes to the config, and flags
     "16 bits, fp8 cache": ({}, {"kv_cache_dtype": "fp8"}),
     "fp8 weights, activations and cache": (_W8A8, {"kv_cache_dtype": "fp8"}),
     "int4 weights, int8 cache": ({}, {"quantization": "int4", "kv_cache_dtype": "int8"}),
+    "Qwen3-30B-A3B, fp8": (MIXTURE | _W8A8, {"kv_cache_dtype": "fp8"}),
 }
 
 
@@ -57,7 +60,10 @@ def _serve(bench: Bench, changes: dict[str, Any], flags: dict[str, Any]) -> Iter
         "graphs": backend.graphs is not None,
         "overlap": backend.overlaps,
     }
-    read = sum(backend.model.weights[w.key].nbytes for w in table if w.role is not Role.TOKENS)
+    tops = (node.op.top for node in plan.config.graph if isinstance(node.op, Experts))
+    top, held = next(tops, 1), backend.model.weights
+    sizes = ((held[w.key].nbytes, w.experts) for w in table if w.role is not Role.TOKENS)
+    read = sum(size * (top / experts if experts else 1) for size, experts in sizes)
     for count, prompt, answer in [(2, 3, 2)] if bench.smoke else _WORKLOADS:
         seconds = generate(Engine(plan, backend), count, prompt, answer, temperature=0)
         row = {"requests": f"{count} x ({prompt} + {answer})"}

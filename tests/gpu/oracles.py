@@ -11,13 +11,17 @@ import numpy as np
 import torch
 from gpu import rig
 
-from octavo.backends.gpu import weights
+from octavo.backends.gpu import experts, weights
 from octavo.backends.gpu.sampling import Sampler
-from octavo.backends.reference import sampling
+from octavo.backends.reference import ops, sampling
 from octavo.backends.reference.weights import dequantize
 from octavo.spec.batch import Batch, LogitsRequest, Penalties, SamplingMetadata
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import Route
 from octavo.spec.weights import Part, Weight
+
+# Each weight is rounded once, and the errors add up like a random walk.
+_ROUNDING = {"float32": 2**-21, "float16": 2**-11, "bfloat16": 2**-8}
 
 
 def check_model(plan, tolerance, steps=((7, 1), (1, 3))):
@@ -50,12 +54,37 @@ def check_matrix(format, dtype, chip, columns, tokens, rounds=False):
         x = x.to(weights.TORCH_TYPES[plan.dtype])
         product, found = matrix.times(x), matrix.look_up(ids, ids, first=5)
     x = _rounded(rig.numbers(x), format.codes) if rounds else rig.numbers(x)
-    # Each weight is rounded once, and the errors add up like a random walk.
-    rounding = {"float32": 2**-21, "float16": 2**-11, "bfloat16": 2**-8}[dtype]
-    bound = 4 * rounding * np.sqrt(x**2 @ plain.T**2)
+    bound = 4 * _ROUNDING[dtype] * np.sqrt(x**2 @ plain.T**2)
     np.testing.assert_array_less(np.abs(rig.numbers(product) - x @ plain.T), bound)
     wanted = plain[[0, 0, 0, 69, 25]] * np.array([0, 0, 1, 1, 1])[:, None]
     np.testing.assert_array_equal(rig.numbers(found), wanted)
+
+
+def check_experts(format, dtype, tokens, count=5, top=2, rounds=False):
+    """One grouped matmul. The experts that no token chose hold NaN, and the last row is padding."""
+    plan, generator = rig.plan_for(rig.config(), dtype=dtype), np.random.default_rng(0)
+    runtime, columns = rig.runtime_for(plan), 192 if format is None else 2 * max(format.group, 96)
+    stack = Weight("w", (Part("{}", 70),), columns, format=format, experts=count)
+    logits = generator.normal(size=(tokens + 1, count)).astype(np.float32)
+    logits[:, 1] = [-99] * tokens + [99]
+    slots = np.array([[7]] * tokens + [[0]])
+    x = generator.normal(size=(tokens + 1, columns)).astype(np.float32)
+    with runtime.active():
+        matrix = weights.load(runtime, plan, stack, rig.read_random)
+        (matrix.codes if format is None else matrix.scales)[1].view(torch.uint8).fill_(0xFF)
+        x, there, slots = runtime.upload([x, logits, slots])
+        x = x.to(weights.TORCH_TYPES[plan.dtype])
+        routes = experts.route(runtime, Route(top), there, None, None, slots)
+        product = experts.multiply(runtime, matrix, None, x, routes, torch.float32)
+        got = rig.numbers(experts.combine(runtime, product, routes))
+    x = _rounded(rig.numbers(x), format.codes) if rounds else rig.numbers(x)
+    plain = [rig.read_random(each, 0, 70) for each in stack.members]
+    plain = np.array([dequantize(each, format) if format else each for each in plain])
+    chosen, shares = np.split(ops.route(Route(top), logits[:-1]), 2, axis=1)
+    terms = shares[..., None, None] * plain[chosen.astype(int)] * x[:-1, None, None]
+    bound = 4 * _ROUNDING[dtype] * np.sqrt((terms**2).sum((1, 3)))
+    np.testing.assert_array_less(np.abs(got[:-1] - terms.sum((1, 3))), bound)
+    assert not got[-1].any()
 
 
 def _rounded(x, codes):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from gpu import rig
-from gpu.oracles import check_matrix, check_model
+from gpu.oracles import check_experts, check_matrix, check_model
 
 from octavo.backends.gpu import weights
 from octavo.spec.batch import NO_TOKEN, Batch
@@ -14,6 +14,7 @@ from octavo.spec.weights import WeightFormat
 
 INT4, INT8, E4M3 = Encoding.INT4, Encoding.INT8, Encoding.E4M3
 F32, BF16, F16 = Encoding.FLOAT32, Encoding.BFLOAT16, Encoding.FLOAT16
+MXFP4, NVFP4 = WeightFormat(Encoding.E2M1, 32, BF16), WeightFormat(Encoding.E2M1, 16, E4M3)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 FAMILIES = {
     "llama": rig.config(attention_bias=True, mlp_bias=True, hidden_act="gelu"),
@@ -55,6 +56,9 @@ def test_a_model_with_all_its_matrices_quantized():
         (WeightFormat(E4M3, 32, F32), "float16", "mi300x", 96, 5),
         (WeightFormat(INT4, 64, F16, zero_points=True), "bfloat16", "h100", 200, 257),
         (WeightFormat(E4M3, 128, F32), "float16", "h100", 128, 300),
+        (MXFP4, "bfloat16", "h100", 160, 3),
+        (NVFP4, "float16", "mi300x", 256, 3),
+        (NVFP4, "bfloat16", "h100", 80, 257),
     ],
     ids=str,
 )
@@ -79,6 +83,21 @@ def test_activations_take_8_bits_where_the_chip_multiplies_them(
 ):
     format = WeightFormat(codes, group, F32, activations=True)
     check_matrix(format, "bfloat16", chip, columns, tokens, rounds)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "tokens"),
+    [
+        (None, "float32", 50),
+        (None, "bfloat16", 250),
+        (WeightFormat(INT4, 24, F16, True, reordered=True), "float16", 3),
+        (WeightFormat(E4M3, 128, F32, activations=True), "bfloat16", 40),
+        (NVFP4, "bfloat16", 1),
+    ],
+    ids=str,
+)
+def test_the_grouped_matmul_reads_only_the_chosen_experts(format, dtype, tokens):
+    check_experts(format, dtype, tokens, rounds=bool(format and format.activations))
 
 
 def test_the_cache_can_be_made_again_in_other_formats():

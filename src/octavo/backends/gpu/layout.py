@@ -149,7 +149,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     step += (logits + 4 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's own
     packed = (w for w in graph.weights if w.format and w.layer is not None and not w.experts)
     dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
-    in_graphs = 4 * (graph_rows(tokens) * token + parts)
+    in_graphs = 4 * (graph_rows(tokens) * token // 2 + parts)  # they free at once
     return 4 * step + dequantized + in_graphs
 
 

@@ -37,14 +37,15 @@ def _scales(
 ) -> tl.tensor:
     """Or zero points: those of a plane, in one column if all its inputs share it."""
     run: tl.constexpr = min(shape.run, shape.words)
-    first = (
-        start if run == shape.words else (start + tl.arange(0, shape.words // run) * run)[None, :]
-    )
+    first = start
+    if run < shape.words:
+        first += tl.arange(0, shape.words // run)[None, :] * run
     if shape.padded != shape.inputs:
         first = tl.minimum(first, shape.inputs - 1)
     found = tl.load(array + first // shape.group * shape.outputs + output[:, None])
-    if shape.scale_code is not None:
-        found = decode(found, shape.scale_code, shape.scaling)
+    code: tl.constexpr = shape.scale_code
+    if code is not None:
+        found = decode(found, code, shape.scaling)
     return found if run == shape.words else spread(found, shape.words)
 
 
@@ -311,8 +312,9 @@ def lookup(
         if zeros is not None:
             found -= tl.load(zeros + place, real).to(tl.float32)
         scale = tl.load(scales + place, real)
-        if shape.scale_code is not None:
-            scale = decode(scale, shape.scale_code, tl.float32)
+        scale_code: tl.constexpr = shape.scale_code
+        if scale_code is not None:
+            scale = decode(scale, scale_code, tl.float32)
         found *= scale.to(tl.float32)
         if factors is not None:
             found *= tl.load(factors + output)

@@ -72,7 +72,7 @@ def gate(
     elif activation == _GELU:
         x *= 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
     elif activation == _QUICK_GELU:
-        x *= tl.sigmoid(_SLOPE * x)
+        x *= tl.sigmoid(x * _SLOPE)
     elif activation == _RELU:
         x = tl.where(x < 0, 0.0, x)
     else:  # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi)
