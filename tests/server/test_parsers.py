@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from octavo.frontend.reasoning import TAGS, ReasoningParser
-from octavo.frontend.tools import FORMATS, ToolParser
+from octavo.frontend.formats import FORMATS, THOUGHTS
+from octavo.frontend.reasoning import ReasoningParser
+from octavo.frontend.tools import ToolParser
 
 TOOLS = {"f": {"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}}, "g": {}}
 
@@ -25,7 +26,7 @@ def parse_calls(format, pieces):
 
 
 def parse_thinking(pieces, begun=False, midway=False):
-    parser = ReasoningParser(TAGS["qwen3"], begun, FORMATS["hermes"], midway)
+    parser = ReasoningParser(THOUGHTS["qwen3"], begun, FORMATS["hermes"], midway)
     results = [*map(parser.push, pieces), parser.push("", final=True)]
     thought, answer = ("".join(part) for part in zip(*results, strict=True))
     assert answer in "".join(pieces)
@@ -168,7 +169,7 @@ def characters_handled(parser, text):
 )
 def test_the_work_of_parsing_is_linear(format, start, unit):
     def work(length):
-        thoughts = ReasoningParser(TAGS["qwen3"], False, FORMATS["hermes"])
+        thoughts = ReasoningParser(THOUGHTS["qwen3"], False, FORMATS["hermes"])
         parser = ToolParser(FORMATS[format], TOOLS) if format else thoughts
         return characters_handled(parser, start + unit * (length // len(unit)))
 
@@ -190,7 +191,7 @@ values = st.recursive(
 points = st.lists(st.integers(0, 1000))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", WRITERS)
 @given(
     st.lists(
         st.tuples(st.sampled_from("fg"), st.dictionaries(awkward, values, max_size=2)),
@@ -209,11 +210,11 @@ def jumble(*fragments):
     return st.lists(st.sampled_from(fragments), max_size=14).map("".join)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", WRITERS)
 @settings(max_examples=300)
 @given(
     jumble(
-        *(marker for each in FORMATS.values() for marker in each.markers),
+        *(marker for name in WRITERS for marker in FORMATS[name].markers),
         *('{"name": "f", "arguments": ', '{"name": "g"}', '{"name": "x"', "{}", "[f(", "n=1)"),
         *("<function=f>", "<parameter=n>", "</parameter>", "</function>", "'", "True"),
         *'{}[]"\\<,; \nf',
@@ -252,7 +253,7 @@ def test_a_thought_that_the_prompt_left_midway_keeps_its_first_space():
 
 
 def test_the_answer_is_given_from_its_first_character_on():
-    parser = ReasoningParser(TAGS["qwen3"], False)
+    parser = ReasoningParser(THOUGHTS["qwen3"], False)
     pieces = ["<think>a", "</think>\n", "\nb", "c"]
     assert [parser.push(each)[1] for each in pieces] == ["", "", "b", "c"]
 

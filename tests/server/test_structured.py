@@ -153,7 +153,7 @@ def test_a_grammar_waits_until_the_thinking_ends(smol, begun):
     grammar = input_processor.blank(greedy(structured_outputs={"choice": ["a"]})).grammar
     (letter,), start, end = input_processor.tokenize("a")[1], 5, 6
     grammar_state = GrammarState(
-        Grammar(grammar.source, grammar.compiled, Thinking(start, end, begun))
+        Grammar(grammar.source, grammar.compiled, Thinking(None if begun else start, ((end,),)))
     )
     if not begun:
         assert int.from_bytes(grammar_state.mask(), "little") == 1 << letter | 1 << start

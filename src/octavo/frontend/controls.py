@@ -12,11 +12,8 @@ from typing import Any
 
 from ahocorasick_rs import AhoCorasick, MatchKind
 
-from octavo.frontend.reasoning import TAGS
-from octavo.frontend.tools import FORMATS
+from octavo.frontend.formats import MARKERS
 
-# What a model writes around thoughts and calls, within its own turn.
-MARKERS = frozenset().union(*TAGS.values(), *(each.markers for each in FORMATS.values()))
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED = re.compile(r"<[|\uff5c].+>")
 _STRIDE = 2**16  # characters searched at once

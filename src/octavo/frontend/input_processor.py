@@ -27,9 +27,14 @@ class InputProcessor:
         self._tokenizer = tokenizer
         self._vocab_size = plan.config.vocab_size
         self._max_logprobs = options.max_logprobs
-        self._eos = frozenset(token for token in eos if 0 <= token < self._vocab_size)
+        self._eos: frozenset[int] = frozenset()
+        self.add_eos(eos)
         self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
+
+    def add_eos(self, tokens: Iterable[int | None]) -> None:
+        """Makes end tokens of those that the model has. Call it before `vocabulary`."""
+        self._eos |= {each for each in tokens if each is not None and 0 <= each < self._vocab_size}
 
     def tokenizer(self, param: str) -> Tokenizer:
         """The tokenizer, for a field that cannot do without it."""
@@ -92,6 +97,10 @@ class InputProcessor:
         self._check_bans(params, bad_words)
         grammar = None
         if params.structured_outputs:
+            if thinking:  # the tokenizer may have tags that the model lacks
+                self._check_ids(
+                    "messages", (thinking.start or 0, *thinking.before, *thinking.after)
+                )
             source = grammars.source_of(params.structured_outputs)
             grammar = Grammar(source, self.compiler.compile(source, reserve), thinking)
         return Request("", (), params, 0, 0, self._eos, bad_words, grammar=grammar)

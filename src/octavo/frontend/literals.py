@@ -1,14 +1,20 @@
 """Reads the values in tool calls, which models write in JSON or in Python."""
 
 import ast
+import itertools
 import json
 import warnings
+from collections.abc import Set
 from typing import Any
 
 from pydantic_core import from_json
 
 _LONGEST_PYTHON = 2**16  # characters; Python's parser is slow
 _CONSTANTS = {"true": True, "false": False, "null": None}
+_MOST_BRANCHES = 64  # of a schema, that are searched for an argument's types
+_LONGEST_POINTER = 1024
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_TYPES |= {list: "array", dict: "object", type(None): "null"}
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 
 
@@ -49,27 +55,52 @@ def arguments_in(text: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
-def parameter(schema: Any, key: str, text: str) -> Any:
-    """A value that was written without quotes. Only its schema tells 7 from "7"."""
+def types(schema: Any, key: str) -> set[str]:
+    """The types that a tool's schema names for an argument. With none, it may have any."""
     match schema:
-        case {"properties": dict(properties)} if _may_be_text(properties.get(key)):
-            return text
+        case {"properties": dict(properties)}:
+            pending = [properties.get(key)]
+        case _:
+            return set()
+    found: set[str] = set()
+    for each in itertools.islice(pending, _MOST_BRANCHES):  # it grows, and $refs may form a ring
+        match each:
+            case {"type": str(kind)}:
+                found.add(kind)
+            case {"type": list(kinds)}:
+                found.update(kind for kind in kinds[:_MOST_BRANCHES] if isinstance(kind, str))
+            case {"enum": list(values)}:
+                found.update(_TYPES[type(value)] for value in values[:_MOST_BRANCHES])
+            case {"const": value}:
+                found.add(_TYPES[type(value)])
+            case {"$ref": str(pointer)}:
+                pending.append(_target(schema, pointer))
+            case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
+                pending += options[:_MOST_BRANCHES]
+    return found
+
+
+def _target(schema: Any, pointer: str) -> Any:
+    for step in pointer[:_LONGEST_POINTER].split("/")[1:]:
+        schema = schema.get(step) if isinstance(schema, dict) else None
+    return schema
+
+
+def typed(text: str, allowed: Set[str]) -> Any:
+    """A value that was written without quotes. Only its types tell 7 from "7"."""
+    if allowed == {"string"}:
+        return text
     value = _value(text, text)
-    return text if isinstance(value, str) else value
-
-
-def _may_be_text(schema: Any) -> bool:
-    match schema:
-        case {"type": kinds}:
-            return kinds == "string" or (isinstance(kinds, list) and "string" in kinds)
-        case {"anyOf": list(options)} | {"oneOf": list(options)}:
-            return any(map(_may_be_text, options))
-    return False
+    kind = _TYPES[type(value)]
+    fits = "string" not in allowed or kind in allowed or (kind == "integer" and "number" in allowed)
+    return value if fits and kind != "string" else text
 
 
 def _value(text: str, otherwise: Any = None) -> Any:
     try:
-        return from_json(text, allow_inf_nan=False)
+        value = from_json(text, allow_inf_nan=False)
+        json.dumps(value, allow_nan=False)  # 1e999 is read as infinity
+        return value
     except ValueError:
         translated = from_python(text)
         return otherwise if translated is None else json.loads(translated)

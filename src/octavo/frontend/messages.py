@@ -67,6 +67,8 @@ def _plain_message(index: int, message: Any) -> Message:
         plain["tool_calls"] = list(map(_copy, calls))
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
+    elif "reasoning_content" in plain:
+        plain["reasoning"] = plain["reasoning_content"]
     return plain
 
 

@@ -6,7 +6,7 @@ is linear in the text, and where the pieces are cut changes nothing.
 
 import functools
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -54,6 +54,21 @@ class Reader:
     def skip(self, word: str) -> Wait[bool]:
         return (yield from self.sees(word)) and bool(self._read(self._at + len(word)))
 
+    def sees_one(self, words: Iterable[str]) -> Wait[str]:
+        """The first of some words that comes next, or nothing."""
+        for word in words:
+            if (yield from self.sees(word)):
+                return word
+        return ""
+
+    def words(self, phrase: str) -> Wait[bool]:
+        """Reads as many of a phrase's words as come next, with any whitespace before each."""
+        for word in phrase.split():
+            yield from self.run()
+            if not (yield from self.skip(word)):
+                return False
+        return True
+
     def run(self, characters: re.Pattern[str] = _SPACE) -> Wait[str]:
         """Reads all that a pattern such as `[a-z]*` matches."""
         parts = []
@@ -78,6 +93,11 @@ class Reader:
 
         The tag and the whitespace before it stay held.
         """
+        tag = yield from self.before(tags, give)
+        return self._read(self._at + len(tag))
+
+    def before(self, tags: tuple[str, ...], give: Callable[[str], object]) -> Wait[str]:
+        """As `until`, but leaves the tag unread."""
         while True:
             found = _tag_or_start(tags).search(self._text, self._at)
             stop = found.start() if found and (found[1] or not self._ended) else len(self._text)
@@ -85,7 +105,7 @@ class Reader:
                 self._read(self._at + len(certain))
                 give(self.release())
             tag = (found and found[1]) or ""
-            self._read(stop + len(tag))
+            self._read(stop)
             if tag or self._ended:
                 return tag
             yield

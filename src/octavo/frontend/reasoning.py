@@ -3,26 +3,51 @@
 import re
 from typing import TYPE_CHECKING, NamedTuple
 
+from octavo.frontend.formats import FORMATS, HARMONY, THOUGHTS, ThoughtFormat, ToolFormat
+from octavo.frontend.harmony import HarmonyParser
 from octavo.frontend.reader import Reader, Wait
-from octavo.frontend.tools import ToolFormat
+from octavo.spec.request import Thinking
 
 if TYPE_CHECKING:
     from octavo.frontend.template import ChatPrompt
+    from octavo.frontend.tokenizer import Tokenizer
 
-TAGS = {"qwen3": ("<think>", "</think>")}
 _EVERYTHING = re.compile(".*", re.DOTALL)
 
 
 class Thought(NamedTuple):
     """A thought that the model may write, or must finish."""
 
-    tags: tuple[str, str]
+    format: ThoughtFormat
     begun: bool  # by the prompt
     calls: ToolFormat | None = None  # of calls that may end it
     midway: bool = False  # the prompt has some of its words
+    expected: bool = False  # the prompt asks for one
 
-    def parser(self) -> "ReasoningParser":
-        return ReasoningParser(*self)
+    def parser(self) -> "ReasoningParser | HarmonyParser":
+        if self.format is HARMONY:
+            return HarmonyParser(calls=self.calls is FORMATS["openai"])
+        return ReasoningParser(self.format, self.begun, self.calls, self.midway)
+
+    def thinking(self, tokenizer: "Tokenizer") -> Thinking | None:
+        """How the engine keeps a grammar waiting. None if no tokens would tell it how long."""
+
+        def tokens(text: str) -> tuple[int, ...]:
+            return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+        format = self.format
+        start, end = map(tokenizer.added_token, (format.starts[-1], format.ends[0]))
+        if not self.expected:
+            if start is None or end is None:
+                return None
+            return Thinking(None if self.begun else start, ((end,),))
+        before = () if self.begun else tokens(format.starts[0])
+        if end is not None:
+            return Thinking(None, ((end,),), before, tokens(format.bridge))
+        # A phrase's last token is forced, or the model might join it with what follows.
+        ends = [tokens(space + each) for each in format.ends for space in ("", " ")]
+        after = ends[0][-1:] + tokens(format.bridge)
+        return Thinking(None, tuple(each[:-1] for each in ends), before, after)
 
 
 def find_thought(
@@ -31,12 +56,16 @@ def find_thought(
     """How the prompt leaves the thought. None if there is no parser, or the thought is over."""
     if not parser:
         return None
-    start, end = TAGS[parser]
-    turn = prompt.turn.rstrip()
-    begun = turn.rfind(start) > turn.rfind(end)
-    if not begun and (end in turn if prompt.continued else turn.endswith(end)):
+    format, turn = THOUGHTS[parser], prompt.turn.rstrip()
+    if format is HARMONY:  # a message that is continued is on the final channel
+        return None if prompt.continued else Thought(format, False, calls, expected=True)
+    start, end = (max(map(turn.rfind, tags)) for tags in (format.starts, format.ends))
+    begun = start > end
+    if not begun and (end >= 0 if prompt.continued else turn.endswith(format.ends)):
         return None
-    return Thought((start, end), begun, calls, begun and not turn.endswith(start))
+    # Granite's template asks for a thought by quoting the phrase that begins one.
+    expected = not format.markers and format.starts[0] in prompt
+    return Thought(format, begun, calls, begun and not turn.endswith(format.starts), expected)
 
 
 class ReasoningParser:
@@ -48,14 +77,14 @@ class ReasoningParser:
 
     def __init__(
         self,
-        tags: tuple[str, str],
+        format: ThoughtFormat,
         begun: bool,
         calls: ToolFormat | None = None,
         midway: bool = False,
     ) -> None:
         """The arguments are those of `Thought`."""
         self._answering = False
-        self._start, self._end = tags
+        self._starts, self._ends = format.starts, format.ends
         self._calls = calls
         self._reader = Reader()
         self._thought: list[str] = []
@@ -75,8 +104,9 @@ class ReasoningParser:
         if not midway:
             yield from reader.run()
             # A model may repeat the prompt's start tag, or write only the end tag.
-            begun = (yield from reader.skip(self._start)) or begun
-            begun = begun or (yield from reader.sees(self._end))
+            start = yield from reader.sees_one(self._starts)
+            begun = (yield from reader.skip(start)) or begun
+            begun = begun or bool((yield from reader.sees_one(self._ends)))
             if begun:
                 yield from reader.run()
                 reader.release()
@@ -88,14 +118,14 @@ class ReasoningParser:
 
     def _think(self) -> Wait[None]:
         reader, calls = self._reader, self._calls
-        tags = (self._end, calls.opener) if calls else (self._end,)
+        openers = calls.openers if calls else ()
         call: list[str] = []
-        while (tag := (yield from reader.until(tags, self._thought.append))) and tag != self._end:
+        while (yield from reader.until(self._ends + openers, self._thought.append)) in openers:
             opener = reader.release()
             yield from reader.run()
             if calls and calls.may_begin_with((yield from reader.peek())):
                 call.append(opener)
-                yield from reader.until((self._end,), call.append)
+                yield from reader.until(self._ends, call.append)
                 break
             self._thought.append(opener)
         yield from reader.run()

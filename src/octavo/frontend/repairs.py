@@ -37,6 +37,19 @@ def render_repaired(
             raise RequestError(complaint, "messages")
 
 
+def completed(tools: Any) -> Any:
+    """The templates of gpt-oss and Qwen3-Coder fail on a function that lacks an optional field."""
+    if not isinstance(tools, list):
+        return tools
+    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [
+        tool | {"function": function | {key: blank[key] for key in blank if not function.get(key)}}
+        if isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)
+        else tool
+        for tool in tools
+    ]
+
+
 def _no_empty_answers(messages: list[Message]) -> list[Message]:
     """An answer may have been all thought, or cut off at once."""
     return [
@@ -70,7 +83,7 @@ def _short_ids(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """For Llama 3's templates. Each call is followed by its result."""
     repaired: list[Message] = []
     for message, results in _turns(messages):
@@ -181,7 +194,7 @@ _REPAIRS = (
     _answers_after_calls,
     _short_ids,
     _named_results,
-    _one_call_a_turn,
+    one_call_a_turn,
     _arguments_as_objects,
     _arguments_as_text,
     _no_content_beside_calls,

@@ -13,9 +13,11 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from octavo.frontend.controls import MARKERS, Controls
+from octavo.frontend.controls import Controls
+from octavo.frontend.formats import MARKERS
+from octavo.frontend.history import changes_for
 from octavo.frontend.messages import LONGEST, plain_messages, written_size
-from octavo.frontend.repairs import render_repaired
+from octavo.frontend.repairs import completed, render_repaired
 from octavo.frontend.windows import Reserve
 from octavo.spec.errors import RequestError, first_line
 from octavo.spec.sampling import valid_text
@@ -25,7 +27,7 @@ _STRIDE = 2**18
 _LONGEST_CORE = 256
 _MOST_CONTROLS = 2**19
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
-_WRITTEN = ("content", "reasoning", "reasoning_content")  # may hold thoughts and calls
+_WRITTEN = ("content", "reasoning", "reasoning_content", "thinking")  # may hold thoughts and calls
 _SIGNS = "<>[]/|\uff5c"
 
 
@@ -42,6 +44,7 @@ class Template:
         """With `trusting`, the text of messages may make control tokens."""
         self._hf, self._source, self._trusting = hf, source, trusting
         self._controls = Controls(hf, source)
+        self._changes = changes_for(source)
         tokens = self._controls.ids
         bracketed = [each for each in tokens if not (each[0].isalnum() or each[-1].isalnum())]
         signs = {"<", *(each[0] for each in bracketed), *(each[-1] for each in bracketed)}
@@ -66,8 +69,16 @@ class Template:
                 "messages",
             )
         reserve(2 * _COPIES * (size + len(self._source)))
+        for change in self._changes:
+            plain = change(plain)
         settings = {**trusted, **variables}
-        plain, text = render_repaired(plain, lambda each: self._apply(each, settings))
+        try:
+            plain, text = render_repaired(plain, lambda each: self._apply(each, settings))
+        except RequestError:
+            if (tools := completed(variables.get("tools"))) == variables.get("tools"):
+                raise
+            variables, settings = {**variables, "tools": tools}, settings | {"tools": tools}
+            plain, text = render_repaired(plain, lambda each: self._apply(each, settings))
         valid_text("messages", text)
 
         # A mark adds two characters, also to the fields that the template does not show.

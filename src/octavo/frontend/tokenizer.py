@@ -163,6 +163,11 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in piece)
         return str(twice[len(once) :]).encode()
 
+    def templates(self) -> str:
+        """The text of all its chat templates."""
+        given = self.hf.chat_template or ""
+        return "\n".join(map(str, given.values())) if isinstance(given, dict) else str(given)
+
     def use_template(self, template: str) -> None:
         """Replaces the model's chat template."""
         from jinja2 import TemplateSyntaxError

@@ -3,44 +3,17 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 from octavo.frontend import literals
+from octavo.frontend.arguments import WORD, Arguments
+from octavo.frontend.formats import ARGS, CALL_ID, FUNCTION, Layout, ToolFormat
 from octavo.frontend.reader import Reader, Wait
 
-
-class ToolFormat(NamedTuple):
-    opener: str
-    closer: str = ""
-    bare: bool = False  # a reply may also start with a call and no opener
-    name_first: bool = False  # a call may also be written name[CALL_ID]id[ARGS]{…}
-    python: bool = False  # or name(key=value)
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """Text that must reach the parser even if it is a special token."""
-        inner = (_ID, _ARGS) if self.name_first else ()
-        return tuple(filter(None, (self.opener, self.closer, *inner)))
-
-    def may_begin_with(self, character: str) -> bool:
-        """Tells a call from a mention of its opener."""
-        named = self.name_first or self.python
-        return character in ("{", "[", "<") or (named and character.isalpha())
-
-
-FORMATS = {
-    "hermes": ToolFormat("<tool_call>", "</tool_call>"),
-    "llama3_json": ToolFormat("<|python_tag|>", bare=True, python=True),
-    "mistral": ToolFormat("[TOOL_CALLS]", name_first=True),
-}
-JSON_LIST = FORMATS["llama3_json"]  # also reads the calls that a grammar forces
-
-_ID, _ARGS, _FUNCTION = "[CALL_ID]", "[ARGS]", "<function="
-_WORD = re.compile(r"[\w.-]*")
 _FIELD = re.compile(r"[^\[{\n]*")
-_ATTRIBUTE = re.compile(r"[^<>\n]*")
+_NAME = re.compile(r"[^<>{\n]*")
+_KIMI_ID = re.compile(r"(?:functions\.)?(.+):\d+")
 _SEPARATORS = re.compile(r"[\s,;]*")
-_UNSTRUCTURED = re.compile(r"""(?:[^{}()"'<\[TFN]+|"[^"\\]*")*+""")  # with the simplest strings
 
 
 @dataclass
@@ -60,15 +33,14 @@ class ToolParser:
         self._reader = Reader()
         self._content: list[str] = []
         self._parts: list[tuple[int, str | None, list[str]]] = []
-        self._streaming = False  # all that is read is arguments
+        self._arguments = Arguments(self._reader, format.opener, self._extend)
         self._steps = self._reply()
 
     def push(self, piece: str, final: bool = False) -> tuple[str, list[CallPart]]:
         """The content and the parts of calls that are now certain, one part for each call."""
         self._reader.feed(piece, final)
         next(self._steps, None)
-        if self._streaming:
-            self._extend(self._reader.release())
+        self._arguments.flush()
         content = "".join(self._content)
         parts = [CallPart(index, name, "".join(texts)) for index, name, texts in self._parts]
         self._content.clear()
@@ -78,7 +50,7 @@ class ToolParser:
     def _reply(self) -> Wait[None]:
         if self._format.bare:
             yield from self._calls(opened=False)
-        while (yield from self._reader.until((self._format.opener,), self._content.append)):
+        while (yield from self._reader.until(self._format.openers, self._content.append)):
             yield from self._calls(opened=True)
         self._content.append(self._reader.release())
 
@@ -107,20 +79,23 @@ class ToolParser:
         return (yield from reader.skip("]")) or (yield from reader.skip(self._format.closer))
 
     def _call(self, opened: bool, named: bool) -> Wait[bool]:
-        if (yield from self._reader.sees("{")):
+        reader, format = self._reader, self._format
+        if (yield from reader.sees("{")):
             return (yield from self._json_call(opened))
-        if (yield from self._reader.skip(_FUNCTION)):
-            return (yield from self._tagged_call(opened))
-        if named and self._format.python:
+        for layout in (FUNCTION, format.layout):
+            first = layout.call.partition(" ")[0]
+            if named if first == "NAME" else (yield from reader.sees(first)):
+                return (yield from self._laid_out_call(layout, opened))
+        if named and format.python:
             return (yield from self._python_call(opened))
-        return named and self._format.name_first and (yield from self._name_first_call())
+        return named and format.name_first and (yield from self._name_first_call())
 
     def _json_call(self, opened: bool) -> Wait[bool]:
         """`{"name": …, "arguments": {…}}`, with its keys in any order."""
         reader = self._reader
         before = reader.release()
         yield from reader.next()
-        depth = yield from self._brackets("{}", 1, deepest=2)
+        depth = yield from self._arguments.brackets("{}", 1, deepest=2)
         text = reader.release()
         if depth == 2:
             name = literals.name_before_arguments(text)
@@ -128,9 +103,9 @@ class ToolParser:
             if name and self._may_call(name, opened) and not (yield from reader.sees("'")):
                 reader.release()
                 yield from self._stream(name, "{" + space)
-                yield from self._brackets("{}", 1)  # such as an id
+                yield from self._arguments.brackets("{}", 1)  # such as an id
                 return True
-            depth = yield from self._brackets("{}", 2)
+            depth = yield from self._arguments.brackets("{}", 2)
             text += reader.release()
         reader.hold(before + text)
         call = None if depth else literals.call_in(text)
@@ -140,11 +115,11 @@ class ToolParser:
         """`name[CALL_ID]id[ARGS]{…}`, of which the middle may be missing."""
         reader = self._reader
         name = (yield from reader.run(_FIELD)).strip()
-        if (yield from reader.skip(_ID)):
+        if (yield from reader.skip(CALL_ID)):
             yield from reader.run(_FIELD)
-        marked = yield from reader.skip(_ARGS)
+        marked = yield from reader.skip(ARGS)
         yield from reader.run()
-        if not name or not (marked or name in self._tools or _WORD.fullmatch(name)):
+        if not name or not (marked or name in self._tools or WORD.fullmatch(name)):
             return False
         if (yield from reader.skip("{")):
             reader.release()
@@ -159,88 +134,63 @@ class ToolParser:
     def _python_call(self, opened: bool) -> Wait[bool]:
         """`name(key=value)`, or `name.call(key="value")` for Llama's built-in tools."""
         reader = self._reader
-        name = yield from reader.run(_WORD)
+        name = yield from reader.run(WORD)
         if opened and name.endswith(".call") and name not in self._tools:
             name = name.removesuffix(".call")
         elif name not in self._tools:
             return False
         before = reader.release()
-        closed = (yield from reader.skip("(")) and not (yield from self._brackets("()", 1))
+        closed = (yield from reader.skip("(")) and not (
+            yield from self._arguments.brackets("()", 1)
+        )
         text = reader.release()
         reader.hold(before + text)
         arguments = literals.arguments_in(text) if name and closed else None
         return arguments is not None and self._begin(name, arguments)
 
-    def _tagged_call(self, opened: bool) -> Wait[bool]:
-        """`<function=name>`, then JSON or a tag for each parameter, then `</function>`."""
+    def _laid_out_call(self, layout: Layout, opened: bool) -> Wait[bool]:
+        """It counts as a call from where its arguments begin."""
         reader = self._reader
-        name = (yield from reader.run(_ATTRIBUTE)).strip()
-        if not (name and self._may_call(name, opened) and (yield from reader.skip(">"))):
+        head, neck, tail = re.split("NAME|ARGUMENTS", layout.call)
+        if not (yield from reader.words(head)):
+            return False
+        name = self._name((yield from reader.run(_NAME)))
+        # With no tag of its own before it, only a word tells a name from talk about the opener.
+        if not (name in self._tools or (opened and name and (head or WORD.fullmatch(name)))):
+            return False
+        if not (yield from reader.words(neck)):
             return False
         yield from reader.run()
-        if (yield from reader.skip("{")):
-            reader.release()
-            yield from self._stream(name, "{")
-        else:
-            yield from self._parameters(name)
-        yield from reader.run()
-        yield from reader.skip("</function>")
+        end = (tail.split() or [self._format.closer])[0]
+        start = yield from reader.sees_one(("{", end, *layout.pair.split()[:1]))
+        if not start:
+            return False
+        yield from reader.skip("{")
+        reader.release()
+        self._begin(name, "{}" if start == end else "{")
+        if start == "{" and layout.quote:
+            yield from self._arguments.quoted(layout.quote, self._schema(name))
+        elif start == "{":
+            yield from self._arguments.json()
+        elif start != end:
+            yield from self._arguments.pairs(layout, self._schema(name), (end, self._format.closer))
+        yield from reader.words(tail)
         return True
 
-    def _parameters(self, name: str) -> Wait[None]:
-        reader, comma = self._reader, ""
-        schema = self._tools.get(name) if isinstance(self._tools, Mapping) else None
-        self._begin(name, "{")
-        while (yield from reader.skip("<parameter=")):
-            key = yield from reader.run(_ATTRIBUTE)
-            yield from reader.skip(">")
-            reader.release()
-            parts: list[str] = []
-            closer = yield from reader.until(("</parameter>",), parts.append)
-            text = "".join([*parts, reader.release().removesuffix(closer)]).removeprefix("\n")
-            self._extend(f"{comma}{literals.as_json(key)}: ")
-            if not closer:
-                self._extend(literals.as_json(text)[:-1])
-                return
-            self._extend(literals.as_json(literals.parameter(schema, key, text.removesuffix("\n"))))
-            comma = ", "
-            yield from reader.run()
-        if (yield from reader.sees("</function>")) or (yield from reader.sees(self._format.closer)):
-            self._extend("}")
+    def _name(self, written: str) -> str:
+        """MiniMax quotes it, and Kimi writes an id in its place."""
+        name = written.strip().strip("\"'")
+        numbered = name not in self._tools and _KIMI_ID.fullmatch(name)
+        return numbered[1] if numbered else name
+
+    def _schema(self, name: str) -> Any:
+        return self._tools.get(name) if isinstance(self._tools, Mapping) else None
 
     def _stream(self, name: str, start: str) -> Wait[bool]:
         """Passes on arguments whose opening brace has been read."""
-        self._streaming = self._begin(name, start)
-        yield from self._brackets("{}", 1)
-        self._extend(self._reader.release())
-        self._streaming = False
+        self._begin(name, start)
+        yield from self._arguments.json()
         return True
-
-    def _brackets(self, pair: str, depth: int, deepest: int = 0) -> Wait[int]:
-        """Reads until the depth is 0 or `deepest`, and returns it. It is -1 if they stay open."""
-        reader = self._reader
-        while depth not in (0, deepest):
-            yield from reader.run(_UNSTRUCTURED)
-            sign = yield from reader.peek()
-            # A tag may come after a brace was forgotten.
-            if sign in ("", "<") or (sign == "[" and (yield from reader.sees(self._format.opener))):
-                return -1
-            if self._streaming and sign in "'TFN":
-                yield from self._python_value(sign)
-            else:
-                yield from reader.string() if sign in "\"'" else reader.next()
-            depth += (sign == pair[0]) - (sign == pair[1])
-        return depth
-
-    def _python_value(self, sign: str) -> Wait[None]:
-        """Holds back a `'text'`, `True`, `False` or `None`, to pass it on as JSON."""
-        reader = self._reader
-        self._extend(reader.release())
-        self._streaming = False
-        yield from reader.string() if sign == "'" else reader.run(_WORD)
-        text = reader.release()
-        self._extend(literals.from_python(text) or text)
-        self._streaming = True
 
     def _may_call(self, name: str, opened: bool) -> bool:
         return opened or name in self._tools

@@ -24,6 +24,7 @@ from octavo.server.openai import bodies, costs, schemas
 from octavo.server.openai.chat import Chat
 from octavo.server.openai.completions import Completion
 from octavo.server.openai.model import ServedModel
+from octavo.server.openai.parsers import settle_parsers
 from octavo.spec.errors import RequestError
 
 T = TypeVar("T")
@@ -110,6 +111,7 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
     frontend = Frontend(options, source, plan)
     if template:
         frontend.input_processor.tokenizer("--chat-template").use_template(template)
+    api = settle_parsers(api, frontend)
     vocabulary = frontend.input_processor.vocabulary() if frontend.tokenizer else None
     await asyncio.sleep(0)  # takes a Ctrl-C that came meanwhile
     with closing(EngineClient(options, source, plan, vocabulary)) as engine:

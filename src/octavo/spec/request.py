@@ -12,9 +12,10 @@ from octavo.spec.scores import Scores
 class Thinking(NamedTuple):
     """The tokens between which a model may think freely, before a grammar takes hold."""
 
-    start: int
-    end: int
-    begun: bool  # by the prompt
+    start: int | None  # may come first; with None, the model thinks in any case
+    ends: tuple[tuple[int, ...], ...]  # any of these runs of tokens
+    before: tuple[int, ...] = ()  # forced before the thought
+    after: tuple[int, ...] = ()  # and between its end and the grammar
 
 
 class Grammar(NamedTuple):

@@ -5,13 +5,14 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from octavo.frontend.reasoning import TAGS
-from octavo.frontend.tools import FORMATS
+from octavo.frontend.formats import FORMATS, THOUGHTS
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.files import read_json, read_text
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.values import boolean, choice, integer, json_object, text
+
+_CALLS, _THOUGHTS = ["auto", *sorted(FORMATS)], ["auto", *sorted(THOUGHTS)]
 
 
 def _texts(value: Any) -> list[str]:
@@ -50,10 +51,10 @@ class ApiOptions(Flags):
     )
     enable_auto_tool_choice: bool = flag(False, boolean, "let the model decide to call tools")
     tool_call_parser: str | None = flag(
-        None, choice(FORMATS), f"how the model writes calls: {', '.join(FORMATS)}"
+        None, choice(_CALLS), f"how the model writes calls: {', '.join(_CALLS)}"
     )
     reasoning_parser: str | None = flag(
-        None, choice(TAGS), f"splits thinking from the answer: {', '.join(TAGS)}"
+        None, choice(_THOUGHTS), f"splits thinking from the answer: {', '.join(_THOUGHTS)}"
     )
     enable_prompt_tokens_details: bool = flag(False, boolean, "report cached tokens in usage")
 
@@ -61,7 +62,7 @@ class ApiOptions(Flags):
         super().__post_init__()
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise OctavoError(
-                f"--enable-auto-tool-choice needs --tool-call-parser ({', '.join(FORMATS)})."
+                f"--enable-auto-tool-choice needs --tool-call-parser ({', '.join(_CALLS)})."
             )
 
     def read_template(self) -> str | None:

@@ -6,7 +6,8 @@ import string
 from typing import Any
 
 from octavo import grammars
-from octavo.frontend.tools import FORMATS, JSON_LIST, CallPart, ToolFormat, ToolParser
+from octavo.frontend.formats import FORMATS, JSON_LIST, ToolFormat
+from octavo.frontend.tools import CallPart, ToolParser
 from octavo.server.core.options import ApiOptions
 from octavo.server.openai.schemas import ChatBody, Function, Tool
 from octavo.spec.errors import RequestError, shown
@@ -29,7 +30,7 @@ class Calling:
             if not options.enable_auto_tool_choice or not options.tool_call_parser:
                 raise RequestError(
                     'tool_choice "auto" needs a server started with --enable-auto-tool-choice and '
-                    '--tool-call-parser. Or pass "required" or a tool\'s name.',
+                    'a --tool-call-parser for its model. Or pass "required" or a tool\'s name.',
                     "tool_choice",
                 )
             self.format = FORMATS[options.tool_call_parser]

@@ -34,7 +34,7 @@ class Chat(Answer):
 
         thought = find_thought(model.options.reasoning_parser, prompt, calling.format)
         tags = list(calling.format.markers) if calling.format else []
-        tags += thought.tags if thought else ()
+        tags += thought.format.markers if thought else ()
         added = map(model.input_processor.tokenizer("messages").added_token, tags)
         markers = [token for token in added if token is not None]
         self.job, _ = model.accept([prompt], body, params, claim, markers, thought)

@@ -18,7 +18,7 @@ from octavo.server.core.options import ApiOptions
 from octavo.server.openai import costs, schemas
 from octavo.spec.errors import RequestError, shown
 from octavo.spec.plan import Plan
-from octavo.spec.request import Request, Thinking
+from octavo.spec.request import Request
 from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
 
 Prompted = schemas.CompletionBody | schemas.ChatBody
@@ -49,7 +49,7 @@ class ServedModel:
                 "add_generation_prompt and continue_final_message cannot both be true.",
                 "continue_final_message",
             )
-        variables = body.chat_template_kwargs or {}
+        variables = _variables(body)
         if "chat_template" in variables:
             raise RequestError(
                 "chat_template_kwargs cannot replace the template. Use --chat-template.",
@@ -87,8 +87,13 @@ class ServedModel:
         plan, count, choices = self.plan, len(prompts), len(prompts) * params.n
         running = costs.of_running(body, params, count, plan)
         claim.hold(costs.of_fields(body, params, count, plan), running)
+        thinking = None
+        if thought and params.structured_outputs:
+            thinking = thought.thinking(self.input_processor.tokenizer("messages"))
+            if not thinking:  # the grammar holds from the first token, so its text is the answer
+                thought = thought._replace(begun=False, midway=False)
         blank = self.input_processor.blank(
-            params, self._thinking(thought), claim.reserver("structured_outputs", patient=True)
+            params, thinking, claim.reserver("structured_outputs", patient=True)
         )
         if blank.grammar:
             shares = costs.of_grammar(body, blank.grammar, choices, plan)
@@ -163,12 +168,14 @@ class ServedModel:
             blank, tokens, body.priority, body.cache_salt or ""
         )
 
-    def _thinking(self, thought: Thought | None) -> Thinking | None:
-        if thought:
-            start, end = map(self.input_processor.tokenizer("messages").added_token, thought.tags)
-            if start is not None and end is not None:
-                return Thinking(start, end, thought.begun)
-        return None
+
+def _variables(body: schemas.Conversation) -> dict[str, Any]:
+    """Templates that know no degrees of effort have a switch, under one of two names."""
+    given, effort = body.chat_template_kwargs or {}, body.reasoning_effort
+    if effort is None:
+        return given
+    switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+    return {"reasoning_effort": effort, **({} if switches.keys() & given else switches), **given}
 
 
 def _check_prompt_logprobs(

@@ -9,6 +9,7 @@ from octavo.server.core import limits
 
 _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Object(BaseModel):
@@ -163,6 +164,7 @@ class Conversation(Object):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: _Effort | None = None
 
 
 class ChatBody(Generation, Conversation):
