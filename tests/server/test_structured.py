@@ -11,6 +11,8 @@ from support import greedy
 
 from octavo import OctavoError, SamplingParams
 from octavo.engine.grammar_state import GrammarState
+from octavo.frontend.formats import THOUGHTS
+from octavo.frontend.reasoning import Thought
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.spec.request import Grammar, Thinking
 
@@ -162,3 +164,20 @@ def test_a_grammar_waits_until_the_thinking_ends(smol, begun):
         assert grammar_state.mask() is None
         grammar_state.advance(token)
     assert int.from_bytes(grammar_state.mask(), "little") == 1 << letter
+
+
+@pytest.mark.parametrize("end", ["\nHere is my response", " Here's my response"])
+def test_a_grammar_waits_for_the_phrase_that_ends_granites_thought(smol, end):
+    input_processor = smol._offline.frontend.input_processor
+    encode = input_processor.tokenizer("messages").encode
+    thought = Thought(THOUGHTS["granite"], begun=False, expected=True)
+    thinking = thought.thinking(input_processor.tokenizer("messages"))
+    params = greedy(structured_outputs={"choice": ["a"]})
+    grammar_state = GrammarState(input_processor.blank(params, thinking).grammar)
+    parts = ["Here is my thought process:", " Hm, my response:" + end, ":", "a"]
+    for part, forced in zip(parts, [True, False, True, True], strict=True):
+        for token in encode(part):
+            mask = grammar_state.mask()
+            assert int.from_bytes(mask, "little") == 1 << token if forced else mask is None
+            grammar_state.advance(token)
+    assert grammar_state.complete
