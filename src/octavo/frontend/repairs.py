@@ -39,15 +39,16 @@ def render_repaired(
 
 def completed(tools: Any) -> Any:
     """The templates of gpt-oss and Qwen3-Coder fail on a function that lacks an optional field."""
-    if not isinstance(tools, list):
-        return tools
     blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return [
-        tool | {"function": function | {key: blank[key] for key in blank if not function.get(key)}}
-        if isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)
-        else tool
-        for tool in tools
-    ]
+
+    def whole(tool: Any) -> Any:
+        match tool:
+            case {"function": dict(given)}:
+                missing = {key: blank[key] for key in blank if not given.get(key)}
+                return {**tool, "function": given | missing}
+        return tool
+
+    return list(map(whole, tools)) if isinstance(tools, list) else tools
 
 
 def _no_empty_answers(messages: list[Message]) -> list[Message]:

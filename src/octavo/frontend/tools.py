@@ -140,9 +140,8 @@ class ToolParser:
         elif name not in self._tools:
             return False
         before = reader.release()
-        closed = (yield from reader.skip("(")) and not (
-            yield from self._arguments.brackets("()", 1)
-        )
+        begun = yield from reader.skip("(")
+        closed = begun and not (yield from self._arguments.brackets("()", 1))
         text = reader.release()
         reader.hold(before + text)
         arguments = literals.arguments_in(text) if name and closed else None
