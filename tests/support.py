@@ -13,6 +13,7 @@ from octavo.models.registry import WRAPPERS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DTYPES = ["float32", "bfloat16", "float16"]
 FORMATS = [
     "float32",

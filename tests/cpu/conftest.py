@@ -2,12 +2,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from octavo.backends.arrays import by_field
 from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.weights import Packer
 from octavo.spec.batch import Segment
 from octavo.spec.formats import Encoding, LayerFormat, cache_sides
 from octavo.spec.ops import LayerSpec
-from octavo.spec.weights import Part, Quantized, Weight
+from octavo.spec.weights import Part, Weight
 
 
 class Rig:
@@ -45,7 +46,7 @@ class Rig:
         def read(_, start, stop):
             if format is None:
                 return values[start:stop]
-            return Quantized(*(x if x is None else x[start:stop] for x in values[:3]), values.order)
+            return by_field([values], lambda arrays: arrays[0][start:stop])
 
         return Packer(self.native, self.program, self.encoding).pack(weight, read, memory, gated)
 

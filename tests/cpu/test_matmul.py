@@ -16,6 +16,7 @@ ACTIVATIONS = {
     "SILU": lambda x: x / (1 + np.exp(-x)),
     "GELU": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
     "GELU_TANH": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "QUICK_GELU": lambda x: x / (1 + np.exp(-1.702 * x)),
     "RELU": lambda x: x.clip(0),
 }
 
@@ -69,15 +70,18 @@ def random_quantized(rng, format, outputs, inputs):
     codes, groups = integers(outputs, inputs), format.groups(inputs)
     if format.codes is Encoding.E4M3:
         codes = np.where(codes & 127 == 127, 0, codes).view(NUMPY_TYPES[format.codes])  # no NaN
+    elif format.codes is Encoding.E2M1:
+        codes = (codes & 15).view(NUMPY_TYPES[format.codes])
     return Quantized(
         codes,
         (rng.normal(size=(outputs, groups)) / 64).astype(NUMPY_TYPES[format.scales]),
         integers(outputs, groups) if format.zero_points else None,
         rng.permutation(inputs).astype(np.int32) if format.reordered else None,
+        rng.uniform(1, 9, (outputs, 1)).astype(np.float32) if format.row_factors else None,
     )
 
 
-@pytest.mark.parametrize("codes", [Encoding.INT4, Encoding.INT8, Encoding.E4M3])
+@pytest.mark.parametrize("codes", [Encoding.INT4, Encoding.INT8, Encoding.E4M3, Encoding.E2M1])
 @settings(max_examples=40)
 @given(
     dtype=st.sampled_from(DTYPES),
@@ -91,7 +95,7 @@ def random_quantized(rng, format, outputs, inputs):
 def test_quantized_matmuls_and_lookups_match_numpy(
     rig, codes, dtype, rows, inputs, outputs, group, zeros, reordered
 ):
-    rng, zeros = np.random.default_rng(0), zeros and codes is not Encoding.E4M3
+    rng, zeros = np.random.default_rng(0), zeros and codes in (Encoding.INT4, Encoding.INT8)
     format = WeightFormat(codes, min(group, inputs), Encoding.FLOAT16, zeros, reordered)
     packed = random_quantized(rng, format, outputs, inputs)
     weight = dequantize(packed, format).astype(np.float64)

@@ -100,7 +100,7 @@ class Threads:
 
 @pytest.mark.parametrize("seed", range(60))
 def test_on_ranks_of_the_cpu(seed):
-    stages = random_config(seed).layers
+    stages = random_config(seed).most_stages
     plan = plan_for(seed, tensor_parallel_size=2, pipeline_parallel_size=stages)
     groups = [([None, None], threading.Barrier(2, timeout=60)) for _ in range(stages)]
     boxes, backends = [queue.Queue() for _ in range(plan.ranks + 2)], []

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import GPT2, SMOL, greedy, load, score, transformers_score
+from support import GPT2, GRANITE, SMOL, greedy, load, score, transformers_score
 
 TEXT = (
     "A printer who folds a sheet three times has eight leaves, or sixteen pages, and calls the "
@@ -11,16 +11,17 @@ TEXT = (
 ) * 6
 
 
-@pytest.mark.parametrize("model", [SMOL, GPT2])
+@pytest.mark.parametrize("model", [SMOL, GPT2, pytest.param(GRANITE, marks=pytest.mark.exhaustive)])
 def test_real_models_match_transformers(model):
-    llm = load(model, dtype="float32")
-    tokens = llm.get_tokenizer().encode(TEXT)
+    with load(model, dtype="float32") as llm:
+        tokens = llm.get_tokenizer().encode(TEXT)
+        found = score(llm, tokens)
     expected = transformers_score(model, tokens)
-    np.testing.assert_allclose(score(llm, tokens), expected, atol=2e-3)
-    reference = load(model, dtype="float32", device="reference", skip_tokenizer_init=True)
-    np.testing.assert_allclose(score(reference, tokens[:60]), expected[:59], atol=2e-3)
-    halved = load(model, skip_tokenizer_init=True)
-    assert np.abs(score(halved, tokens) - expected).mean() < 0.03
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+    with load(model, dtype="float32", device="reference", skip_tokenizer_init=True) as reference:
+        np.testing.assert_allclose(score(reference, tokens[:60]), expected[:59], atol=2e-3)
+    with load(model, skip_tokenizer_init=True) as halved:
+        assert np.abs(score(halved, tokens) - expected).mean() < 0.03
 
 
 def test_chat_answers_a_question_on_an_fp8_cache(smol):
