@@ -1,4 +1,4 @@
-"""The kernels that read weights: matmuls with quantized ones or with experts, and the lookup of rows.
+"""The kernels that read weights: the tiles of matmuls, and the lookup of rows.
 
 Quantized codes lie in 16-bit words, [chunk, output, word], and field p of a chunk's word w is the
 code of its input p * words + w. Words reach a matrix unit's registers as they lie, and a mask then
