@@ -75,16 +75,14 @@ class SamplingState:
             metadata = metadata._replace(
                 allowed=self._without(metadata.allowed, self._banned(sequence))
             )
+        allowed, bias, penalties, temperature, min_p, top_k, top_p, _ = metadata
         if self._penalties != (1, 0, 0):
-            penalties = Penalties(
-                *self._penalties, sequence.tokens, len(request.prompt), sequence.id
-            )
-            metadata = metadata._replace(penalties=penalties)
-        if metadata.temperature:
-            metadata = SamplingMetadata._make(
-                (*metadata[:-1], uniform(request.seed, sequence.choice, position))
-            )
-        return metadata
+            known = sequence.tokens, len(request.prompt), sequence.id
+            penalties = Penalties(*self._penalties, *known)
+        elif not temperature:
+            return metadata
+        point = temperature and uniform(request.seed, sequence.choice, position)
+        return SamplingMetadata(allowed, bias, penalties, temperature, min_p, top_k, top_p, point)
 
     def _banned(self, sequence: Sequence) -> list[int]:
         tokens, generated = sequence.tokens, sequence.generated
