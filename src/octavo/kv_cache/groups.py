@@ -12,7 +12,7 @@ from octavo.spec.config import ModelConfig
 
 Groups = tuple[CacheGroup, ...]
 
-_MOST_GROUPS = 8
+_MOST_GROUPS = 12
 _TABLE_COST = 0.01  # what one more block table must save
 
 
