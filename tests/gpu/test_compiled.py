@@ -72,7 +72,7 @@ def test_an_h100_with_integers():
 
 
 @exhaustive
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 @pytest.mark.parametrize("chip", rig.GPUS)
 def test_every_format(chip, size):
     compile_and_check(chip, [f"{format}:{size}" for format in [*rig.FORMATS, "fp8"]])
@@ -82,6 +82,18 @@ def test_every_format(chip, size):
 @pytest.mark.parametrize("chip", rig.GPUS)
 def test_quantized_weights_and_awkward_heads(chip):
     compile_and_check(chip, ["int4:80:auto:int4", "fp8:22:float16:fp8", "int8:100:float32:int8"])
+
+
+@exhaustive
+@pytest.mark.parametrize("quantization", ["none", "int4", "fp8"])
+@pytest.mark.parametrize("chip", rig.GPUS)
+def test_experts_and_sinks(tmp_path, chip, quantization):
+    raw = rig.config("gpt_oss", hidden_size=1024, intermediate_size=512, head_dim=64)
+    (tmp_path / "config.json").write_text(json.dumps(raw | {"num_local_experts": 16}))
+    flags = ["--device", chip, "-q", quantization, "--compile", "--json"]
+    kernels = json.loads(run("-m", "octavo", "plan", tmp_path, *flags))["compiled"]
+    check(kernels)
+    assert {"route", "grouped_matmul", "combine"} <= {each["name"].split()[0] for each in kernels}
 
 
 class Unlaunched(absent.Absent):
@@ -121,7 +133,7 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_the_start(chip, monkeyp
 
 
 @pytest.mark.parametrize("chip", rig.GPUS)
-def test_every_format_gets_tiles_for_heads_of_256(chip):
+def test_every_format_gets_tiles_for_heads_of_512(chip):
     for format in rig.FORMATS:
-        plan = rig.plan_for(rig.config(head_dim=256), chip, absent=True, kv_cache_dtype=format)
+        plan = rig.plan_for(rig.config(head_dim=512), chip, absent=True, kv_cache_dtype=format)
         assert plan.tiles.queries > 0

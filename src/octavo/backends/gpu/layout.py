@@ -195,7 +195,7 @@ def attention_tiles(
             f"shared memory that {device.name} has. Pass --device cpu."
         )
 
-    small = [Tile(LEAST_ROWS, 16, 8 if width > 128 else 4, 1)]
+    small = [Tile(8 if width > 256 else LEAST_ROWS, 16, 8 if width > 128 else 4, 1)]
     if not all(has_matrix_units(device, each) for _, types in pairs for each in types):
         return AttentionTiles(largest(small), largest(small))
     rows = [each for each in (128, 64, 32) if each * width <= 128 * 128]  # sums are in registers
@@ -221,14 +221,13 @@ def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerForma
     """A bound on what Triton allots: the queries, the codes in flight, converted copies of them
     and the weights; or, at the end, the result on its way out."""
     operand = max(each.bits for each in types) // 8
-    sides = [
-        min(tile.stages, 2) * old.bits + new.bits * (old is not new)
-        for old, new in zip(format, types, strict=True)
-    ]
-    # A float32 matmul has no copies in flight, so keys and values take turns in one place.
-    bits = max(sides) if Encoding.FLOAT32 in types else sum(sides)
     loop = tile.rows * (width + tile.keys) * operand + 16 * tile.keys
-    loop += bits * tile.keys * width // 8
+    if tile.stages == 1:  # no copies are in flight, so keys and values take turns in one place
+        loop += tile.keys * width * operand
+    else:
+        pairs = zip(format, types, strict=True)
+        bits = sum(2 * old.bits + new.bits * (old is not new) for old, new in pairs)
+        loop += bits * tile.keys * width // 8
     return max(loop, 4 * tile.rows * width)
 
 
