@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import edit_json, load, score
 
 from octavo import models
@@ -17,6 +18,11 @@ from octavo.quantization.weight_formats import with_formats
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(each.name for each in FIXTURES.iterdir())
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
+
+
+def few(names, *quick):
+    slow = pytest.mark.exhaustive
+    return [name if name in quick else pytest.param(name, marks=slow) for name in names]
 
 
 def expected(name):
@@ -62,11 +68,13 @@ def config_of(folder, at_load=None, ranks=1):
 
 
 def matrices(folder, config, dummy=False, step=10**9):
-    """Each weight in float32, read `step` rows at a time."""
-    read, found = open_weights(Source(str(folder)), config, dummy), {}
-    for weight in weight_table(config):
-        starts = range(0, weight.rows, step)
-        pieces = [read(weight, start, min(start + step, weight.rows)) for start in starts]
-        pieces = [dequantize(each, weight.format) if weight.format else each for each in pieces]
-        found[weight.key] = np.concatenate(pieces).astype(np.float32)
-    return found
+    """Each weight in float32, read `step` rows at a time. Experts follow each other."""
+    read = open_weights(Source(str(folder)), config, dummy)
+    return {weight.key: values(read, weight, step) for weight in weight_table(config)}
+
+
+def values(read, weight, step=10**9):
+    spans = [(start, min(start + step, weight.rows)) for start in range(0, weight.rows, step)]
+    pieces = [read(member, *span) for member in weight.members for span in spans]
+    pieces = [dequantize(each, weight.format) if weight.format else each for each in pieces]
+    return np.concatenate(pieces).astype(np.float32)

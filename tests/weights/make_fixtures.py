@@ -4,7 +4,7 @@
 
 It imports nothing of Octavo's, and needs no GPU and no network. Each fixture's `expected.json`
 names the versions that made it. Those of `autoawq` and `llmcompressor_2025` need an environment of
-their own, with Transformers 4.
+their own, with Transformers 4. `llmcompressor_fp4` changes Transformers, and so comes last.
 """
 
 import importlib.metadata
@@ -19,125 +19,48 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
+from writers import (
+    PACKAGES,
+    VOCAB,
+    auto_round,
+    autoawq,
+    gpt_oss_mxfp4,
+    gptqmodel,
+    llmcompressor,
+    llmcompressor_2025,
+    llmcompressor_fp4,
+    modelopt,
+    transformers_fp8,
+)
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
-VOCAB = 64
 TOKENS = random.Random(1).choices(range(VOCAB), k=48)
-SAMPLES = [random.Random(seed).choices(range(VOCAB), k=64) for seed in range(2, 10)]
+_FILES = ("config.json", "quantize_config.json", "hf_quant_config.json", "model.safetensors")
 _LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
 _GPT2 = {"n_embd": 64, "n_inner": 96, "n_layer": 2, "n_head": 4, "n_positions": 64}
 
 
-def save_model(folder, model_type="llama", dtype=torch.float16, **settings):
+def save_model(folder, model_type="llama", dtype=torch.float16, fused=False, **settings):
     shape = _GPT2 if model_type == "gpt2" else _LLAMA
     ids = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **shape | ids | settings)
     model = AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        norm_weight = parameter.ndim == 1 and name.endswith("weight")
+        norm_weight = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(1.0 if norm_weight else 0.0, 0.12)
         if name.endswith("o_proj.weight"):  # groups of one sign have zero points at the extremes
             parameter.data[3, :32].abs_()
             parameter.data[12, 32:].abs_().neg_()
-    model.to(dtype).save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder, save_original_format=not fused)
     words = {f"token_{i}": i for i in range(VOCAB)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="token_0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     special = {"eos_token": "token_0", "pad_token": "token_0"}
     fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
     fast.save_pretrained(folder)
-
-
-# A tool quantizes the model in `base` into `out`, and returns what its loader makes of `out`.
-
-
-def gptqmodel(base, out, **settings):
-    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # its default is too low on two cores
-    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
-
-    backend, config = BACKEND.GPTQ_TORCH, QuantizeConfig(offload_to_disk=False, **settings)
-    model = GPTQModel.load(base, config, dtype=torch.float16)
-    samples = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in SAMPLES]
-    model.quantize(samples, backend=backend)
-    model.save(out)
-    return GPTQModel.load(out, device="cpu", backend=backend, dtype=torch.float16).model
-
-
-def auto_round(base, out, format, **settings):
-    from auto_round import AutoRound
-
-    tool = AutoRound(base, iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
-    tool.quantize_and_save(out + "-parent", format=format)
-    shutil.copytree(next(Path(out + "-parent").rglob("config.json")).parent, out)
-    if format == "fp8":
-        return AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
-    loader = transformers.AutoRoundConfig(backend="torch")
-    return AutoModelForCausalLM.from_pretrained(out, quantization_config=loader)
-
-
-def autoawq(base, out, **settings):
-    from awq import AutoAWQForCausalLM
-
-    model = AutoAWQForCausalLM.from_pretrained(base, device_map="cpu")
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    model.quantize(tokenizer, settings, calib_data=SAMPLES, max_calib_seq_len=64, apply_clip=False)
-    model.save_quantized(out)
-    # Its loader needs a GPU or IPEX, so the file goes back into its own packed modules.
-    model.model.load_state_dict(load_file(f"{out}/model.safetensors"))
-    for module in model.model.modules():
-        if hasattr(module, "qweight"):  # they multiply in float16 only
-            module.register_forward_pre_hook(lambda module, inputs: module.half() and None)
-    return model.model
-
-
-def llmcompressor(base, out, modifier="QuantizationModifier", lazy=False, **settings):
-    from compressed_tensors.quantization import disable_quantization
-    from datasets import Dataset
-    from llmcompressor import oneshot
-    from llmcompressor.modifiers import quantization
-
-    model = AutoModelForCausalLM.from_pretrained(base, dtype="auto")
-    oneshot(
-        model=model,
-        processor=AutoTokenizer.from_pretrained(base),
-        recipe=getattr(quantization, modifier)(**{"ignore": ["lm_head"]} | settings),
-        dataset=Dataset.from_dict({"input_ids": SAMPLES}),
-        num_calibration_samples=len(SAMPLES),
-        max_seq_length=64,
-    )
-    model.save_pretrained(out, save_compressed=True)
-    loader = transformers.CompressedTensorsConfig(run_compressed=lazy)
-    loaded = AutoModelForCausalLM.from_pretrained(
-        out, dtype=torch.float32, quantization_config=loader
-    )
-    return loaded.apply(disable_quantization)  # of activations, which Octavo leaves as they are
-
-
-def llmcompressor_2025(base, out, **settings):
-    """Later releases cannot write act-order, or load a scheme for the cache alone."""
-    return llmcompressor(base, out, lazy=True, **settings)
-
-
-def transformers_fp8(base, out, **settings):
-    """Transformers quantizes a whole model only on a GPU, so its operation is called by hand."""
-    from transformers.integrations.finegrained_fp8 import Fp8Quantize
-    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
-
-    config = transformers.FineGrainedFP8Config(**settings)
-    shutil.copytree(base, out)
-    tensors = load_file(f"{base}/model.safetensors")
-    left = tuple(config.modules_to_not_convert or ())
-    chosen = {k: v for k, v in tensors.items() if "proj.weight" in k and not k.startswith(left)}
-    tensors |= Fp8Quantize(FineGrainedFP8HfQuantizer(config)).convert(chosen)
-    save_file(tensors, f"{out}/model.safetensors", {"format": "pt"})
-    path = Path(out, "config.json")
-    stored = json.loads(path.read_text()) | {"quantization_config": config.to_dict()}
-    path.write_text(json.dumps(stored, indent=2))
-    return AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
 
 
 def _group(*targets, bits, size=32, **weights):
@@ -148,6 +71,16 @@ def _group(*targets, bits, size=32, **weights):
 QWEN, GPT2 = {"model_type": "qwen2"}, {"model_type": "gpt2"}
 BFLOAT16 = {"dtype": torch.bfloat16}
 FP8 = {"num_bits": 8, "type": "float"}
+# Two ranks would cut a group of each of these sizes.
+_EXPERTS = BFLOAT16 | {"num_hidden_layers": 1, "num_experts_per_tok": 2}
+MIXTRAL = _EXPERTS | {"model_type": "mixtral", "num_local_experts": 4}
+QWEN3_MOE = _EXPERTS | {"model_type": "qwen3_moe", "num_experts": 3, "moe_intermediate_size": 96}
+QWEN2_MOE = QWEN3_MOE | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 32}
+GPT_OSS = MIXTRAL | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 21}
+GEMMA4 = BFLOAT16 | {"model_type": "gemma4_text", "intermediate_size": 16, "head_dim": 16}
+GEMMA4 |= {"num_hidden_layers": 1, "layer_types": ["full_attention"], "global_head_dim": 16}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA4 |= {"moe_intermediate_size": 80, "hidden_size_per_layer_input": 0}
 
 # A name, the tool, the model's settings and the tool's.
 RECIPES = {
@@ -229,16 +162,39 @@ RECIPES = {
         {"weight_block_size": (16, 32), "modules_to_not_convert": ["model.layers.1.self_attn"]},
     ),
     "fp8-tensor": (transformers_fp8, BFLOAT16, {"weight_block_size": None}),
+    "fp8-experts": (transformers_fp8, QWEN3_MOE, {"weight_block_size": (16, 32)}),
+    "fp8-fused-experts": (  # a block holds the last gates and the first other outputs
+        transformers_fp8, QWEN3_MOE | {"fused": True},
+        {"weight_block_size": (64, 32), "modules_to_not_convert": ["model.layers.0.self_attn"]},
+    ),
+    "gptq-experts": (
+        gptqmodel, QWEN3_MOE | {"dtype": torch.float16},
+        {"bits": 4, "group_size": 32, "sym": False, "desc_act": True},
+    ),
+    "awq-experts": (
+        autoawq, MIXTRAL | {"dtype": torch.float16},
+        {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"},
+    ),
+    "tensors-int4-experts": (  # and the router, which is a `Linear` in Transformers 4
+        llmcompressor_2025, MIXTRAL, {"config_groups": {"0": _group("Linear", bits=4)}}
+    ),
+    "modelopt-fp8": (modelopt, BFLOAT16, {"recipe": "FP8_DEFAULT_CFG"}),
+    "modelopt-nvfp4": (modelopt, BFLOAT16, {"recipe": "NVFP4_DEFAULT_CFG"}),
+    "modelopt-nvfp4-experts": (modelopt, GEMMA4, {"recipe": "NVFP4_EXPERTS_ONLY_CFG"}),
+    "modelopt-nvfp4-gpt-oss": (modelopt, GPT_OSS, {"recipe": "W4A16_NVFP4_CFG"}),
+    "modelopt-mixed-experts": (
+        modelopt, QWEN3_MOE, {"recipe": "NVFP4_DEFAULT_CFG", "fp8": "*self_attn*_proj"}
+    ),
+    "mxfp4-gpt-oss": (gpt_oss_mxfp4, GPT_OSS, {}),
+    "tensors-nvfp4": (llmcompressor_fp4, BFLOAT16, {"scheme": "NVFP4A16"}),
+    "tensors-nvfp4-experts": (
+        llmcompressor_fp4, MIXTRAL | {"intermediate_size": 80}, {"scheme": "NVFP4"}
+    ),
+    "tensors-mxfp4-experts": (
+        llmcompressor_fp4, QWEN2_MOE,
+        {"scheme": "MXFP4A16", "ignore": ["lm_head", "re:.*shared_expert_gate"]},
+    ),
 }  # fmt: skip
-
-_PACKAGES = {
-    gptqmodel: ["gptqmodel"],
-    auto_round: ["auto-round"],
-    autoawq: ["autoawq"],
-    llmcompressor: ["llmcompressor", "compressed-tensors"],
-    llmcompressor_2025: ["llmcompressor", "compressed-tensors"],
-    transformers_fp8: [],
-}
 
 
 def make(name):
@@ -252,11 +208,11 @@ def make(name):
             logprobs = loaded(torch.tensor([TOKENS])).logits[0].float().log_softmax(-1)
         shutil.rmtree(FIXTURES / name, ignore_errors=True)
         (FIXTURES / name).mkdir(parents=True)
-        for file in ("config.json", "quantize_config.json", "model.safetensors"):
+        for file in _FILES:
             if Path("out", file).exists():
                 shutil.copyfile(Path("out", file), FIXTURES / name / file)
         os.chdir(FIXTURES)
-    packages = [*_PACKAGES[tool], "transformers", "torch"]
+    packages = [*PACKAGES[tool], "transformers", "torch"]
     expected = {
         "made_with": {each: importlib.metadata.version(each) for each in packages},
         "tokens": TOKENS,

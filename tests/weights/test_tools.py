@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from weights.made import (
     FIXTURES,
     NAMES,
     assert_as_the_tool,
     config_of,
     expected,
+    few,
     matrices,
     scores,
 )
@@ -24,11 +26,6 @@ from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.weights import Split, WeightFormat
 
 QUANTIZED = [name for name in NAMES if name != "tensors-cache-only"]
-
-
-def few(names, *quick):
-    slow = pytest.mark.exhaustive
-    return [name if name in quick else pytest.param(name, marks=slow) for name in names]
 
 
 def formats(name, ranks=1):
@@ -80,7 +77,11 @@ def test_every_cache_format_works_with_them(name, cache):
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_the_configs_lists_agree_with_the_tensors(name):
     alone = json.loads((FIXTURES / name / "config.json").read_text())
-    assert models.read_config(alone, str(FIXTURES / name)) == config_of(FIXTURES / name)
+    listed, found = models.read_config(alone, str(FIXTURES / name)), config_of(FIXTURES / name)
+    if name == "tensors-int4-experts":  # only the tensors tell that a router is quantized
+        router = "layers.0.block_sparse_moe.gate.weight"
+        del found.quantization.storage[router], found.quantization.formats[router]
+    assert listed == found
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -91,8 +92,10 @@ def test_rows_come_as_their_format_says_and_no_rank_cuts_a_group(name, ranks):
     shares = weight_table(config, ranks)
     for weight, share in zip(weight_table(config), shares, strict=True):
         if format := weight.format:
-            rows, groups = read(weight, 3, 61), (58, format.groups(weight.columns))
-            assert (rows.codes.shape, rows.scales.shape) == ((58, weight.columns), groups)
+            rows = read(weight.members[-1], 3, stop := min(61, weight.rows))
+            groups = (stop - 3, format.groups(weight.columns))
+            assert (rows.codes.shape, rows.scales.shape) == ((stop - 3, weight.columns), groups)
+            assert (rows.factors is not None) == format.row_factors
             assert rows.codes.dtype == NUMPY_TYPES[format.codes]
             assert rows.scales.dtype == NUMPY_TYPES[format.scales]
             assert getattr(rows.zeros, "shape", None) == (groups if format.zero_points else None)
@@ -137,3 +140,10 @@ def test_the_fixtures_hold_the_hard_cases():
     assert rows("gptq-v2-head", 0, "out").zeros.min() == -8
     for name in ("gptq-int4-act-order", "gptq-gpt2", "tensors-int4-act-order"):
         assert rows(name, 0, "qkv").order.tolist() != list(range(64))
+    assert len(np.unique(rows("tensors-nvfp4", 0, "qkv").factors)) == 3
+    assert len(np.unique(rows("tensors-nvfp4-experts", 0, "up").factors)) == 2
+    stored = load_file(FIXTURES / "gptq-experts/model.safetensors")
+    orders = {stored[f"model.layers.0.mlp.experts.{i}.down_proj.g_idx"].tobytes() for i in range(3)}
+    assert len(orders) == 3
+    assert formats("tensors-int4-experts")[0, "router"].codes is Encoding.INT4
+    assert formats("awq-experts")[0, "router"] is None

@@ -31,6 +31,7 @@ from octavo.quantization.weight_formats import with_formats
 Q, K = (f"model.layers.0.self_attn.{each}_proj" for each in "qk")
 DOWN = "model.layers.1.mlp.down_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [16, 32]}
 HEAD = {"lm_head": {"bits": 8, "group_size": 32, "sym": True}}
 QUARK_FP8 = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}}
 QUARK = {"quant_method": "quark", "global_quant_config": QUARK_FP8}
@@ -38,6 +39,7 @@ BY_LAYER = {"quant_method": "quark", "layer_quant_config": {"*_proj": QUARK_FP8}
 ROTATION = {"name": "rotation", "r1": True, "r2": True, "r3": False, "online_r1_rotation": False}
 BY_COLUMN = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1}
 MODELOPT = {"producer": {"name": "modelopt", "version": "0.29"}}
+MIXED = MODELOPT | {"quant_algo": "MIXED_PRECISION"}
 
 
 def tensors(format="pack-quantized", **weights):
@@ -56,7 +58,11 @@ def tensors(format="pack-quantized", **weights):
         ("gptq-int8-rows", GPTQ | {"bits": 8, "group_size": -1, "desc_act": True}),
         ("gptq-v2-head", GPTQ | {"group_size": 16, "format": "gptq_v2", "dynamic": HEAD}),
         ("awq", {"quant_method": "awq_marlin", "bits": 4, "group_size": 32, "version": "GEMM"}),
-        ("fp8-block", {"quant_method": "fp8", "weight_block_size": [16, 32]}),
+        ("fp8-block", BLOCKS),
+        (
+            "fp8-experts",
+            BLOCKS | {"fmt": "float8_e4m3fn"},
+        ),
         ("tensors-fp8-rows", {"quant_method": "fp8"}),
         ("tensors-fp8-tensor", {"quant_method": "fp8", "activation_scheme": "static"}),
         ("tensors-fp8-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}),
@@ -90,6 +96,14 @@ def test_a_scheme_may_be_in_a_file_of_its_own_saved_on_windows(tmp_path, name, f
     edit_json(folder / "config.json", quantization_config=None)
     (folder / file).write_text(json.dumps(scheme, indent=1), "utf-8-sig", newline="\r\n")
     assert_as_the_tool(name, folder)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("modelopt")])
+def test_modelopts_own_file_says_as_much_as_the_config(tmp_path, name):
+    wanted = config_of(folder := copy(name, tmp_path))
+    edit_json(folder / "config.json", quantization_config=None)
+    found = config_of(folder)
+    assert (found, found.warnings) == (wanted, ())
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -176,7 +190,10 @@ def test_the_log_says_that_activations_are_not_quantized(caplog, name, count):
         ({"quant_method": "awq", "bits": 8}, "awq in 8 bits"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "'mx-fp'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'nvfp4'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "'nvfp4-awq'"),
+        (MODELOPT | {"quant_algo": "NVFP4", "group_size": 32}, "group_size '32'"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "no quantized_layers"),
+        (MIXED | {"quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "'mxfp8'"),
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}, "'fp4'"),
         (MODELOPT | {"quant_algo": "W4A8_AWQ"}, "'w4a8-awq'"),
         (QUARK | {"algo_config": [ROTATION | {"online_r1_rotation": True}]}, "online 'rotation'"),
@@ -186,7 +203,9 @@ def test_the_log_says_that_activations_are_not_quantized(caplog, name, count):
         (QUARK | {"layer_type_quant_config": {"Linear": {"weight": {"dtype": "int4"}}}}, "'int4'"),
         (QUARK | {"global_quant_config": {"weight": BY_COLUMN}}, "ch_axis '1'"),
         ({"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "spinquant_config"),
-        (tensors("nvfp4-pack-quantized", num_bits=4, type="float"), "'nvfp4-pack-quantized'"),
+        (tensors("mxfp8-quantized", num_bits=8, type="float"), "'mxfp8-quantized'"),
+        (tensors("nvfp4-pack-quantized", num_bits=4, type="float", group_size=8), "group_size '8'"),
+        (tensors("mxfp4-pack-quantized", num_bits=4, group_size=32), "4-bit 'int'"),
         (tensors(num_bits=6), "in 6 bits"),
         (tensors(num_bits=4, strategy="tensor_group"), "'tensor-group'"),
         (tensors(num_bits=4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),

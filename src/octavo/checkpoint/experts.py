@@ -1,51 +1,65 @@
-"""Presents fused experts as if each matrix had tensors of its own."""
+"""Finds each expert's matrices, also within tensors that hold those of all the experts."""
 
+import math
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from octavo.checkpoint.files import Stored
-from octavo.spec.weights import FUSED_EXPERTS, Weight, fused_module
-
-# What the suffix of a fused tensor is called in a module of its own.
-_SUFFIXES = {
-    "": "weight",
-    "blocks": "weight_packed",
-    "scales": "weight_scale",
-    "scale": "weight_scale",
-    "scale_inv": "weight_scale_inv",
-}
+from octavo.spec.weights import FUSED_EXPERTS, Part, Weight, fused_module, fused_suffix
 
 
-def unstack(tensors: dict[str, Stored], table: list[Weight], interleaved: bool) -> None:
-    """A fused tensor is [expert, output, ...], with the gates first. If `interleaved`, they are the
-    even outputs, and 16-bit weights are [expert, input, output]."""
-    stacks = {fused_module(each): each for each in table if each.experts and each.columns}
-    for key in list(tensors):
-        if not (match := FUSED_EXPERTS.fullmatch(key)) or match[1] not in stacks:
-            continue
-        weight, stored, suffix = stacks[match[1]], tensors.pop(key), match[2]
-        if stored.shape[:1] not in ((), (1,), (weight.experts,)) or 0 in stored.shape:
-            raise stored.error(
-                f"has the shape {list(stored.shape)}, but config.json calls for {weight.experts} "
-                "experts. Check that the two belong together."
-            )
-        suffix = _SUFFIXES.get(suffix, suffix)
-        transposed = interleaved and suffix == "weight" and len(stored.shape) == 3
-        for member in weight.members:
-            for index, part in enumerate(weight.parts):
-                view = partial(_view, member, index, interleaved, transposed)
-                shape = view(np.broadcast_to(np.uint8(0), stored.shape or (1,))).shape
-                name = member.tensor(part).removesuffix("weight") + suffix
+class Place(NamedTuple):
+    """Where a part's rows are."""
+
+    tensor: str
+    rows: int  # of the whole tensor
+    first: int = 0
+    step: int = 1
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        return self.first + self.step * rows
+
+
+class Stacks:
+    """Replaces each fused tensor with a view for each expert.
+
+    A fused tensor is [expert, output, ...], with the gates first. If `interleaved`, they are the
+    even outputs, and all but gpt-oss's own MXFP4 is [expert, input, output].
+    """
+
+    def __init__(self, tensors: dict[str, Stored], table: list[Weight], interleaved: bool) -> None:
+        self._interleaved = interleaved
+        self._fused: set[str] = set()
+        counts = {fused_module(each): each.experts for each in table if each.experts}
+        for match in filter(None, map(FUSED_EXPERTS.fullmatch, list(tensors))):
+            if (module := match[1]) not in counts:
+                continue
+            self._fused.add(module)
+            stored, count = tensors.pop(match[0]), counts[module]
+            shared = math.prod(stored.shape) == 1  # one scale for all
+            if not shared and stored.shape[:1] != (count,):
+                raise stored.error(
+                    f"has the shape {list(stored.shape)}, but config.json calls for {count} "
+                    "experts. Check that the two belong together."
+                )
+            turned = interleaved and match[2] not in ("blocks", "scales")
+            shape = stored.shape[1:][:: -1 if turned else 1]
+            for expert in range(count):
+                view = partial(_view, 0 if shared else expert, turned)
+                name = f"{module}[{expert}].{fused_suffix(match[2])}"
                 tensors[name] = stored._replace(shape=shape, view=view, whole=stored.shape)
 
+    def place(self, weight: Weight, part: Part) -> Place:
+        if not weight.experts or (module := fused_module(weight)) not in self._fused:
+            return Place(weight.tensor(part), part.rows)
+        name = f"{module}[{weight.expert}].{part.source.rpartition('.')[2]}"
+        index = weight.parts.index(part)
+        if self._interleaved:
+            return Place(name, weight.rows, index, len(weight.parts))
+        return Place(name, weight.rows, index * part.rows)
 
-def _view(
-    member: Weight, part: int, interleaved: bool, transposed: bool, fused: np.ndarray
-) -> np.ndarray:
-    """What has no axis to share out, such as one scale for all, goes to each whole."""
-    x: np.ndarray = fused[min(member.expert, len(fused) - 1), ...]
-    x, parts = x.T if transposed else x, len(member.parts)
-    if x.ndim == 0 or len(x) % parts:
-        return x
-    return x[part::parts] if interleaved else np.split(x, parts)[part]
+
+def _view(expert: int, turned: bool, fused: np.ndarray) -> np.ndarray:
+    return fused[expert, ...].T if turned else fused[expert, ...]

@@ -80,7 +80,8 @@ class TensorFiles:
         if stored.dtype not in types:
             has, wanted = f"is of the type {stored.dtype}", " or ".join(types)
         elif stored.shape not in shapes:
-            has, wanted = f"has the shape {list(stored.shape)}", str(list(shapes[0]))
+            has = f"has the shape {list(stored.shape)}" + " for each expert" * bool(stored.view)
+            wanted = str(list(shapes[0]))
         else:
             self._used.add(stored)
             return stored

@@ -230,21 +230,26 @@ class _Nibbles(Matrix):
         self._code_tensor = self._tensor(suffix, ("U8",), *shapes)
         types = ("F8_E4M3",) if self._format.row_factors else ("U8", "F8_E8M0")
         self._scale_tensor = self._tensor("weight_scale", types, (rows, groups))
-        self._factor = None
         if self._format.row_factors:
-            divides = self._has("weight_global_scale")  # compressed-tensors'; ModelOpt's multiplies
-            suffix = "weight_global_scale" if divides else "weight_scale_2"
-            tensor = self._tensor(suffix, FLOATS, (), (1,))
-            if not 1e-30 < (value := float(tensor.array().item())) < 1e30:
-                raise tensor.error(f"holds the scale {value:g}. Quantize the model again.")
-            self._factor = 1 / value if divides else value
+            self._divides = suffix == "weight_packed"  # as only compressed-tensors calls it
+            suffix = "weight_global_scale" if self._divides else "weight_scale_2"
+            self._factor_tensor = self._tensor(suffix, FLOATS, (), (1,))
 
     def read(self, rows: np.ndarray) -> Quantized:
-        factors = self._factor and np.full((len(rows), 1), self._factor, np.float32)
-        return super().read(rows)._replace(factors=factors)
+        if not self._format.row_factors:
+            return super().read(rows)
+        return super().read(rows)._replace(factors=np.full((len(rows), 1), self._factor, "f"))
+
+    @cached_property
+    def _factor(self) -> float:
+        """ModelOpt's multiplies, and that of compressed-tensors divides."""
+        value = float(self._factor_tensor.array().item())
+        if not 1e-30 < value < 1e30:
+            raise self._factor_tensor.error(f"holds the scale {value:g}. Quantize the model again.")
+        return 1 / value if self._divides else value
 
     def _read_codes(self, rows: np.ndarray) -> np.ndarray:
-        packed = self._code_tensor.array()[rows].reshape(len(rows), -1)
+        packed = np.ascontiguousarray(self._code_tensor.array()[rows]).reshape(len(rows), -1)
         return _halves(packed)[:, : self._columns].view(ml_dtypes.float4_e2m1fn)
 
     def _read_scales(self) -> np.ndarray:

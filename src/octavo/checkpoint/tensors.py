@@ -9,7 +9,7 @@ import numpy as np
 from octavo.backends.arrays import NUMPY_TYPES, join_rows
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.dummy import Dummy
-from octavo.checkpoint.experts import unstack
+from octavo.checkpoint.experts import Stacks
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
 from octavo.checkpoint.leftovers import refuse_operations, warn_of_leftovers
 from octavo.checkpoint.matrices import LAYOUTS, Matrix
@@ -38,45 +38,47 @@ class _Parts:
         self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
         self._open: dict[str, Matrix] = {}
         tensors = self._files.tensors
-        unstack(tensors, table, config.naming.interleaved_experts)
+        self._stacks = Stacks(tensors, table, config.naming.interleaved_experts)
         refuse_operations(self._files, config.quantization)
         for weight in (member for each in table for member in each.members):
             for part in weight.parts:
                 # Planning has seen to it that these are equal, so any of them does.
-                for alias in tensors.keys() & part.aliases:
+                for alias in filter(tensors.__contains__, part.aliases):
                     tensors.setdefault(part.source, tensors.pop(alias))
                 (self._matrix if part.source in self._packed else self._tensor)(weight, part)
         warn_of_leftovers(self._files, source.unread_weights())
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
         array = self._tensor(weight, part).array()
-        return (array.T if weight.transposed else array)[rows]
+        return (array.T if weight.transposed else array)[self._stacks.place(weight, part).of(rows)]
 
     def quantized(
         self, weight: Weight, part: Part, format: WeightFormat, rows: np.ndarray
     ) -> Quantized:
         if part.source in self._packed:
-            return self._matrix(weight, part).read(rows)
+            return self._matrix(weight, part).read(self._stacks.place(weight, part).of(rows))
         return quantize(self.plain(weight, part, rows), format)
 
     def order(self, weight: Weight, part: Part) -> np.ndarray | None:
         return self._matrix(weight, part).order
 
     def _tensor(self, weight: Weight, part: Part) -> Stored:
-        stored = self._files.tensors.get(name := weight.tensor(part))
+        name, rows, *_ = self._stacks.place(weight, part)
+        stored = self._files.tensors.get(name)
         if stored and stored.dtype not in FLOATS:
             raise stored.error(
                 f"is quantized ({stored.dtype}), but lacks its scales or its scheme in "
                 "config.json. Download the model again, or use its 16-bit checkpoint."
             )
-        shape = (part.rows,) if weight.columns is None else (part.rows, weight.columns)
+        shape = (rows,) if weight.columns is None else (rows, weight.columns)
         return self._files.checked(name, FLOATS, shape[::-1] if weight.transposed else shape)
 
     def _matrix(self, weight: Weight, part: Part) -> Matrix:
-        if (module := weight.tensor(part).removesuffix(".weight")) not in self._open:
+        name, rows, *_ = self._stacks.place(weight, part)
+        if (module := name.removesuffix(".weight")) not in self._open:
             if len(self._open) == _OPEN_MATRICES:
                 del self._open[next(iter(self._open))]
-            storage, shape = self._packed[part.source], (part.rows, weight.columns or 0)
+            storage, shape = self._packed[part.source], (rows, weight.columns or 0)
             self._open[module] = LAYOUTS[storage.packing](self._files, module, *shape, storage)
         return self._open[module]
 
@@ -98,13 +100,13 @@ class _Reader:
         }
         self._order = lru_cache(maxsize=1)(lambda weight: parts.order(weight, weight.parts[0]))
         for weight in table:
-            if weight.format and self._reordered(weight):
-                for member in weight.members:
-                    self._check_orders(member)
+            self._check_orders(weight)
 
     def __call__(self, weight: Weight, start: int, stop: int) -> Any:
         if not weight.parts:
             return np.full(stop - start, weight.offset, np.float32)
+        if weight.expert:  # there are too many to check them all beforehand
+            self._check_orders(weight)
         rows, pieces = np.arange(start, stop), []
         if weight.split is Split.ROWS and (down := self._unordered.get(_mlp(weight))):
             order: Any = self._order(replace(down, expert=weight.expert))
@@ -137,6 +139,8 @@ class _Reader:
         return self._formats[weight.parts[0].source].reordered
 
     def _check_orders(self, weight: Weight) -> None:
+        if not (weight.format and self._reordered(weight)):
+            return
         orders = np.array([self._parts.order(weight, part) for part in weight.parts])
         if (orders != orders[0]).any():
             modules = ", ".join(weight.tensor(p).removesuffix(".weight") for p in weight.parts)

@@ -1,6 +1,5 @@
 """A mixture of experts, in the place of an MLP."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +7,6 @@ from octavo.graph.builder import Builder, Value
 from octavo.spec.fields import Fields
 from octavo.spec.ops import MOST_CHOSEN, MOST_EXPERTS, Activate, Activation
 from octavo.spec.weights import Role
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -45,14 +42,6 @@ class Mixture:
         logits = g.linear(x, Role.ROUTER, [module], (self.count,), bias=biased)
         return g.route(logits, self.top, **settings)
 
-    def mix(
-        self,
-        g: Builder,
-        x: Value,
-        routes: Value,
-        module: str,
-        projections: Sequence[str] = PROJECTIONS,
-        bias: bool = False,
-    ) -> Value:
-        *up, down = (f"{module}.{{}}.{each}" for each in projections)
+    def mix(self, g: Builder, x: Value, routes: Value, module: str, bias: bool = False) -> Value:
+        *up, down = (f"{module}.{{}}.{each}_proj" for each in ("gate", "up", "down"))
         return g.experts(x, routes, up, down, self.size, self.activation, bias)

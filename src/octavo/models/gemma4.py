@@ -2,6 +2,7 @@
 layer, and layers that share a cache."""
 
 from functools import partial
+from typing import Any
 
 from octavo.graph.builder import Builder, Value
 from octavo.models.blocks import QKV, Decoder, Traced, mlp, sliding_layers
@@ -26,7 +27,7 @@ _OF_A_CACHE = ("k_proj", "v_proj", "k_norm")
 
 
 def gemma4(g: Builder, fields: Fields) -> Traced:
-    usual = DEFAULTS | {"num_hidden_layers": 30, "vocab_size": 262144}
+    usual: dict[str, Any] = DEFAULTS | {"num_hidden_layers": 30, "vocab_size": 262144}
     return _Gemma4(g, fields, Decoder.read(fields, **usual, max_position_embeddings=131072)).trace()
 
 

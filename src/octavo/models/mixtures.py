@@ -23,10 +23,8 @@ def mixtral(g: Builder, fields: Fields) -> Traced:
 
 def minimax_m2(g: Builder, fields: Fields) -> Traced:
     c = Decoder.read(fields, max_position_embeddings=196608, num_key_value_heads=8, head_dim=128)
-    fixed = {"scoring_func": "sigmoid", "qk_norm_type": "per_layer"}
-    for key, value in (fixed | {"use_qk_norm": True, "use_routing_bias": True}).items():
-        if (found := fields.get(key, type(value), value)) != value:
-            fields.refuse(f"{key} is {shown(found)}, and Octavo has only {shown(value)} for it")
+    _only(fields, scoring_func="sigmoid", use_routing_bias=True)
+    _only(fields, qk_norm_type="per_layer", use_qk_norm=True)
     mixture = Mixture.read(fields, 256, 8, c.mlp_size, c.activation)
     bias = "block_sparse_moe.e_score_correction_bias"
     feed = partial(_sparse_block, g, mixture, sigmoid=True, bias=bias)
@@ -64,6 +62,7 @@ def qwen3_moe(g: Builder, fields: Fields) -> Traced:
     c = Decoder.read(fields, max_position_embeddings=32768, num_key_value_heads=4)
     mixture = Mixture.read(fields, 128, 8, fields.size("moe_intermediate_size", 768), c.activation)
     windows, bias = [_qwen_window(fields)] * c.layers, fields.get("attention_bias", bool, False)
+    _only(fields, use_qk_norm=True)
     feed = _qwen(g, fields, c, mixture)
     return trace(g, fields, c, windows, (bias, bias, False), QKNorm.HEADS, feed=feed)
 
@@ -101,12 +100,21 @@ def glm4_moe(g: Builder, fields: Fields) -> Traced:
     qk_norm = QKNorm.HEADS if fields.get("use_qk_norm", bool, False) else None
     biases = fields.get("attention_bias", bool, False), False, False
     traced = trace(g, fields, c, no_windows(fields, c), biases, qk_norm, rotary=0.5, feed=feed)
-    return traced._replace(unread=(f"layers.{c.layers}",))  # it predicts a second token
+    drafting = fields.size("num_nextn_predict_layers", 1, low=0, high=64)
+    later = range(c.layers, c.layers + max(drafting, 1))
+    return traced._replace(unread=tuple(f"layers.{each}" for each in later))
+
+
+def _only(fields: Fields, **settings: str | bool) -> None:
+    """Published configs have these keys, though Transformers takes them for granted."""
+    for key, value in settings.items():
+        if (found := fields.get(key, type(value), value)) != value:
+            fields.refuse(f"{key} is {shown(found)}, and Octavo has only {shown(value)} for it")
 
 
 def _sparse_block(g: Builder, mixture: Mixture, x: Value, index: int, **routing: Any) -> Value:
     routes = mixture.route(g, x, "block_sparse_moe.gate", **routing)
-    return mixture.mix(g, x, routes, "block_sparse_moe.experts", ("w1", "w3", "w2"))
+    return mixture.mix(g, x, routes, "block_sparse_moe.experts")
 
 
 def _routed(g: Builder, mixture: Mixture, x: Value, **routing: Any) -> Value:

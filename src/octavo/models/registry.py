@@ -40,7 +40,13 @@ class Wrapper(NamedTuple):
     tied: bool  # unless it says
 
 
-_SPARSE = (("mlp", "block_sparse_moe"),)
+_SPARSE = (
+    ("mlp", "block_sparse_moe"),
+    ("w1", "gate_proj"),
+    ("w3", "up_proj"),
+    ("w2", "down_proj"),
+)
+_GEMMA4 = (("moe.experts", "experts"),)
 _GRANITE = (
     ("input_linear", "experts.gate_up_proj"),
     ("output_linear", "experts.down_proj"),
@@ -49,7 +55,7 @@ _GRANITE = (
 FAMILIES = {
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
-    "gemma4_text": Family("Gemma4ForCausalLM", gemma4.gemma4, by_layer=True),
+    "gemma4_text": Family("Gemma4ForCausalLM", gemma4.gemma4, aliases=_GEMMA4, by_layer=True),
     "glm": Family("GlmForCausalLM", glm.glm),
     "glm4": Family("Glm4ForCausalLM", glm.glm4),
     "glm4_moe": Family("Glm4MoeForCausalLM", mixtures.glm4_moe),

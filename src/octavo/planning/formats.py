@@ -5,7 +5,7 @@ from typing import NamedTuple
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError, shown
-from octavo.spec.formats import Encoding, KVFormat, LayerFormat, cache_sides
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat, cache_sides, name_layers
 from octavo.spec.options import EngineOptions
 
 
@@ -31,16 +31,20 @@ def cache_format(
 
     k, v = (_side(name, config, dtype, device) for name in cache_sides(options.kv_cache_dtype))
     skipped = _skipped_layers(options, config)
-    layers = (
-        LayerFormat(dtype, dtype) if index in skipped else LayerFormat(k.encoding, v.encoding)
-        for index in range(config.layers)
-    )
+    sources = {i: op.source for i, op in config.graph.attentions.items() if op.source is not None}
+    plain, usual = LayerFormat(dtype, dtype), LayerFormat(k.encoding, v.encoding)
+    layers = (plain if sources.get(i, i) in skipped else usual for i in range(config.layers))
     reason = k.reason if k.reason == v.reason else f"K: {k.reason}. V: {v.reason}"
     warnings = k.warnings or v.warnings
     if "sliding_window" in options.kv_cache_dtype_skip_layers and not _sliding(config):
         warnings += (
             "--kv-cache-dtype-skip-layers sliding_window skips nothing: no layer of "
             f"{options.model} has a sliding window.",
+        )
+    if idle := [each for each in skipped if sources.get(each, each) not in skipped]:
+        warnings += (
+            f"--kv-cache-dtype-skip-layers has no effect on {name_layers(idle)}, whose cache is "
+            f"that of {name_layers({sources[each] for each in idle})}. Name the owner instead.",
         )
     return CacheChoice(KVFormat(tuple(layers)), reason, warnings)
 

@@ -1,16 +1,21 @@
 """A plan as data for scripts, and as text for people."""
 
+from collections import Counter
 from typing import Any
 
 from octavo.console import log
+from octavo.graph.sharding import weight_table
 from octavo.planning.inputs import Inputs
 from octavo.planning.overheads import SERVER_PROCESS_BYTES
 from octavo.planning.suggestions import attempt
 from octavo.spec.cache import CacheGroup
+from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.formats import CACHE_DTYPES, Encoding
+from octavo.spec.ops import Experts
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
+from octavo.spec.weights import Weight
 
 _BAR = 60
 _NAME = max(map(len, CACHE_DTYPES))
@@ -62,6 +67,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "threads": device.threads if device.is_host else None,
         "dtype": plan.dtype.value,
         "quantization": scheme.method if scheme else None,
+        **_parameters(plan.config),
         **_capacity(plan, plan.max_model_len),
         "kv_cache_dtype_reason": plan.kv_reason,
         "block_size": plan.block_size,
@@ -86,21 +92,22 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
 
 
 def render(plan: Plan, summary: dict[str, Any]) -> str:
-    device, scheme = plan.device, plan.config.quantization
+    device = plan.device
     where = f"{device.name} ({describe_memory(device)})"
     if device.is_host:
         where += f", {device.threads} thread{'s' * (device.threads > 1)}"
     if plan.ranks > 1:
         where += f", {plan.ranks} ranks (-tp {plan.tensor_parallel} -pp {plan.pipeline_parallel})"
-    stored = f"{scheme.method}, {scheme.bits} bits; the rest in " if scheme else ""
     lines = [
         f"{summary['model']} fits {where}",
         "",
-        f"Weights   {stored}{plan.dtype.value}",
+        f"Weights   {_quantized(plan.config)}{plan.dtype.value}",
+        *_experts(summary),
         f"KV cache  {plan.kv_format} ({plan.kv_reason})",
         f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
         f"{plan.max_model_len:,}",
         *_groups(summary["kv_cache_groups"]),
+        *_sharing(plan.config),
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.max_num_seqs:,} sequences",
         *_tiles(plan),
         f"Peak      {describe_peak(plan)}",
@@ -120,6 +127,47 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
     if "compiled" in summary:
         lines += ["", *_compiled(plan, summary["compiled"])]
     return "\n".join(lines)
+
+
+def _values(weight: Weight) -> int:
+    """Of one expert, if it is a stack."""
+    return sum(part.rows for part in weight.parts) * (weight.columns or 1)
+
+
+def _parameters(config: ModelConfig) -> dict[str, Any]:
+    table = weight_table(config)
+    mixture = next((node.op for node in config.graph if isinstance(node.op, Experts)), None)
+    top = mixture.top if mixture else 1
+    return {
+        "parameters": sum(_values(each) * each.depth for each in table),
+        "active_parameters": sum(_values(each) * min(each.depth, top) for each in table),
+        "experts": mixture.up.experts if mixture else None,
+        "experts_per_token": top if mixture else None,
+    }
+
+
+def _experts(summary: dict[str, Any]) -> list[str]:
+    if not summary["experts"]:
+        return []
+    used, total = (summary[key] / 1e9 for key in ("active_parameters", "parameters"))
+    chosen = f"{summary['experts_per_token']} of {summary['experts']} for a token"
+    return [f"Experts   {chosen}: {used:,.1f}B of {total:,.1f}B parameters, all in memory"]
+
+
+def _quantized(config: ModelConfig) -> str:
+    """With the widths that are kept, the commonest first."""
+    counts: Counter[int] = Counter()
+    for weight in weight_table(config):
+        if weight.format:
+            counts[weight.format.codes.bits] += _values(weight) * weight.depth
+    widths = " and ".join(str(bits) for bits, _ in counts.most_common())
+    scheme = config.quantization
+    return f"{scheme.method}, {widths} bits; the rest in " if scheme and counts else ""
+
+
+def _sharing(config: ModelConfig) -> list[str]:
+    count = len(config.graph.attentions) - len(config.specs)
+    return [f"Shared    {count} of the layers read another's cache"] if count else []
 
 
 def _group(plan: Plan, group: CacheGroup) -> dict[str, Any]:

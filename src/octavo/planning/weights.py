@@ -26,6 +26,7 @@ def quantization(options: EngineOptions, config: ModelConfig) -> Quantization | 
         has = f"weights quantized with {stored.method}" if stored else "no quantized weights"
         fix = "" if stored else f", or pass one of {', '.join(AT_LOAD)} to quantize at load"
         raise OctavoError(
-            f"--quantization is {asked}, but {options.model} has {has}. Leave it out{fix}."
+            f"--quantization is {options.quantization}, but {options.model} has {has}. "
+            f"Leave it out{fix}."
         )
     return with_formats(config, asked, options.tensor_parallel_size).quantization

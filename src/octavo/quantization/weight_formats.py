@@ -53,7 +53,7 @@ def _at_load(method: str, table: list[Weight]) -> Quantization:
 
 def _choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantization:
     fused = {weight: format for weight in table if (format := _fused(weight, scheme))}
-    groups = (f.group for w, f in fused.items() if w.role is Role.DOWN and f.group != w.columns)
+    groups = (f.group for w, f in fused.items() if w.role is Role.DOWN and not _by_row(w, f))
     unit = min(math.lcm(*groups), _MOST_PADDING)
     formats = {}
     for weight, format in fused.items():
@@ -88,6 +88,11 @@ def _fused(weight: Weight, scheme: Quantization) -> WeightFormat | None:
     )
 
 
+def _by_row(weight: Weight, format: WeightFormat) -> bool:
+    """Whether a row has one scale, however long it is."""
+    return format.group == weight.columns and format.codes is not Encoding.E2M1
+
+
 def _shared(weight: Weight, format: WeightFormat, ranks: int, unit: int) -> WeightFormat | None:
     """A format whose groups each lie within one rank's columns, a multiple of `unit`."""
     if ranks == 1 or weight.split is not Split.COLUMNS or weight.columns is None:
@@ -95,7 +100,7 @@ def _shared(weight: Weight, format: WeightFormat, ranks: int, unit: int) -> Weig
     if format.reordered:  # a rank's heads are then strewn over all the groups
         return None
     share = -(-weight.columns // (ranks * unit)) * unit
-    if format.group == weight.columns:
+    if _by_row(weight, format):
         return replace(format, group=share)
     group = math.gcd(format.group, share)
     return replace(format, group=group) if group >= min(_SMALLEST_GROUP, format.group) else None

@@ -1,7 +1,6 @@
 """A model's weights: where a checkpoint has each, how ranks share it, and how it is kept."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -61,11 +60,6 @@ class Quantization:
     formats: dict[str, WeightFormat] = field(hash=False, repr=False)  # by a weight's first part
     mlp_unit: int = 1  # a rank's share of the MLP is a multiple of it, so that no group is cut
     notes: tuple[str, ...] = ()  # for the log
-
-    @property
-    def bits(self) -> int:
-        """Of most matrices."""
-        return Counter(each.format.codes.bits for each in self.storage.values()).most_common()[0][0]
 
     @property
     def at_load(self) -> bool:
@@ -159,8 +153,15 @@ class Weight:
 
 def fused_module(stack: Weight) -> str:
     """Where a checkpoint has all the experts' matrices in one tensor."""
-    kind = "down" if stack.role is Role.DOWN else "gate_up" if stack.sections[1:] else "up"
-    return f"{stack.parts[0].source.partition('{}')[0]}{kind}_proj"
+    experts, own = stack.parts[0].source.split("{}.")
+    return experts + ("gate_up_proj" if stack.parts[1:] else own.partition(".")[0])
+
+
+def fused_suffix(suffix: str) -> str:
+    """What the suffix of a fused tensor is in a module of its own."""
+    if suffix.startswith("scale"):
+        return f"weight_{suffix.removesuffix('s')}"
+    return {"": "weight", "blocks": "weight_packed"}.get(suffix, suffix)
 
 
 class ReadWeight(Protocol):
