@@ -23,9 +23,8 @@ def with_stored_head(source: Source, config: ModelConfig, download: bool) -> Mod
     if not names and config.tied and download and source.on_hub:  # which gave no header
         source.weights()
         names = source.tensor_names(ask=False)
-    modules = {
-        naming.source(name).rpartition(".")[0] for name in names if not name.endswith(".bias")
-    }
+    outer = (name for name in names if not name.endswith(".bias") and ".layers." not in name)
+    modules = {naming.source(name).rpartition(".")[0] for name in outer}
     if not config.tied and table in modules and _HEAD not in modules:
         raise OctavoError(  # where Transformers would make up a random head
             f"{source.name} lacks the tensor {_HEAD}.weight, and its config.json does not tie it "

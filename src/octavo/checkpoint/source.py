@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from octavo.checkpoint.folder import CONFIG, INDEX, Files, Folder, other_weights, weight_names
-from octavo.checkpoint.header import read_header
+from octavo.checkpoint.header import read_names
 from octavo.console import log
 from octavo.quantization.config import TENSOR_NAMES
 from octavo.spec.errors import OctavoError, first_line
@@ -112,7 +112,7 @@ class Source:
         """If they can be had without a download of the weights. The hub may be asked for them."""
         with suppress(Exception):
             if paths := self.weights_at_hand():
-                return sorted(key for path in paths for key in read_header(path))
+                return sorted(key for path in paths for key in read_names(path))
             files = self._files if ask else self._at_hand()
             if self._hub and ask and len(names := weight_names(self._hub)) == 1:
                 return sorted(self._hub.tensor_names(names[0]))

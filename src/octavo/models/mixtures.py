@@ -25,6 +25,8 @@ def minimax_m2(g: Builder, fields: Fields) -> Traced:
     c = Decoder.read(fields, max_position_embeddings=196608, num_key_value_heads=8, head_dim=128)
     _only(fields, scoring_func="sigmoid", use_routing_bias=True)
     _only(fields, qk_norm_type="per_layer", use_qk_norm=True)
+    if 0 in fields.get("attn_type_list", list, []):
+        fields.refuse("attn_type_list asks for linear attention, which Octavo does not have")
     mixture = Mixture.read(fields, 256, 8, c.mlp_size, c.activation)
     bias = "block_sparse_moe.e_score_correction_bias"
     feed = partial(_sparse_block, g, mixture, sigmoid=True, bias=bias)
@@ -129,6 +131,8 @@ def _shared(g: Builder, c: Decoder, x: Value, size: int, module: str) -> Value:
 def _qwen(g: Builder, fields: Fields, c: Decoder, mixture: Mixture, shared: int = 0) -> FeedForward:
     normalize = fields.get("norm_topk_prob", bool, False)
     dense, step = fields.get("mlp_only_layers", list, []), fields.size("decoder_sparse_step", 1)
+    if any(type(each) is not int for each in dense):
+        fields.refuse(f"mlp_only_layers must list numbers of layers, not {shown(dense)}")
 
     def feed(x: Value, index: int) -> Value:
         if index in dense or (index + 1) % step:

@@ -22,7 +22,7 @@ HARMLESS_IN_CONFIG = _any_of(r"""
     bad_words_ids early_stopping .*no_repeat_ngram_size tie_encoder_decoder
     original_max_position_embeddings n_special predict_special_tokens cache_implementation
     router_(aux_loss_coef|jitter_noise) experts_per_token initial_context_length (num|use)_mtp.*
-    mtp_.* num_nextn_predict_layers attn_type_list mlp_intermediate_size shared_moe_mode
+    mtp_.* num_nextn_predict_layers mlp_intermediate_size shared_moe_mode
     layernorm_(mlp|(full|linear)_attention)_beta
 """)
 HARMLESS_IN_ROTARY = _any_of("(rope_)?type finetuned (original_)?max_position_embeddings mrope_.*")
