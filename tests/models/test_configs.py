@@ -192,11 +192,12 @@ def test_matmuls_that_are_stored_fused_keep_their_act_order(tmp_path, ranks):
     np.testing.assert_allclose(found, apart, atol=2e-5)
 
 
-def test_a_layer_may_read_only_the_stream_from_before_it():
+def test_of_earlier_layers_a_layer_may_read_only_the_stream():
     g, spec = Builder(), LayerSpec(2, 2, 4, 1.0)
-    x = first = g.embed("tokens", 8, 8)
+    x, first = g.embed("tokens", 8, 8), None
     for _ in g.layers("layers", 2):
-        x = first + attend(g, project_qkv(g, x, spec), spec, None, 8)
+        y = attend(g, project_qkv(g, x, spec), spec, None, 8)
+        x = y + (first := first or y)
     with pytest.raises(ValueError, match="layer 1"):
         g.finish(g.logits(x, 8))
 

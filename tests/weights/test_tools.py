@@ -26,6 +26,8 @@ from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.weights import Split, WeightFormat
 
 QUANTIZED = [name for name in NAMES if name != "tensors-cache-only"]
+INTERPRETED = ["gptq-int4-act-order", "gptq-dynamic", "fp8-block"]
+INTERPRETED += ["mxfp4-gpt-oss", "tensors-nvfp4-experts", "tensors-int4-experts"]
 
 
 def formats(name, ranks=1):
@@ -59,7 +61,7 @@ def test_so_do_other_ranks(name, tensor, pipeline):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("device", ["h100", "tpu-v6e"])
-@pytest.mark.parametrize("name", ["gptq-int4-act-order", "gptq-dynamic", "fp8-block"])
+@pytest.mark.parametrize("name", INTERPRETED)
 def test_so_do_the_accelerators_kernels_interpreted(name, device):
     assert_as_the_tool(name, device=device, interpret=True, max_model_len=64)
 

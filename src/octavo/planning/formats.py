@@ -24,16 +24,17 @@ class _Side(NamedTuple):
 def cache_format(
     options: EngineOptions, config: ModelConfig, dtype: Encoding, device: Device
 ) -> CacheChoice:
+    sources = {i: op.source for i, op in config.graph.attentions.items() if op.source is not None}
+    owners = [sources.get(index, index) for index in range(config.layers)]
     if options.kv_cache_profile and config.cache_profile:
-        format = config.cache_profile.format
+        format = KVFormat(tuple(config.cache_profile.format.layers[each] for each in owners))
         bits = format.bits(config.specs)
         return CacheChoice(format, f"{bits:.2f} bits a value, from {options.kv_cache_profile}")
 
     k, v = (_side(name, config, dtype, device) for name in cache_sides(options.kv_cache_dtype))
     skipped = _skipped_layers(options, config)
-    sources = {i: op.source for i, op in config.graph.attentions.items() if op.source is not None}
     plain, usual = LayerFormat(dtype, dtype), LayerFormat(k.encoding, v.encoding)
-    layers = (plain if sources.get(i, i) in skipped else usual for i in range(config.layers))
+    layers = (plain if each in skipped else usual for each in owners)
     reason = k.reason if k.reason == v.reason else f"K: {k.reason}. V: {v.reason}"
     warnings = k.warnings or v.warnings
     if "sliding_window" in options.kv_cache_dtype_skip_layers and not _sliding(config):
@@ -41,10 +42,10 @@ def cache_format(
             "--kv-cache-dtype-skip-layers sliding_window skips nothing: no layer of "
             f"{options.model} has a sliding window.",
         )
-    if idle := [each for each in skipped if sources.get(each, each) not in skipped]:
+    if idle := [each for each in skipped if owners[each] not in skipped]:
         warnings += (
             f"--kv-cache-dtype-skip-layers has no effect on {name_layers(idle)}, whose cache is "
-            f"that of {name_layers({sources[each] for each in idle})}. Name the owner instead.",
+            f"that of {name_layers({owners[each] for each in idle})}. Name the owner instead.",
         )
     return CacheChoice(KVFormat(tuple(layers)), reason, warnings)
 
