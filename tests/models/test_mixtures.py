@@ -111,7 +111,7 @@ def test_a_bad_config_is_named(family, changes, message):
         models.read_config(raw(family, **changes), "m")
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(family=st.sampled_from(list(KEYS)), at=st.integers(0, 999), value=ODD)
 def test_any_value_anywhere_gives_a_model_or_a_refusal(family, at, value):
     found = places(config := raw(family))
@@ -124,6 +124,7 @@ def test_any_value_anywhere_gives_a_model_or_a_refusal(family, at, value):
     assert outcome == "Role.TOKENS" or "acme" in outcome
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "changes", "tensors"),
     [

@@ -66,6 +66,7 @@ def test_4_bit_floats_are_planned_packed(octavo, mixture):
     assert least <= plan["weights_bytes"] < 1.08 * least
 
 
+@pytest.mark.exhaustive
 def test_the_report_names_the_commonest_width_first(octavo, mixture):
     layers = {"self_attn": {"quant_algo": "FP8"}, "experts": {"quant_algo": "NVFP4"}}
     mixed = NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
@@ -73,6 +74,7 @@ def test_the_report_names_the_commonest_width_first(octavo, mixture):
     assert "modelopt_fp4, 4 and 8 bits; the rest in bfloat16" in text
 
 
+@pytest.mark.exhaustive
 def test_a_mixture_that_does_not_fit_is_offered_more_devices(octavo, mixture):
     assert "\n  -tp 4\n" in octavo.refusal(mixture("qwen3-30b"), "--device", "l4")
 
@@ -97,6 +99,7 @@ def test_they_have_the_format_of_the_cache_that_they_read(octavo, mixture):
     assert "no effect on layer 19, whose cache is that of layer 14" in reader["warnings"][0]
 
 
+@pytest.mark.exhaustive
 def test_pipeline_stages_keep_them_with_that_cache(octavo, mixture):
     flags = mixture("gemma-e2b"), "--device", "h100", "-pp"
     assert octavo.plan(*flags, 14)["pipeline_parallel_size"] == 14

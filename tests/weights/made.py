@@ -17,6 +17,7 @@ from octavo.quantization.weight_formats import with_formats
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NAMES = sorted(each.name for each in FIXTURES.iterdir())
+MIXTURES = [name for name in NAMES if name.endswith(("experts", "gpt-oss"))]
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
 
 

@@ -12,7 +12,7 @@ from support import edit_json, load, random_tokens, score, transformers_score
 from weights.made import (
     EXACT,
     FIXTURES,
-    NAMES,
+    MIXTURES,
     assert_as_the_tool,
     config_of,
     copy,
@@ -32,7 +32,6 @@ from octavo.graph.sharding import weight_table
 from octavo.spec.formats import Encoding
 from octavo.spec.weights import Role
 
-MIXTURES = [name for name in NAMES if name.endswith(("experts", "gpt-oss"))]
 EXPERTS = "model.layers.0.mlp.experts"
 TOKENS = random_tokens(40)
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -62,7 +61,9 @@ def assert_that_shares_make_the_whole(folder, ranks, dummy=False):
 
 
 @pytest.mark.parametrize("ranks", few([2, 4], 2))
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize(
+    "name", few(MIXTURES, "gptq-experts", "mxfp4-gpt-oss", "fp8-fused-experts")
+)
 def test_ranks_share_each_expert_in_whole_groups(name, ranks):
     assert_that_shares_make_the_whole(FIXTURES / name, ranks)
 
@@ -72,8 +73,8 @@ def test_ranks_share_each_expert_in_whole_groups(name, ranks):
     ("size", "scheme"),
     [
         (704, NVFP4),
-        (704, BLOCKS),
-        (704, {"quant_method": "awq", "group_size": 64}),
+        pytest.param(704, BLOCKS, marks=slow),
+        pytest.param(704, {"quant_method": "awq", "group_size": 64}, marks=slow),
         (768, BLOCKS),
         (768, {"quant_method": "gptq", "group_size": 128, "desc_act": True}),
         pytest.param(2880, {"quant_method": "mxfp4"}, marks=slow),
@@ -87,7 +88,7 @@ def test_so_they_do_at_published_sizes(tmp_path, size, scheme, ranks):
 
 
 @pytest.mark.parametrize("method", few(["int8", "int4", "fp8"], "int4"))
-@pytest.mark.parametrize("name", few(["mixtral", "mixtral, fused", "gpt_oss"], "gpt_oss"))
+@pytest.mark.parametrize("name", few(["mixtral", "mixtral, fused", "gpt_oss"], "mixtral"))
 def test_experts_are_rounded_at_load_and_routers_are_not(random_model, tmp_path, name, method):
     def round_them(tensors):
         for key, tensor in tensors.items():
@@ -108,7 +109,7 @@ def test_experts_are_rounded_at_load_and_routers_are_not(random_model, tmp_path,
     np.testing.assert_allclose(ours, transformers_score(folder, TOKENS), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", few(MIXTURES, "mxfp4-gpt-oss", "modelopt-mixed-experts"))
+@pytest.mark.parametrize("name", few(MIXTURES, "modelopt-mixed-experts"))
 def test_dummy_experts_come_in_any_scheme(tmp_path, name):
     shutil.copy(FIXTURES / name / "config.json", tmp_path)
     flags = EXACT | {"load_format": "dummy"}

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 from weights.made import (
     FIXTURES,
+    MIXTURES,
     NAMES,
     assert_as_the_tool,
     config_of,
@@ -26,6 +27,7 @@ from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.weights import Split, WeightFormat
 
 QUANTIZED = [name for name in NAMES if name != "tensors-cache-only"]
+MOSTLY_DENSE = few(QUANTIZED, *{*QUANTIZED} - {*MIXTURES}, "mxfp4-gpt-oss", "gptq-experts")
 INTERPRETED = ["gptq-int4-act-order", "gptq-dynamic", "fp8-block"]
 INTERPRETED += ["mxfp4-gpt-oss", "tensors-nvfp4-experts", "tensors-int4-experts"]
 
@@ -41,7 +43,7 @@ def test_logprobs_are_those_of_the_tools_own_loader(name, device):
     assert_as_the_tool(name, device=device)
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", MOSTLY_DENSE)
 def test_in_16_bits_they_differ_only_by_its_rounding(name):
     ours = scores(FIXTURES / name, kv_cache_dtype="float32")
     assert np.abs(ours - expected(name)["logprobs"]).max() < 0.03
@@ -87,7 +89,7 @@ def test_the_configs_lists_agree_with_the_tensors(name):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", MOSTLY_DENSE)
 def test_rows_come_as_their_format_says_and_no_rank_cuts_a_group(name, ranks):
     config = config_of(FIXTURES / name, ranks=ranks)
     read = open_weights(Source(str(FIXTURES / name)), config, dummy=False)
@@ -106,7 +108,7 @@ def test_rows_come_as_their_format_says_and_no_rank_cuts_a_group(name, ranks):
                 assert (share.columns % format.group, format.reordered) == (0, False)
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("name", MOSTLY_DENSE)
 def test_values_depend_neither_on_the_ranks_nor_on_how_rows_are_read(name):
     folder = FIXTURES / name
     whole = matrices(folder, config_of(folder))

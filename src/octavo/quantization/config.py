@@ -28,6 +28,7 @@ _MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".
 _TABLES = (Role.TOKENS, Role.LAYER_TOKENS)
 _HEAD = "lm_head.weight"
 _AN_EXPERT = re.compile(r"experts\W+\d")  # by its number, in a name or a pattern
+_ON_GPUS = "does so only on a GPU that multiplies them in 8 bits, and is more accurate elsewhere"
 _NEVER = "does not, which is more accurate"
 
 
@@ -72,8 +73,7 @@ def read_quantization(fields: Fields, config: ModelConfig, model: str) -> ModelC
     if not storage:  # it has a scheme for the cache alone
         return config
     rounds = any(each.format.activations for each in storage.values())
-    where = "does so only on a GPU that multiplies them in 8 bits, and is more accurate elsewhere"
-    note = f"{model} also quantizes its activations. Octavo {where if rounds else _NEVER}."
+    note = f"{model} also quantizes its activations. Octavo {_ON_GPUS if rounds else _NEVER}."
     scheme = Quantization(method.name, storage, formats={}, notes=(note,) * method.activations)
     return replace(config, quantization=scheme)
 

@@ -28,7 +28,6 @@ def fp8(fields: Fields, dtype: Encoding, activations: bool = False) -> Method:
     require("the type", fields.word("fmt"), "", "e4m3", "float8-e4m3fn")
     # GPTQModel's scales have the same names as everyone's, but divide.
     require("weight_scale_semantics", fields.word("weight_scale_semantics"), "")
-
     return Method("fp8", _in_layers, partial(_e4m3, fields, activations), activations)
 
 
@@ -52,9 +51,9 @@ def fbgemm(fields: Fields, dtype: Encoding) -> Method:
 
 def modelopt(fields: Fields, dtype: Encoding) -> Method:
     algorithm = fields.word("quant_algo").replace("none", "")
-    if not algorithm and not any(key.startswith("kv_cache") for key in fields.raw):
-        raise UnsupportedError("and no quant_algo")
     if not algorithm:
+        if not any(key.startswith("kv_cache") for key in fields.raw):
+            raise UnsupportedError("and no quant_algo")
         return UNQUANTIZED
     if algorithm != "mixed-precision":
         return _modelopt_algorithm(fields)
