@@ -47,7 +47,7 @@ def main() -> int:
     together = list(checks.jobs(arguments.smoke)) if "checks" in parts else []
     timed = [job for each in (kernels, experts, models, host) for job in each.jobs(arguments.smoke)]
     timed = [job for job in timed if job.part in parts]
-    report.run([job.compilation() for job in reversed(timed) if job.compiles] + together, timed)
+    report.run(together + [job.compilation() for job in reversed(timed) if job.compiles], timed)
     return report.conclude()
 
 

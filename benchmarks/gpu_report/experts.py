@@ -1,7 +1,6 @@
 """A layer of Qwen3-30B-A3B's experts, from the router's logits to the sum, beside torch's own."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -70,8 +69,8 @@ def _layer(bench: Bench, format: WeightFormat | None) -> Iterator[Row]:
         if not bench.real:
             yield {"tokens": tokens, "microseconds": seconds * 1e6}
             continue
-        with suppress(RuntimeError):  # torch has no such kernel for this GPU
-            theirs = format is None and bench.seconds([partial(torchs, x, e) for e in logits])
+        if format is None and bench.device.isa in ("sm_90", "sm_100"):  # else torch has no kernel
+            theirs = bench.seconds([partial(torchs, x, e) for e in logits])
         used = sum(len(each.topk(op.top).indices.unique()) for each in logits) / runs
         read = (up.nbytes + down.nbytes) * used / len(every)
         yield {

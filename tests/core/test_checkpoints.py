@@ -46,7 +46,7 @@ def test_a_truncated_file_is_named(model):
         ({"hidden_size": "90"}, "hidden_size must be a whole number"),
         ({"num_key_value_heads": 4}, "6 heads do not fit 4"),
         ({"rope_scaling": {"type": "longrope"}}, "short_factor is missing"),
-        ({"rope_scaling": {"type": "proportional"}}, "proportional"),
+        ({"rope_scaling": {"type": "spiral"}}, "spiral"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],
 )

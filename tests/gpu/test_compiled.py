@@ -14,6 +14,9 @@ from gpu import rig
 
 from octavo.backends.gpu import absent
 from octavo.backends.gpu.packing import Bucket
+from octavo.backends.gpu.weights import Matrix
+from octavo.spec.formats import Encoding
+from octavo.spec.weights import Part, Weight, WeightFormat
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
 exhaustive = pytest.mark.exhaustive
@@ -69,6 +72,18 @@ def test_cache_groups_capped_scores_and_partial_rope_compile(tmp_path, chip, fam
 
 def test_an_h100_with_integers():
     compile_and_check("h100", ["k=int8,v=int4:64"])
+
+
+def test_no_quantized_matmul_is_serialized_on_an_h100():
+    plan = rig.plan_for(rig.config(), absent=True, dtype="bfloat16")
+    runtime = absent.Absent(plan.device)
+    by_row = WeightFormat(Encoding.E4M3, 1024, Encoding.FLOAT32)
+    with runtime.active():
+        for format in (by_row, WeightFormat(Encoding.INT4, 32, Encoding.BFLOAT16)):
+            weight = Weight("w", (Part("w", 1024),), 1024, format=format)
+            Matrix(runtime, plan, weight, 1024).times(runtime.empty(64, 1024, dtype=torch.bfloat16))
+    assert all("wgmma" in each.asm["ptx"] for each in runtime.kernels)
+    assert [absent._notes(each) for each in runtime.kernels] == [(), ()]
 
 
 @exhaustive

@@ -142,6 +142,16 @@ def test_every_command_says_why_a_gpu_cannot_be_used(driver, octavo, model):
     assert probe("cpu").warnings == ()
 
 
+@pytest.mark.parametrize(
+    ("failure", "warned"),
+    [("unsupported driver combination", True), ("no CUDA-capable device is detected", False)],
+)
+def test_a_broken_driver_is_named_where_nothing_lists_a_gpu(driver, monkeypatch, failure, warned):
+    driver(nvml="")
+    monkeypatch.setattr("octavo.planning.cuda_driver.ask", lambda: ([], failure))
+    assert (probe().name, failure in str(probe().warnings)) == ("cpu", warned)
+
+
 def test_a_gpu_that_shares_the_host_s_memory_may_have_the_cached_files(driver):
     driver(nvml="GB10 0 0 121 unified;", cuda="GB10 120 3 121 unified;")
     device = probe()

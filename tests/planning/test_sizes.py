@@ -1,5 +1,7 @@
 """The plan's figures, against published ones and against sums worked out from the shapes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,17 @@ def test_on_a_gpu_the_share_bounds_everything(octavo, model):
     plan = octavo.plan(model("8b"), "--device", "a100", "--gpu-memory-utilization", 0.5)
     assert 39.9 * GIB < plan["peak_bytes"] <= 40 * GIB
     assert plan["weights_bytes"] == 2 * ALL + 2 * NORMS  # norm weights are float32
+
+
+def test_a_large_gpu_takes_long_steps_unless_the_cache_needs_the_room(octavo, model):
+    def step(*flags):
+        return re.search(
+            r"up to (.*) tokens, (.*) seq", octavo("plan", model("8b"), *flags)
+        ).groups()
+
+    assert step("--device", "h100") == ("8,192", "1,024")
+    assert step("--device", "a100") == ("2,048", "256")
+    assert step("--device", "h100", "--gpu-memory-utilization", 0.43) == ("2,048", "256")
 
 
 def test_a_72b_model_in_int8_needs_two_w7900(octavo, model):

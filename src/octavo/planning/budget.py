@@ -85,6 +85,9 @@ class Budget:
         ranks = options.tensor_parallel_size * options.pipeline_parallel_size
         self._sharers = ranks if device.is_host else 1
         longest = _longest(options, config)
+        # A large GPU of the generations with FP8 ends a longer step in about the same time.
+        large = device.backend == "gpu" and device.memory_bytes > 70 * GIB
+        self._long_steps = large and device.fp8 in device.native
         _, seqs = self.step_size(longest)
         try:
             self.block_size = layout.block_size(options.block_size, longest, seqs)
@@ -108,17 +111,13 @@ class Budget:
         self._regions = [Counter(each.regions) for each in by_stage(self.groups)]
         self.block_bytes = max(sum(each.elements()) for each in self._regions)
         self.limits = self._limits()
+        if self._long_steps and self.blocks(longest) < self.blocks_for(longest):
+            self._long_steps = False  # the cache needs their memory more
 
     def step_size(self, length: int) -> tuple[int, int]:
         """The most tokens and the most sequences in a step."""
         options, device = self._options, self._device
-        # A large GPU of the generations with FP8 ends a longer step in about the same time.
-        fast = (
-            device.backend == "gpu"
-            and device.memory_bytes > 70 * GIB
-            and device.fp8 in device.native
-        )
-        usual, seqs = (8192, 1024) if fast else (2048, 128 if device.is_host else 256)
+        usual, seqs = (8192, 1024) if self._long_steps else (2048, 128 if device.is_host else 256)
         whole = 0 if options.enable_chunked_prefill else length
         tokens = options.max_num_batched_tokens or max(whole, usual)
         return tokens, min(options.max_num_seqs or seqs, tokens)

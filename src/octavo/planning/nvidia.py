@@ -4,6 +4,7 @@ NVML knows whole GPUs. Where that does not settle what a process gets, CUDA's dr
 with MIG, with memory that is the host's or may not be read, and beside a broken GPU.
 """
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from octavo.spec.devices import KIB, Device
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _DRIVER_FILES = ("dev/nvidiactl", "proc/driver/nvidia", "dev/dxg")  # the last in WSL
+_NO_GPU = re.compile("^$|libcuda|no CUDA-capable device")  # as in a container that was given none
 _FIX = f"Check nvidia-smi -L, and name a working GPU or MIG instance by its UUID in {_VARIABLE}."
 
 
@@ -33,7 +35,7 @@ def find(root: Path) -> list[Device]:
         if gpus:
             found = [_device(root, each) for each in gpus]
             faults = [f"CUDA cannot use GPU {len(gpus)} ({failure})"] * bool(failure)
-        elif faults:
+        elif faults or not _NO_GPU.search(failure):
             faults = [*faults[:2], f"CUDA finds no GPU ({failure or 'it lists none'})"]
     problem = f"{'; '.join(faults[:3])}. {_FIX}"
     if faults and not found:

@@ -1,6 +1,7 @@
 """Makes a `Plan`, and settles it once a step has been measured."""
 
 from dataclasses import replace
+from typing import Any
 
 from octavo.console import log
 from octavo.planning.budget import Budget
@@ -31,7 +32,13 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
     """The plan with the block count that a back end's measurement leaves room for."""
     if measured is None:
         return plan
-    budget = Budget(options, plan.config, plan.device, plan.dtype, plan.kv_format, measured)
+    step: dict[str, Any] = {
+        "max_num_batched_tokens": plan.max_num_batched_tokens,
+        "max_num_seqs": plan.max_num_seqs,
+    }
+    budget = Budget(
+        replace(options, **step), plan.config, plan.device, plan.dtype, plan.kv_format, measured
+    )
     length = plan.max_model_len
     # The length is promised by now. To keep it, the share may be exceeded, but not the device.
     blocks = max(budget.blocks(length), budget.asked_blocks() or budget.blocks_for(length))

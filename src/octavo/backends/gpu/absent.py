@@ -23,9 +23,12 @@ from octavo.backends.gpu.executor import GpuBackend
 from octavo.backends.gpu.runtime import OPTIONS, Runtime
 from octavo.graph.sharding import weight_table
 from octavo.spec.devices import Device
+from octavo.spec.errors import OctavoError
 from octavo.spec.plan import CompiledKernel, Plan
 from octavo.spec.rank import Rank
 from octavo.spec.weights import Tensor
+
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 class _Driver:
@@ -104,6 +107,11 @@ def compile_kernels(plan: Plan) -> list[CompiledKernel]:
     for kernel, name in runtime.kernels.items():
         met[name] += 1
         label = name if met[name] == 1 else f"{name} ({met[name]})"
+        if (getattr(kernel.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise OctavoError(
+                f"the kernel {label} exceeds the tensor memory of {plan.device.name}. Try a newer "
+                "Triton, or another --kv-cache-dtype or --quantization."
+            )
         shared, limit = kernel.metadata.shared, plan.device.on_chip_bytes
         found.append(CompiledKernel(label, shared, limit, *_registers(kernel), _notes(kernel)))
     return found

@@ -38,7 +38,7 @@ class GpuBackend:
             self.model = Model(runtime, plan, rank)
             rows = layout.head_rows(plan.max_num_batched_tokens, plan.max_num_seqs)
             vocab = plan.config.vocab_size if rank.last else 0
-            self._sampler = Sampler(runtime, self.model.drawn, rows, vocab)
+            self._sampler = Sampler(runtime, self.model.drawn, rows, vocab, plan.max_num_seqs)
 
     def __del__(self) -> None:
         """torch would keep the memory, and the next plan would find the GPU full."""

@@ -93,7 +93,8 @@ def expert_tile(
     roomy = device.on_chip_bytes > 160 * 1024
     if not has_matrix_units(device, dtype):
         return MatmulTile(16, 64, 4, 1, 0)
-    if rows > 96 and roomy:
+    # Blackwell's tensor memory does not hold such a tile's sums beside decoded weights.
+    if rows > 96 and roomy and (format is None or device.isa == "sm_90"):
         return MatmulTile(128, 128, 8, 3, 0)
     return MatmulTile(16 if rows <= 12 else 64, 64, 4, 4 if roomy else 1, 0)
 
@@ -147,6 +148,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     split = (s.sections[0] * (seqs + MOST_PROGRAMS // s.kv_heads) for s in graph.specs.values())
     step = tokens * token + (parts := max(split, default=0))
     step += (logits + 4 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's own
+    step += graph.output.width * max(seqs - head_rows(tokens, seqs), 0)  # counts for penalties
     packed = (w for w in graph.weights if w.format and w.layer is not None and not w.experts)
     dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
     in_graphs = 4 * (graph_rows(tokens) * token // 2 + parts)  # they free at once

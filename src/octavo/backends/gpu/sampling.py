@@ -24,9 +24,11 @@ Read = Callable[[], list[SamplerOutput]]
 class Sampler:
     """`drawn` keeps the tokens of the last step, by logits request."""
 
-    def __init__(self, runtime: Runtime, drawn: Tensor, rows: int, vocab: int) -> None:
+    def __init__(
+        self, runtime: Runtime, drawn: Tensor, rows: int, vocab: int, seqs: int = 0
+    ) -> None:
         self._runtime, self._drawn, self._rows = runtime, drawn, rows
-        self._counts = TokenCounts(runtime, rows, vocab)
+        self._counts = TokenCounts(runtime, max(rows, seqs), vocab)
 
     def sample(self, batch: Batch, logits: Callable[[slice], Tensor]) -> list[Read]:
         """A few rows at a time, so that scoring a long prompt never holds all its logits."""

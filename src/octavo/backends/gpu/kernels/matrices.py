@@ -95,7 +95,7 @@ def _add_tile(
     count: tl.constexpr = shape.depth // shape.words
     late: tl.constexpr = scales is not None and shape.run >= 32
     run: tl.constexpr = max(min(shape.run, shape.depth) // shape.words, 1)  # in planes
-    sums = tl.zeros_like(total) if scales is not None else total
+    sums = tl.zeros_like(total)  # added to `total` itself, ptxas would serialize the matmuls
     for index in tl.static_range(count):
         start = tile * shape.depth + index * shape.words
         first = tile * shape.depth + index // run * run * shape.words
@@ -113,7 +113,7 @@ def _add_tile(
         if late and (index + 1) % run == 0:
             total += sums * _scales(scales, output, first, shape).to(tl.float32)
             sums = tl.zeros_like(total)
-    return sums if scales is None else total if late else total + sums
+    return total if late else total + sums
 
 
 @triton.jit
@@ -148,8 +148,10 @@ def _add_rounded_tile(
     some = tl.trans(
         tl.load((inputs[:, None] + tile * shape.depth + column).to(tl.pointer_type(kind)))
     )
-    if scales is None:
-        total = tl.dot(weights, some, total, out_dtype=total.dtype)
+    if scales is None and shape.code.mantissa:  # Hopper's FP8 sums keep only about 14 bits
+        total += tl.dot(weights, some)
+    elif scales is None:
+        total = tl.dot(weights, some, total, out_dtype=tl.int32)
     else:
         scale = _scales(scales, output, tile * shape.depth, shape).to(tl.float32)
         total += tl.dot(weights, some).to(tl.float32) * scale
@@ -237,9 +239,9 @@ def round_rows(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, width)
     values = tl.load(x + row * shape.inputs + column, column < shape.inputs, other=0).to(tl.float32)
     # Integer codes cannot hold a NaN, so their scale has to.
-    scale = tl.max(tl.abs(values), 0) / code.largest + tl.sum(values * 0.0, 0)
+    scale = tl.div_rn(tl.max(tl.abs(values), 0), code.largest) + tl.sum(values * 0.0, 0)
     tl.store(scales + row, scale)
-    codes = encode(values * (1 / tl.maximum(scale, 1e-30)), code)
+    codes = encode(values * tl.div_rn(1.0, tl.maximum(scale, 1e-30)), code)
     planes = tl.reshape(codes, (width // (2 * shape.words), 2, shape.words))
     codes = tl.reshape(tl.permute(planes, (0, 2, 1)), (width,))
     tl.store(out + row * shape.padded + column, codes, column < shape.padded)
