@@ -45,7 +45,7 @@ int nvmlDeviceGetMemoryInfo(Gpu *g, unsigned long long *out) {
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_CONTEXT = 201 };
 int cuInit(unsigned flags) { return read_gpus("MOCK_CUDA") ? 0 : NO_DEVICE; }
 int cuGetErrorString(int status, const char **out) {
-  *out = status == NO_DEVICE ? "no device" : status == OUT_OF_MEMORY ? "out of memory" : NULL;
+  *out = status == NO_DEVICE ? "no CUDA-capable device is detected" : status == OUT_OF_MEMORY ? "out of memory" : NULL;
   return 0;
 }
 int cuDeviceGetCount(int *n) { *n = count; return 0; }
