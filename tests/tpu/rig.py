@@ -6,15 +6,22 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from octavo import models
+from octavo.models.blocks import Traced
+from octavo.models.registry import Family
 from octavo.planning.planner import make_plan
+from octavo.spec.cache import CacheGroup
+from octavo.spec.config import Naming
 from octavo.spec.devices import CHIPS
-from octavo.spec.formats import CACHE_DTYPES
+from octavo.spec.fields import Fields
+from octavo.spec.formats import CACHE_DTYPES, KVFormat
 from octavo.spec.options import EngineOptions
+from octavo.spec.weights import Role
 
 TPUS = ["tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7x"]
 ENCODINGS = list(CACHE_DTYPES)
@@ -48,6 +55,60 @@ LLAMA_8B = {
     "torch_dtype": "bfloat16",
     "vocab_size": 128256,
 }
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "attention_k_eq_v": True,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 0,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+}
+# The shapes of large models, and the v6e chips that each takes.
+LARGE = {
+    "gpt-oss-20b": (
+        {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+        | {"hidden_size": 2880, "intermediate_size": 2880, "vocab_size": 201088}
+        | {"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32},
+        1,
+    ),
+    "qwen3-30b-a3b": (
+        {"model_type": "qwen3_moe", "dtype": "bfloat16", "vocab_size": 151936, "head_dim": 128}
+        | {"hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768}
+        | {"num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+        4,
+    ),
+    "gemma-4-26b-a4b": (
+        _GEMMA4
+        | {"hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 30}
+        | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+        | {"enable_moe_block": True, "moe_intermediate_size": 704}
+        | {"num_experts": 128, "top_k_experts": 8},
+        2,
+    ),
+    "gemma-4-31b-nvfp4": (
+        _GEMMA4
+        | {"hidden_size": 5376, "intermediate_size": 21504, "num_hidden_layers": 60}
+        | {"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}
+        | {
+            "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+            | {"ignore": ["*self_attn*"]}
+        },
+        2,
+    ),
+}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
+_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+# A chip, settings and options for Qwen3's experts.
+OTHER_EXPERTS = [
+    ("v4", {"quantization_config": GPTQ}, {}),
+    ("v5e", {}, {"dtype": "float16"}),
+    ("v5p", {}, {"quantization": "int8", "dtype": "float32"}),
+    ("v6e", {}, {"quantization": "fp8"}),
+    ("v7x", {"quantization_config": _FP8}, {}),
+]
 _LOOPBACK_ONLY = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
@@ -62,10 +123,36 @@ def heads(query, kv, size):
     return counts | {"head_dim": size, "num_hidden_layers": 1, "vocab_size": 1024}
 
 
-def plan_for(device, settings=None, **flags):
-    """For Llama-3.1-8B, with some of its settings changed."""
-    config = models.read_config(LLAMA_8B | (settings or {}), "model")
+def plan_for(device, settings=None, model=LLAMA_8B, **flags):
+    """For a model, with some of its settings changed."""
+    config = models.read_config(model | (settings or {}), "model")
     return make_plan(EngineOptions("model", device=device, **flags), config, CHIPS[device].device)
+
+
+def beside(plan, other):
+    """A plan of one layer, with a layer of `other` heads before it in each block and store."""
+
+    def trace(g, _):
+        x, specs = g.embed("tokens", 16, 16), (other, plan.config.specs[0])
+        for index in g.layers("layers", 2):
+            spec = specs[index]
+            qkv = g.split(g.linear(x, Role.QKV, ["qkv"], spec.sections), spec.sections)
+            x = g.linear(g.attention(*qkv, spec), Role.OUT, ["out"], (16,))
+        return Traced(g.logits(x, 16), plan.max_model_len, False)
+
+    config = models.trace(Family("Test", trace), Fields({}, "test"), "Test", Naming(("",)))
+    formats, groups = KVFormat(plan.kv_format.layers * 2), (CacheGroup(None, (0, 1)),)
+    return replace(plan, config=config, kv_format=formats, groups=groups)
+
+
+def layer_cache(plan, stores, static):
+    """Of the last layer."""
+    import jax
+
+    from octavo.backends.tpu import cache
+
+    place = jax.tree.map(lambda x: jax.numpy.asarray(x[-1]), cache.places(plan)[1])
+    return cache.LayerCache(stores, cache.pages(plan)[plan.config.layers - 1], place, static)
 
 
 @functools.cache
@@ -87,7 +174,7 @@ def python(*arguments, stdin=None, **variables):
 
 
 def compile_kernels(cases):
-    """Each case is the keywords of `plan_for`, perhaps with `tiles` and a `window`."""
+    """Each case is the keywords of `plan_for`, perhaps with `tiles`, a `window` and `sinks`."""
     tests = str(Path(__file__).parents[1])
     done = python("-m", "tpu.compile_kernels", stdin=json.dumps(cases), PYTHONPATH=tests)
     assert done.returncode == 0, done.stderr

@@ -5,8 +5,11 @@ import json
 import pytest
 from tpu.rig import (
     ENCODINGS,
+    GPTQ,
+    LARGE,
     LLAMA_8B,
     NEEDS_LIBTPU,
+    OTHER_EXPERTS,
     TPUS,
     case,
     compile_kernels,
@@ -60,6 +63,15 @@ def test_the_kernel_compiles_for_awkward_heads_and_pages(chip, shape):
     common = _KERNEL | {"device": chip, "max_model_len": 4096, "window": 1000}
     keys = ("settings", "kv_cache_dtype", "dtype", "block_size")
     _check_kernels([common | dict(zip(keys, shape, strict=True))])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("chip", TPUS)
+def test_the_kernel_compiles_with_sinks_and_with_heads_of_512(chip):
+    common = _KERNEL | {"device": chip, "max_model_len": 4096}
+    cases = [{"settings": heads(64, 8, 64), "sinks": True, "window": 128}]
+    cases += [{"settings": heads(32, 4, 512), "kv_cache_dtype": name} for name in ENCODINGS]
+    _check_kernels([common | each for each in cases])
 
 
 def test_oversized_tiles_do_fail_in_the_compiler():
@@ -117,9 +129,6 @@ def test_the_whole_llama_step_fits_its_plan(tmp_path, chip, name, length):
     _check_step(tmp_path, LLAMA_8B, *flags.split())
 
 
-_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("config", "flags"),
@@ -132,9 +141,24 @@ _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "de
             "--kv-cache-dtype-skip-layers 0,7,31",
         ),
         (LLAMA_8B, "--device tpu-v7x --quantization int8"),
-        (LLAMA_8B | {"quantization_config": _GPTQ}, "--device tpu-v4"),
+        (LLAMA_8B | {"quantization_config": GPTQ}, "--device tpu-v4"),
     ],
     ids=["gpt2", "eight-chips", "int4-and-mixed-layers", "int8-weights", "gptq"],
 )
 def test_other_steps_fit_their_plans(tmp_path, config, flags):
     _check_step(tmp_path, config, *flags.split())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LARGE)
+def test_the_steps_of_mixtures_and_of_gemma_4_fit_their_plans(tmp_path, name):
+    config, ranks = LARGE[name]
+    _check_step(tmp_path, config, "--device", "tpu-v6e", "-tp", ranks)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("chip", "settings", "options"), OTHER_EXPERTS)
+def test_experts_compile_in_other_formats_and_for_other_chips(tmp_path, chip, settings, options):
+    config = LARGE["qwen3-30b-a3b"][0] | settings | {"num_hidden_layers": 2}
+    flags = (f"--{name}={value}" for name, value in options.items())
+    _check_step(tmp_path, config, "--device", f"tpu-{chip}", *flags)

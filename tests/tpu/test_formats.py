@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from models.matrix import MODELS
 from support import random_tokens
 from tpu.rig import case, heads, plan_for
 
@@ -12,7 +13,8 @@ from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference.backend import ReferenceBackend
 from octavo.backends.reference.weights import dequantize
 from octavo.backends.tpu import backend as tpu
-from octavo.backends.tpu import matrices
+from octavo.backends.tpu import matmul, matrices
+from octavo.backends.tpu.grid import Grid
 from octavo.checkpoint.tensors import open_weights
 from octavo.graph.sharding import weight_table
 from octavo.planning.prepare import prepare
@@ -51,10 +53,16 @@ def _load(model, spoil=None, **flags):
     return plan, backends
 
 
+def _tables(plan, segment):
+    [table] = segment.block_tables
+    return [[block + 5 * group for block in table] for group in range(len(plan.groups))]
+
+
 def _compare(plan, backends, tolerance=1e-4):
     for each in backends:
         each.allocate(plan)
-    got, wanted = (each.inspect(BATCH, heads=True) for each in backends)
+    segments = [each._replace(block_tables=_tables(plan, each)) for each in SEGMENTS]
+    got, wanted = (each.inspect(replace(BATCH, segments=segments), heads=True) for each in backends)
     for ours, theirs in zip([got.logits, *got.heads], [wanted.logits, *wanted.heads], strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
 
@@ -103,7 +111,7 @@ def test_steps_in_flight_carry_their_tokens_and_penalize_them(random_model, rank
                 batch.segments.append(Segment(start, length, [tables[owner]]))
                 batch.logits_requests += [LogitsRequest(row + i, 3, 0) for i in range(length // 4)]
                 if stop == len(tokens):
-                    # The first sequence repeats its last token if that counts, and the others don't.
+                    # Only the first sequence repeats its last token, if that counts.
                     presence = 9 if owner else -9
                     seen = Penalties(1.2, presence, 0.5, tokens[: stop - hidden], prompts[owner])
                     draw = SamplingMetadata(penalties=seen, temperature=0.5, uniform=0.37)
@@ -129,6 +137,8 @@ _FP8 = {
     "weight_block_size": [32, 32],
     "modules_to_not_convert": ["layers.0.mlp"],
 }
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+_MIXTURE = _GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
 def _dummy(quantization):
@@ -144,6 +154,13 @@ def _dummy(quantization):
         case("llama", _GROUPED, _dummy(_GPTQ | {"bits": 8, "group_size": -1}), 2, quick=False),
         case("llama", _GROUPED, _dummy(_FP8), 2, quick=False),
         case("qwen2", {"tie_word_embeddings": True}, {"quantization": "int8"}, 6, quick=False),
+        case("llama", _GROUPED, _dummy(_NVFP4), 2, quick=False),
+        case("mixtral", _MIXTURE, {}, 2, quick=False),
+        case("mixtral", _MIXTURE, _dummy(_GPTQ), 2, quick=False),
+        case("mixtral", _MIXTURE, _dummy(_FP8 | {"modules_to_not_convert": []}), 2, quick=False),
+        case("mixtral", _MIXTURE, _dummy(_NVFP4), 1, quick=False),
+        case("gpt_oss", _MIXTURE, _dummy({"quant_method": "mxfp4"}), 2, quick=False),
+        case(*MODELS["gemma4_text"], {"quantization": "int4"}, 2, quick=False),
         case("gpt2", {}, {"quantization": "int4"}, 1, quick=False),
         case("gpt2", {}, {"quantization": "fp8"}, 3, quick=False),
     ],
@@ -164,6 +181,9 @@ def test_quantized_weights_stay_so_and_match_the_reference(
         (WeightFormat(Encoding.INT4, 32, Encoding.FLOAT16, zero_points=True, reordered=True), 1100),
         (WeightFormat(Encoding.INT8, 300, Encoding.BFLOAT16), 700),
         (WeightFormat(Encoding.E4M3, 1500, Encoding.FLOAT32), 1500),
+        case(WeightFormat(Encoding.E2M1, 16, Encoding.E4M3), 1104, quick=True),
+        case(WeightFormat(Encoding.E2M1, 32, Encoding.BFLOAT16), 1120, quick=False),
+        case(WeightFormat(Encoding.INT8, 48, Encoding.FLOAT16, zero_points=True), 130, quick=False),
     ],
 )
 def test_matmuls_of_several_tiles_and_lookups_match_the_reference(format, columns):
@@ -172,14 +192,17 @@ def test_matmuls_of_several_tiles_and_lookups_match_the_reference(format, column
     scales = random.normal(size=(rows, format.groups(columns))).astype(NUMPY_TYPES[format.scales])
     zeros = random.integers(-most, most, scales.shape, np.int8) if format.zero_points else None
     order = random.permutation(columns).astype(np.int32) if format.reordered else None
-    quantized, x = Quantized(codes, scales, zeros, order), random.normal(size=(130, columns))
+    factors = random.normal(size=(rows, 1)).astype(np.float32) if format.row_factors else None
+    quantized = Quantized(codes, scales, zeros, order, factors)
+    x, grid = random.normal(size=(130, columns)), Grid(format, rows, columns)
+    stack = jax.tree.map(lambda x: np.stack([0 * x, x]), matrices.pack(quantized, grid))
     plan, ids = (
         plan_for("tpu-v6e", heads(1, 1, 64), dtype="float32", interpret=True),
         np.array([0, 599, 128, 77]),
     )
-    product, found = jax.jit(
-        lambda x, w: (matrices.multiply(plan, x, w), matrices.look_up(w, ids))
-    )(x, matrices.pack(quantized, format))
+    product, found = jax.jit(lambda x, w: (matmul.multiply(plan, x, w), matrices.look_up(w, ids)))(
+        x, matrices.Stacked(stack, 1)
+    )
     plain = dequantize(quantized, format)
     np.testing.assert_array_equal(found, plain[ids])
     np.testing.assert_allclose(product, x @ plain.T, atol=1e-5 * np.abs(x @ plain.T).max())

@@ -106,7 +106,7 @@ def test_the_log_names_the_format_of_the_allocated_cache(random_model, caplog, a
     engine = llm._offline.engine
     assert f"KV cache: {kept}," in caplog.text
     assert "Warmed up" not in caplog.text
-    assert list(engine.backend.state.cache) == [f"{kept} 2x22"]
+    assert list(engine.backend.state.cache) == [f"{kept}, folded"]
     assert engine.backend.cache_report().bytes == engine.plan.cache_bytes
 
 

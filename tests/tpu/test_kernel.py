@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
-from tpu.rig import ENCODINGS, case, heads, plan_for
+from tpu.rig import ENCODINGS, beside, case, heads, layer_cache, plan_for
 
-from octavo.backends.arrays import flatten
+from octavo.backends.arrays import NUMPY_TYPES, flatten
 from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
-from octavo.backends.tpu import attention, cache, decoding, encoding, layout, packing, writing
+from octavo.backends.tpu import attention, cache, encoding, packing, words, writing
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.cache import CacheGroup
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import LayerSpec
 
 PAGES = 24
 # Start and length: decodes in one chunk and in three, and prefills that cross tiles and chunks.
@@ -30,7 +31,18 @@ def _stored(format, x):
     return store.read(slots)
 
 
-def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, **tiles):
+def _attend(
+    name,
+    dtype,
+    shape,
+    window=None,
+    spans=RAGGED,
+    spoil=None,
+    page=16,
+    sinks=None,
+    other=None,
+    **tiles,
+):
     """The kernel's outputs and the reference's. Every byte that is not in use is 0xFF."""
     flags = {"dtype": dtype, "kv_cache_dtype": name, "block_size": page, "max_model_len": 6 * page}
     plan = plan_for("tpu-v6e", heads(*shape), **flags)
@@ -64,7 +76,8 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
         for each, scales in zip(sides, static, strict=True)
     ]
     spec, flat = plan.config.specs[0]._replace(window=window), flatten(Batch([], whole), page, 1)
-    expected = ops.attend(spec, qkv.reshape(len(qkv), -1), stores, flat, page)[new]
+    expected = ops.attend(spec, qkv.reshape(len(qkv), -1), stores, flat, page, 0, sinks)[new]
+    plan = beside(plan, other) if other else plan
 
     poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))
     rows, _ = packing.pack_tokens(plan, Bucket(len(k), 8), Batch([0] * len(k), whole))
@@ -74,12 +87,8 @@ def _attend(name, dtype, shape, window=None, spans=RAGGED, spoil=None, page=16, 
 
     @jax.jit
     def run(stores, q, k, v, segments):
-        pages = layout.pages(spec, sides, page)
-        held = cache.LayerCache(
-            stores, pages, *map(jnp.asarray, (cache.places(plan)[1][0], static))
-        )
-        held = writing.write(held, writes, k, v)
-        return attention.attend(plan, q, held, segments, spec)
+        held = writing.write(layer_cache(plan, stores, jnp.asarray(static)), writes, k, v)
+        return attention.attend(plan, q, held, segments, spec, sinks)
 
     padded = np.pad(q[new], ((0, 48 - new.sum()), (0, 0), (0, 0)))
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)):
@@ -126,6 +135,23 @@ def test_every_format_matches_the_reference_on_a_ragged_batch(name, dtype):
 )
 def test_head_shapes_and_windows_match_the_reference(shape, window, name):
     out, expected = _attend(name, "float32", shape, window, heads=1)
+    np.testing.assert_allclose(out, expected, rtol=0, atol=_tolerance("float32"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "other", "name", "tile"),
+    [
+        case((6, 2, 512), (1, 256), "k=int8,v=int4", 1, quick=True),  # a head is two slabs
+        case((4, 4, 256), (1, 512), "fp8_per_token_head", 1, quick=False),  # a slab is two heads
+        case((6, 6, 64), (4, 64), "k=bfloat16,v=int4", 3, quick=False),  # a tile ends in a slab
+        *[case((2, 1, 512), (4, 256), name, 1, quick=False) for name in ENCODINGS],
+    ],
+)
+def test_sinks_and_heads_of_512_beside_other_heads_match_the_reference(shape, other, name, tile):
+    sinks = np.linspace(5, -3, shape[0], dtype=np.float32)
+    other = LayerSpec(other[0], *other, 1.0)
+    spans = [(40, 1), (14, 19)]
+    out, expected = _attend(name, "float32", shape, 20, spans, sinks=sinks, other=other, heads=tile)
     np.testing.assert_allclose(out, expected, rtol=0, atol=_tolerance("float32"))
 
 
@@ -203,8 +229,10 @@ def test_rotated_writes_differ_from_the_references_only_at_ties(format):
     np.testing.assert_allclose(*errors, rtol=2**-8)
 
 
-def test_every_finite_float16_is_decoded_from_its_bits():
-    bits = np.arange(2**16, dtype=np.uint16)
-    bits = bits[~np.isinf(bits.view(np.float16))]
-    decoded = jax.jit(decoding.halves)(bits)
-    np.testing.assert_array_equal(decoded, bits.view(np.float16).astype(np.float32))
+@pytest.mark.parametrize("format", [Encoding.FLOAT16, Encoding.E4M3, Encoding.E2M1])
+def test_every_small_float_but_infinity_is_decoded_from_its_bits(format):
+    dtype = NUMPY_TYPES[format]
+    bits = np.arange(2**format.bits).astype(f"u{dtype.itemsize}")
+    bits = bits[~np.isinf(bits.view(dtype))]
+    decoded = jax.jit(lambda x: words.field(x, 0, format))(bits.astype(np.int32))
+    np.testing.assert_array_equal(decoded, bits.view(dtype).astype(np.float32))

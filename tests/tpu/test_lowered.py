@@ -1,13 +1,13 @@
-"""Llama-3.1-8B's step as JAX hands it to a TPU's compiler. That needs no libtpu."""
+"""Steps as JAX hands them to a TPU's compiler, with the kernels in Mosaic. That needs no libtpu."""
 
 import re
 
 import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
-from tpu.rig import case, plan_for
+from tpu.rig import LARGE, OTHER_EXPERTS, case, plan_for
 
-from octavo.backends.tpu import cache
+from octavo.backends.tpu import cache, matmul
 from octavo.backends.tpu.step import Programs
 
 KINDS = {
@@ -27,6 +27,16 @@ def _operations(operation):
                 yield from _operations(each.operation)
 
 
+def _lower(monkeypatch, plan, bucket):
+    programs, lower = Programs(plan, jax.devices()[: plan.ranks]), jax.stages.Traced.lower
+    device = AbstractDevice(KINDS[plan.device.isa], 1, "tpu")
+    mesh = AbstractMesh((plan.ranks,), programs.mesh.axis_names, abstract_device=device)
+    with monkeypatch.context() as patch, use_abstract_mesh(mesh):
+        patch.setattr(jax.stages.Traced, "lower", lambda x: lower(x, lowering_platforms=("tpu",)))
+        patch.setattr(jax.stages.Lowered, "compile", lambda lowered, options: lowered)
+        return programs, programs.step(programs.buckets[bucket])
+
+
 @pytest.mark.parametrize(
     ("chip", "name", "ranks"),
     [
@@ -37,14 +47,7 @@ def _operations(operation):
 def test_a_long_step_updates_pages_and_scatters_only_its_decodes(monkeypatch, chip, name, ranks):
     flags = {"kv_cache_dtype": name, "max_model_len": 8192, "tensor_parallel_size": ranks}
     plan = plan_for(f"tpu-{chip}", max_num_batched_tokens=2048, max_num_seqs=256, **flags)
-    programs, lower = Programs(plan, jax.devices()[:ranks]), jax.stages.Traced.lower
-    monkeypatch.setattr(jax.stages.Traced, "lower", lambda x: lower(x, lowering_platforms=("tpu",)))
-    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda lowered, options: lowered)
-    device = AbstractDevice(KINDS[chip], 1, "tpu")
-    with use_abstract_mesh(
-        AbstractMesh((ranks,), programs.mesh.axis_names, abstract_device=device)
-    ):
-        lowered = programs.step(programs.buckets[-1])
+    programs, lowered = _lower(monkeypatch, plan, -1)
     text = lowered.as_text()
     assert "tpu_custom_call" in text
     donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", text)
@@ -58,3 +61,37 @@ def test_a_long_step_updates_pages_and_scatters_only_its_decodes(monkeypatch, ch
             updates.add((kind, each.operands[2 if kind == "scatter" else 1].type.shape[0]))
     # Keys and values of one format share a scatter. An update is one page.
     assert updates == {("scatter", 512 if name == "fp8" else 256), ("dynamic_update_slice", 1)}
+
+
+def _assert_only_the_kernel_reads_packed_stacks(programs, lowered):
+    stacks = [getattr(each, "codes", None) for each in programs.parameters.layers.values()]
+    ranks = programs.mesh.size
+    unread = {(len(each) // ranks, *each.shape[1:]) for each in stacks if each is not None}
+    shapes = set(unread)
+    assert shapes
+    for each in _operations(lowered.compiler_ir().operation):
+        read = shapes & {tuple(getattr(x.type, "shape", ())) for x in each.operands}
+        if read and each.name == "stablehlo.custom_call":
+            assert each.attributes["kernel_name"].value == matmul.NAME
+            unread -= read
+        elif read:
+            assert each.name in ("stablehlo.while", "stablehlo.return", "func.call")
+    assert not unread
+
+
+@pytest.mark.parametrize("bucket", [0, -1])
+@pytest.mark.parametrize("name", [case(name, quick=False) for name in LARGE])
+def test_large_models_lower_and_leave_their_experts_in_the_stack(monkeypatch, name, bucket):
+    model, ranks = LARGE[name]
+    plan = plan_for("tpu-v6e", model=model, tensor_parallel_size=ranks)
+    _assert_only_the_kernel_reads_packed_stacks(*_lower(monkeypatch, plan, bucket))
+
+
+@pytest.mark.parametrize(
+    ("chip", "settings", "flags"),
+    [case(*each, quick=False) for each in OTHER_EXPERTS],
+)
+def test_experts_lower_in_other_formats_and_for_other_chips(monkeypatch, chip, settings, flags):
+    settings = settings | {"num_hidden_layers": 2}
+    plan = plan_for(f"tpu-{chip}", settings, LARGE["qwen3-30b-a3b"][0], **flags)
+    _assert_only_the_kernel_reads_packed_stacks(*_lower(monkeypatch, plan, -1))

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tpu.rig import ENCODINGS, LLAMA_8B, TPUS, heads, plan_for, python
+from tpu.rig import ENCODINGS, LARGE, LLAMA_8B, TPUS, heads, plan_for, python
 
 from octavo import LLM
-from octavo.backends.tpu import backend, layout
+from octavo.backends.tpu import backend, cache, layers, layout
 from octavo.cli.main import main
+from octavo.spec.devices import GIB
 from octavo.spec.errors import OctavoError
 from octavo.spec.plan import Compiled
 from octavo.spec.rank import Rank
@@ -30,7 +31,7 @@ def llama(tmp_path):
 
 
 @pytest.mark.parametrize("kv_heads", [1, 3, 8])
-@pytest.mark.parametrize("size", [64, 128, 192, 256])
+@pytest.mark.parametrize("size", [64, 128, 192, 256, 512])
 def test_the_cache_is_not_padded_for_any_number_of_heads(kv_heads, size):
     def bits(name):
         plan = plan_for("tpu-v6e", heads(kv_heads, kv_heads, size), kv_cache_dtype=name)
@@ -54,6 +55,36 @@ def test_tiles_are_found_for_any_heads_and_do_not_depend_on_the_length(chip, nam
     assert short.tiles == long.tiles
     assert kv_heads % long.tiles.heads == 0
     assert long.tiles.limit_bytes < long.device.on_chip_bytes
+
+
+def test_mxfp4_experts_stay_packed():
+    plan = plan_for("tpu-v6e", model=LARGE["gpt-oss-20b"][0])
+    experts, tables = 24 * 32 * 3 * 2880**2, 2 * 201088 * 2880
+    assert experts * 4.5 / 8 + 2 * tables < plan.weights_bytes < 14 * GIB
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("bfloat16", 2), ("int4", 4), ("bfloat16", 16)])
+def test_groups_with_heads_of_256_and_of_512_overlie(name, ranks):
+    flags = {"kv_cache_dtype": name, "tensor_parallel_size": ranks, "max_model_len": 32768}
+    plan = plan_for("tpu-v6e", model=LARGE["gemma-4-31b-nvfp4"][0], **flags)
+    bits, widths = (
+        {"bfloat16": 16, "int4": 4.5}[name],
+        (16 * 256 // ranks, 512 * max(4 // ranks, 1)),
+    )
+    largest = max(len(group.layers) * widths[not group.window] for group in plan.groups)
+    assert plan.block_bytes == plan.block_size * 2 * largest * bits / 8
+    [store] = cache.shapes(plan).values()
+    assert 0 <= sum(4 * each.size for each in store if each is not None) - plan.cache_bytes < 2**15
+    if ranks == 2:
+        blocks = sum(group.blocks(32768, 1, plan.block_size) for group in plan.groups)
+        assert ranks * blocks * plan.block_bytes < 4 * GIB
+
+
+def test_layers_with_their_own_embeddings_and_with_shared_caches_are_few_kinds():
+    settings = {"num_hidden_layers": 24, "num_kv_shared_layers": 12, "enable_moe_block": False}
+    settings["hidden_size_per_layer_input"] = 64
+    plan = plan_for("tpu-v6e", settings, LARGE["gemma-4-26b-a4b"][0])
+    assert layers.kinds_of(plan) == ([0] * 5 + [5]) * 2 + ([12] * 5 + [17]) * 2
 
 
 @given(st.integers(1, 9000), st.integers(1, 600))

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from tpu.rig import ENCODINGS, case, heads, plan_for
+from tpu.rig import ENCODINGS, beside, case, heads, layer_cache, plan_for
 
-from octavo.backends.tpu import cache, layout, packing, writing
+from octavo.backends.tpu import cache, packing, writing
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.cache import CacheGroup
+from octavo.spec.ops import LayerSpec
 
 BLOCKS = 24
 
@@ -66,14 +67,13 @@ def _plan(name, kv_heads, size, page):
 
 
 def _writer(plan):
-    pages = layout.pages(plan.config.specs[0], plan.kv_format.layers[0], plan.block_size)
-    firsts, static = cache.places(plan)[1][0], cache.static_scales(plan)[0]
+    static = np.ones((2, plan.config.specs[plan.config.layers - 1].kv_heads), np.float32)
 
     def write(stores, writes, k, v):
-        held = cache.LayerCache(stores, pages, firsts, static)
+        held = layer_cache(plan, stores, static)
         return writing.write(held, jax.tree.map(lambda x: x[0], writes), k, v).stores
 
-    return pages, firsts, jax.jit(write, donate_argnums=0)
+    return jax.jit(write, donate_argnums=0)
 
 
 def _encode(encoding, x):
@@ -83,19 +83,31 @@ def _encode(encoding, x):
     return (bits & np.uint32(2**encoding.bits - 1)).view(np.int32), scales if scales.size else None
 
 
-def _put(store, page, index, offset, codes, scales):
-    """One token's [head, channel] codes and [head, group] scales, as `layout.Page` words it."""
+def _own(store, page, place, side, block):
+    """Views of a page's slabs and tiles."""
+    slab, slabs, tile, tiles = (each[side] for each in place)
+    scales = (
+        None if store.scales is None else store.scales[block * tiles + tile :][: page.scales[0]]
+    )
+    return cache.Store(store.codes[block * slabs + slab :][: page.codes[0]], scales)
+
+
+def _put(own, page, offset, codes, scales):
+    """One token's [head, channel] codes and [head, group] scales, as `Page` words it."""
     bits, width = page.encoding.bits, -(-page.head_size // 64) * 64
     halves = 2 if width % 128 else 1
     half, token = divmod(offset, page.tokens // halves)
     row, shift = divmod(token * bits, 32)
-    words = store.codes.view(np.uint32)[index, row].reshape(page.heads, halves, width)[:, half]
+    lanes = own.codes[:, row].copy()
+    words = lanes.view(np.uint32).reshape(page.heads, halves, width)[:, half]
     words &= ~np.uint32(2**bits - 1 << shift)
     words[:, : page.head_size] |= codes.view(np.uint32) << shift
+    own.codes[:, row] = lanes
     if scales is not None:
-        tiles, part = page.scales[0], min(page.tokens, 128)
-        own = store.scales[index * tiles : (index + 1) * tiles].view(np.uint16)
-        halfwords = own.reshape(page.tokens // part, -1, part, 2)[offset // part, :, offset % part]
+        part, every = min(page.tokens, 128), own.scales.view(np.uint16)
+        halfwords = every.reshape(page.tokens // part, -1, part, 2)[
+            offset // part, :, offset % part
+        ]
         halfwords[:] = np.append(scales, np.zeros(halfwords.size - scales.size)).reshape(-1, 2)
 
 
@@ -104,6 +116,7 @@ def _put(store, page, index, offset, codes, scales):
     [
         case("fp8_per_token_head", 3, 64, 256, 64, quick=True),  # a step of less than a page
         case("k=fp8_e5m2,v=float32", 2, 80, 16, 64, quick=True),
+        case("k=int8,v=int4", 3, 512, 128, 256, quick=False),
         case("int4", 1, 64, 16, 32, quick=False),  # a page of one row
         case("k=int8,v=bfloat16", 2, 192, 32, 16, quick=False),
         case("k=int4,v=int8", 3, 256, 512, 1024, quick=False),
@@ -116,7 +129,10 @@ def test_a_step_changes_the_bits_of_its_tokens_and_no_others(
 ):
     monkeypatch.setattr(writing, "encode", _encode)
     plan, random = _plan(name, kv_heads, size, page), np.random.default_rng(0)
-    pages, firsts, write = _writer(plan)
+    if size > 128:  # which cuts its pages into slabs
+        plan = beside(plan, LayerSpec(1, 1, size % 128 or 256, 1.0))
+    held, write = layer_cache(plan, None, None), _writer(plan)
+    pages, place = held.pages, jax.device_get(held.place)
     sides = random.normal(size=(2, tokens, kv_heads, size)).astype(np.float32)
     encoded = [_encode(each.encoding, x) for each, x in zip(pages, sides, strict=True)]
     before = jax.tree.map(
@@ -129,14 +145,13 @@ def test_a_step_changes_the_bits_of_its_tokens_and_no_others(
         batch, wanted = _batch(spans, page, tokens, random), jax.tree.map(np.copy, before)
         writes = packing.pack_tokens(plan, Bucket(tokens, 4), batch)[0].writes
         got = jax.tree.map(np.array, write(jax.tree.map(np.copy, before), writes, *sides))
-        for each, first, (codes, scales) in zip(pages, firsts, encoded, strict=True):
+        for side, (each, (codes, scales)) in enumerate(zip(pages, encoded, strict=True)):
             for row, (block, offset) in enumerate(_slots(batch, page)):
                 token = codes[row], None if scales is None else scales[row]
-                _put(wanted[each.name], each, first + block, offset, *token)
-            for store in (got[each.name], wanted[each.name]):  # the null block takes the padding
-                store.codes[first] = 0
-                if scales is not None:
-                    store.scales[first * each.scales[0] : (first + 1) * each.scales[0]] = 0
+                _put(_own(wanted[each.name], each, place, side, block), each, offset, *token)
+            for stores in (got, wanted):  # the null block takes the padding
+                for array in jax.tree.leaves(_own(stores[each.name], each, place, side, 0)):
+                    array[:] = 0
         jax.tree.map(np.testing.assert_array_equal, got, wanted)
 
     check()
@@ -149,8 +164,8 @@ def test_the_cpus_compiler_writes_pages_in_place(name):
     """It decides what to copy by the same pass as a TPU's, though it picks layouts otherwise."""
     plan = replace(_plan(name, 2, 128, 128), blocks=2**15)
     stores, x = cache.shapes(plan), np.zeros((256, 2, 128), np.float32)
-    writes = packing.pack_tokens(plan, Bucket(256, 4), Batch())[0].writes
-    memory = _writer(plan)[2].lower(stores, writes, x, x).compile().memory_analysis()
+    writes = packing.blank_tokens(plan, Bucket(256, 4))[0].writes
+    memory = _writer(plan).lower(stores, writes, x, x).compile().memory_analysis()
     sizes = [4 * each.size for each in jax.tree.leaves(stores)]
     assert memory.alias_size_in_bytes == sum(sizes)
     assert memory.temp_size_in_bytes < min(sizes) / 4

@@ -19,10 +19,11 @@ from jax.experimental.pallas import tpu as pltpu
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.sizes import round_up
-from octavo.backends.tpu.cache import LayerCache, Store
-from octavo.backends.tpu.decoding import Chunk, iota
+from octavo.backends.tpu.cache import LayerCache, Place, Store
+from octavo.backends.tpu.decoding import Chunk, lane_runs
 from octavo.backends.tpu.encoding import rotate
-from octavo.backends.tpu.layout import LANES, SUBLANES, Page
+from octavo.backends.tpu.pages import LANES, SUBLANES, Page
+from octavo.backends.tpu.words import iota
 from octavo.spec.formats import Encoding
 from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Plan, Tiles
@@ -72,7 +73,14 @@ class _Settings:
     direct: frozenset[np.dtype]  # types that the matrix unit takes as they are
 
 
-def attend(plan: Plan, q: Array, cache: LayerCache, segments: Segments, spec: LayerSpec) -> Array:
+def attend(
+    plan: Plan,
+    q: Array,
+    cache: LayerCache,
+    segments: Segments,
+    spec: LayerSpec,
+    sinks: Array | None = None,
+) -> Array:
     """From float32 queries [token, head, channel] to outputs of that shape. Padding gets zeros."""
     if plan.tiles is None:
         raise TypeError("the plan is not for a TPU")
@@ -92,13 +100,17 @@ def attend(plan: Plan, q: Array, cache: LayerCache, segments: Segments, spec: La
     q = q.astype(jnp.bfloat16 if narrow else jnp.float32).swapaxes(0, 1).reshape(kv_heads, -1, size)
     q = jnp.pad(q, ((0, 0), (0, 0), (0, keys.width - size)))
     settings = _Settings(tiles, cache.pages, group, window, spec.softcap, direct)
-    out = _call(plan, settings, q, cache, segments)
+    if sinks is not None:  # as the rows of queries have them, until they repeat in whole registers
+        sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, 8 // math.gcd(group, 8), LANES))
+    out = _call(plan, settings, q, sinks, cache, segments)
     out = out[..., :size].reshape(kv_heads, tokens, group, size).swapaxes(0, 1).astype(jnp.float32)
     out = rotate(out) if values.encoding.rotated else out
     return (out * cache.static[1, :, None, None]).reshape(tokens, heads, size)
 
 
-def _call(plan: Plan, settings: _Settings, q: Array, cache: LayerCache, segments: Segments) -> Any:
+def _call(
+    plan: Plan, settings: _Settings, q: Array, sinks: Any, cache: LayerCache, segments: Segments
+) -> Any:
     tiles, (kv_heads, count, width) = settings.tiles, q.shape
     tokens = count // settings.group
     # For each tile, the range of the segments that reach into it.
@@ -115,7 +127,11 @@ def _call(plan: Plan, settings: _Settings, q: Array, cache: LayerCache, segments
 
     rows = (tiles.heads, tiles.queries * settings.group)
     block = pl.BlockSpec((*rows, width), lambda heads, tile, *_: (heads, tile, 0))
+    by_head = jax.tree.map(
+        lambda x: pl.BlockSpec((tiles.heads, *x.shape[1:]), lambda heads, *_: (heads, 0, 0)), sinks
+    )
     stores = tuple(cache.stores[page.name] for page in cache.pages)
+    in_place = jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), stores)
     buffers = _Buffers(
         tuple(map(room, cache.pages)),
         pltpu.SemaphoreType.DMA((2,)),
@@ -129,7 +145,7 @@ def _call(plan: Plan, settings: _Settings, q: Array, cache: LayerCache, segments
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
             grid=(kv_heads // tiles.heads, tokens // tiles.queries),
-            in_specs=[block, jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), stores)],
+            in_specs=[block, by_head, in_place],
             out_specs=block,
             scratch_shapes=[buffers],
         ),
@@ -138,7 +154,7 @@ def _call(plan: Plan, settings: _Settings, q: Array, cache: LayerCache, segments
         ),
         interpret=plan.interpret,
         name=NAME,
-    )(segments, firsts, ends, cache.first_pages, q, stores)
+    )(segments, firsts, ends, cache.place, q, sinks, stores)
 
 
 @dataclass
@@ -149,15 +165,16 @@ class _Program:
     segments: Segments
     firsts: Ref
     ends: Ref
-    first_pages: Ref
+    place: Place
     q: Ref
+    sinks: Ref | None
     stores: tuple[Store, ...]
     out: Ref
     buffers: _Buffers
 
     def __post_init__(self) -> None:
-        self.first_head = pl.program_id(0) * self.settings.tiles.heads
-        self.tile = pl.program_id(1)
+        self.share, self.tile = pl.program_id(0), pl.program_id(1)
+        self.first_head = self.share * self.settings.tiles.heads
         self.page = self.settings.pages[0]
         self.keys = self.settings.tiles.pages * self.page.tokens
 
@@ -172,8 +189,13 @@ class _Program:
 
         @pl.loop(0, sums.shape[0])
         def clear(head: Array) -> None:
-            highest[head] = jnp.full(highest.shape[1:], _LOWEST)
-            totals[head] = jnp.zeros(totals.shape[1:])
+            if self.sinks is None:
+                highest[head] = jnp.full(highest.shape[1:], _LOWEST)
+                totals[head] = jnp.zeros(totals.shape[1:])
+            else:  # the softmax has seen one score, which had no value
+                copies = highest.shape[1] // self.sinks.shape[1]
+                highest[head] = jnp.concatenate([self.sinks[head]] * copies)
+                totals[head] = jnp.ones(totals.shape[1:])
             sums[head] = jnp.zeros(sums.shape[1:])
 
         lax.fori_loop(first, end, functools.partial(self.walk, end), 0)
@@ -226,19 +248,22 @@ class _Program:
         """Starts the copies of a chunk's pages, or waits for them."""
         (_, starts, table), buffers, tiles = self.segments, self.buffers, self.settings.tiles
         entry = span.segment * (table.shape[0] // starts.shape[0]) + chunk * tiles.pages
-        head = self.page.fold * self.page.width
-        lanes = pl.ds(pl.multiple_of(self.first_head * head, LANES), tiles.heads * head)
+        size = self.page._replace(heads=tiles.heads).lanes
         left = pl.cdiv(span.stop, self.page.tokens) - chunk * tiles.pages
 
         @pl.loop(0, jnp.minimum(left, tiles.pages))
         def copy_page(index: Array) -> None:
             block = table[entry + index]
             for side, (store, room) in enumerate(zip(self.stores, buffers.sides, strict=True)):
-                source = self.first_pages[side] + block
-                pairs = [(store.codes.at[source, :, lanes], room.codes.at[slot, index])]
+                slab, tile = self.place.starts(side, block)
+                runs = lane_runs(self.share, size, store.codes.shape[-1])
+                pairs = [
+                    (store.codes.at[slab + at, :, lanes], room.codes.at[slot, index, run])
+                    for run, (at, lanes) in enumerate(runs)
+                ]
                 if store.scales is not None:
-                    scales = pl.ds(source * room.scales.shape[2], room.scales.shape[2])
-                    pairs.append((store.scales.at[scales], room.scales.at[slot, index]))
+                    scales = store.scales.at[pl.ds(tile, room.scales.shape[2])]
+                    pairs.append((scales, room.scales.at[slot, index]))
                 for pair in pairs:
                     copy = pltpu.make_async_copy(*pair, buffers.arrived.at[slot])
                     (copy.wait if wait else copy.start)()

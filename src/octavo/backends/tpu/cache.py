@@ -1,7 +1,8 @@
-"""The paged cache: a store for each shape of page. Keys and values have pages of their own."""
+"""The paged cache: a store for each encoding. Keys and values have pages of their own."""
 
 import itertools
-from typing import Any, NamedTuple, cast
+import math
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,17 +11,31 @@ from jax import Array
 from octavo.backends import sizes
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu import layout
-from octavo.backends.tpu.layout import Page
+from octavo.backends.tpu.pages import Page, pages_of
 from octavo.spec.batch import CacheReport
 from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Plan
 
 
 class Store(NamedTuple):
-    """Arrays of pages, as `layout.Page` describes them. Ranks share the last axis."""
+    """Slabs and tiles, block after block, as `Page` describes them. Ranks share the last axis."""
 
     codes: Any
     scales: Any  # None if the encoding has none
+
+
+class Place(NamedTuple):
+    """Where a layer's pages lie in the blocks. Each has an item for keys, and one for values."""
+
+    slab: Any
+    slabs: Any  # in a block
+    tile: Any
+    tiles: Any
+
+    def starts(self, side: int, block: Any) -> Store:
+        return Store(
+            block * self.slabs[side] + self.slab[side], block * self.tiles[side] + self.tile[side]
+        )
 
 
 class LayerCache(NamedTuple):
@@ -28,7 +43,7 @@ class LayerCache(NamedTuple):
 
     stores: dict[str, Store]  # by the pages' name
     pages: tuple[Page, ...]
-    first_pages: Array
+    place: Place
     static: Array  # for each KV head, what its values are divided by
 
 
@@ -37,28 +52,32 @@ def specs_of(plan: Plan) -> dict[int, LayerSpec]:
     return {layer: spec.shard(plan.tensor_parallel) for layer, spec in plan.config.specs.items()}
 
 
+def pages(plan: Plan) -> dict[int, tuple[Page, ...]]:
+    return pages_of(specs_of(plan), plan.kv_format, plan.block_size)
+
+
 def shapes(plan: Plan) -> dict[str, Store]:
     """Of one rank's stores."""
-    stores = {}
-    for page, per_block in _pages(plan).items():
-        count = per_block * (plan.blocks + 1)
-        codes = jax.ShapeDtypeStruct((count, *page.codes), np.int32)
-        tiles = round_up(count * page.scales[0], 8)  # or XLA copies them to scatter into them
-        scales = jax.ShapeDtypeStruct((tiles, *page.scales[1:]), np.int32)
-        stores[page.name] = Store(codes, scales if page.encoding.scaled else None)
-    return stores
+
+    def store(slabs: tuple[int, ...], tiles: tuple[int, ...]) -> Store:
+        codes = jax.ShapeDtypeStruct((slabs[0] * (plan.blocks + 1), *slabs[1:]), np.int32)
+        count = round_up(tiles[0] * (plan.blocks + 1), 8)  # or XLA copies them to scatter into them
+        return Store(codes, jax.ShapeDtypeStruct((count, *tiles[1:]), np.int32) if count else None)
+
+    return {name: store(*block) for name, block in _block(plan).items()}
 
 
-def places(plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-    """Each layer's cache group, and [layer, side]: where its pages start in their store."""
-    specs, layers = specs_of(plan), plan.config.layers
-    arranged = sizes.arrange_plan(plan, specs, layout)
-    groups, firsts = np.zeros(layers, np.int32), np.zeros((layers, 2), np.int32)
-    for layer, spec in specs.items():
-        pages = layout.pages(spec, plan.kv_format.layers[layer], plan.block_size)
-        groups[layer] = arranged.group_of[layer]
-        firsts[layer] = np.floor_divide(arranged.offsets[layer], [page.bytes for page in pages])
-    return groups, firsts * (plan.blocks + 1)
+def places(plan: Plan) -> tuple[np.ndarray, Place]:
+    """Each layer's cache group and place, along a first axis."""
+    arranged, block = sizes.arrange_plan(plan, specs_of(plan), layout), _block(plan)
+    groups = np.zeros(plan.config.layers, np.int32)
+    found = np.zeros((2, 2, len(groups), 2), np.int32)
+    for layer, sides in pages(plan).items():
+        groups[layer], offsets = arranged.group_of[layer], iter(arranged.offsets[layer])
+        for side, page in enumerate(sides):
+            for array, (count, *unit) in enumerate(block[page.name]):
+                found[array, :, layer, side] = next(offsets) // (4 * math.prod(unit)), count
+    return groups, Place(*found[0], *found[1])
 
 
 def static_scales(plan: Plan) -> np.ndarray:
@@ -74,16 +93,22 @@ def static_scales(plan: Plan) -> np.ndarray:
 def report(plan: Plan, stores: dict[str, Store]) -> CacheReport:
     """For one rank. The few rows that round an array of scales up are left out."""
     blocks, size = [], 0
-    for page, per_block in _pages(plan).items():
-        codes, scales = stores[page.name]
-        blocks.append(len(codes) // per_block)
+    for name, (slabs, tiles) in _block(plan).items():
+        codes, scales = stores[name]
+        blocks.append(len(codes) // slabs[0])
         size += codes.nbytes
         if scales is not None:
-            size += scales.nbytes // len(scales) * len(codes) * page.scales[0]
+            size += scales.nbytes // len(scales) * blocks[-1] * tiles[0]
     return CacheReport(plan.kv_format, min(blocks), size // plan.ranks)
 
 
-def _pages(plan: Plan) -> dict[Page, int]:
-    """How many of each shape a block has."""
-    kinds = cast(dict[Page, int], sizes.arrange_plan(plan, specs_of(plan), layout).sizes)
-    return {page: size // page.bytes for page, size in kinds.items()}
+def _block(plan: Plan) -> dict[str, Store]:
+    """The shapes of one block's share of each store."""
+    size = sizes.arrange_plan(plan, specs_of(plan), layout).sizes
+
+    def share(page: Page, array: int) -> tuple[int, ...]:
+        _, *unit = (page.codes, page.scales)[array]
+        return size[page.name, array] // (4 * math.prod(unit)), *unit
+
+    every = itertools.chain(*pages(plan).values())
+    return {page.name: Store(share(page, 0), share(page, 1)) for page in every}

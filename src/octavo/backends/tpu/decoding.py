@@ -1,15 +1,17 @@
 """Inside the kernel: from a buffer of pages to one head's matrix of keys or values."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.tpu.cache import Store
-from octavo.backends.tpu.layout import LANES, Page
+from octavo.backends.tpu.pages import LANES, Page
+from octavo.backends.tpu.words import iota, unpack
 from octavo.spec.formats import GROUP, Encoding
 
 
@@ -31,22 +33,23 @@ class Chunk:
             spans = [GROUP] * (page.groups - 1)
             spans.append(page.width - sum(spans))
             rows = [jnp.broadcast_to(x, (n, x.size)) for x, n in zip(scales, spans, strict=True)]
-            return nibbles(words) * jnp.concatenate(rows).T, None
+            return unpack(words, page.encoding) * jnp.concatenate(rows).T, None
         if masked:
             kept = jnp.clip(self.filled * page.encoding.bits - 32 * iota(words.shape, 0), 0, 32)
             words = jnp.where(kept == 32, words, words & ((1 << kept) - 1))
             if self.dropped is not None:
                 words = jnp.where(iota(words.shape, 0) * page.packed < self.dropped, 0, words)
-        if page.encoding is Encoding.FLOAT16:  # which no TPU kernel can load
-            return halves(pltpu.bitcast(words, jnp.uint16)), None
-        return pltpu.bitcast(words, NUMPY_TYPES[page.encoding]), scales[0] if scales else None
+        return unpack(words, page.encoding), scales[0] if scales else None
 
     def _words(self, head: Array) -> Array:
-        codes, fold, width = self.buffers.codes, self.page.fold, self.page.width
-        rows = slice(self.page.rows)
-        lanes = pl.ds(pl.multiple_of(head * fold * width, LANES), fold * width)
-        pages = [codes[self.slot, index, rows, lanes] for index in range(codes.shape[1])]
-        return jnp.concatenate([half for page in pages for half in jnp.split(page, fold, axis=1)])
+        codes, fold = self.buffers.codes, self.page.fold
+        runs = lane_runs(head, fold * self.page.width, codes.shape[-1])
+
+        def page(index: int) -> list[Array]:
+            own = [codes[self.slot, index, slab, : self.page.rows, lanes] for slab, lanes in runs]
+            return jnp.split(jnp.concatenate(own, axis=1), fold, axis=1)
+
+        return jnp.concatenate([half for index in range(codes.shape[1]) for half in page(index)])
 
     def _scales(self, head: Array, group: int) -> Array:
         scales, part = self.buffers.scales, self.page.part
@@ -68,22 +71,12 @@ class Chunk:
         return pltpu.bitcast(jnp.where(held, bits, 0), jnp.float32)
 
 
-def iota(shape: tuple[int, ...], axis: int) -> Array:
-    return lax.broadcasted_iota(jnp.int32, shape, axis)
+def lane_runs(index: Array, size: int, slab: int) -> list[tuple[Array, Any]]:
+    """Where one of several spans of `size` lanes lies in slabs: each run's slab, and its lanes."""
+    run = math.gcd(size, slab)
 
+    def find(lane: Array) -> tuple[Array, Any]:
+        at = lax.div(lane, slab)
+        return at, pl.ds(pl.multiple_of(lane - at * slab, LANES), run)
 
-def nibbles(words: Array) -> Array:
-    """The signed 4-bit numbers in each row of words, as eight rows of float32."""
-    rows, width = words.shape
-    words = jnp.broadcast_to(words[:, None], (rows, 8, width)).reshape(8 * rows, width)
-    return (words << 28 - 4 * (iota(words.shape, 0) & 7) >> 28).astype(jnp.float32)
-
-
-def halves(codes: Array) -> Array:
-    """The float32 numbers that the bits of float16 ones stand for."""
-    bits = codes.astype(jnp.int32)
-    size = bits & 0x7FFF
-    normal = lax.bitcast_convert_type((size << 13) + (112 << 23), jnp.float32)
-    x = jnp.where(size < 0x400, size.astype(jnp.float32) * 2.0**-24, normal)
-    x = jnp.where(size < 0x7C00, x, jnp.nan)  # infinity is never written
-    return jnp.where(bits == size, x, -x)
+    return [find(index * size + first) for first in range(0, size, run)]

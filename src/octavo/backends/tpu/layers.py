@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo.backends import plain
-from octavo.backends.tpu import cache, layout, matrices
+from octavo.backends.tpu import cache, layout
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import LayerCache, Store
 from octavo.backends.tpu.ops import Ops, Rows
-from octavo.backends.tpu.weights import Parameters, stack_of
+from octavo.backends.tpu.weights import Parameters, stack_of, take
 from octavo.graph import liveness
-from octavo.spec.graph import Graph
+from octavo.spec.graph import Graph, Node
+from octavo.spec.ops import Attention, Slice
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Weight
 
@@ -33,6 +34,16 @@ def parts_of(plan: Plan) -> list[Graph]:
     return [Graph(nodes) for _, nodes in groupby(graph, lambda node: node.layer)]
 
 
+def kinds_of(plan: Plan) -> list[int]:
+    """For each layer, the first whose program serves it too."""
+    parts, owners = parts_of(plan)[:-1], _owners(plan)
+    kinds = [
+        (_form(part, before.output.id), plan.kv_format.layers[owner] if part.attentions else None)
+        for (before, part), owner in zip(pairwise(parts), owners, strict=True)
+    ]
+    return [kinds.index(kind) for kind in kinds]
+
+
 def run(
     plan: Plan,
     parameters: Parameters,
@@ -44,12 +55,10 @@ def run(
 ) -> Carried:
     """From the step's tokens to the last layer's output."""
     before, *layers, _ = parts_of(plan)
-    kinds = [
-        (_form(part), format) for part, format in zip(layers, plan.kv_format.layers, strict=True)
-    ]
-    likes = [kinds.index(kind) for kind in kinds]  # the first layer of the same kind
+    likes, owners, pages = kinds_of(plan), _owners(plan), cache.pages(plan)
+    streams = [part.output.id for part in (before, *layers)]  # what each layer starts from
     stacks = [set(map(stack_of, part.weights)) for part in layers]
-    groups, first_pages = map(jnp.asarray, cache.places(plan))
+    groups, places = jax.tree.map(jnp.asarray, cache.places(plan))
     angles = {
         rope: plain.angles(jnp, rope, jnp.array(rope.frequencies, jnp.float32), rows.positions)
         for rope in {each for part in (before, *layers) for each in part.ropes}
@@ -58,21 +67,28 @@ def run(
     def weight_of(index: Array, weight: Weight) -> Any:
         members = [stack_of(weight) in each for each in stacks]
         depth = index if all(members) else jnp.array(members).cumsum()[index] - 1
-        return matrices.take(parameters.layers[stack_of(weight)], depth)
+        return take(parameters.layers, weight, depth)
 
     def layer(like: int, index: Array, carried: Carried) -> Carried:
-        part, group = layers[like], groups[index] if plan.groups[1:] else 0
+        part, owner = layers[like], jnp.array(owners)[index]
+        group = groups[owner] if plan.groups[1:] else 0
         ops = Ops(plan, functools.partial(weight_of, index), angles=angles)
         ops.rows = rows._replace(writes=jax.tree.map(lambda x: x[group], rows.writes))
-        if spec := part.specs.get(like):
-            pages = layout.pages(spec, plan.kv_format.layers[like], plan.block_size)
-            scales = static[index, :, : spec.kv_heads]
-            ops.cache = LayerCache(carried.stores, pages, first_pages[index], scales)
-            ops.segments = segments._replace(table=segments.table[group])
-        x, heads = liveness.run(part, ops, dict.fromkeys(part.given, carried.x)), carried.heads
+        ops.segments = segments._replace(table=segments.table[group])
+        if op := part.attentions.get(like):
+            place = jax.tree.map(lambda x: x[owner], places)
+            scales = static[owner, :, : op.spec.kv_heads]
+            ops.cache = LayerCache(carried.stores, pages[owners[like]], place, scales)
+
+        def apply(node: Node, *inputs: Array) -> Array:
+            if _is_layer_share(part, streams[like], node):
+                return lax.dynamic_slice_in_dim(inputs[0], index * node.width, node.width, 1)
+            return ops(node, *inputs)
+
+        x, heads = liveness.run(part, apply, early | {streams[like]: carried.x}), carried.heads
         if heads is not None and ops.heads is not None:
             heads = lax.dynamic_update_slice(heads, ops.heads[None], (index, 0, 0))
-        return Carried(x, ops.cache.stores if spec else carried.stores, heads)
+        return Carried(x, ops.cache.stores if op else carried.stores, heads)
 
     def any_layer(index: Array, carried: Carried) -> Carried:
         # Each kind is a loop that runs once or never. Around a `cond`, XLA may copy the cache.
@@ -82,26 +98,50 @@ def run(
         return carried
 
     each = any_layer if any(likes) else functools.partial(layer, 0)
-    ops = Ops(plan, lambda weight: parameters.outer[weight.name], rows, angles=angles)
-    first = Carried(liveness.run(before, ops), stores, heads)
+    ops = Ops(plan, functools.partial(take, parameters.outer), rows, None, angles, segments)
+    early: dict[int, Array] = {}  # any layer may read these
+    for node in before:
+        early[node.id] = ops(node, *(early[each] for each in node.inputs))
+    first = Carried(early[before.output.id], stores, heads)
     return cast(Carried, lax.fori_loop(0, len(layers), each, first))
 
 
 def logits(plan: Plan, outer: dict[str, Array], x: Array, selected: Array) -> Array:
     head = parts_of(plan)[-1]
-    ops = Ops(plan, lambda weight: outer[weight.name], selected=selected)
+    ops = Ops(plan, functools.partial(take, outer), selected=selected)
     return cast(Array, liveness.run(head, ops, dict.fromkeys(head.given, x)))
 
 
-def _form(layer: Graph) -> list[Any]:
-    """All but which layer it is."""
+def _owners(plan: Plan) -> list[int]:
+    """The layer whose cache each attends to."""
+    sources = {layer: op.source for layer, op in plan.config.graph.attentions.items()}
+    return [i if (source := sources.get(i)) is None else source for i in range(plan.config.layers)]
+
+
+def _is_layer_share(layer: Graph, stream: int, node: Node) -> bool:
+    """Whether it takes the layer's own columns of a value from before all layers."""
+    if not isinstance(op := node.op, Slice) or op.index != node.layer:
+        return False
+    return len(set(op.sections)) == 1 and node.inputs[0] in {*layer.given} - {stream}
+
+
+def _form(layer: Graph, stream: int) -> list[Any]:
+    """All but which layer it is, and whose cache it shares."""
 
     def anonymous(value: Any) -> Any:
         if isinstance(value, Weight):
             return stack_of(value)
+        if isinstance(value, Attention) and value.source:
+            return anonymous(dataclasses.replace(value, source=0))
         if dataclasses.is_dataclass(value):
             return type(value), *map(anonymous, vars(value).values())
         return value
 
-    places = {node.id: at for at, node in enumerate(layer)}
-    return [(anonymous(node.op), [places.get(each) for each in node.inputs]) for node in layer]
+    places = {node.id: at for at, node in enumerate(layer)} | {stream: -1}
+    return [
+        (
+            node.width if _is_layer_share(layer, stream, node) else anonymous(node.op),
+            [places.get(each, ("early", each)) for each in node.inputs],
+        )
+        for node in layer
+    ]

@@ -1,4 +1,4 @@
-"""Sizes on a TPU: of the cache, of the kernel's tiles, and of the steps that are compiled."""
+"""Sizes on a TPU: of the cache, the weights, attention's tiles, and the steps that are compiled."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from octavo.backends import sizes
 from octavo.backends.sizes import round_up
+from octavo.backends.tpu.grid import Grid, for_kernel, vector_shape
+from octavo.backends.tpu.pages import LANES, SUBLANES, Page, lone_pages, pages_of
 from octavo.graph.fusion import fuse_attention
 from octavo.graph.selection import select_for_head
 from octavo.graph.sharding import lower
@@ -17,10 +19,8 @@ from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
 from octavo.spec.ops import LayerSpec
 from octavo.spec.plan import Plan, Tiles, format_bytes
-from octavo.spec.weights import Weight, WeightFormat
+from octavo.spec.weights import Weight
 
-LANES = 128
-SUBLANES = 16  # of bfloat16
 _TILE = 512  # the most rows of queries, and keys unless a page has more, in one matmul
 _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation has
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
@@ -96,87 +96,23 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     return page
 
 
-class Page(NamedTuple):
-    """The keys, or the values, of one block of one layer. All is in 32-bit words.
-
-    A word of codes holds one channel of consecutive tokens, as the chip packs narrow types. A word
-    of scales holds one token's for two consecutive groups of channels. The shapes are among the
-    few that XLA neither pads nor copies whole to scatter into them.
-    """
-
-    encoding: Encoding
-    tokens: int
-    heads: int
-    head_size: int
-
-    @property
-    def name(self) -> str:
-        """Of the store that holds all such pages."""
-        return f"{self.encoding.value} {self.heads}x{self.head_size}"
-
-    @property
-    def bytes(self) -> int:
-        return 4 * (math.prod(self.codes) + math.prod(self.scales))
-
-    @property
-    def width(self) -> int:
-        return head_width(self.head_size)
-
-    @property
-    def fold(self) -> int:
-        """Where a head would end within a register, the page's second half lies beside it."""
-        return 2 if self.width % LANES else 1
-
-    @property
-    def packed(self) -> int:
-        """The tokens in a word."""
-        return 32 // self.encoding.bits
-
-    @property
-    def groups(self) -> int:
-        return self.encoding.groups(self.head_size)
-
-    @property
-    def rows(self) -> int:
-        return self.tokens // self.packed // self.fold
-
-    @property
-    def codes(self) -> tuple[int, int]:
-        """[row, head * fold * width]"""
-        return max(self.rows, 2), self.heads * self.fold * self.width
-
-    @property
-    def part(self) -> int:
-        """The tokens whose scales lie together, in the order [pair of groups, token]."""
-        return min(self.tokens, LANES)
-
-    @property
-    def scales(self) -> tuple[int, int, int]:
-        """[tile, row, lane], with the same number of tiles for each part."""
-        rows = -(-round_up(self.heads * self.groups, 2) // 2 * self.part // LANES)
-        height = math.gcd(rows, 8)
-        return self.tokens // self.part * rows // height, height, LANES
-
-
-def head_width(head_size: int) -> int:
-    return round_up(head_size, LANES // 2)
-
-
-def pages(spec: LayerSpec, format: LayerFormat, block_size: int) -> tuple[Page, ...]:
-    return tuple(Page(each, block_size, spec.kv_heads, spec.head_size) for each in format)
-
-
 def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
-    return [(page, page.bytes) for page in pages(spec, format, block_size)]
+    """The keys' codes and scales, then the values'. A kind is a store, and one of its arrays."""
+    return [
+        ((page.name, array), 4 * math.prod(shape))
+        for page in lone_pages(spec, format, block_size)
+        for array, shape in enumerate((page.codes, page.scales))
+    ]
 
 
 def tiles(
     specs: sizes.Specs, format: KVFormat, block_size: int, dtype: Encoding, device: Device
 ) -> Tiles:
     """The largest that fit vector memory in every layer. The context's length plays no part."""
-    limit, shapes = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM), set(specs.values())
-    for each in _candidates(shapes, block_size, limit):
-        needed = max(vmem_bytes(spec, format, block_size, each, device) for spec in shapes)
+    limit = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM)
+    layers = {(specs[i], sides) for i, sides in pages_of(specs, format, block_size).items()}
+    for each in _candidates(set(specs.values()), block_size, limit):
+        needed = max(vmem_bytes(*layer, each, device) for layer in layers)
         if needed <= limit:
             return each
     fix = "Pass --device reference"
@@ -198,61 +134,32 @@ def _candidates(specs: Collection[LayerSpec], block_size: int, limit: int) -> It
                 yield Tiles(queries, max(side // block_size, 1), heads, limit)
 
 
-def vmem_bytes(
-    spec: LayerSpec, format: KVFormat, block_size: int, tiles: Tiles, device: Device
-) -> int:
-    """A bound on what any layer's kernel takes: buffers, and values that spill from registers."""
-    rows, keys = tiles.queries * spec.heads // spec.kv_heads, tiles.pages * block_size
-    lanes = round_up(spec.head_size, LANES)
+def vmem_bytes(spec: LayerSpec, pages: tuple[Page, ...], tiles: Tiles, device: Device) -> int:
+    """A bound on what a layer's kernel takes: buffers, and values that spill from registers."""
+    group, lanes = spec.heads // spec.kv_heads, round_up(spec.head_size, LANES)
+    rows, keys = tiles.queries * group, tiles.pages * pages[0].tokens
 
-    def buffers(encoding: Encoding) -> int:
-        page = Page(encoding, block_size, spec.kv_heads, spec.head_size)
-        height, row = page._replace(heads=tiles.heads).codes
-        return 8 * tiles.pages * (round_up(height, 8) * row + page.scales[0] * 8 * LANES)
+    def buffers(page: Page) -> int:
+        codes = round_up(page.codes[1], 8) * page._replace(heads=tiles.heads).lanes
+        return 8 * tiles.pages * (codes + page.scales[0] * 8 * LANES)
 
-    paged = max(buffers(k) + buffers(v) for k, v in set(format.layers))
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
+    sinks = 8 * tiles.heads * math.lcm(group, 8) * LANES
     # For these two, the compiler spills far more of a float32 matmul over wide heads.
-    scores = 32 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
+    scores = lanes // 8 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
     spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
-    return paged + state + spills
-
-
-class Grid(NamedTuple):
-    """How a quantized matrix lies in 32-bit words."""
-
-    format: WeightFormat
-    rows: int
-    columns: int
-
-    @property
-    def groups(self) -> int:
-        return self.format.groups(self.columns)
-
-    @property
-    def group(self) -> int:
-        return min(self.format.group, self.columns)
-
-    @property
-    def stride(self) -> int:
-        """What zeros pad a group to, so that tiles of whole registers hold whole groups."""
-        return round_up(self.group, LANES if self.group > LANES and self.groups > 1 else SUBLANES)
-
-    @property
-    def words(self) -> tuple[int, int]:
-        """[word, row], in whole registers."""
-        count = self.groups * self.stride * self.format.codes.bits // 32
-        return round_up(count, 8), round_up(self.rows, LANES)
+    return sum(map(buffers, pages)) + state + sinks + spills
 
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
-    size = sizes.plain_weights_bytes(table, dtype)
-    for weight in table:
-        if (format := weight.format) and (columns := weight.columns):
-            plain = weight.rows * -(-columns * format.codes.bits // 8)
-            size += 4 * math.prod(Grid(format, weight.rows, columns).words) - plain
-    return size
+    def size(weight: Weight) -> int:
+        if not for_kernel(weight):
+            return sizes.plain_weight_bytes(weight, dtype)
+        shapes = Grid.of(weight, dtype).shapes if weight.columns else (vector_shape(weight.rows),)
+        return 4 * weight.depth * sum(math.prod(each) for each in shapes if each)
+
+    return sum(map(size, table))
 
 
 def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
@@ -266,9 +173,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     step = _most_tokens(tokens) * token + min(seqs, _MOST_LOGITS_ROWS) * sampled
     watched = graph.output.layer * max(sum(spec.sections) for spec in graph.specs.values())
     inspection = INSPECTED_TOKENS * (token + watched + 2 * logits)
-    # A quantized matmul widens its scales and zero points first. Few groups are below 32 columns.
-    factors = (2 * each.rows * (each.columns or 0) // 32 for each in graph.weights if each.format)
-    return 4 * (max(step, inspection) + max(factors, default=0))
+    return 4 * max(step, inspection)
 
 
 def resident_bytes(size: int) -> int:

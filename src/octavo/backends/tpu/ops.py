@@ -1,33 +1,25 @@
 """The operations, as one rank of the mesh sees them. Activations are float32 between matmuls."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from octavo.backends import plain
-from octavo.backends.tpu import attention
-from octavo.backends.tpu.matrices import look_up, multiply
+from octavo.backends.tpu import attention, experts
+from octavo.backends.tpu.activations import activate
+from octavo.backends.tpu.matmul import multiply
+from octavo.backends.tpu.matrices import look_up
 from octavo.backends.tpu.writing import Writes, write
 from octavo.spec import ops
 from octavo.spec.graph import Node
-from octavo.spec.ops import Activation
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Role, Split, Tensor, Weight
 
 RANKS = "ranks"  # the mesh's axis
-
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    Activation.SILU: jax.nn.silu,
-    Activation.GELU: functools.partial(jax.nn.gelu, approximate=False),
-    Activation.GELU_TANH: jax.nn.gelu,
-    Activation.RELU: jax.nn.relu,
-}
 
 
 class Rows(NamedTuple):
@@ -49,7 +41,7 @@ class Ops:
     angles: dict[ops.Rope, tuple[Array, Array]] = field(default_factory=dict)
     segments: Any = None
     cache: Any = None  # a layer's, which its attention replaces
-    heads: Array | None = None  # that attention's Q, K and V
+    heads: Array | None = None  # that attention's Q, K and V, if the cache is its own
 
     def __call__(self, node: Node, x: Any = None, *others: Array) -> Array:
         match op := node.op:
@@ -65,9 +57,17 @@ class Ops:
                 y = multiply(self.plan, x, self.weight(weight))
                 adds = lax.axis_index(RANKS) == 0 if weight.split is Split.COLUMNS else True
                 return y + jnp.where(adds, self.weight(bias), 0) if bias else y
-            case ops.Activate(function, gated):
-                gate, up = jnp.split(x, 2, axis=1) if gated else (x, 1)
-                return _ACTIVATIONS[function](gate) * up
+            case ops.Activate():
+                return activate(op, x)
+            case ops.Route(bias=bias, expert_scales=scales):
+                return experts.route(op, x, self._optional(bias), self._optional(scales))
+            case ops.Experts():
+                # In the head, padding repeats a real row.
+                count = self.segments.bounds[-1] if self.segments else len(x)
+                first = lax.axis_index(RANKS) == 0
+                return experts.mix(self.plan, op, self.weight, x, others[0], count, first)
+            case ops.ScaleByWeight(weight):
+                return x * self.weight(weight)
             case ops.Rope():
                 return plain.rope(jnp, op, *self.angles[op], x)
             case ops.Attention():
@@ -80,20 +80,26 @@ class Ops:
                 return lax.all_gather(x, RANKS, axis=1, tiled=True)[:, : node.width]
         return plain.apply(jnp, op, self.rows and self.rows.positions, x, *others)
 
-    def _norm(self, op: ops.Norm, *inputs: Array) -> Array:
-        return plain.norm(
-            jnp, op, self.weight(op.weight), op.bias and self.weight(op.bias), *inputs
-        )
+    def _optional(self, weight: Weight | None) -> Tensor:
+        return None if weight is None else self.weight(weight)
 
-    def _attend(self, op: ops.Attention, qkv: Array) -> Array:
-        spec, tokens = op.spec, len(qkv)
+    def _norm(self, op: ops.Norm, *inputs: Array) -> Array:
+        return plain.norm(jnp, op, self.weight(op.weight), self._optional(op.bias), *inputs)
+
+    def _attend(self, op: ops.Attention, x: Array) -> Array:
+        def prepared(x: Array, norm: ops.Norm | None) -> Array:
+            x = self._norm(norm, x) if norm else x
+            return plain.rope(jnp, op.rope, *self.angles[op.rope], x) if op.rope else x
+
+        spec, shape = op.spec, (len(x), -1, op.spec.head_size)
         # Or XLA folds the reshape into the matmul, and copies the layer's weights to do so.
-        q, k, v = jnp.split(lax.optimization_barrier(qkv), np.cumsum(spec.sections[:2]), axis=1)
-        if op.q_norm and op.k_norm:
-            q, k = self._norm(op.q_norm, q), self._norm(op.k_norm, k)
-        if op.rope:
-            q, k = (plain.rope(jnp, op.rope, *self.angles[op.rope], x) for x in (q, k))
-        self.heads = jnp.concatenate([q, k, v], axis=1)
-        q, k, v = (x.reshape(tokens, -1, spec.head_size) for x in (q, k, v))
-        self.cache = write(self.cache, self.rows.writes, k, v)
-        return attention.attend(self.plan, q, self.cache, self.segments, spec).reshape(tokens, -1)
+        x = lax.optimization_barrier(x)
+        q = prepared(x[:, : spec.sections[0]], op.q_norm)
+        if op.source is None:
+            _, k, v = jnp.split(x, np.cumsum(spec.sections[:2]), axis=1)
+            k = prepared(k, op.k_norm)
+            self.heads = jnp.concatenate([q, k, v], axis=1)
+            self.cache = write(self.cache, self.rows.writes, k.reshape(shape), v.reshape(shape))
+        sinks = self._optional(op.sinks)
+        out = attention.attend(self.plan, q.reshape(shape), self.cache, self.segments, spec, sinks)
+        return out.reshape(len(x), -1)

@@ -9,8 +9,9 @@ import numpy as np
 from octavo.backends.arrays import FlatBatch, flatten, ragged
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu.attention import Segments
-from octavo.backends.tpu.layout import LANES, Bucket
+from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.ops import Rows
+from octavo.backends.tpu.pages import LANES
 from octavo.backends.tpu.sampling import (
     DRAW,
     EDITS_AT_ONCE,
@@ -30,6 +31,7 @@ from octavo.spec.batch import (
     Penalties,
     SamplerOutput,
     SamplingMetadata,
+    Segment,
 )
 from octavo.spec.plan import Plan
 
@@ -57,6 +59,11 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
     table[:, *ragged(flat.entries)] = flat.tables.T
     rows = Rows(tokens, positions, _pack_writes(flat, bucket, plan.block_size))
     return rows, Segments(bounds, starts, table.reshape(groups, -1))
+
+
+def blank_tokens(plan: Plan, bucket: Bucket) -> tuple[Rows, Segments]:
+    """Those of any step, for their shapes."""
+    return pack_tokens(plan, bucket, Batch([0], [Segment(0, 1, [[NULL_BLOCK]] * len(plan.groups))]))
 
 
 def _pack_writes(flat: FlatBatch, bucket: Bucket, page: int) -> Writes:

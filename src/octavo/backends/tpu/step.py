@@ -17,7 +17,7 @@ from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.ops import RANKS, Rows
 from octavo.backends.tpu.sampling import Results, SamplingChunk, sample
 from octavo.backends.tpu.weights import Parameters, spread
-from octavo.spec.batch import INSPECTED_TOKENS, Batch
+from octavo.spec.batch import INSPECTED_TOKENS
 from octavo.spec.plan import Plan
 
 # Or XLA copies all the layers' weights into another tiling, in every step.
@@ -73,7 +73,7 @@ class Programs:
         return self._compile(self._inspect, inputs, outputs, donate=2)
 
     def _inputs(self, bucket: Bucket, head_inputs: Any) -> tuple[Any, ...]:
-        tokens = packing.pack_tokens(self.plan, bucket, Batch())
+        tokens = packing.blank_tokens(self.plan, bucket)
         return self.parameters, self.static, self.state, *self._copied((*tokens, head_inputs))
 
     def _step(

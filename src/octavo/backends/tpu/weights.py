@@ -1,6 +1,7 @@
 """The weights on the mesh. Those of the layers are stacked, so that one loop runs them all.
 
-The ranks' shares lie end to end along the first axis of each array, however a weight is split.
+A stack has a member for each layer, or for each expert of each. The ranks' stacks lie end to end
+along the first axis of each array, however a weight is split.
 """
 
 import functools
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.shards import ShardReader
 from octavo.backends.tpu import matrices
+from octavo.backends.tpu.grid import Grid, for_kernel, vector_shape
 from octavo.backends.tpu.ops import RANKS
 from octavo.graph.sharding import weight_table
 from octavo.spec.plan import Plan
@@ -24,37 +26,58 @@ from octavo.spec.weights import Quantized, ReadWeight, Weight
 
 
 class Parameters(NamedTuple):
+    """Stacks, by `stack_of`."""
+
     outer: dict[str, Any]
-    layers: dict[str, Any]  # by `stack_of`
+    layers: dict[str, Any]
+
+    def around(self, weight: Weight) -> dict[str, Any]:
+        return self.outer if weight.layer is None else self.layers
 
 
 def stack_of(weight: Weight) -> str:
     """Layers may keep a weight in different shapes and formats, each of which has a stack."""
-    return f"{weight.name} {weight.rows}x{weight.columns} {weight.format}"
+    return f"{weight.name} {weight.experts}x{weight.rows}x{weight.columns} {weight.format}"
+
+
+def take(stacks: dict[str, Any], weight: Weight, index: Array | int = 0) -> Any:
+    """`index` counts the layers before it in its stack."""
+    stack = stacks[stack_of(weight)]
+    return matrices.Stacked(stack, index * weight.depth) if for_kernel(weight) else stack[index]
 
 
 def shapes(plan: Plan, mesh: Mesh) -> Parameters:
-    table = weight_table(plan.config, mesh.size)
-    depths = Counter(stack_of(weight) for weight in table if weight.layer is not None)
-    found = Parameters({}, {})
-    for weight in table:
-        if weight.layer is None:
-            found.outer[weight.name] = spread(_share_shape(plan, weight), mesh, 0)
-        elif (name := stack_of(weight)) not in found.layers:
-            stack = jax.tree.map(
-                lambda x, depth=depths[name]: x.update(shape=(depth, *x.shape)),
-                _share_shape(plan, weight),
-            )
-            found.layers[name] = spread(stack, mesh, 0)
+    table, found = weight_table(plan.config, mesh.size), Parameters({}, {})
+    counts = Counter(map(_key, table))
+    for key, weight in {_key(each): each for each in table}.items():
+        stack = jax.tree.map(
+            lambda x, depth=counts[key] * weight.depth: x.update(shape=(depth, *x.shape)),
+            _member_shape(plan, weight),
+        )
+        found.around(weight)[stack_of(weight)] = spread(stack, mesh, 0)
     return found
 
 
-def _share_shape(plan: Plan, weight: Weight) -> Any:
+def _key(weight: Weight) -> tuple[bool, str]:
+    return weight.layer is None, stack_of(weight)
+
+
+def _member_shape(plan: Plan, weight: Weight) -> Any:
     if weight.columns is None:
-        return jax.ShapeDtypeStruct((weight.rows,), np.float32)
-    if weight.format is None:
-        return jax.ShapeDtypeStruct((weight.rows, weight.columns), NUMPY_TYPES[plan.dtype])
-    return matrices.packed_shapes(weight.format, weight.rows, weight.columns)
+        shape = vector_shape(weight.rows) if for_kernel(weight) else (weight.rows,)
+        return jax.ShapeDtypeStruct(shape, np.float32)
+    if for_kernel(weight):
+        return matrices.packed_shapes(Grid.of(weight, plan.dtype))
+    return jax.ShapeDtypeStruct((weight.rows, weight.columns), NUMPY_TYPES[plan.dtype])
+
+
+def member(plan: Plan, weight: Weight, rows: Any) -> Any:
+    """What a reader gave, as a stack holds it."""
+    if not for_kernel(weight):
+        return rows
+    if weight.columns is None:
+        return matrices.pack_vector(rows)
+    return matrices.pack(rows, Grid.of(weight, plan.dtype))
 
 
 def spread(shares: Any, mesh: Mesh, axis: int) -> Any:
@@ -77,24 +100,24 @@ def zeros(shapes: Any) -> Any:
 
 
 def load(plan: Plan, mesh: Mesh, table: list[Weight], read: ReadWeight) -> Parameters:
-    wanted, depths = shapes(plan, mesh), Counter[str]()
+    wanted, filled = shapes(plan, mesh), Counter[tuple[bool, str]]()
     loaded = Parameters({}, zeros(wanted.layers))
     for weight, shares in _shares(plan, table, read):
-        name = weight.name if weight.layer is None else stack_of(weight)
-        if weight.layer is None:
-            loaded.outer[name] = jax.tree.map(_join, wanted.outer[name], *shares)
-            continue
-        layer = jax.tree.map(_join, wanted.layers[name], *jax.tree.map(lambda x: x[None], shares))
-        stack = _insert(loaded.layers[name], layer, depths[name], mesh)
-        loaded.layers[name] = jax.block_until_ready(stack)  # or copies could pile up
-        depths[name] += 1
+        name, stacks = stack_of(weight), loaded.around(weight)
+        like = wanted.around(weight)[name]
+        stack = jax.tree.map(_join, like, *jax.tree.map(lambda x: x[None], shares))
+        if weight.layer is not None or weight.experts:  # else it is the only member
+            before = stacks[name] if name in stacks else zeros(like)
+            stack = _insert(before, stack, filled[_key(weight)], mesh)
+        stacks[name] = jax.block_until_ready(stack)  # or copies could pile up
+        filled[_key(weight)] += 1
     return loaded
 
 
 def _shares(
     plan: Plan, table: list[Weight], read: ReadWeight
 ) -> Iterator[tuple[Weight, list[Any]]]:
-    """Each weight is read once, and cut for each rank."""
+    """Each member of a stack is read once, and cut for each rank."""
 
     def held(weight: Weight, start: int, stop: int) -> Any:
         if not isinstance(whole, Quantized):
@@ -103,9 +126,10 @@ def _shares(
 
     readers = [ShardReader(held, plan.config, plan.ranks, each) for each in range(plan.ranks)]
     for weight, share in zip(table, weight_table(plan.config, plan.ranks), strict=True):
-        whole = read(weight, 0, weight.rows)
-        parts = [reader(share, 0, share.rows) for reader in (readers if readers[1:] else [held])]
-        yield share, [matrices.pack(x, share.format) if share.format else x for x in parts]
+        for own in weight.members:
+            whole = read(own, 0, weight.rows)
+            parts = [each(share, 0, share.rows) for each in (readers if readers[1:] else [held])]
+            yield share, [member(plan, share, rows) for rows in parts]
 
 
 def _join(like: Any, *shares: np.ndarray) -> jax.Array:
@@ -113,13 +137,13 @@ def _join(like: Any, *shares: np.ndarray) -> jax.Array:
 
 
 @functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
-def _insert(stack: Any, layer: Any, index: int, mesh: Mesh) -> Any:
-    def insert(stack: Any, layer: Any, index: Any) -> Any:
+def _insert(stack: Any, new: Any, index: int, mesh: Mesh) -> Any:
+    def insert(stack: Any, new: Any, index: Any) -> Any:
         return jax.tree.map(
-            lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), stack, layer
+            lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), stack, new
         )
 
     own = PartitionSpec(RANKS)
     return jax.shard_map(insert, mesh=mesh, in_specs=(own, own, PartitionSpec()), out_specs=own)(
-        stack, layer, index
+        stack, new, index
     )

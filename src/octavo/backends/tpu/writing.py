@@ -1,6 +1,8 @@
 """Writes a step's keys and values into the cache: a page at a time, or a token at a time."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
@@ -9,7 +11,9 @@ from jax import Array, lax
 
 from octavo.backends.tpu.cache import LayerCache, Store
 from octavo.backends.tpu.encoding import encode
-from octavo.backends.tpu.layout import LANES, Page
+from octavo.backends.tpu.pages import LANES, Page
+
+Starts = list[Callable[[Array], Store]]  # for keys or values, or each: where a block has them
 
 
 class Writes(NamedTuple):
@@ -26,28 +30,28 @@ def write(cache: LayerCache, writes: Writes, k: Array, v: Array) -> LayerCache:
     for page in dict.fromkeys(cache.pages):
         sides = [side for side, each in enumerate(cache.pages) if each == page]
         x = jnp.concatenate([(k, v)[side] / cache.static[side, :, None] for side in sides])
-        firsts = [cache.first_pages[side] for side in sides]
-        stores[page.name] = _write(stores[page.name], page, firsts, writes, x)
+        starts: Starts = [functools.partial(cache.place.starts, side) for side in sides]
+        stores[page.name] = _write(stores[page.name], page, starts, writes, x)
     return cache._replace(stores=stores)
 
 
-def _write(store: Store, page: Page, firsts: list[Array], writes: Writes, x: Array) -> Store:
-    """`x` has the step's tokens once for each item of `firsts`, where that side's pages start."""
+def _write(store: Store, page: Page, starts: Starts, writes: Writes, x: Array) -> Store:
+    """`x` has the step's tokens once for each item of `starts`."""
     codes, scales = encode(page.encoding, x)
     # A row for each token, with the lanes of a page: both halves of a folded one hold its codes.
     codes = jnp.pad(codes, ((0, 0), (0, 0), (0, page.width - page.head_size)))
     codes = jnp.tile(codes, page.fold).reshape(len(x), -1)
     scales = None if scales is None else _pair(page, scales.reshape(len(x), -1))
-    tokens, (rows, offsets, _, blocks) = len(x) // len(firsts), writes.singles
+    tokens, (rows, offsets, _, blocks) = len(x) // len(starts), writes.singles
     chosen: Any = slice(None)
     if writes.pages is not None:
-        store = _write_pages(store, page, firsts, writes.pages, codes, scales)
-        chosen = jnp.concatenate([side * tokens + rows for side in range(len(firsts))])
-    places = jnp.concatenate([first + blocks for first in firsts]), jnp.tile(offsets, len(firsts))
-    return Store(
-        _scatter_codes(store.codes, page, *places, codes[chosen]),
-        None if scales is None else _scatter_scales(store.scales, page, *places, scales[chosen]),
-    )
+        store = _write_pages(store, page, starts, writes.pages, codes, scales)
+        chosen = jnp.concatenate([side * tokens + rows for side in range(len(starts))])
+    slabs, tiles = map(jnp.concatenate, zip(*(start(blocks) for start in starts), strict=True))
+    offsets = jnp.tile(offsets, len(starts))
+    if scales is not None:
+        scales = _scatter_scales(store.scales, page, tiles, offsets, scales[chosen])
+    return Store(_scatter_codes(store.codes, page, slabs, offsets, codes[chosen]), scales)
 
 
 def _pair(page: Page, scales: Array) -> Array:
@@ -58,21 +62,21 @@ def _pair(page: Page, scales: Array) -> Array:
 
 
 def _write_pages(
-    store: Store, page: Page, firsts: list[Array], runs: Array, codes: Array, pairs: Array | None
+    store: Store, page: Page, starts: Starts, runs: Array, codes: Array, pairs: Array | None
 ) -> Store:
     """A loop over the runs that there are: a scatter would take as many as there could be."""
-    tokens, slots = len(codes) // len(firsts), jnp.arange(page.tokens)[:, None]
+    tokens, slots = len(codes) // len(starts), jnp.arange(page.tokens)[:, None]
 
     def write_run(index: Array, store: Store) -> Store:
         row, offset, length, block = runs[:, index]
         new = (slots >= offset) & (slots < offset + length)
-        for side, first in enumerate(firsts):
-            origin = side * tokens + row - offset
+        for side, start in enumerate(starts):
+            origin, (slab, tile) = side * tokens + row - offset, start(block)
             words = _page_codes(page, _align(page, origin, codes), new)
-            store = store._replace(codes=_merge(store.codes, first + block, *words))
+            store = store._replace(codes=_merge(store.codes, slab, *words))
             if pairs is not None:
                 words = _page_scales(page, _align(page, origin, pairs), new)
-                store = store._replace(scales=_merge(store.scales, first + block, *words))
+                store = store._replace(scales=_merge(store.scales, tile, *words))
         return store
 
     return cast(Store, lax.fori_loop(0, (runs[2] > 0).sum(), write_run, store))
@@ -89,11 +93,13 @@ def _align(page: Page, origin: Array, x: Array) -> Array:
 def _page_codes(page: Page, codes: Array, new: Array) -> tuple[Array, Array]:
     """The words of a page as its store has them, and the mask of the new tokens' bits."""
     shifts = jnp.arange(page.packed)[:, None] * page.encoding.bits
+    slabs, height, lanes = page.codes
 
     def pack(x: Array) -> Array:
         halves = (x.reshape(page.fold, page.rows, page.packed, -1) << shifts).sum(axis=2)
         words = jnp.where(_half(page) == 0, halves[0], halves[-1])
-        return jnp.pad(words, ((0, page.codes[0] - page.rows), (0, 0)))[None]
+        words = jnp.pad(words, ((0, height - page.rows), (0, 0)))
+        return words.reshape(height, slabs, lanes).swapaxes(0, 1)
 
     return pack(codes), pack(jnp.where(new, _ones(page), 0))
 
@@ -105,30 +111,32 @@ def _page_scales(page: Page, pairs: Array, new: Array) -> tuple[Array, Array]:
     return arrange(pairs), arrange(jnp.where(new, jnp.full_like(pairs, -1), 0))
 
 
-def _merge(array: Array, page: Array, words: Array, mask: Array) -> Array:
+def _merge(array: Array, start: Array, words: Array, mask: Array) -> Array:
     """A page's other tokens keep their bits."""
-    start = page * len(words)
     old = lax.dynamic_slice_in_dim(array, start, len(words))
     return lax.dynamic_update_slice_in_dim(array, old & ~mask | words & mask, start, 0)
 
 
-def _scatter_codes(array: Array, page: Page, pages: Array, offsets: Array, codes: Array) -> Array:
+def _scatter_codes(array: Array, page: Page, starts: Array, offsets: Array, codes: Array) -> Array:
     half, token = divmod(offsets[:, None], page.tokens // page.fold)
     row, shift = token // page.packed, token % page.packed * page.encoding.bits
     words, mask = codes << shift, jnp.where(_half(page) == half, _ones(page) << shift, 0)
-    if (height := page.codes[0]) % 8 == 0:
-        return _replace_bits(array, (pages, row[:, 0]), words, mask)
+    count, height, lanes = page.codes
+    slabs, row = (starts[:, None] + jnp.arange(count)).ravel(), row.repeat(count, axis=0)
+    words, mask = words.reshape(-1, lanes), mask.reshape(-1, lanes)
+    if height % 8 == 0:
+        return _replace_bits(array, (slabs, row[:, 0]), words, mask)
     # XLA would copy the array to scatter into single rows of such low pages.
     mask = jnp.where((jnp.arange(height) == row)[..., None], mask[:, None], 0)
-    return _replace_bits(array, pages, words[:, None], mask)
+    return _replace_bits(array, slabs, words[:, None], mask)
 
 
-def _scatter_scales(array: Array, page: Page, pages: Array, offsets: Array, pairs: Array) -> Array:
+def _scatter_scales(array: Array, page: Page, starts: Array, offsets: Array, pairs: Array) -> Array:
     (tiles, height, _), parts = page.scales, page.tokens // page.part
-    shape, (part, token) = (len(pages), tiles // parts, height, LANES), divmod(offsets, page.part)
+    shape, (part, token) = (len(starts), tiles // parts, height, LANES), divmod(offsets, page.part)
     words = pairs.repeat(page.part, axis=1).reshape(shape)
     mask = jnp.where(jnp.arange(LANES) % page.part == token[:, None, None, None], -1, 0)
-    places = ((pages * parts + part) * shape[1])[:, None] + jnp.arange(shape[1])
+    places = (starts + part * shape[1])[:, None] + jnp.arange(shape[1])
     return _replace_bits(array, places, words, mask)
 
 
@@ -139,7 +147,7 @@ def _replace_bits(array: Array, places: Any, words: Array, mask: Array) -> Array
 
 def _half(page: Page) -> Array:
     """Which half of a page's tokens each lane holds."""
-    return jnp.arange(page.codes[1]) // page.width % page.fold
+    return jnp.arange(page.lanes) // page.width % page.fold
 
 
 def _ones(page: Page) -> np.int32:
