@@ -4,7 +4,7 @@ import re
 
 import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax._src.pallas.mosaic import tpu_info
 from tpu.rig import LARGE, OTHER_EXPERTS, case, plan_for
 
 from octavo.backends.tpu import cache, matmul
@@ -29,9 +29,9 @@ def _operations(operation):
 
 def _lower(monkeypatch, plan, bucket):
     programs, lower = Programs(plan, jax.devices()[: plan.ranks]), jax.stages.Traced.lower
-    device = AbstractDevice(KINDS[plan.device.isa], 1, "tpu")
-    mesh = AbstractMesh((plan.ranks,), programs.mesh.axis_names, abstract_device=device)
-    with monkeypatch.context() as patch, use_abstract_mesh(mesh):
+    chip = tpu_info.chip_version_from_device_kind(KINDS[plan.device.isa])
+    with monkeypatch.context() as patch:
+        patch.setattr(tpu_info, "get_tpu_info", lambda: tpu_info.get_tpu_info_for_chip(chip, 1))
         patch.setattr(jax.stages.Traced, "lower", lambda x: lower(x, lowering_platforms=("tpu",)))
         patch.setattr(jax.stages.Lowered, "compile", lambda lowered, options: lowered)
         return programs, programs.step(programs.buckets[bucket])
@@ -80,7 +80,7 @@ def _assert_only_the_kernel_reads_packed_stacks(programs, lowered):
 
 
 @pytest.mark.parametrize("bucket", [0, -1])
-@pytest.mark.parametrize("name", [case(name, quick=False) for name in LARGE])
+@pytest.mark.parametrize("name", [case(name, quick=name == "gpt-oss-20b") for name in LARGE])
 def test_large_models_lower_and_leave_their_experts_in_the_stack(monkeypatch, name, bucket):
     model, ranks = LARGE[name]
     plan = plan_for("tpu-v6e", model=model, tensor_parallel_size=ranks)

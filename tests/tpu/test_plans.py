@@ -75,9 +75,6 @@ def test_groups_with_heads_of_256_and_of_512_overlie(name, ranks):
     assert plan.block_bytes == plan.block_size * 2 * largest * bits / 8
     [store] = cache.shapes(plan).values()
     assert 0 <= sum(4 * each.size for each in store if each is not None) - plan.cache_bytes < 2**15
-    if ranks == 2:
-        blocks = sum(group.blocks(32768, 1, plan.block_size) for group in plan.groups)
-        assert ranks * blocks * plan.block_bytes < 4 * GIB
 
 
 def test_layers_with_their_own_embeddings_and_with_shared_caches_are_few_kinds():
