@@ -138,6 +138,7 @@ _FP8 = {
     "modules_to_not_convert": ["layers.0.mlp"],
 }
 _NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+_WIDE_HEADS = MODELS["gemma4 with heads of 512"][1] | {"head_dim": 256, "num_key_value_heads": 3}
 _MIXTURE = _GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 2}
 
 
@@ -160,6 +161,7 @@ def _dummy(quantization):
         case("mixtral", _MIXTURE, _dummy(_FP8 | {"modules_to_not_convert": []}), 2, quick=False),
         case("mixtral", _MIXTURE, _dummy(_NVFP4), 1, quick=False),
         case("gpt_oss", _MIXTURE, _dummy({"quant_method": "mxfp4"}), 2, quick=False),
+        case("gemma4_text", _WIDE_HEADS, {"quantization": "fp8"}, 1, quick=False),
         case(*MODELS["gemma4_text"], {"quantization": "int4"}, 2, quick=False),
         case("gpt2", {}, {"quantization": "int4"}, 1, quick=False),
         case("gpt2", {}, {"quantization": "fp8"}, 3, quick=False),

@@ -52,7 +52,7 @@ def mix(
     order = jnp.argsort(experts)
     y = matmul.operand(plan, x)[order % len(x)]
     by = matmul.schedule(y, _marks(experts, op.up.experts).sum(axis=0))
-    up_bias, down_bias = (each and weight(each) for each in (op.up_bias, op.down_bias))
+    up_bias, down_bias = (weight(each) if each else None for each in (op.up_bias, op.down_bias))
     y = activate(op.activation, matmul.multiply_grouped(plan, y, weight(op.up), by, up_bias))
     y = matmul.multiply_grouped(plan, y, weight(op.down), by, down_bias, first_rank)
     y = y[jnp.argsort(order)].reshape(op.top, *x.shape)

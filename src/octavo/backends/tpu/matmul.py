@@ -39,14 +39,14 @@ class Visits(NamedTuple):
 
 class Schedule(NamedTuple):
     tokens: int  # in a tile
-    count: Array | int  # of visits. Any more repeat the last
+    length: Array | int  # in visits. Any more repeat the last
     visits: Visits
 
 
 class _Scalars(NamedTuple):
-    matrix: Array  # the first's index in its stack
-    bias: Array
-    adds: Array  # 0 to leave the bias out
+    matrix: Ref  # the first's index in its stack
+    bias: Ref
+    adds: Ref  # 0 to leave the bias out
 
 
 def operand(plan: Plan, x: Array) -> Array:
@@ -104,7 +104,7 @@ def _reorder(x: Array, matrices: Stacked, by: Schedule) -> Any:
         rows = jnp.where(own[:, None], rows[:, matrices.stack.order[matrices.index + expert]], rows)
         return lax.dynamic_update_slice_in_dim(x, rows, first, 0)
 
-    return lax.fori_loop(0, by.count, visit, x)
+    return lax.fori_loop(0, by.length, visit, x)
 
 
 def _dot(x: Array, w: Array, axis: int) -> Array:
@@ -148,13 +148,13 @@ def _call(
         None if stack.factors is None else block((1,)),
         grid,
     )
-    scalars = _Scalars(matrix.index, bias.index if bias else 0, adds)  # type: ignore[arg-type]
+    scalars = _Scalars(matrix.index, bias.index if bias else 0, adds)
     y: Array = pl.pallas_call(
         _kernel,
         ShapeDtypeStruct((len(x), grid.rows), jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(pl.cdiv(grid.rows, width), by.count, steps),
+            grid=(pl.cdiv(grid.rows, width), by.length, steps),
             in_specs=[
                 pl.BlockSpec((by.tokens, depth), lambda _, at, step, v, __: (v.tile[at], step)),
                 blocks,
