@@ -122,7 +122,7 @@ def _mix(name, dtype, tokens, padding, width, size):
     ("name", "dtype"),
     [
         *[case(name, "float32", quick=name == "gptq") for name in FORMATS],
-        *[case(name, "bfloat16", quick=name == "plain") for name in ("plain", "mxfp4", "nvfp4")],
+        *[case(name, "bfloat16", quick=False) for name in ("plain", "mxfp4", "nvfp4")],
         case("plain", "float16", quick=False),
     ],
 )

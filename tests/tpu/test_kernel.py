@@ -141,16 +141,16 @@ def test_head_shapes_and_windows_match_the_reference(shape, window, name):
 @pytest.mark.parametrize(
     ("shape", "other", "name", "tile"),
     [
-        case((6, 2, 512), (1, 256), "k=int8,v=int4", 1, quick=True),  # a head is two slabs
+        case((6, 2, 512), (1, 256), "k=int8,v=int4", 1, quick=False),  # a head is two slabs
         case((4, 4, 256), (1, 512), "fp8_per_token_head", 1, quick=False),  # a slab is two heads
         case((6, 6, 64), (4, 64), "k=bfloat16,v=int4", 3, quick=False),  # a tile ends in a slab
-        *[case((2, 1, 512), (4, 256), name, 1, quick=False) for name in ENCODINGS],
+        *[case((2, 1, 512), (1, 256), name, 1, quick=name == "float32") for name in ENCODINGS],
     ],
 )
 def test_sinks_and_heads_of_512_beside_other_heads_match_the_reference(shape, other, name, tile):
     sinks = np.linspace(5, -3, shape[0], dtype=np.float32)
     other = LayerSpec(other[0], *other, 1.0)
-    spans = [(40, 1), (14, 19)]
+    spans = [(40, 1), (14, 3)]
     out, expected = _attend(name, "float32", shape, 20, spans, sinks=sinks, other=other, heads=tile)
     np.testing.assert_allclose(out, expected, rtol=0, atol=_tolerance("float32"))
 

@@ -79,7 +79,7 @@ def _assert_only_the_kernel_reads_packed_stacks(programs, lowered):
     assert not unread
 
 
-@pytest.mark.parametrize("bucket", [0, -1])
+@pytest.mark.parametrize("bucket", [0, case(-1, quick=False)])
 @pytest.mark.parametrize("name", [case(name, quick=name == "gpt-oss-20b") for name in LARGE])
 def test_large_models_lower_and_leave_their_experts_in_the_stack(monkeypatch, name, bucket):
     model, ranks = LARGE[name]
