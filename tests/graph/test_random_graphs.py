@@ -129,7 +129,7 @@ def test_on_a_gpu(seed):
     assert_like_the_reference(plan, lambda batch: backend.inspect(batch, heads=True))
 
 
-@seeds((5,), 20)
+@seeds((19,), 20)
 def test_on_a_tpu(seed):
     flags = {"interpret": True, "tensor_parallel_size": 1 + seed % 2}
     backend = start(plan := plan_for(seed, CHIPS["tpu-v6e"].device, **flags), "tpu")

@@ -124,3 +124,11 @@ def test_eval_and_calibrate_take_every_group(model, tmp_path, ranks):
     for row, settings in ((plain, {}), (chosen, {"kv_cache_profile": str(profile)})):
         served = score(load(model, dtype="float32", **settings), tokens)
         assert row["perplexity"] == pytest.approx(np.exp(-served.mean()), rel=1e-5)
+
+
+def test_a_profile_for_layers_that_share_a_cache_is_evaluated(random_model, tmp_path):
+    shared, profile = random_model("gemma4_text", **MODELS["gemma4_text"][1]), tmp_path / "p.json"
+    flags = [shared, "--text", save_ids(tmp_path / "ids.jsonl", random_tokens(60))]
+    assert octavo("calibrate", *flags, "--bits", 8, "-o", profile)[0] == 0
+    *_, chosen = as_json("eval", *flags, "--kv-cache-profile", profile)["formats"]
+    assert (chosen["kv_cache_dtype"], len(chosen["error_by_layer"])) == (str(profile), 3)

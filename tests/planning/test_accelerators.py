@@ -128,7 +128,7 @@ def test_where_the_listing_falls_short_cuda_is_asked_or_the_cause_is_given(
     assert device.name == "cpu"
     assert warning.startswith("Running on the CPU, since no GPU can be used")
     assert words in warning
-    assert "CUDA finds no GPU (no device)" in warning
+    assert "CUDA finds no GPU (no CUDA-capable device is detected)" in warning
     driver(cuda=SLICE)
     device = probe()
     assert (device.isa, device.memory_bytes, device.free_bytes) == ("sm_90", 40 * GIB, 39 * GIB)

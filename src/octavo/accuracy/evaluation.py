@@ -93,7 +93,8 @@ def _settings(
         format = cache_format(replace(options, **change), config, subject.dtype, device).format
         settings.setdefault(format, _Setting(str(format), change))
     if options.kv_cache_profile and config.cache_profile:
-        settings.setdefault(config.cache_profile.format, _Setting(options.kv_cache_profile, {}))
+        format = cache_format(options, config, subject.dtype, device).format
+        settings.setdefault(format, _Setting(options.kv_cache_profile, {}))
     return settings
 
 

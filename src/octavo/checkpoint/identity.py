@@ -9,17 +9,20 @@ from octavo.spec.plan import Plan
 
 
 def weights_digest(options: EngineOptions, config: ModelConfig, source: Source) -> str | None:
-    """Of the layers' vectors and the first row of each matrix, as float32: sharding the files
-    anew or widening their type changes nothing. None for dummy weights.
+    """Of the layers' vectors and the first row of each matrix, or of its first expert's, as
+    float32: sharding the files anew or widening their type changes nothing. None for dummy weights.
 
     Profiles store it, so it may not change within a version.
     """
     if options.load_format == "dummy":
         return None
+    from octavo.checkpoint.experts import Stacks
     from octavo.checkpoint.files import TensorFiles
 
     tensors = TensorFiles(source, config.naming).tensors
-    names = (p.source for w in config.graph.weights if w.layer is not None for p in w.parts)
+    stacks = Stacks(tensors, config.graph.weights, config.naming.interleaved_experts)
+    layers = (each for each in config.graph.weights if each.layer is not None)
+    names = (stacks.place(weight, part).tensor for weight in layers for part in weight.parts)
     digest = hashlib.sha256()
     for name in sorted(tensors.keys() & names):
         array = tensors[name].array()
