@@ -76,6 +76,8 @@ class Arguments:
             sign = yield from reader.peek()
             is_key = brackets[-1] == "{" and last in "{,"
             types = literals.types(schema, key) if len(brackets) == 1 and not is_key else set()
+            if last == "," and sign not in ("}", "]"):  # JSON has no trailing comma
+                self._give(", ")
             if (yield from reader.skip(quote)):
                 yield from self._value(
                     types if types and "string" not in types else _TEXT, (quote,)
@@ -88,7 +90,9 @@ class Arguments:
             elif sign in "}]":
                 brackets.pop()
                 self._give((yield from reader.next()))
-            elif sign in ",:":
+            elif sign == ",":
+                yield from reader.next()
+            elif sign == ":":
                 self._give((yield from reader.next()) + " ")
             elif sign == '"':
                 yield from reader.string()

@@ -121,7 +121,7 @@ def from_python(text: str, keywords: bool = False) -> str | None:
             return None
         translated = json.dumps(value, ensure_ascii=False, allow_nan=False)
         return translated.encode().decode()  # which refuses a lone surrogate
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+    except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
         return None
 
 
