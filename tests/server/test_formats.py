@@ -7,6 +7,7 @@ import pytest
 from server.test_parsers import characters_handled, cut
 
 from octavo.frontend.formats import FORMATS, THOUGHTS
+from octavo.frontend.harmony import as_tags
 from octavo.frontend.reasoning import Thought
 from octavo.frontend.tools import ToolParser
 
@@ -132,6 +133,7 @@ def read(format, pieces, tools=TOOLS):
 def read_cut(format, text, draw=None, tools=TOOLS):
     """Also checks that it is the same by characters, and in random pieces."""
     draw = draw or random.Random(0)
+    text = as_tags(text) if format == "openai" else text
     whole = read(format, [text], tools)
     assert read(format, text, tools) == whole
     assert read(format, cut(text, draw.choices(range(999), k=9)), tools) == whole
@@ -196,7 +198,7 @@ def test_a_call_that_is_cut_off_is_text_or_the_start_of_its_arguments(format):
 @pytest.mark.parametrize("format", ["qwen3_coder", "glm45", "minimax_m2", "gemma4", "openai"])
 def test_a_string_is_passed_on_before_it_ends(format):
     thoughts = Thought(THOUGHTS[PREFACES[format][0]], False, FORMATS[format]).parser()
-    answer = thoughts.push(write(format, [("f", {"s": "one two"})]).partition("wo")[0])[1]
+    answer = thoughts.push(as_tags(write(format, [("f", {"s": "one two"})])).partition("wo")[0])[1]
     (part,) = ToolParser(FORMATS[format], TOOLS).push(answer)[1]
     assert part.arguments == '{"s": "one t'
 
@@ -216,6 +218,7 @@ def test_a_string_is_passed_on_before_it_ends(format):
         ({"type": "boolean"}, "True", True),
         ({"type": "integer"}, "many", "many"),
         ({"type": "number"}, "1e999", "1e999"),
+        pytest.param({"type": "number"}, "1" * 400 + "+1j", "1" * 400 + "+1j", id="overflow"),
         ({"type": 3, "anyOf": None}, "1.5", 1.5),
         (None, "a b", "a b"),
     ],
@@ -244,6 +247,7 @@ def test_a_value_takes_its_type_from_the_schema(schema, text, expected):
         ),
         ("gemma4", f"<|tool_call>call:f{{n: {Q}1{Q} }}<tool_call|>", "", [("f", {"n": 1})]),
         ("gemma4", '<|tool_call>call:f{"s": "a,b", o:None}', "", [("f", {"s": "a,b", "o": None})]),
+        ("gemma4", f"<|tool_call>call:f{{l:[1, ],s:{Q}a{Q},}}", "", [("f", {"l": [1], "s": "a"})]),
         ("gemma4", "<|tool_call>call:<tool_call|>", None, []),
     ],
 )
@@ -274,6 +278,18 @@ CALL = [["f", '{"n": 1}']]
         (THINK + "<|channel|>comment", ("Hm.", "", [])),
         (THINK + "<|channel|>final It rains.", ("Hm.", "It rains.", [])),
         (" It rains.", ("", " It rains.", [])),
+        ("to=5 it is.", ("", "to=5 it is.", [])),
+        (
+            '<|channel|>commentary to=functions.f<|constrain|>json<|message|>{"n": 1}',
+            ("", "", CALL),
+        ),
+        (THINK + "<|channel|>commentary to=functions.get_w", ("Hm.", "", [])),
+        (THINK + " to=functions.f<|channel|>commentary json", ("Hm.", "", [])),
+        (" to=functions.f<|message|>", ("", "", [["f", "{}"]])),
+        (" to=functions.f<|message|> <|call|>", ("", "", [["f", "{}"]])),
+        ("<|channel|>commentary to=python code<|message|>print(1)", ("", "print(1)", [])),
+        (' to=f<|message|>{"s": "a<|end|><|message|>B', ("", "B", [["f", '{"s": "a']])),
+        ("<|channel|>final<|message|>A<|constrain|><|message|>B", ("", "AB", [])),
     ],
 )
 def test_harmonys_channels(text, expected):
@@ -282,7 +298,7 @@ def test_harmonys_channels(text, expected):
 
 def test_without_tools_a_harmony_call_leaves_its_body_as_content():
     parser = Thought(THOUGHTS["openai_gptoss"], False).parser()
-    assert parser.push(THINK + " to=functions.f<|message|>{}", final=True) == ("Hm.", "{}")
+    assert parser.push(as_tags(THINK + " to=functions.f<|message|>{}"), final=True) == ("Hm.", "{}")
 
 
 @pytest.mark.parametrize("format", ["glm45", "minimax_m2", "gemma4", "mistral"])
@@ -306,7 +322,7 @@ def test_the_work_of_parsing_is_linear(format, start, unit):
     def work(count):
         harmony = Thought(THOUGHTS["openai_gptoss"], False).parser()
         parser = ToolParser(FORMATS[format], TOOLS) if format else harmony
-        return characters_handled(parser, start + unit * count)
+        return characters_handled(parser, as_tags(start + unit * count))
 
     work(2)  # compiles the patterns
     count = 100 // len(unit)

@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Collection
 
 from octavo.console import log
+from octavo.frontend.formats import HARMONY
+from octavo.frontend.harmony import CALL_FRAME, as_tags
 from octavo.frontend.reasoning import Thought
 from octavo.frontend.stops import StopFilter, Stops
 from octavo.frontend.tokenizer import Tokenizer
@@ -29,6 +31,7 @@ class TextRules:
         self.thought = thought
         self.stops = Stops(params.stop) if params.stop else None
         self._tokenizer = tokenizer if params.detokenize else None
+        self.harmony_tags = markers if thought and thought.format is HARMONY else ()
         self._markers = markers
         self._skipped = tokenizer.special if tokenizer and params.skip_special_tokens else ()
 
@@ -71,13 +74,27 @@ class Detokenizer:
         ended = event.finish_reason is not None
         hidden = event.finish_reason == "stop" and not params.include_stop_str_in_output
         data = b"" if hidden or token == NO_TOKEN else self._rules.shown(token)
-        thought, text = "", self._decoder.decode(data, final=ended)
+        if token in self._rules.harmony_tags:
+            text = self._decoder.decode(b"", final=True) + as_tags(data.decode())
+        else:
+            text = self._decoder.decode(data, final=ended)
+        thought = ""
         if self._thoughts:
             thought, text = self._thoughts.push(text, final=ended)
         if self._stops:
-            text = self._stops.push(text, armed=self.count > params.min_tokens)
+            text = _until_stop(self._stops, text, armed=self.count > params.min_tokens)
             if self._stops.matched is not None:
                 self.finish_reason, self.stop_reason = "stop", self._stops.matched
             elif ended:
                 text += self._stops.flush()
         return thought, text
+
+
+def _until_stop(stops: StopFilter, text: str, armed: bool) -> str:
+    """The frame of a Harmony call is not the model's text, so no stop string matches it."""
+    passed = ""
+    for index, part in enumerate(CALL_FRAME.split(text)):
+        passed += stops.flush() + part if index % 2 else stops.push(part, armed)
+        if stops.matched is not None:
+            break
+    return passed

@@ -56,11 +56,12 @@ class ThoughtFormat(NamedTuple):
     ends: tuple[str, ...]
     bridge: str = ""  # leads from the end to the answer
     stops: tuple[str, ...] = ()
+    other_tags: tuple[str, ...] = ()
     signs: tuple[str, ...] = ()
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return _tags(*self.starts, *self.ends, self.bridge, *self.stops)
+        return _tags(*self.starts, *self.ends, self.bridge, *self.stops, *self.other_tags)
 
 
 def _tags(*texts: str) -> tuple[str, ...]:
@@ -77,11 +78,14 @@ FUNCTION = Layout(
     "<function= NAME > ARGUMENTS </function>", "<parameter= KEY > VALUE </parameter>", padding="\n"
 )
 
+# harmony.py puts these around a call. They are lone surrogates, which no decoded text holds.
+CALL_START, CALL_END = "\udb00", "\udb01"
 HARMONY = ThoughtFormat(
     ("<|channel|>analysis<|message|>",),
     ("<|end|>",),
     bridge="<|start|>assistant<|channel|>final<|message|>",
     stops=("<|call|>", "<|return|>"),
+    other_tags=("<|constrain|>",),
     signs=("<|channel|>", "<|message|>"),
 )
 _THINK = ThoughtFormat(("<think>",), ("</think>",), signs=("think>",))
@@ -112,12 +116,7 @@ _DEEPSEEK = _deepseek("calls_begin"), _deepseek("calls_end")
 _BEGIN, _SEPARATOR, _END = map(_deepseek, ("call_begin", "sep", "call_end"))
 FORMATS = {
     # harmony.py writes each call in this way, whichever header the model gave it.
-    "openai": ToolFormat(
-        "<|channel|>",
-        "<|call|>",
-        Layout("commentary to=functions. NAME <|message|> ARGUMENTS"),
-        signs=HARMONY.signs,
-    ),
+    "openai": ToolFormat(CALL_START, layout=Layout("to= NAME ARGUMENTS"), signs=HARMONY.signs),
     "gemma4": ToolFormat(
         "<|tool_call>",
         "<tool_call|>",

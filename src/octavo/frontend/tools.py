@@ -7,7 +7,7 @@ from typing import Any
 
 from octavo.frontend import literals
 from octavo.frontend.arguments import WORD, Arguments
-from octavo.frontend.formats import ARGS, CALL_ID, FUNCTION, Layout, ToolFormat
+from octavo.frontend.formats import ARGS, CALL_END, CALL_ID, FUNCTION, Layout, ToolFormat
 from octavo.frontend.reader import Reader, Wait
 
 _FIELD = re.compile(r"[^\[{\n]*")
@@ -38,6 +38,11 @@ class ToolParser:
 
     def push(self, piece: str, final: bool = False) -> tuple[str, list[CallPart]]:
         """The content and the parts of calls that are now certain, one part for each call."""
+        *ended, piece = piece.split(CALL_END)
+        for text in ended:  # a Harmony call ends with its message, even within a string
+            self._reader.feed(text, final=True)
+            next(self._steps, None)
+            self._steps = self._reply()
         self._reader.feed(piece, final)
         next(self._steps, None)
         self._arguments.flush()

@@ -17,7 +17,7 @@ _ID_BYTES = 4
 
 @dataclass(slots=True)
 class Growth:
-    """What a choice has gained since it was last taken. Texts are UTF-8."""
+    """What a choice has gained since it was last taken. Texts are UTF-8, but for `CALL_FRAME`."""
 
     index: int  # choices are numbered through all the prompts
     prompt: int
@@ -68,7 +68,7 @@ class Job:
             scores = None if params.logprobs is None else Scores()
             self._grown[index] = Growth(index, prompt, first, scores)
         growth, text = self._grown[index], self._texts[index]
-        thought, answer = map(str.encode, text.push(event))
+        thought, answer = (each.encode(errors="surrogatepass") for each in text.push(event))
         growth.thought += thought
         growth.text += answer
         growth.tokens.append(event.sampled.token)

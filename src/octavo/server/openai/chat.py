@@ -43,7 +43,8 @@ class Chat(Answer):
         return self._prompt_fields(0)
 
     def _own_fields(self, growth: Growth) -> Json | None:
-        content, reason, calling = growth.text.decode(), growth.finish_reason, self._calling
+        content = growth.text.decode(errors="surrogatepass")  # for the frames of Harmony's calls
+        reason, calling = growth.finish_reason, self._calling
         message: Json = {"role": "assistant"} if growth.first else {}
         if growth.thought:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = growth.thought.decode()
