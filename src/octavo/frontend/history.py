@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from octavo.frontend.formats import FORMATS, THOUGHTS, recognize
-from octavo.frontend.messages import Message, functions
+from octavo.frontend.messages import Message, append_calls, functions
 from octavo.frontend.repairs import one_call_a_turn
+from octavo.spec.errors import RequestError
 
 _KIMI_ID = re.compile(r"functions\..+:\d+")
+_INSTRUCTING = ("system", "developer")
+_MOST_TURNS = 2048  # for a template whose time is quadratic in them
 
 Change = Callable[[list[Message]], list[Message]]
 
@@ -21,7 +24,11 @@ Change = Callable[[list[Message]], list[Message]]
 def changes_for(template: str) -> list[Change]:
     calls, thoughts = recognize(FORMATS, template), recognize(THOUGHTS, template)
     needed = {
+        _few_turns_if_calls: calls == "openai",
+        _harmony_instructions: calls == "openai",
         _harmony_turns: calls == "openai",
+        _few_turns: calls == "gemma4",
+        _gemma_asides: calls == "gemma4",
         _granite_calls: calls == "granite" and "tool_calls" not in template,
         _granite_results: calls == "granite" and "assistant_tool_call" in template,
         _mistral_thoughts: thoughts == "mistral" and "reasoning_content" not in template,
@@ -33,6 +40,33 @@ def changes_for(template: str) -> list[Change]:
 def _thought(message: Message) -> str:
     thought = message["role"] == "assistant" and message.get("reasoning_content")
     return thought if isinstance(thought, str) else ""
+
+
+def _few_turns(messages: list[Message]) -> list[Message]:
+    """Gemma 4's template goes through the other messages for each one."""
+    turns = sum(len(each.get("tool_calls", ())) or 1 for each in messages)
+    if turns > _MOST_TURNS:
+        raise RequestError(
+            f"the conversation has {turns} messages and calls, but this model's chat template "
+            f"takes at most {_MOST_TURNS}. Leave out the oldest.",
+            "messages",
+        )
+    return messages
+
+
+def _few_turns_if_calls(messages: list[Message]) -> list[Message]:
+    """gpt-oss's template goes through the later messages for each call."""
+    return _few_turns(messages) if any("tool_calls" in each for each in messages) else messages
+
+
+def _harmony_instructions(messages: list[Message]) -> list[Message]:
+    """The template shows instructions only if they are the first message."""
+    instructions = [each for each in messages if each["role"] in _INSTRUCTING]
+    if not instructions:
+        return messages
+    content = "\n\n".join(each["content"] for each in instructions if each["content"])
+    others = (each for each in messages if each["role"] not in _INSTRUCTING)
+    return [instructions[0] | {"content": content}, *others]
 
 
 def _harmony_turns(messages: list[Message]) -> list[Message]:
@@ -48,6 +82,19 @@ def _harmony_turns(messages: list[Message]) -> list[Message]:
     return one_call_a_turn(list(map(changed, messages)))
 
 
+def _gemma_asides(messages: list[Message]) -> list[Message]:
+    """Text beside calls would follow their results and end the turn, so it joins the thought."""
+    changed, answered, goes_on = [], False, True
+    for message in reversed(messages):
+        if answered and goes_on and "tool_calls" in message and message["content"]:
+            thought = "\n".join(filter(None, (_thought(message), message["content"])))
+            message = message | {"content": "", "reasoning": thought, "reasoning_content": thought}
+        changed.append(message)
+        answered = message["role"] == "tool"
+        goes_on = goes_on if answered else message["role"] == "assistant"
+    return changed[::-1]
+
+
 def _granite_calls(messages: list[Message]) -> list[Message]:
     """Granite 3's templates show only a message's content."""
 
@@ -55,8 +102,9 @@ def _granite_calls(messages: list[Message]) -> list[Message]:
         calls = [{key: f.get(key) for key in ("name", "arguments")} for f in functions([message])]
         if not calls:
             return message
-        written = FORMATS["granite"].opener + json.dumps(calls, ensure_ascii=False, default=str)
-        return message | {"content": message["content"] + written}
+        opened = message["content"] + FORMATS["granite"].opener
+        written = json.dumps(calls, ensure_ascii=False, default=str)
+        return message | {"content": append_calls(opened, written)}
 
     return list(map(changed, messages))
 

@@ -17,6 +17,22 @@ _BYTES_PER_JSON_CHARACTER = 32  # once it is parsed
 _MEDIA = re.compile("(?:input_)?(image|audio|video)")
 
 
+class ContentWithCalls(str):
+    """An answer with its calls written after it. They make no control tokens, though it may."""
+
+    calls_start: int
+
+
+def append_calls(content: str, calls: str) -> str:
+    joined = ContentWithCalls(content + calls)
+    joined.calls_start = calls_start(content)
+    return joined
+
+
+def calls_start(content: str) -> int:
+    return content.calls_start if isinstance(content, ContentWithCalls) else len(content)
+
+
 def plain_messages(messages: Any, template: str, reserve: Reserve) -> list[Message]:
     """With content as one string, and arguments as objects."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:

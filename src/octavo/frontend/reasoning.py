@@ -64,7 +64,7 @@ def find_thought(
     if not begun and (end >= 0 if prompt.continued else turn.endswith(format.ends)):
         return None
     # Granite's template asks for a thought by quoting the phrase that begins one.
-    expected = not format.markers and format.starts[0] in prompt
+    expected = format.starts[0] in prompt.phrases
     return Thought(format, begun, calls, begun and not turn.endswith(format.starts), expected)
 
 

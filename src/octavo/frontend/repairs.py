@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-from octavo.frontend.messages import Message, functions
+from octavo.frontend.messages import Message, append_calls, functions
 from octavo.spec.errors import RequestError
 
 _BLANK: Message = {"role": "assistant", "content": " "}
@@ -45,10 +45,27 @@ def completed(tools: Any) -> Any:
         match tool:
             case {"function": dict(given)}:
                 missing = {key: blank[key] for key in blank if not given.get(key)}
-                return {**tool, "function": given | missing}
+                function = given | missing
+                function["parameters"] = _defaults_as_text(function["parameters"])
+                return {**tool, "function": function}
         return tool
 
     return list(map(whole, tools)) if isinstance(tools, list) else tools
+
+
+def _defaults_as_text(parameters: Any) -> Any:
+    """gpt-oss's template takes the default of a choice for a string."""
+
+    def changed(schema: Any) -> Any:
+        match schema:
+            case {"default": default} if schema.get("enum") or schema.get("oneOf"):
+                return {**schema, "default": _text(default)}
+        return schema
+
+    match parameters:
+        case {"properties": dict(given)}:
+            return {**parameters, "properties": {key: changed(given[key]) for key in given}}
+    return parameters
 
 
 def _no_empty_answers(messages: list[Message]) -> list[Message]:
@@ -131,7 +148,11 @@ def _no_tools(messages: list[Message]) -> list[Message]:
             turn = {key: value for key, value in message.items() if key != "tool_calls"}
             turns.append((turn | {"role": "user"} if turn["role"] == "tool" else turn, texts))
         previous = message["role"]
-    return [turn | {"content": "\n".join(filter(None, texts))} for turn, texts in turns]
+
+    def joined(texts: list[str]) -> str:
+        return append_calls(texts[0], "\n".join(filter(None, texts))[len(texts[0]) :])
+
+    return [turn | {"content": joined(texts)} for turn, texts in turns]
 
 
 def _turns(messages: list[Message]) -> list[tuple[Message, list[list[Message]]]]:

@@ -14,9 +14,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from octavo.frontend.controls import Controls
-from octavo.frontend.formats import MARKERS
+from octavo.frontend.formats import HARMONY, MARKERS, THOUGHTS
 from octavo.frontend.history import changes_for
-from octavo.frontend.messages import LONGEST, plain_messages, written_size
+from octavo.frontend.messages import LONGEST, calls_start, plain_messages, written_size
 from octavo.frontend.repairs import completed, render_repaired
 from octavo.frontend.windows import Reserve
 from octavo.spec.errors import RequestError, first_line
@@ -29,6 +29,8 @@ _MOST_CONTROLS = 2**19
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 _WRITTEN = ("content", "reasoning", "reasoning_content", "thinking")  # may hold thoughts and calls
 _SIGNS = "<>[]/|\uff5c"
+_PHRASES = [each.starts[0] for each in THOUGHTS.values() if not each.markers]
+_CHANNEL = HARMONY.signs[0]
 
 
 class ChatPrompt(str):
@@ -36,6 +38,7 @@ class ChatPrompt(str):
 
     turn = ""  # the end of it that begins the model's turn
     continued = False  # the turn is the last message's
+    phrases: tuple[str, ...] = ()  # that begin a thought, and that the template itself wrote
     aliased: tuple[Controls, str] | None = None  # for tokenizing, if its text spells a control
 
 
@@ -48,7 +51,7 @@ class Template:
         tokens = self._controls.ids
         bracketed = [each for each in tokens if not (each[0].isalnum() or each[-1].isalnum())]
         signs = {"<", *(each[0] for each in bracketed), *(each[-1] for each in bracketed)}
-        self._marked = sorted(signs) + sorted(tokens.keys() - bracketed)
+        self._marked = sorted(signs) + sorted(tokens.keys() - bracketed) + _PHRASES
         # A template may put brackets around a field, as in '<|' + role + '|>'.
         self._cores = {each.strip(_SIGNS).lower() for each in bracketed} - {""}
         self._named = _ROLES.union(re.findall(r"""[.'"](\w+)""", source)) - tokens.keys()
@@ -73,12 +76,12 @@ class Template:
             plain = change(plain)
         settings = {**trusted, **variables}
         try:
-            plain, text = render_repaired(plain, lambda each: self._apply(each, settings))
+            plain, text = render_repaired(plain, lambda each: self._unmarked(each, settings))
         except RequestError:
             if (tools := completed(variables.get("tools"))) == variables.get("tools"):
                 raise
             variables, settings = {**variables, "tools": tools}, settings | {"tools": tools}
-            plain, text = render_repaired(plain, lambda each: self._apply(each, settings))
+            plain, text = render_repaired(plain, lambda each: self._unmarked(each, settings))
         valid_text("messages", text)
 
         # A mark adds two characters, also to the fields that the template does not show.
@@ -97,6 +100,7 @@ class Template:
         prompt = ChatPrompt(text)
         prompt.aliased, prompt.continued = aliased, bool(settings.get("continue_final_message"))
         prompt.turn = self._turn(rendered, marks, prompt.continued)
+        prompt.phrases = tuple(each for each in _PHRASES if _has_own(rendered, each, marks))
         return prompt
 
     def _turn(self, rendered: str, marks: tuple[str, str], continued: bool) -> str:
@@ -104,6 +108,18 @@ class Template:
         ends = (at + len(each) for at, each in self._own(rendered, marks) if each not in MARKERS)
         turn = rendered[max(ends, default=0) :]
         return _unmark(turn if continued else turn.rpartition(marks[0])[2], marks)
+
+    def _unmarked(self, messages: list[Any], settings: dict[str, Any]) -> str:
+        """gpt-oss's template refuses an answer that spells a header, so it is not shown one."""
+        texts = [each[key] for each in messages for key in _written(each)]
+        if _CHANNEL not in self._source or not any(_CHANNEL in text for text in texts):
+            return self._apply(messages, settings)
+        marks = _new_marks("".join(texts))
+        hidden = [
+            m | {key: _replace(m[key], _CHANNEL, _CHANNEL + marks[0]) for key in _written(m)}
+            for m in messages
+        ]
+        return _unmark(self._apply(hidden, settings), marks)
 
     def _apply(self, messages: list[Any], settings: dict[str, Any]) -> str:
         settings = settings | {"chat_template": self._source, "tokenize": False}
@@ -116,10 +132,14 @@ class Template:
 
     def _mark_message(self, message: dict[str, Any], mark: str) -> dict[str, Any]:
         marked: dict[str, Any] = self._mark(message, mark)
-        for key in _WRITTEN if message["role"] == "assistant" else ():
-            for marker in MARKERS if isinstance(marked.get(key), str) else ():
-                if marker in message[key]:
-                    marked[key] = _replace(marked[key], self._mark(marker, mark), marker)
+        for key in _written(message):
+            start = calls_start(message[key])
+            text, calls = message[key][:start], message[key][start:]
+            if markers := [each for each in MARKERS if each in text]:
+                text = self._mark(text, mark)
+                for marker in markers:
+                    text = _replace(text, self._mark(marker, mark), marker)
+                marked[key] = text + self._mark(calls, mark)
         return marked
 
     def _mark(self, value: Any, mark: str) -> Any:
@@ -163,6 +183,16 @@ class Template:
             aliased.write(rendered[done:start] + self._controls.alias(control))
             done = start + len(control)
         return _unmark(aliased.getvalue() + rendered[done:], marks)
+
+
+def _written(message: dict[str, Any]) -> list[str]:
+    """The keys of the texts that the model wrote."""
+    keys = _WRITTEN if message["role"] == "assistant" else ()
+    return [key for key in keys if isinstance(message.get(key), str)]
+
+
+def _has_own(rendered: str, phrase: str, marks: tuple[str, str]) -> bool:
+    return rendered.count(phrase) > sum(rendered.count(phrase + form) for form in _forms(marks))
 
 
 def _new_marks(text: str) -> tuple[str, str]:
