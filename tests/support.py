@@ -62,6 +62,8 @@ def save_random_model(
     for name, parameter in model.named_parameters():
         norm_weight = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(parameter.mean().item() if norm_weight else 0.0, 0.12)
+        if model_type.startswith("gemma4") and "q_norm" in name:  # its scores have no other scale
+            parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "e_score_correction_bias")):
             buffer.normal_(buffer.mean().item(), 0.12)
