@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import DTYPES
 
@@ -83,6 +83,7 @@ def random_quantized(rng, format, outputs, inputs):
 
 @pytest.mark.parametrize("codes", [Encoding.INT4, Encoding.INT8, Encoding.E4M3, Encoding.E2M1])
 @settings(max_examples=40)
+@example(dtype="bfloat16", rows=205, inputs=51, outputs=51, group=48, zeros=True, reordered=False)
 @given(
     dtype=st.sampled_from(DTYPES),
     rows=st.integers(1, 14) | st.just(205),

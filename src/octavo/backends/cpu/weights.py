@@ -60,7 +60,10 @@ def _in_runs(rows: Quantized, format: WeightFormat) -> Quantized:
     group, width, run = layout.runs(columns, format)
     if width > columns:
         places = np.arange(columns) + np.arange(columns) // format.group * (group - format.group)
+        # Padding must stand for 0, or it would lengthen the row and cost it precision.
         codes = np.zeros((len(codes), width), np.int8)
+        if rows.zeros is not None:
+            codes[:] = rows.zeros.take(np.arange(width) // group, axis=1)
         codes[:, places] = rows.codes.view(np.int8)
         if order is not None or places[-1] >= columns:
             order = np.full(width, -1)
