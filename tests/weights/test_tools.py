@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from weights.made import (
+    EXACT,
     FIXTURES,
     MIXTURES,
     NAMES,
@@ -20,6 +21,7 @@ from weights.made import (
 
 from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.reference.ops import route
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
 from octavo.graph.sharding import weight_table
@@ -43,10 +45,25 @@ def test_logprobs_are_those_of_the_tools_own_loader(name, device):
     assert_as_the_tool(name, device=device)
 
 
+def with_near_ties_reversed(name, monkeypatch):
+    """Float32 scores, had each expert that lost by under 0.01 of a logit been chosen."""
+
+    def nudged(op, logits, *weights):
+        logits, runners_up = logits.copy(), np.argsort(-logits)[:, op.top]
+        logits[np.arange(len(logits)), runners_up] += 0.01
+        return route(op, logits, *weights)
+
+    monkeypatch.setattr("octavo.backends.reference.ops.route", nudged)
+    return scores(FIXTURES / name, device="reference", **EXACT)
+
+
 @pytest.mark.parametrize("name", MOSTLY_DENSE)
-def test_in_16_bits_they_differ_only_by_its_rounding(name):
+def test_in_16_bits_they_differ_only_by_its_rounding(name, monkeypatch):
     ours = scores(FIXTURES / name, kv_cache_dtype="float32")
-    assert np.abs(ours - expected(name)["logprobs"]).max() < 0.03
+    error = np.abs(ours - expected(name)["logprobs"])
+    if name in MIXTURES:  # of one layer, so a tie that rounding reverses moves only its own token
+        error = np.minimum(error, np.abs(ours - with_near_ties_reversed(name, monkeypatch)))
+    assert error.max() < 0.03
 
 
 @pytest.mark.parametrize("name", few(NAMES, "gptq-int4-act-order"))
