@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from octavo import LLM, SamplingParams
+import octavo
 from octavo.models.registry import WRAPPERS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,7 +90,7 @@ def edit_json(path, **changes):
 
 def load(model, **flags):
     """An LLM with a small cache, on the CPU even where there is a GPU."""
-    return LLM(model, **{"device": "cpu", "kv_cache_memory_bytes": "256M"} | flags)
+    return octavo.LLM(model, **{"device": "cpu", "kv_cache_memory_bytes": "256M"} | flags)
 
 
 def random_tokens(count, seed=0, vocab=VOCAB):
@@ -98,7 +98,7 @@ def random_tokens(count, seed=0, vocab=VOCAB):
 
 
 def greedy(max_tokens=8, **params):
-    return SamplingParams(temperature=0, max_tokens=max_tokens, **params)
+    return octavo.SamplingParams(temperature=0, max_tokens=max_tokens, **params)
 
 
 def prompt_scores(output):
