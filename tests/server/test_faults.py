@@ -68,6 +68,8 @@ def test_health_follows_the_engine(roomy_server):
     engine = roomy_server.engine
     engine.suspend()
     try:
+        # Until one thread has taken the signal, another can still answer.
+        eventually(lambda: engine.status() == psutil.STATUS_STOPPED)
         assert roomy_server.ask("/health")[0] == 503
     finally:
         engine.resume()
