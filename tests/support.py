@@ -54,18 +54,23 @@ def save_random_model(
     ends = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     settings = ends | settings
     if model_type in WRAPPERS:
+        outer = settings.pop("wrapper", {})
         text = {"model_type": settings.pop("text_type", WRAPPERS[model_type].text)} | settings
-        settings = {"text_config": text, "vision_config": _VISION}
+        settings = {"text_config": text, "vision_config": _VISION} | outer
     config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config)
     for name, parameter in model.named_parameters():
         norm_weight = parameter.ndim == 1 and name.endswith(("weight", "scale"))
         parameter.data.normal_(parameter.mean().item() if norm_weight else 0.0, 0.12)
+        if name.endswith("dt_bias"):  # so that some heads remember for hundreds of tokens
+            parameter.data.uniform_(-6, 1)
+        if parameter.shape[1:2] == (1,) or name.endswith(".D"):  # or the state would hardly count
+            parameter.data *= 5
         if model_type.startswith("gemma4") and "q_norm" in name:  # its scores have no other scale
             parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
-        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+        if name.endswith(("layer_scalar", "e_score_correction_bias", "expert_bias")):
             buffer.normal_(buffer.mean().item(), 0.12)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     words = {f"token_{i}": i for i in range(config.get_text_config().vocab_size)}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "llama-3.2-1b"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HYBRID = "qwen3.5-0.8b"
 
 Settings = dict[str, Any]
 
@@ -32,6 +33,8 @@ WORKLOADS = {
     "long": Workload(SMALL, Size(4, 4096, 256), Size(1, 1024, 48)),
     "1B": Workload(LARGE, Size(4, 1024, 100), Size(4, 256, 16)),
     "1B-decode": Workload(LARGE, Size(1, 4, 48), None),
+    "hybrid": Workload(HYBRID, Size(1, 32, 128), Size(1, 8, 48)),
+    "hybrid-batch": Workload(HYBRID, Size(16, 128, 32), Size(32, 12, 12)),
     "moe": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48)),
     "moe-batch": Workload(MIXTURE, Size(16, 64, 32), Size(32, 12, 12)),
     "moe-int4": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48), four_bits=True),

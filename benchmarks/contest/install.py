@@ -21,11 +21,12 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
-from contest.field import LARGE, Settings
+from contest.field import Settings
 from contest.limits import physical_cores
 from octavo import models
 from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
+from octavo.spec.weights import Role
 
 HERE = Path(__file__).parent
 _TORCH = "torch==2.13.0"  # PyPI's brings CUDA; PIP_EXTRA_INDEX_URL can name PyTorch's CPU index
@@ -177,7 +178,7 @@ def _read_config(folder: Path) -> ModelConfig:
 
 def _make_model(name: str, folder: Path) -> None:
     folder.mkdir()
-    if name != LARGE:
+    if not (HERE / name).exists():
         patterns = ["config.json", "model*.safetensors*"]
         source = Path(snapshot_download(name, allow_patterns=patterns))
         for file in (each for pattern in patterns for each in source.glob(pattern)):
@@ -187,10 +188,13 @@ def _make_model(name: str, folder: Path) -> None:
     config, rng, tensors = _read_config(folder), np.random.default_rng(0), {}
     for weight in weight_table(config):
         for part in weight.parts:
+            rows = part.cut.whole if part.cut else part.rows
             if weight.columns:
-                values = (rng.random((part.rows, weight.columns), np.float32) - 0.5) / 16
+                values = (rng.random((rows, weight.columns), np.float32) - 0.5) / 16
+            elif weight.taps:
+                values = rng.random((rows // weight.taps, 1, weight.taps)) - 0.5
             else:
-                values = np.ones(part.rows)
-            key = config.naming.prefixes[0] + part.source
+                values = np.full(rows, (weight.role is Role.NORM) - weight.offset)
+            key = config.naming.prefixes[-1] + part.source
             tensors[key] = values.astype(ml_dtypes.bfloat16)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -15,6 +15,7 @@ from octavo.spec.options import INSTRUCTION_SETS
 
 # Each instruction set has those of the ones before it.
 _SETS = INSTRUCTION_SETS[::-1]
+_CELL_FLOPS = 6  # of a recurrent state, for a token
 
 
 class Peaks(NamedTuple):
@@ -66,23 +67,26 @@ def _built() -> tempfile.TemporaryDirectory[str]:
 
 
 class Costs:
-    """A model's FLOPs and bytes. Only matmuls and attention count."""
+    """A model's FLOPs and bytes. Only matmuls, attention and recurrences count."""
 
     def __init__(self, config: ModelConfig, weight_bits: float = 16, cache_bits: float = 8) -> None:
-        spec = config.specs[0]
+        spec, attending = next(iter(config.specs.values())), len(config.specs)
         layers = [node.op for node in config.graph if node.layer < config.layers]
         body = sum(map(multiplications, layers))
         self._mixtures = [op for op in layers if isinstance(op, Experts)]
         self._weight_bits = weight_bits
         weights = body + config.vocab_size * config.hidden_size
         self.weight_bytes = weights * weight_bits / 8  # that one token reads
-        self.token_bytes = config.layers * 2 * spec.kv_heads * spec.head_size * cache_bits / 8
+        self.token_bytes = attending * 2 * spec.kv_heads * spec.head_size * cache_bits / 8
         self.sampled_flops = 2 * weights
         # A token that nobody samples needs only its keys and values from the last layer.
-        last = config.hidden_size * 2 * spec.kv_heads * spec.head_size
-        self.prompt_flops = 2 * (body - body / config.layers + last)
+        kept = config.hidden_size * 2 * spec.kv_heads * spec.head_size
+        last = (node.op for node in config.graph if node.layer == config.layers - 1)
+        self.prompt_flops = 2 * (body - sum(map(multiplications, last)) + kept)
+        states = (each.recurrence for each in config.graph.states.values() if each.recurrence)
+        self._cells = sum(each.heads * each.key_size * each.value_size for each in states)
         self._pair_flops = 4 * spec.heads * spec.head_size  # for a query and a key, in a layer
-        self._layers = config.layers
+        self._layers = attending
 
     def read_bytes(self, tokens: int) -> float:
         """The weights that a step reads, if its tokens choose their experts at random."""
@@ -96,13 +100,16 @@ class Costs:
     def prefill(self, peaks: Peaks, requests: int, tokens: int) -> float:
         products = (tokens - 1) * self.prompt_flops + self.sampled_flops
         pairs = (self._layers - 1) * tokens * (tokens + 1) / 2 + tokens
-        seconds = products / peaks.products + pairs * self._pair_flops / peaks.attention
+        floats = pairs * self._pair_flops + tokens * _CELL_FLOPS * self._cells
+        seconds = products / peaks.products + floats / peaks.attention
         return max(requests * seconds, self.read_bytes(requests * tokens) / peaks.bandwidth)
 
     def decode(self, peaks: Peaks, requests: int, context: int) -> float:
         """One step: its bytes, or its FLOPs where they take longer."""
-        read = (self.read_bytes(requests) + requests * context * self.token_bytes) / peaks.bandwidth
-        attention = context * self._layers * self._pair_flops / peaks.attention
+        own = context * self.token_bytes + 4 * self._cells
+        read = (self.read_bytes(requests) + requests * own) / peaks.bandwidth
+        floats = context * self._layers * self._pair_flops + _CELL_FLOPS * self._cells
+        attention = floats / peaks.attention
         return max(read, requests * (self.sampled_flops / peaks.products + attention))
 
     def limit(self, peaks: Peaks, requests: int, tokens_in: int, tokens_out: int) -> float:

@@ -1,4 +1,4 @@
-"""Converts Llama or Granite MoE, in llama.cpp's environment: `to_gguf.py FOLDER TYPE OUTPUT`.
+"""Converts Llama, Granite MoE or Qwen3.5, in llama.cpp's environment: `to_gguf.py FOLDER TYPE OUTPUT`.
 
 llama.cpp's own converter is not in its wheel, and needs a tokenizer, which the 1B shape lacks.
 Rotary scaling is left out: only that shape has it, its weights are random, and it costs no time.
@@ -27,11 +27,37 @@ def _tensors(folder: str) -> Iterator[tuple[str, np.ndarray]]:
                     yield f"blk.{key.split('.')[2]}.ffn_{half}_exps.weight", each.copy()
 
 
+def _from_qwen3_5(key: str, values: np.ndarray) -> tuple[str, np.ndarray]:
+    if key.endswith("A_log"):
+        return key, -np.exp(values)
+    if key.endswith("norm.weight") and "linear_attn" not in key:
+        return key, values + 1
+    key = key.replace("dt_bias", "dt_proj.bias")
+    return key, values.squeeze(1) if "conv1d" in key else values
+
+
+def _describe_qwen3_5(writer: gguf.GGUFWriter, config: dict) -> None:
+    heads, rope = config["linear_num_value_heads"], config["rope_parameters"]
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(config["head_dim"] * rope["partial_rotary_factor"]))
+    writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
+    writer.add_full_attention_interval(config["full_attention_interval"])
+    writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
+    writer.add_ssm_state_size(config["linear_key_head_dim"])
+    writer.add_ssm_group_count(config["linear_num_key_heads"])
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_inner_size(heads * config["linear_value_head_dim"])
+
+
 def main(folder: str, kind: str, output: str) -> None:
     config = json.loads(Path(folder, "config.json").read_text())
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     head_size = config["hidden_size"] // heads
-    writer = gguf.GGUFWriter(output, config["model_type"], use_temp_file=True)
+    hybrid = config["model_type"] == "qwen3_5_text"
+    family = "qwen35" if hybrid else config["model_type"]
+    writer = gguf.GGUFWriter(output, family, use_temp_file=True)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -41,25 +67,30 @@ def main(folder: str, kind: str, output: str) -> None:
     writer.add_head_count(heads)
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_rope_dimension_count(head_size)
-    if sparse := config["model_type"] == "granitemoe":
+    if hybrid:
+        _describe_qwen3_5(writer, config)
+    else:
+        writer.add_rope_freq_base(config["rope_theta"])
+        writer.add_rope_dimension_count(head_size)
+    if family == "granitemoe":
         writer.add_expert_count(config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
         writer.add_embedding_scale(config["embedding_multiplier"])
         writer.add_attention_scale(config["attention_multiplier"])
         writer.add_residual_scale(config["residual_multiplier"])
         writer.add_logit_scale(config["logits_scaling"])
-    arch = gguf.MODEL_ARCH.GRANITE_MOE if sparse else gguf.MODEL_ARCH.LLAMA
+    arch = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == family)
     names = gguf.get_tensor_name_map(arch, layers)
     for key, values in _tensors(folder):
-        if "q_proj" in key or "k_proj" in key:
+        if hybrid:
+            key, values = _from_qwen3_5(key, values)
+        elif "q_proj" in key or "k_proj" in key:
             # Its rotary embedding pairs neighbouring channels, not the two halves of a head.
             halves = values.reshape(-1, 2, head_size // 2, values.shape[1])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        plain = values.ndim == 1 or "router" in key
+        plain = values.ndim == 1 or "router" in key or "conv1d" in key
         stored = gguf.GGMLQuantizationType["F32" if plain else kind.upper()]
-        name = names.get_name(key, try_suffixes=(".weight",))
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

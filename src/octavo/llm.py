@@ -81,7 +81,7 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         """Forgets all cached prefixes."""
         with self._offline.exclusive():
-            self._offline.engine.scheduler.pool.forget()
+            self._offline.engine.scheduler.forget()
         return True
 
     def close(self) -> None:

@@ -126,7 +126,7 @@ class _Maker:
         rope = rng.choice([None, self.rope(size), self.rope(size)])
         q, k = g.rope(q, rope), g.rope(k, rng.choice([rope, rope, self.rope(size)]))
         sinks, self.cached[self.index] = rng.choice(["", next(self.names)]), spec
-        heads = g.attention(q, k, v * rng.choice([1, 1, 2]), spec, sinks)
+        heads = g.attention((q, k, v * rng.choice([1, 1, 2])), spec, sinks)
         return self.linear(heads * rng.choice([1, 1, 0.5]), Role.OUT, self.width)
 
     def norm(self, x):

@@ -116,7 +116,9 @@ def test_chunks_hits_and_preemption_change_no_bit(model):
     expected, _ = answers(start(cpu_threads=1, max_num_seqs=1, enable_prefix_caching=False))
     chunked = start(max_num_batched_tokens=11)
     assert answers(chunked)[0] == expected
-    assert answers(chunked) == (expected, [144, 176, 0, 32, 80])
+    # A snapshot keeps a few tokens away from a prompt's end.
+    hits = [128, 160] if chunked._offline.engine.plan.states else [144, 176]
+    assert answers(chunked) == (expected, [*hits, 0, 32, 80])
     cramped = start(num_gpu_blocks_override=14)
     assert answers(cramped)[0] == expected
     assert cramped._offline.engine.scheduler.preemptions > 0

@@ -137,7 +137,7 @@ def beside(plan, other):
         for index in g.layers("layers", 2):
             spec = specs[index]
             qkv = g.split(g.linear(x, Role.QKV, ["qkv"], spec.sections), spec.sections)
-            x = g.linear(g.attention(*qkv, spec), Role.OUT, ["out"], (16,))
+            x = g.linear(g.attention(qkv, spec), Role.OUT, ["out"], (16,))
         return Traced(g.logits(x, 16), plan.max_model_len, False)
 
     config = models.trace(Family("Test", trace), Fields({}, "test"), "Test", Naming(("",)))

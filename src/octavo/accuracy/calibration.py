@@ -37,12 +37,10 @@ class Calibration(NamedTuple):
 def calibrate(subject: Subject, bits: float) -> Calibration:
     options, config, _ = subject.inputs
     choices = list(dict.fromkeys([*_CHOICES, subject.dtype]))
-    sides = [spec for spec in config.specs.values() for _ in "kv"]
-    unit = math.gcd(*(spec.kv_heads for spec in sides))  # which keeps the search's table small
-    sizes = [
-        [s.kv_heads // unit * each.vector_bytes(s.head_size) for each in choices] for s in sides
-    ]
-    values = sum(spec.kv_heads // unit * spec.head_size for spec in sides)
+    sides = [(spec.kv_heads, size) for spec in config.specs.values() for size in spec.sizes]
+    unit = math.gcd(*(heads for heads, _ in sides))  # which keeps the search's table small
+    sizes = [[heads // unit * each.vector_bytes(size) for each in choices] for heads, size in sides]
+    values = sum(heads // unit * size for heads, size in sides)
     tolls = [_FOREIGN_HALF * (e.bits == subject.dtype.bits and e != subject.dtype) for e in choices]
     budget, smallest = math.floor(bits * values / 8 + 1e-9), sum(map(min, sizes))
     if budget < smallest:

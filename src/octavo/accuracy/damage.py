@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from octavo.backends.arrays import NUMPY_TYPES
+from octavo.backends.arrays import NUMPY_TYPES, split_heads
 from octavo.backends.reference.cache import Store
 from octavo.spec.batch import INSPECTED_TOKENS, Backend, Batch, LogitsRequest, Segment
 from octavo.spec.formats import Encoding
@@ -27,10 +27,12 @@ class Attention:
     def __init__(self, spec: LayerSpec, layer: int, heads: np.ndarray) -> None:
         self.finite = bool(np.isfinite(heads).all())
         self._layer, self._softcap = layer, spec.softcap
-        q, self._k, self._v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], 1)
-        tokens = len(heads)
-        q = q.reshape(tokens, spec.kv_heads, -1, spec.head_size).transpose(1, 2, 0, 3)
-        self._q = q * np.float32(spec.scale)
+        tokens, scale = len(heads), np.float32(spec.scale)
+        q, self._k, self._v, *latent = split_heads(spec, heads.reshape(tokens, -1))
+        self._queries = [  # for the keys, and for a latent
+            x.reshape(tokens, spec.kv_heads, -1, x.shape[2]).transpose(1, 2, 0, 3) * scale
+            for x in (q, *latent)
+        ]
         age = np.arange(tokens)[:, None] - np.arange(tokens)
         visible = (age >= 0) & (age < (spec.window or tokens))
         self._mask = np.where(visible, 0, -np.inf).astype(np.float32)
@@ -47,7 +49,8 @@ class Attention:
 
     @np.errstate(all="ignore")
     def _attend(self, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-        scores = self._q @ k.transpose(1, 2, 0)[:, None]
+        pairs = zip(self._queries, (k, v), strict=False)
+        scores = np.sum([q @ x.transpose(1, 2, 0)[:, None] for q, x in pairs], axis=0)
         if self._softcap:
             scores = self._softcap * np.tanh(scores / self._softcap)
         scores += self._mask

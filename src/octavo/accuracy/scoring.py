@@ -16,6 +16,7 @@ from octavo.planning.inputs import Inputs, gather
 from octavo.planning.planner import make_plan
 from octavo.planning.prepare import prepare
 from octavo.spec.batch import INSPECTED_TOKENS, Backend, Remote
+from octavo.spec.cache import LEAST_SLOTS
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import KVFormat
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
@@ -51,6 +52,7 @@ class Subject:
             enable_chunked_prefill=True,
             kv_cache_memory_bytes=None,
             num_gpu_blocks_override=None,
+            num_state_slots=LEAST_SLOTS,
             enforce_eager=options.enforce_eager or not self.inputs.device.is_host,
         )
         _, plan = prepare(self._options)

@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from octavo.spec.batch import Batch
+from octavo.spec.batch import MOST_SNAPSHOTS, Batch
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import LayerSpec
 from octavo.spec.weights import Quantized
 
+SAVES = MOST_SNAPSHOTS + 1  # of a segment's recurrent state
 NUMPY_TYPES: dict[Encoding, np.dtype] = {
     Encoding.FLOAT32: np.dtype(np.float32),
     Encoding.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
@@ -54,6 +57,14 @@ def join_rows(pieces: list[Any]) -> Any:
     return pieces[0] if len(pieces) == 1 else by_field(pieces, join)
 
 
+def split_heads(spec: LayerSpec, rows: Any) -> list[Any]:
+    """Attention's input as [token, head, channel], for each section. Any array library does."""
+    ends, (key, value) = np.cumsum([0, *spec.sections]), spec.sizes
+    sections = (rows[:, start:stop] for start, stop in pairwise(ends))
+    sizes = zip(sections, (key, key, value, value), strict=False)
+    return [each.reshape(len(rows), each.shape[1] // size, size) for each, size in sizes]
+
+
 class FlatBatch(NamedTuple):
     starts: np.ndarray  # for each segment
     lengths: np.ndarray
@@ -75,6 +86,28 @@ def flatten(batch: Batch, block_size: int, groups: int) -> FlatBatch:
     positions = starts[segment] + offset
     blocks = tables[(entries.cumsum() - entries)[segment] + positions // block_size]
     return FlatBatch(starts, lengths, entries, tables, positions, blocks)
+
+
+class FlatStates(NamedTuple):
+    """For each segment. One with fewer saves than there is room for has the slot -1 in the last."""
+
+    rows: np.ndarray  # its first
+    lengths: np.ndarray
+    sources: np.ndarray  # -1 for zeros
+    counts: np.ndarray  # [segment, save]: after how many of its tokens the state is saved
+    slots: np.ndarray  # and where
+
+
+def flatten_states(batch: Batch) -> FlatStates:
+    starts, lengths = np.array([each[:2] for each in batch.segments], np.int32).reshape(-1, 2).T
+    sources, targets = np.array([each[:2] for each in batch.state_slots], np.int32).reshape(-1, 2).T
+    counts, slots = lengths[:, None].repeat(SAVES, 1), np.full((len(lengths), SAVES), -1, np.int32)
+    slots[:, 0] = targets
+    for index, (_, target, snapshots) in enumerate(batch.states):
+        for at, (count, slot) in enumerate(snapshots):
+            counts[index, at], slots[index, at : at + 2] = count, (slot, target)
+    rows = lengths.cumsum(dtype=np.int32) - lengths
+    return FlatStates(rows, lengths, np.where(starts > 0, sources, np.int32(-1)), counts, slots)
 
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -40,6 +40,13 @@ def norm(
     return (y if bias is None else y + bias).reshape(x.shape)
 
 
+def by_head(xp: Any, op: ops.HeadMatmul, weight: Tensor, x: Tensor, **settings: Any) -> Tensor:
+    matrices = weight.reshape(op.weight.heads, -1, weight.shape[1])
+    heads = x.reshape(len(x), len(matrices), matrices.shape[2 - op.transposed])
+    y = xp.einsum("thi,hio->tho" if op.transposed else "thi,hoi->tho", heads, matrices, **settings)
+    return y.reshape(len(x), y.shape[1] * y.shape[2])
+
+
 def angles(xp: Any, op: ops.Rope, frequencies: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines, each [token, pair]."""
     radians = positions[:, None] * frequencies

@@ -39,8 +39,8 @@ class ShardReader:
 
     def _runs(self, weight: Weight, whole: Weight) -> Iterator[tuple[int, int, int]]:
         """The share as runs of the whole's rows: the first, how many, and where padding begins."""
-        end, size = 0, weight.head_size
-        for own, rows in zip(weight.sections, whole.sections, strict=True):
+        end = 0
+        for own, rows, size in zip(weight.sections, whole.sections, whole.head_sizes, strict=True):
             first = self._tensor * own
             if weight.split is Split.HEADS:
                 first = self._tensor * (rows // size) // self._ranks * size
@@ -70,12 +70,10 @@ class ShardReader:
 
 def join_heads(spec: LayerSpec, shares: list[np.ndarray]) -> np.ndarray:
     """From each rank's item of an `Inspection` to the whole model's."""
-    own = spec.shard(len(shares))
-    distinct = shares[:: max(len(shares) // spec.kv_heads, 1)]  # the others copy these KV heads
-    q = [each[:, : own.heads] for each in shares]
-    k = [each[:, own.heads : own.heads + own.kv_heads] for each in distinct]
-    v = [each[:, own.heads + own.kv_heads :] for each in distinct]
-    return np.concatenate(q + k + v, axis=1)
+    ends = np.cumsum(spec.shard(len(shares)).sections[:-1]) // spec.unit
+    q, k, v, *latent = zip(*(np.split(each, ends, axis=1) for each in shares), strict=True)
+    copies = max(len(shares) // spec.kv_heads, 1)  # of each KV head
+    return np.concatenate(sum(latent, q + k[::copies] + v[::copies]), axis=1)
 
 
 def _zeros(like: Any, rows: int) -> Any:

@@ -12,7 +12,7 @@ from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph, Node
-from octavo.spec.ops import LayerSpec
+from octavo.spec.ops import LayerSpec, StateSpec
 from octavo.spec.plan import Plan, Tiles
 from octavo.spec.weights import Role, Weight
 
@@ -36,6 +36,9 @@ class Layout(Protocol):
 
     def pieces(self, spec: LayerSpec, format: LayerFormat, block_size: int) -> list[Piece]:
         """One block of one layer, with scales and padding."""
+
+    def state_bytes(self, spec: StateSpec, dtype: Encoding) -> int:
+        """One slot of one recurrent layer."""
 
     def weights_bytes(self, table: list[Weight], dtype: Encoding) -> int: ...
 
@@ -118,6 +121,11 @@ def no_tiles(*_: object) -> None:
     return None
 
 
+def plain_state_bytes(spec: StateSpec, dtype: Encoding) -> int:
+    heads, _, keys, values = spec.recurrence or (0, 0, 0, 0)
+    return 4 * spec.history * spec.channels + heads * keys * values * dtype.bits // 8
+
+
 def plain_weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     return sum(plain_weight_bytes(weight, dtype) for weight in table)
 
@@ -151,6 +159,8 @@ def framework_widths(graph: Graph, attention: Callable[[LayerSpec], int]) -> tup
             return node.op.weight.rows
         if isinstance(node.op, ops.Experts):
             return node.op.top * (node.op.up.rows + node.op.down.rows)
+        if isinstance(node.op, ops.Convolution | ops.Recurrence):
+            return 3 * node.width
         return attention(node.op.spec) if isinstance(node.op, ops.Attention) else 0
 
     body, head = (peak(part, lambda node: node.width, scratch) for part in cut_at_logits(graph))

@@ -7,19 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.checkpoint.files import Stored
-from octavo.spec.weights import FUSED_EXPERTS, Part, Weight, fused_module, fused_suffix
+from octavo.spec.weights import FUSED_EXPERTS, Cut, Part, Weight, fused_module, fused_suffix
 
 
 class Place(NamedTuple):
     """Where a part's rows are."""
 
     tensor: str
-    rows: int  # of the whole tensor
-    first: int = 0
-    step: int = 1
-
-    def of(self, rows: np.ndarray) -> np.ndarray:
-        return self.first + self.step * rows
+    cut: Cut
 
 
 class Stacks:
@@ -53,12 +48,10 @@ class Stacks:
 
     def place(self, weight: Weight, part: Part) -> Place:
         if not weight.experts or (module := fused_module(weight)) not in self._fused:
-            return Place(weight.tensor(part), part.rows)
+            return Place(weight.tensor(part), part.cut or Cut((part.rows,), 0))
         name = f"{module}[{weight.expert}].{part.source.rpartition('.')[2]}"
-        index = weight.parts.index(part)
-        if self._interleaved:
-            return Place(name, weight.rows, index, len(weight.parts))
-        return Place(name, weight.rows, index * part.rows)
+        size, turns = (1, part.rows) if self._interleaved else (part.rows, 1)
+        return Place(name, Cut((size,) * len(weight.parts), weight.parts.index(part), turns))
 
 
 def _view(expert: int, turned: bool, fused: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # Those of compressed-tensors, ModelOpt, Quark and older tools. The first that is there counts.
 _SPELLINGS = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_proj.output_scale", "kv_scale")
-_NAME = re.compile(r"(?:layers|h)\.(\d+)\.(?:self_)?attn\.(?:attn\.)?(.+_scale)")
+_NAME = re.compile(r"(?:layers|h)\.(\d+)\.(?:self_attn|attn|mixer)\.(?:attn\.)?(.+_scale)")
 _LEAST, _MOST = 1e-30, 1e30  # so that a scale's inverse and its products stay finite
 
 _Found = dict[tuple[int, str], "Stored"]  # by layer and side
@@ -38,6 +38,7 @@ def with_scales(options: EngineOptions, plan: Plan, source: Source) -> Plan:
             return ()
         if not encoding.static:
             return (1.0,) * plan.config.specs[layer].kv_heads
+        name = "k" if plan.config.specs[layer].rope_size else name  # one is for all of a latent
         # Checkpoints fit values to e4m3's range, and the same bits mean half as much in e4m3fnuz.
         factor = 2 if encoding is Encoding.E4M3FNUZ else 1
         return tuple(factor * each for each in _read(found, layer, name, plan, source))

@@ -50,35 +50,38 @@ class _Parts:
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
         array = self._tensor(weight, part).array()
-        return (array.T if weight.transposed else array)[self._stacks.place(weight, part).of(rows)]
+        array = array.T if weight.transposed else array.ravel() if weight.taps else array
+        return array[self._stacks.place(weight, part).cut.place(rows)]
 
     def quantized(
         self, weight: Weight, part: Part, format: WeightFormat, rows: np.ndarray
     ) -> Quantized:
         if part.source in self._packed:
-            return self._matrix(weight, part).read(self._stacks.place(weight, part).of(rows))
+            return self._matrix(weight, part).read(self._stacks.place(weight, part).cut.place(rows))
         return quantize(self.plain(weight, part, rows), format)
 
     def order(self, weight: Weight, part: Part) -> np.ndarray | None:
         return self._matrix(weight, part).order
 
     def _tensor(self, weight: Weight, part: Part) -> Stored:
-        name, rows, *_ = self._stacks.place(weight, part)
+        name, cut = self._stacks.place(weight, part)
         stored = self._files.tensors.get(name)
         if stored and stored.dtype not in FLOATS:
             raise stored.error(
                 f"is quantized ({stored.dtype}), but lacks its scales or its scheme in "
                 "config.json. Download the model again, or use its 16-bit checkpoint."
             )
-        shape = (rows,) if weight.columns is None else (rows, weight.columns)
+        if weight.taps:
+            return self._files.checked(name, FLOATS, (cut.whole // weight.taps, 1, weight.taps))
+        shape = (cut.whole,) if weight.columns is None else (cut.whole, weight.columns)
         return self._files.checked(name, FLOATS, shape[::-1] if weight.transposed else shape)
 
     def _matrix(self, weight: Weight, part: Part) -> Matrix:
-        name, rows, *_ = self._stacks.place(weight, part)
+        name, cut = self._stacks.place(weight, part)
         if (module := name.removesuffix(".weight")) not in self._open:
             if len(self._open) == _OPEN_MATRICES:
                 del self._open[next(iter(self._open))]
-            storage, shape = self._packed[part.source], (rows, weight.columns or 0)
+            storage, shape = self._packed[part.source], (cut.whole, weight.columns or 0)
             self._open[module] = LAYOUTS[storage.packing](self._files, module, *shape, storage)
         return self._open[module]
 

@@ -150,6 +150,8 @@ class Engine:
                     LogitsRequest(offset + stop - 1, metadata, self._top(request.params.logprobs))
                 )
                 owners.append(sequence)
+        if states := self.scheduler.states:
+            batch.states = [states.slots(*each) for each in step]
         return _Flight(self.backend.submit(batch), logits_requests, owners, work)
 
     def _top(self, count: int | None) -> int | None:

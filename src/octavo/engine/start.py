@@ -57,6 +57,12 @@ def _finish(
         tokens / plan.max_model_len,
         f"{plan.max_model_len:,}",
     )
+    if plan.states:
+        log.info(
+            "Recurrent states take %s slots of that, for snapshots and up to %s sequences",
+            f"{plan.states.slots:,}",
+            f"{plan.most_running:,}",
+        )
     if not plan.interpret:
         warm_up(plan, backend)
         check_cache(options, source, plan, backend)

@@ -2,23 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
 from octavo.spec import ops
 from octavo.spec.graph import BEFORE_LAYERS, Graph, Node
-from octavo.spec.ops import Activate, Activation, LayerSpec, Op, Rope
-from octavo.spec.weights import Part, Role, Split, Weight
+from octavo.spec.ops import Activate, Activation, LayerSpec, Op, RecurrenceSpec, Rope
+from octavo.spec.weights import Cut, Part, Role, Split, Weight
+
+Module = str | tuple[str, Cut]
 
 _SPLITS = {
     Role.TOKENS: Split.ROWS,
     Role.LAYER_TOKENS: Split.ROWS,
     Role.HEAD: Split.ROWS,
     Role.QKV: Split.HEADS,
+    Role.GATES: Split.HEADS,
+    Role.LATENT: Split.HEADS,
     Role.OUT: Split.COLUMNS,
     Role.UP: Split.ROWS,
     Role.DOWN: Split.COLUMNS,
 }
+
+
+def cuts(module: str, sizes: tuple[int, ...], turns: int = 1) -> list[Module]:
+    """The sections of a module's rows, each of which can stand for a module."""
+    return [(module, Cut(sizes, section, turns)) for section in range(len(sizes))]
 
 
 @dataclass(frozen=True)
@@ -50,8 +60,9 @@ class Builder:
         self._prefix = ""
 
     def layers(self, prefix: str, count: int) -> Iterator[int]:
-        """A layer has one attention at most, and reads the last value from before it. That is the
-        residual stream, whose width never changes. It may also read what came before all layers."""
+        """A layer has at most one attention, convolution and recurrence, and reads the last value
+        from before it. That is the residual stream, whose width never changes. It may also read
+        what came before all layers."""
         for index in range(count):
             self._layer, self._prefix = index, f"{prefix}.{index}."
             yield index
@@ -100,16 +111,27 @@ class Builder:
         self,
         x: Value,
         role: Role,
-        modules: Sequence[str],
+        modules: Sequence[Module],
         sections: tuple[int, ...],
         *,
         bias: bool = False,
-        head_size: int = 1,
+        head_size: int | tuple[int, ...] = 1,
         transposed: bool = False,
     ) -> Value:
         """One matmul. There is a module for each section of the outputs, or one for all."""
         pair = self._affine(modules, sections, role, x.width, bias, head_size=head_size)
         return self._add(ops.Matmul(replace(pair[0], transposed=transposed), pair[1]), x)
+
+    def by_head(
+        self, x: Value, module: Module, heads: int, shape: tuple[int, int], transposed: bool = False
+    ) -> Value:
+        """A matmul for each head, whose matrix is stored in this shape."""
+        rows, columns = shape
+        _require(x.width == heads * (rows if transposed else columns), "a matmul by heads")
+        weight, _ = self._affine(
+            [module], (heads * rows,), Role.LATENT, columns, False, head_size=rows
+        )
+        return self._add(ops.HeadMatmul(weight, transposed), x)
 
     def route(
         self, logits: Value, top: int, bias: str = "", expert_scales: str = "", **settings: Any
@@ -145,16 +167,51 @@ class Builder:
     def logits(self, x: Value, vocab_size: int, bias: bool = False) -> Value:
         return self.linear(x, Role.HEAD, ["lm_head"], (vocab_size,), bias=bias)
 
-    def attention(self, q: Value, k: Value, v: Value, spec: LayerSpec, sinks: str = "") -> Value:
-        _require((q.width, k.width, v.width) == spec.sections, "attention")
+    def attention(self, qkv: Sequence[Value], spec: LayerSpec, sinks: str = "") -> Value:
+        _require(tuple(each.width for each in qkv) == spec.sections, "attention")
         scores = self._vector(sinks, spec.heads, Role.BIAS, split=Split.HEADS) if sinks else None
-        return self._add(ops.Attention(spec, sinks=scores), self.concat(q, k, v))
+        return self._add(ops.Attention(spec, sinks=scores), self.concat(*qkv))
 
     def shared_attention(self, q: Value, source: int) -> Value:
         """Over the keys and values of an earlier layer."""
         spec = Graph(self._nodes).specs[source]
         _require(q.width == spec.sections[0], "attention")
         return self._add(ops.Attention(spec, source=source), q)
+
+    def convolve(
+        self,
+        x: Value,
+        modules: Sequence[Module],
+        sections: tuple[int, ...],
+        head_sizes: tuple[int, ...],
+        taps: int,
+        bias: bool,
+        silu: bool = True,
+    ) -> Value:
+        """Sections and heads are those of `x`, by which ranks share it."""
+
+        def wide(counts: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(taps * each for each in counts)
+
+        _require(sum(sections) == x.width and taps > 1, "a convolution")
+        flat = [
+            each if isinstance(each, str) else (each[0], each[1]._replace(sizes=wide(each[1][0])))
+            for each in modules
+        ]
+        vector = partial(self._weight, split=Split.HEADS)
+        weight = vector(flat, wide(sections), Role.NORM, head_size=wide(head_sizes), taps=taps)
+        shift = vector(modules, sections, Role.BIAS, head_size=head_sizes) if bias else None
+        return self._add(ops.Convolution(weight, shift, silu), x)
+
+    def recur(self, qkv: Value, gates: Value, spec: RecurrenceSpec, module: str) -> Value:
+        """With a gate for each head it is Mamba-2, and with two the gated delta rule."""
+        delta = gates.width == 2 * spec.heads
+        _require(qkv.width == sum(spec.sections) and gates.width == spec.heads << delta, "a state")
+        a_log, dt_bias, skip = (
+            self._vector(f"{module}.{each}", spec.heads, Role.BIAS, split=Split.HEADS)
+            for each in ("A_log", "dt_bias", "D")
+        )
+        return self._add(ops.Recurrence(spec, a_log, dt_bias, None if delta else skip), qkv, gates)
 
     def rope(self, x: Value, rope: Rope | None) -> Value:
         return self._add(rope, x) if rope else x
@@ -166,11 +223,14 @@ class Builder:
     def softcap(self, x: Value, cap: float | None) -> Value:
         return self._add(ops.Softcap(cap), x) if cap else x
 
-    def scale_by_weight(self, x: Value, tensor: str) -> Value:
-        return self._add(ops.ScaleByWeight(self._vector(tensor, 1)), x)
+    def scale_by_weight(self, x: Value, tensor: str, head_size: int | None = None) -> Value:
+        """By one value or, if `x` is heads of this size, by one for each column."""
+        by_column: dict[str, Any] = {"rows": x.width, "split": Split.HEADS, "head_size": head_size}
+        weight = self._vector(tensor, **by_column) if head_size else self._vector(tensor, 1)
+        return self._add(ops.ScaleByWeight(weight), x)
 
     def sigmoid_gate(self, x: Value, gate: Value) -> Value:
-        _require(gate.width == 1, "a gate")
+        _require(gate.width in (1, x.width), "a gate")
         return self._add(ops.SigmoidGate(), x, gate)
 
     def scale_by_position(self, x: Value, beta: float, period: int) -> Value:
@@ -201,12 +261,15 @@ class Builder:
                 sound = not set(kinds) & set(ops.NEED_EVERY_ROW)
             else:
                 sound = kinds.count(ops.Attention) < 2 and part.output.width == before.output.width
+                sound &= kinds.count(ops.Recurrence) <= kinds.count(ops.Convolution) < 2
             early = {node.id for node in parts[0]} if part is not head else set()
             sound &= before.output.id in part.given and early >= {*part.given} - {before.output.id}
             if not sound or part.output.layer != layer:
                 raise ValueError(f"layer {layer} or the head breaks the rules of Builder.layers")
         if not graph.specs or BEFORE_LAYERS in graph.specs:
             raise ValueError("a model needs attention, and only within its layers")
+        if len(set(graph.states.values())) > 1:
+            raise ValueError("the recurrent layers must have states of one shape")
         return graph
 
     def _add(self, op: Op, *inputs: Value) -> Value:
@@ -222,7 +285,7 @@ class Builder:
 
     def _affine(
         self,
-        modules: Sequence[str],
+        modules: Sequence[Module],
         sections: tuple[int, ...],
         role: Role,
         columns: int,
@@ -242,17 +305,21 @@ class Builder:
 
     def _weight(
         self,
-        modules: Sequence[str],
+        modules: Sequence[Module],
         sections: tuple[int, ...],
         role: Role,
         columns: int | None = None,
         parameter: str = "weight",
         **settings: Any,
     ) -> Weight:
-        names = [f"{each}.{'bias' if role is Role.BIAS else parameter}" for each in modules]
-        rows = sections if len(names) > 1 else (sum(sections),)
-        parts = tuple(Part(self._prefix + name, n) for name, n in zip(names, rows, strict=True))
-        return Weight(names[0], parts, columns, self._own, role, sections=sections, **settings)
+        def part(module: Module, rows: int) -> Part:
+            name, cut = (module, None) if isinstance(module, str) else module
+            suffix = "bias" if role is Role.BIAS else parameter
+            return Part(f"{self._prefix}{name}.{suffix}", rows, cut=cut)
+
+        parts = tuple(map(part, modules, sections if modules[1:] else (sum(sections),)))
+        name = parts[0].key.removeprefix(self._prefix)
+        return Weight(name, parts, columns, self._own, role, sections=sections, **settings)
 
 
 def _require(holds: bool, what: str) -> None:

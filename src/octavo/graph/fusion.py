@@ -14,7 +14,7 @@ def fuse_attention(graph: Graph) -> Graph:
     for node in graph:
         if isinstance(op := node.op, ops.Attention) and op.source is not None:
             node = _with_own_queries(graph, node, op)
-        elif isinstance(op, ops.Attention):
+        elif isinstance(op, ops.Attention) and not op.spec.rope_size:
             joined = graph[node.inputs[0]]
             q, k, v = (graph[each] for each in joined.inputs)
             size, own = op.spec.head_size, q.layer == k.layer == node.layer

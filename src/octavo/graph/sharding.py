@@ -35,12 +35,12 @@ def _shard(config: ModelConfig, ranks: int) -> Graph:
         weight = tied.get(weight.role, weight)
         sections = weight.sections
         if weight.split is Split.HEADS:
-            size = weight.head_size
-            sections = tuple(max(rows // size // ranks, 1) * size for rows in sections)
+            sizes = zip(sections, weight.head_sizes, strict=True)
+            sections = tuple(max(rows // size // ranks, 1) * size for rows, size in sizes)
         elif weight.split is Split.ROWS and ranks > 1:
             unit = scheme.mlp_unit if scheme and weight.layer is not None else 1
             sections = tuple(-(-rows // (ranks * unit)) * unit for rows in sections)
-        format = scheme.formats.get(weight.parts[0].source) if scheme and weight.parts else None
+        format = scheme.formats.get(weight.parts[0].key) if scheme and weight.parts else None
         return replace(weight, sections=sections, columns=columns or weight.columns, format=format)
 
     nodes: dict[int, Node] = {}
@@ -48,10 +48,8 @@ def _shard(config: ModelConfig, ranks: int) -> Graph:
     for node in config.graph:
         op, widths = node.op, [nodes[each].width for each in node.inputs]
         match op:
-            case ops.Embed(weight):
-                op = ops.Embed(share(weight))
-            case ops.Norm(weight, bias, epsilon):
-                op = ops.Norm(share(weight), bias, epsilon)
+            case ops.Embed() | ops.Norm() | ops.HeadMatmul() | ops.ScaleByWeight():
+                op = replace(op, weight=share(op.weight))
             case ops.Matmul(weight, bias):
                 op = ops.Matmul(share(weight, widths[0]), bias and share(bias))
                 if weight.split in (Split.HEADS, Split.ROWS):
@@ -62,6 +60,11 @@ def _shard(config: ModelConfig, ranks: int) -> Graph:
                 op = ops.Experts(up, up_bias and share(up_bias), activation, down, down_bias, top)
             case ops.Attention(spec, sinks=sinks):
                 op = replace(op, spec=spec.shard(ranks), sinks=sinks and share(sinks))
+            case ops.Convolution(weight, bias, silu):
+                op = ops.Convolution(share(weight), bias and share(bias), silu)
+            case ops.Recurrence(heads, a_log, dt_bias, skip):
+                vectors = share(a_log), share(dt_bias), skip and share(skip)
+                op = ops.Recurrence(heads.shard(ranks), *vectors)
             case ops.Slice(sections, index) if ranks > 1:
                 op = ops.Slice(shares.get(node.inputs[0], sections), index)
         nodes[node.id] = node._replace(op=op, width=ops.width_of(op, widths))

@@ -59,7 +59,11 @@ class BlockPool:
             self._users[block] = self._users.get(block, 0) + 1
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Lets others hit a full block, unless an equal one is known already."""
+        """Lets others hit a full block, unless an equal one is in use. One that is only cached
+        gives way, or it would be evicted from the middle of the newer prefix."""
+        if (equal := self.lookup(block_hash)) in self._cached:
+            del self._cached[equal], self._by_hash[self._hashes.pop(equal)]
+            self._empty.append(equal)
         if block_hash not in self._by_hash:
             self._by_hash[block_hash] = block
             self._hashes[block] = block_hash

@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from octavo.graph.builder import Builder
-from octavo.models.registry import ARCHITECTURES, FAMILIES, WRAPPERS, Family, Wrapper
+from octavo.models.registry import (
+    ARCHITECTURES,
+    FAMILIES,
+    MISSING,
+    SYNONYMS,
+    WRAPPERS,
+    Family,
+    Wrapper,
+)
 from octavo.models.rope import WANTED_LENGTH
 from octavo.quantization.cache_scheme import wants_fp8_cache
 from octavo.quantization.config import read_quantization
@@ -22,6 +30,7 @@ _WRAPPED = Naming(
         "vision_tower",
         "visual",
         "multi_modal_projector",
+        "mm_projector",
         "audio_tower",
         "embed_vision",
         "embed_audio",
@@ -40,7 +49,7 @@ def read_config(raw: Mapping[str, Any], model: str, length: int | None = None) -
         wrapper = next(same, Wrapper(name, kind, tied=False))
     family, fields = _unwrap(fields, wrapper) if wrapper else (FAMILIES[kind], fields)
     keys.refuse_impossible(fields, family.by_layer)
-    naming = _WRAPPED if wrapper else Naming((family.prefix,))
+    naming = _WRAPPED if wrapper else Naming(family.prefixes)
     naming = naming._replace(aliases=family.aliases, interleaved_experts=family.interleaved_experts)
     config = trace(family, fields, name, naming)
     config = replace(config, fp8_cache=wants_fp8_cache(fields))
@@ -79,10 +88,15 @@ def trace(family: Family, fields: Fields, architecture: str, naming: Naming) -> 
 
 def _architecture(fields: Fields, model: str) -> str:
     """Where the two disagree, `model_type` wins over `architectures`, as in Transformers."""
-    named, kind = fields.get("architectures", list, []), fields.raw.get("model_type")
+    named = [_usual(each) for each in fields.get("architectures", list, [])]
+    kind = _usual(fields.raw.get("model_type"))
     by_name = next((name for name in ARCHITECTURES if name in named), None)
     by_type = next((name for name, each in ARCHITECTURES.items() if each == kind), None)
     name = by_type or by_name
+    if name is None and (missing := MISSING.get(str(kind))):
+        raise OctavoError(
+            f"{model} needs {missing}, which Octavo does not have. Use DeepSeek V3 or Kimi K2."
+        )
     if name is None or (named and by_name is None):
         raise OctavoError(
             f"{model} is of the architecture {shown(named[0] if named else kind)}, which Octavo "
@@ -93,6 +107,10 @@ def _architecture(fields: Fields, model: str) -> str:
     return name
 
 
+def _usual(name: Any) -> Any:
+    return SYNONYMS.get(str(name), name)
+
+
 def _unwrap(outer: Fields, wrapper: Wrapper) -> tuple[Family, Fields]:
     """The text model's fields, with those of the wrapper that concern the whole checkpoint."""
     text = outer.get("text_config", dict)
@@ -100,7 +118,7 @@ def _unwrap(outer: Fields, wrapper: Wrapper) -> tuple[Family, Fields]:
     outer.warn_of_unread(keys.HARMLESS_IN_WRAPPER)
     raw = {"tie_word_embeddings": wrapper.tied} | text | whole
     fields = outer.within(raw, f"text_config in {outer.origin}")
-    kind = fields.get("model_type", str, wrapper.text)
+    kind = _usual(fields.get("model_type", str, wrapper.text))
     if kind not in FAMILIES:
         fields.refuse(f"model_type is {shown(kind)}, not one of {', '.join(FAMILIES)}")
     return FAMILIES[kind], fields

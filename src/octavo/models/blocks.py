@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.graph.builder import Builder, Value
+from octavo.graph.builder import Builder, Module, Value
 from octavo.spec.errors import shown
 from octavo.spec.fields import REQUIRED, Fields
 from octavo.spec.ops import Activation, LayerSpec, Rope
@@ -94,7 +94,7 @@ def sliding_layers(fields: Fields, layers: int, usual: Callable[[int], bool]) ->
 
 
 def project_qkv(
-    g: Builder, x: Value, spec: LayerSpec, modules: Sequence[str] = QKV, **settings: bool
+    g: Builder, x: Value, spec: LayerSpec, modules: Sequence[Module] = QKV, **settings: bool
 ) -> list[Value]:
     """`settings` are `bias` and `transposed`, here and below."""
     qkv = g.linear(x, Role.QKV, modules, spec.sections, head_size=spec.head_size, **settings)
@@ -113,7 +113,7 @@ def attend(
 ) -> Value:
     """RoPE, attention, and the matmul back to the residual stream's `width`."""
     q, k, v = qkv
-    heads = g.attention(g.rope(q, rope), g.rope(k, rope), v, spec, sinks)
+    heads = g.attention((g.rope(q, rope), g.rope(k, rope), v), spec, sinks)
     return g.linear(heads, Role.OUT, [module], (width,), **settings)
 
 

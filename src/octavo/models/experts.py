@@ -44,4 +44,5 @@ class Mixture:
 
     def mix(self, g: Builder, x: Value, routes: Value, module: str, bias: bool = False) -> Value:
         *up, down = (f"{module}.{{}}.{each}_proj" for each in ("gate", "up", "down"))
+        up = up if self.activation.gated else up[1:]
         return g.experts(x, routes, up, down, self.size, self.activation, bias)

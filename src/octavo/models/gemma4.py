@@ -82,7 +82,7 @@ class _Gemma4:
         q = g.rope(norm(q, "self_attn.q_norm"), rope)
         if kv:
             k = g.rope(norm(kv[0], "self_attn.k_norm"), rope)
-            heads = g.attention(q, k, norm(kv[-1], None), spec)
+            heads = g.attention((q, k, norm(kv[-1], None)), spec)
         elif spec == self._spec(source := self._sources[sliding]):
             heads = g.shared_attention(q, source)
         else:

@@ -5,18 +5,22 @@ from typing import NamedTuple
 
 from octavo.graph.builder import Builder
 from octavo.models import (
+    deepseek,
     gemma,
     gemma4,
     glm,
     gpt2,
     gpt_oss,
     granite,
+    lfm2,
     llama,
     ministral3,
     mixtures,
+    nemotron_h,
     olmo,
     phi,
     phi3,
+    qwen3_5,
     smollm3,
 )
 from octavo.models.blocks import Traced
@@ -26,7 +30,7 @@ from octavo.spec.fields import Fields
 class Family(NamedTuple):
     architecture: str
     trace: Callable[[Builder, Fields], Traced]
-    prefix: str = "model."  # of its tensors' names, but for the head's
+    prefixes: tuple[str, ...] = ("model.",)  # of its tensors' names, but for the head's
     aliases: tuple[tuple[str, str], ...] = ()  # other names of modules, each with the usual one
     interleaved_experts: bool = False  # see `Naming`
     by_layer: bool = False  # it reads `per_layer_config`
@@ -40,35 +44,40 @@ class Wrapper(NamedTuple):
     tied: bool  # unless it says
 
 
-_SPARSE = (
-    ("mlp", "block_sparse_moe"),
-    ("w1", "gate_proj"),
-    ("w3", "up_proj"),
-    ("w2", "down_proj"),
-)
+_NUMBERED = (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"))
+_SPARSE = (("mlp", "block_sparse_moe"), *_NUMBERED)
+_QWEN3_5 = ("model.language_model.", "model.")  # Transformers saves it as its wrapper would
+_KIMI = (("blocks", "layers"),)  # as Transformers saves them under the wrapper
 _GEMMA4 = (("moe.experts", "experts"),)
 _GRANITE = (
-    ("input_linear", "experts.gate_up_proj"),
-    ("output_linear", "experts.down_proj"),
+    ("block_sparse_moe.input_linear", "block_sparse_moe.experts.gate_up_proj"),
+    ("block_sparse_moe.output_linear", "block_sparse_moe.experts.down_proj"),
     ("router.layer", "router"),
 )
 FAMILIES = {
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3, aliases=_KIMI),
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
     "gemma4_text": Family("Gemma4ForCausalLM", gemma4.gemma4, aliases=_GEMMA4, by_layer=True),
     "glm": Family("GlmForCausalLM", glm.glm),
     "glm4": Family("Glm4ForCausalLM", glm.glm4),
     "glm4_moe": Family("Glm4MoeForCausalLM", mixtures.glm4_moe),
-    "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2, "transformer."),
+    "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2, ("transformer.",)),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss, interleaved_experts=True),
     "granite": Family("GraniteForCausalLM", granite.granite),
     "granitemoe": Family("GraniteMoeForCausalLM", granite.granite_moe, aliases=_GRANITE),
+    "granitemoehybrid": Family(
+        "GraniteMoeHybridForCausalLM", granite.granite_hybrid, aliases=_GRANITE
+    ),
+    "lfm2": Family("Lfm2ForCausalLM", lfm2.lfm2, aliases=_NUMBERED),
+    "lfm2_moe": Family("Lfm2MoeForCausalLM", lfm2.lfm2_moe, aliases=_NUMBERED),
     "llama": Family("LlamaForCausalLM", llama.llama),
     "minimax_m2": Family("MiniMaxM2ForCausalLM", mixtures.minimax_m2, aliases=_SPARSE),
     "ministral": Family("MinistralForCausalLM", llama.mistral),
     "ministral3": Family("Ministral3ForCausalLM", ministral3.ministral3),
     "mistral": Family("MistralForCausalLM", llama.mistral),
     "mixtral": Family("MixtralForCausalLM", mixtures.mixtral, aliases=_SPARSE),
+    "nemotron_h": Family("NemotronHForCausalLM", nemotron_h.nemotron_h, ("backbone.", "model.")),
     "olmo2": Family("Olmo2ForCausalLM", olmo.olmo2),
     "olmo3": Family("Olmo3ForCausalLM", olmo.olmo3),
     "olmoe": Family("OlmoeForCausalLM", mixtures.olmoe),
@@ -77,15 +86,32 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", llama.qwen2),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", mixtures.qwen2_moe),
     "qwen3": Family("Qwen3ForCausalLM", llama.qwen3),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.qwen3_5_moe, _QWEN3_5),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.qwen3_5, _QWEN3_5),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", mixtures.qwen3_moe),
+    "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
     "qwen3_vl_text": Family("", llama.qwen3_vl),  # only under its wrapper
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
 }
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", tied=True),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text", tied=True),
+    "kimi_k25": Wrapper("KimiK25ForConditionalGeneration", "deepseek_v3", tied=True),
+    "lfm2_vl": Wrapper("Lfm2VlForConditionalGeneration", "lfm2", tied=True),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", tied=False),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", tied=False),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", tied=False),
     "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text", tied=False),
+}
+# Other names of a `model_type` or of an architecture.
+SYNONYMS = {
+    "kimi_k2": "deepseek_v3",
+    "Kimi_K25ForConditionalGeneration": "KimiK25ForConditionalGeneration",
+}
+# What some that are much asked for would need.
+MISSING = {
+    "deepseek_v4": "compressed sparse attention, hyper-connections and hash routing",
+    "deepseek_v32": "sparse attention",
 }
 _ALL: dict[str, Family | Wrapper] = {**FAMILIES, **WRAPPERS}
 # The `model_type` of each that a checkpoint may name.

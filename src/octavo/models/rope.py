@@ -166,11 +166,13 @@ def _yarn(rope: Fields, head_size: int, theta: float, trained: int) -> list[floa
     return [1 - _ramp(i, max(low, 0), min(high, head_size - 1)) for i in range(head_size // 2)]
 
 
-def _yarn_scale(rope: Fields, factor: float) -> float:
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def yarn_growth(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    default = growth(1)
+
+def _yarn_scale(rope: Fields, factor: float) -> float:
+    default = yarn_growth(factor)
     if rope.raw.get("mscale") and rope.raw.get("mscale_all_dim"):
-        default = growth(rope.number("mscale")) / growth(rope.number("mscale_all_dim"))
+        own, every = (yarn_growth(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
+        default = own / every
     return float(rope.number("attention_factor", default))

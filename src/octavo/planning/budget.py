@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 from octavo.backends.sizes import Arrangement, Layout, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
-from octavo.planning import overheads, shards
-from octavo.spec.cache import held_tokens
+from octavo.planning import formats, overheads, shards
+from octavo.spec.cache import StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
 from octavo.spec.errors import OctavoError
@@ -22,6 +22,9 @@ from octavo.spec.rank import stage_layers
 DEFAULT_SHARE = 0.92
 _HOST_CACHE = 4 * GIB
 _INTERPRETED_CACHE = 64 * MIB  # the chip's own would not fit the machine that plays it
+_USUAL_LEAST_SLOTS = 4
+_SLOTS_A_SEQUENCE = 4  # its own, two snapshots, and one that an earlier request has left
+_TOKENS_A_SNAPSHOT = 256
 _MOST_BLOCKS = 2**31 - 2  # block tables hold int32
 
 
@@ -84,7 +87,15 @@ class Budget:
             self._runtime = min(self._runtime, measured)
         ranks = options.tensor_parallel_size * options.pipeline_parallel_size
         self._sharers = ranks if device.is_host else 1
-        longest = _longest(options, config)
+        self._longest = longest = _longest(options, config)
+        self._recurrent, self._state_dtype = (
+            tuple(config.graph.states),
+            formats.state_dtype(options),
+        )
+        self._slot_bytes = [
+            sum(layout.state_bytes(spec, self._state_dtype) for spec in graph.states.values())
+            for graph in self._graphs
+        ]
         # A large GPU of the generations with FP8 ends a longer step in about the same time.
         large = device.backend == "gpu" and device.memory_bytes > 70 * GIB
         self._long_steps = large and device.fp8 in device.native
@@ -134,12 +145,37 @@ class Budget:
 
     def cache_bytes(self, blocks: int) -> int:
         """On the rank with the largest cache, and with the null block."""
-        return (blocks + 1) * self.block_bytes
+        return (blocks + 1) * self.block_bytes + self.slots(blocks) * max(self._slot_bytes)
+
+    def slots(self, blocks: int) -> int:
+        """The recurrent states that go with so many blocks. They take as many bytes as the blocks
+        beyond one longest sequence's, a third of the blocks' at least, and no more than is of use.
+        """
+        if not self._recurrent:
+            return 0
+        share = max(blocks - self.blocks_for(self._longest), blocks // 3) * self.block_bytes
+        _, seqs = self.step_size(self._longest)
+        useful = max(_SLOTS_A_SEQUENCE * seqs, blocks * self.block_size // _TOKENS_A_SNAPSHOT)
+        usual = max(min(share // max(self._slot_bytes), useful), _USUAL_LEAST_SLOTS)
+        return self._options.num_state_slots or usual
+
+    def states(self, blocks: int, stage: int) -> StateGroup | None:
+        size = self._slot_bytes[stage]
+        group = StateGroup(self._recurrent, self._state_dtype, self.slots(blocks), size)
+        return group if self._recurrent else None
+
+    def stage_block_bytes(self, stage: int) -> int:
+        return sum(self._regions[stage].elements())
+
+    def _within(self, size: int) -> int:
+        """The most blocks of a cache of so many bytes."""
+        most = min(size // self.block_bytes, _MOST_BLOCKS)
+        return max(last_true(lambda blocks: self.cache_bytes(blocks) <= size, 0, most), 0)
 
     def asked_blocks(self) -> int | None:
         """The size of the cache, if the options fix it."""
         size = self._options.kv_cache_memory_bytes
-        by_bytes = None if size is None else min(max(size // self.block_bytes - 1, 0), _MOST_BLOCKS)
+        by_bytes = None if size is None else self._within(size)
         override = self._options.num_gpu_blocks_override  # whose blocks have room for all layers
         return override * len(self.groups) if override else by_bytes
 
@@ -154,7 +190,7 @@ class Budget:
             usual = _HOST_CACHE // self._sharers
         else:
             return most
-        return min(most, max(usual // self.block_bytes - 1, self.blocks_for(length)))
+        return min(most, max(self._within(usual), self.blocks_for(length)))
 
     def most_blocks(self, length: int) -> int:
         def fits(blocks: int) -> bool:
@@ -170,9 +206,10 @@ class Budget:
         held = held_tokens(self.groups, blocks, length, tokens, self.block_size)
         extra = self._device.is_host * overheads.bookkeeping_bytes(blocks, held)
         usages = []
-        stages = zip(self._weights, self._regions, self._step_bytes(step), strict=True)
-        for weights, regions, working in stages:
+        stages = self._weights, self._regions, self._slot_bytes, self._step_bytes(step)
+        for weights, regions, slot, working in zip(*stages, strict=True):
             sizes = [((blocks + 1) * size, count) for size, count in regions.items()]
+            sizes.append((self.slots(blocks) * slot, 1))
             cache = sum(size * count for size, count in sizes)
             resident = sum(self._layout.resident_bytes(size) * count for size, count in sizes)
             usages.append(Usage(weights, cache, working + extra + resident - cache, self._runtime))

@@ -53,7 +53,8 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
             f"--max-model-len is {length}: the cache holds {budget.longest(blocks):,} tokens, "
             f"fewer than one sequence of {wanted:,}.",
         )
-    usage = max(budget.usages(blocks, length), key=sum)
+    usage = max(usages := budget.usages(blocks, length), key=sum)
+    stage = usages.index(usage)
     tokens, seqs = budget.step_size(length)
     return Plan(
         config=config,
@@ -64,7 +65,8 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         groups=budget.groups,
         block_size=budget.block_size,
         blocks=blocks,
-        block_bytes=usage.cache // (blocks + 1),
+        block_bytes=budget.stage_block_bytes(stage),
+        states=budget.states(blocks, stage),
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=tokens,

@@ -50,6 +50,11 @@ def cache_format(
     return CacheChoice(KVFormat(tuple(layers)), reason, warnings)
 
 
+def state_dtype(options: EngineOptions) -> Encoding:
+    names = options.mamba_ssm_cache_dtype, options.mamba_cache_dtype
+    return Encoding(next((name for name in names if name != "auto"), "float32"))
+
+
 def _skipped_layers(options: EngineOptions, config: ModelConfig) -> set[int]:
     asked = options.kv_cache_dtype_skip_layers
     skipped = {each for each in asked if isinstance(each, int)}

@@ -64,4 +64,7 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
                 format_bytes(excess),
                 share.name,
             )
-    return replace(plan, blocks=blocks, working_bytes=usage.working, runtime_bytes=usage.runtime)
+    states = plan.states and plan.states._replace(slots=budget.slots(blocks))
+    return replace(
+        plan, blocks=blocks, states=states, working_bytes=usage.working, runtime_bytes=usage.runtime
+    )

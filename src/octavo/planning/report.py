@@ -1,5 +1,6 @@
 """A plan as data for scripts, and as text for people."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -72,6 +73,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "kv_cache_dtype_reason": plan.kv_reason,
         "block_size": plan.block_size,
         "kv_cache_groups": [_group(plan, group) for group in plan.groups],
+        "state_group": _state_group(plan),
         "tiles": plan.tiles._asdict() if plan.tiles else None,
         "max_num_seqs": plan.max_num_seqs,
         "max_num_batched_tokens": plan.max_num_batched_tokens,
@@ -108,7 +110,9 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         f"{plan.max_model_len:,}",
         *_groups(summary["kv_cache_groups"]),
         *_sharing(plan.config),
-        f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.max_num_seqs:,} sequences",
+        *_latents(plan.config),
+        *_states(summary["state_group"]),
+        f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.most_running:,} sequences",
         *_tiles(plan),
         f"Peak      {describe_peak(plan)}",
         "",
@@ -170,6 +174,33 @@ def _sharing(config: ModelConfig) -> list[str]:
     return [f"Shared    {count} of the layers read another's cache"] if count else []
 
 
+def _latents(config: ModelConfig) -> list[str]:
+    sizes = {sum(spec.sizes) for spec in config.specs.values() if spec.rope_size}
+    return [f"Latents   {size:,} values a token and layer, on every rank" for size in sizes]
+
+
+def _state_group(plan: Plan) -> dict[str, Any] | None:
+    return plan.states and {
+        "layers": list(plan.states.layers),
+        "dtype": plan.states.dtype.value,
+        "bytes_per_sequence": plan.states.slot_bytes,
+        "slots": plan.states.slots,
+        "max_running": plan.most_running,
+    }
+
+
+def _states(group: dict[str, Any] | None) -> list[str]:
+    if group is None:
+        return []
+    size = format_bytes(group["bytes_per_sequence"])
+    return [
+        f"States    {len(group['layers'])} of the layers keep a state in {group['dtype']}: "
+        f"{size} a sequence",
+        f"          {group['slots']:,} slots: up to {group['max_running']:,} for running "
+        "sequences, the rest for snapshots",
+    ]
+
+
 def _group(plan: Plan, group: CacheGroup) -> dict[str, Any]:
     blocks = group.blocks(plan.max_model_len, 1, plan.block_size)
     size = blocks * plan.block_bytes
@@ -206,11 +237,12 @@ def _compiled(plan: Plan, programs: list[dict[str, Any]]) -> list[str]:
 
 
 def _capacity(plan: Plan, length: int) -> dict[str, Any]:
+    most = plan.states.sequences if plan.states else math.inf
     return {
         "kv_cache_dtype": str(plan.kv_format),
         "kv_cache_tokens": plan.cache_tokens,
         "max_model_len": plan.max_model_len,
-        "max_concurrency": plan.cache_tokens / length,
+        "max_concurrency": min(plan.cache_tokens / length, most),
     }
 
 

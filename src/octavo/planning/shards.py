@@ -3,26 +3,38 @@
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
+from octavo.spec.ops import RecurrenceSpec
 from octavo.spec.options import MOST_RANKS, EngineOptions
 
 
 def tensor_sizes(config: ModelConfig) -> list[int]:
-    """Ranks take equal shares of the query heads. They share the KV heads out, or copy them."""
+    """Ranks take equal shares of the query heads. They share the KV heads out, or copy them. A
+    recurrence's key heads are copied only if there is one, since a norm may span its group."""
+    shared = [r.key_heads if r.key_heads > 1 else r.heads for r in _recurrences(config)]
     counts = {(spec.heads, spec.kv_heads) for spec in config.specs.values()}
     return [
         size
         for size in range(1, MOST_RANKS + 1)
         if all(heads % size == 0 and (kv % size == 0 or size % kv == 0) for heads, kv in counts)
+        and all(count % size == 0 for count in shared)
     ]
+
+
+def _recurrences(config: ModelConfig) -> set[RecurrenceSpec]:
+    return {spec.recurrence for spec in config.graph.states.values() if spec.recurrence}
 
 
 def check_sizes(options: EngineOptions, config: ModelConfig) -> None:
     ranks, stages = options.tensor_parallel_size, options.pipeline_parallel_size
     if ranks not in (sizes := tensor_sizes(config)):
         spec = next(iter(config.specs.values()))
+        more = (
+            f", and {r.heads} recurrent heads in {r.key_heads} groups" for r in _recurrences(config)
+        )
         raise OctavoError(
             f"--tensor-parallel-size {ranks} does not divide this model's {spec.heads} query "
-            f"heads and {spec.kv_heads} KV heads. Pass one of {', '.join(map(str, sizes))}."
+            f"heads and {spec.kv_heads} KV heads{''.join(more)}. "
+            f"Pass one of {', '.join(map(str, sizes))}."
         )
     if stages > config.layers:
         raise OctavoError(

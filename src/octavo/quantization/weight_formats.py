@@ -17,6 +17,7 @@ from octavo.spec.weights import Packing, Quantization, Role, Split, Storage, Wei
 AT_LOAD = {"int8": Encoding.INT8, "int4": Encoding.INT4, "fp8": Encoding.E4M3}
 
 _GROUP_AT_LOAD = 32
+_PLAIN_AT_LOAD = (Role.POSITIONS, Role.ROUTER, Role.GATES, Role.LATENT)
 _SMALLEST_GROUP = 16  # that regrouping may make; below it the scales undo the saving
 _MOST_PADDING = 128  # columns of a rank's MLP
 
@@ -39,7 +40,7 @@ def _at_load(method: str, table: list[Weight]) -> Quantization:
     codes = AT_LOAD[method]
     storage: dict[str, Storage] = {}
     for weight in table:
-        if weight.columns is None or weight.role in (Role.POSITIONS, Role.ROUTER):
+        if weight.columns is None or weight.role in _PLAIN_AT_LOAD:
             continue
         if codes is not Encoding.E4M3:
             format = WeightFormat(codes, min(_GROUP_AT_LOAD, weight.columns), Encoding.BFLOAT16)
@@ -60,14 +61,14 @@ def _choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantizati
         if weight.role is Role.DOWN:  # the reader puts the rows that feed it in its order instead
             format = replace(format, reordered=False)
         if kept := _shared(weight, format, ranks, unit if weight.role is Role.DOWN else 1):
-            formats[weight.parts[0].source] = kept
+            formats[weight.parts[0].key] = kept
     return replace(scheme, formats=formats, mlp_unit=unit)
 
 
 def _fused(weight: Weight, scheme: Quantization) -> WeightFormat | None:
     stored = [scheme.storage.get(part.source) for part in weight.parts]
     parts = [each.format for each in stored if each]
-    if not parts or len(parts) < len(stored):
+    if not parts or len(parts) < len(stored) or weight.role is Role.LATENT:
         return None
     if len(set(parts)) == 1:
         return parts[0]

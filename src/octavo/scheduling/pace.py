@@ -20,7 +20,7 @@ class Pace:
         config = plan.config
         layers = (node.op for node in config.graph if node.layer < config.layers)
         body = max(sum(map(multiplications, layers)), 1)
-        queries = sum(op.spec.sections[0] for op in config.graph.attentions.values())
+        queries = sum(op.spec.width for op in config.graph.attentions.values())
         self._per_position = 2 * queries / body
         self._per_logits_row = config.vocab_size * config.hidden_size / body
         self._vocab_size = config.vocab_size

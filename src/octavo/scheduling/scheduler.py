@@ -20,9 +20,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from octavo.kv_cache.manager import KVCacheManager, held
+from octavo.kv_cache.manager import KVCacheManager, Tables, held
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.sequence import Prompt, Sequence
+from octavo.scheduling.states import States
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request
 
@@ -56,9 +57,10 @@ class Scheduler:
     def __init__(self, plan: Plan, pace: Pace) -> None:
         self.cache = KVCacheManager(plan)
         self.pool = self.cache.pool
+        self.states = States(plan.states, plan) if plan.states else None
         self.running: list[Sequence] = []  # in order
         self.preemptions = 0
-        self._plan = plan
+        self._plan, self._most_running = plan, plan.most_running
         self._pace = pace
         self._waiting: list[Sequence] = []  # in order
         self._arrivals = itertools.count()
@@ -98,6 +100,8 @@ class Scheduler:
 
     def schedule(self, room: int = 1) -> list[Work]:
         """Plans one of `room` steps that may be submitted now, and counts it as computed."""
+        if self.states:
+            self.states.settle()
         while self._advanced:
             sequence = self._advanced.pop()
             if tables := sequence.block_tables:
@@ -129,6 +133,12 @@ class Scheduler:
             self._extend(step, index)
         return work
 
+    def forget(self) -> None:
+        """Nothing that is cached now will be hit."""
+        self.pool.forget()
+        if self.states:
+            self.states.forget()
+
     def publish_ahead(self, sequence: Sequence) -> None:
         """Publishes the block that a sequence filled by running ahead, once its token is known."""
         if sequence.shares:
@@ -141,7 +151,7 @@ class Scheduler:
 
         Each stage of a pipeline is to have an equal step of its own to work on.
         """
-        most, stages = self._plan.max_num_seqs, self._plan.pipeline_parallel
+        most, stages = self._most_running, self._plan.pipeline_parallel
         if stages == 1:
             return most, most
         idle = sum(not sequence.num_pending_tokens for sequence in self.running)
@@ -225,12 +235,14 @@ class Scheduler:
         running, size = self.running, self._plan.block_size
         kept = max(bisect.bisect(running, sequence.rank, key=lambda each: each.rank), step.reached)
         # Tokens are pending if it was preempted while its step was in flight.
-        if sequence.num_pending_tokens or kept >= self._plan.max_num_seqs:
+        if sequence.num_pending_tokens or kept >= self._most_running:
             return False
         reusable = sequence.skippable // size if sequence.shares else 0
-        hashes = (sequence.block_hash(index, size) for index in range(reusable))
-        tables, shared = self.cache.find_prefix(hashes)
+        tables, shared = self._find_prefix(sequence, reusable)
         hits, cached = held(tables), len(tables[0]) * size
+        full = len(running) == self._most_running
+        if self.states and not self.states.admits(sequence, cached, reusable * size, full):
+            return False
         if not self._plan.chunked_prefill and len(sequence.tokens) - cached > step.budget:
             return False
         # All of its tokens must fit, not just this chunk, or it would soon be preempted.
@@ -242,15 +254,31 @@ class Scheduler:
         ):
             return False
         self.pool.share(hits)
-        while needed > self.pool.free or len(running) == self._plan.max_num_seqs:
+        while needed > self.pool.free or len(running) == self._most_running:
             self._preempt()
         self._take_out(sequence)
         bisect.insort(running, sequence)
         sequence.block_tables, sequence.num_computed_tokens = tables, cached
+        if self.states:
+            self.states.start(sequence, shared * size)
         sequence.anchors = cached // size, shared, (_length(sequence) - 1) // size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         return True
+
+    def _find_prefix(self, sequence: Sequence, most: int) -> tuple[Tables, int]:
+        """As the cache's, but it ends at a snapshot if there are recurrent states."""
+
+        def find(count: int) -> tuple[Tables, int]:
+            size = self._plan.block_size
+            return self.cache.find_prefix(sequence.block_hash(at, size) for at in range(count))
+
+        tables, shared = find(most)
+        while self.states and (most := self.states.reach(sequence, len(tables[0]))) < len(
+            tables[0]
+        ):
+            tables, _ = find(most)
+        return tables, shared
 
     def _advance(self, sequence: Sequence, count: int) -> int:
         size, start = self._plan.block_size, sequence.num_computed_tokens
@@ -288,6 +316,8 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.free(sequence.block_tables, keep=self._plan.prefix_caching)
+        if self.states:
+            self.states.release(sequence)
         sequence.block_tables = []
         sequence.num_computed_tokens = 0
 

@@ -9,6 +9,7 @@ from octavo.spec.plan import Plan
 
 NULL_BLOCK = 0  # never handed out: it takes the writes of padding
 NO_TOKEN = -1  # drawn from logits that are not finite or that allow nothing
+MOST_SNAPSHOTS = 2  # in a segment
 INSPECTED_TOKENS = 64  # the most in a batch that is inspected
 
 
@@ -18,6 +19,14 @@ class Segment(NamedTuple):
     start: int  # the position of the first
     length: int
     block_tables: Sequence[Sequence[int]]  # for each cache group, from position 0
+
+
+class StateSlots(NamedTuple):
+    """Where a segment's recurrent state is. No slot that it writes is another segment's source."""
+
+    source: int = 0  # not read at position 0, where the state is zeros
+    target: int = 0
+    snapshots: Sequence[tuple[int, int]] = ()  # after so many of its tokens, a copy to that slot
 
 
 class Penalties(NamedTuple):
@@ -70,14 +79,20 @@ class Batch:
     # Only if the back end overlaps: (row, index) takes its token from that output of the step that
     # was submitted last, whose handle may not have been called yet. NO_TOKEN counts as token 0.
     carried: list[tuple[int, int]] = field(default_factory=list)
+    # For each segment, if the model is recurrent. A lone sequence may leave them out.
+    states: list[StateSlots] = field(default_factory=list)
+
+    @property
+    def state_slots(self) -> list[StateSlots]:
+        return self.states or [StateSlots()] * len(self.segments)
 
 
 class Inspection(NamedTuple):
     """NumPy arrays of float32."""
 
     logits: Any  # [logits requests, vocabulary]
-    # If asked for, an item for each attention: [tokens, heads + 2 * kv_heads, head_size] holds Q,
-    # K and V after QK-norm and RoPE, before any scale, Hadamard transform or rounding.
+    # If asked for, an item for each attention: [tokens, -1, unit] holds the sections of its spec
+    # after QK-norm and RoPE, before any scale, Hadamard transform or rounding.
     heads: list[Any]
 
 
@@ -86,7 +101,7 @@ class CacheReport(NamedTuple):
 
     format: KVFormat
     blocks: int  # with the null block
-    bytes: int
+    bytes: int  # with the recurrent states
 
 
 class Backend(Protocol):

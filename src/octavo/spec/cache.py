@@ -1,9 +1,29 @@
-"""Cache groups: layers that share a block table. All groups take their blocks from one pool."""
+"""Cache groups: layers that share a block table, or a slot for their recurrent states."""
 
 from typing import NamedTuple
 
+from octavo.spec.formats import Encoding
+
+LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
+
+
+class StateGroup(NamedTuple):
+    """The recurrent layers. A slot holds their states: a running sequence's, or a snapshot."""
+
+    layers: tuple[int, ...]
+    dtype: Encoding  # of a recurrence's matrices; a convolution's inputs stay float32
+    slots: int
+    slot_bytes: int
+
+    @property
+    def sequences(self) -> int:
+        """That may run. The other slots are for snapshots, which matter most under load."""
+        return self.slots - max(self.slots // 4, 1)
+
 
 class CacheGroup(NamedTuple):
+    """Layers with attention. All such groups take their blocks from one pool."""
+
     window: int | None  # a sequence gives back the blocks that have left it
     layers: tuple[int, ...]
 

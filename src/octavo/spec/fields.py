@@ -10,7 +10,7 @@ from octavo.spec.ops import Activation
 
 REQUIRED: Any = object()
 _MOST_NAMED = 20
-_KINDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
+_KINDS = {bool: "true or false", int: "a number", str: "text", list: "a list", dict: "an object"}
 _ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "quick_gelu": Activation.QUICK_GELU,
     "relu": Activation.RELU,
+    "relu2": Activation.RELU2,
 }
 
 
@@ -66,6 +67,10 @@ class Fields:
             return type(value) in (int, float) and 1e-38 < value < 1e38
 
         return self._checked(key, default, "a number above 0 that float32 holds", valid)
+
+    def skip(self, *keys: str) -> None:
+        """Keys that the family has, and that change nothing."""
+        self._read.update(keys)
 
     def unless_null(self, key: str, default: Any) -> Any:
         """The default for a key whose null turns something off."""

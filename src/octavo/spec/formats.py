@@ -62,6 +62,13 @@ class LayerFormat(NamedTuple):
     k: Encoding
     v: Encoding
 
+    def sides(self, spec: "LayerSpec") -> list[tuple[Encoding, int]]:
+        """Each with the size of its head vectors."""
+        return list(zip(self, spec.sizes, strict=True))
+
+    def head_bytes(self, spec: "LayerSpec") -> int:
+        return sum(each.vector_bytes(size) for each, size in self.sides(spec))
+
     def __str__(self) -> str:
         """As `--kv-cache-dtype` takes it."""
         return self.k.value if self.k is self.v else f"k={self.k.value},v={self.v.value}"
@@ -86,9 +93,8 @@ class KVFormat:
 
     def bits(self, specs: Mapping[int, "LayerSpec"]) -> float:
         """For a value on average, with the scales."""
-        sides = [(spec, each) for layer, spec in specs.items() for each in self.layers[layer]]
-        size = sum(spec.kv_heads * each.vector_bytes(spec.head_size) for spec, each in sides)
-        return 8 * size / sum(spec.kv_heads * spec.head_size for spec, _ in sides)
+        stored = sum(s.kv_heads * self.layers[i].head_bytes(s) for i, s in specs.items())
+        return 8 * stored / sum(spec.kv_heads * sum(spec.sizes) for spec in specs.values())
 
     def __str__(self) -> str:
         """The commonest format, and where the others are."""

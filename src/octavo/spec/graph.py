@@ -5,7 +5,18 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from octavo.spec.ops import AllReduce, Attention, LayerSpec, Matmul, Op, Rope, weights_of
+from octavo.spec.ops import (
+    AllReduce,
+    Attention,
+    Convolution,
+    LayerSpec,
+    Matmul,
+    Op,
+    Recurrence,
+    Rope,
+    StateSpec,
+    weights_of,
+)
 from octavo.spec.weights import Weight
 
 BEFORE_LAYERS = -1
@@ -62,6 +73,16 @@ class Graph:
     @cached_property
     def attentions(self) -> dict[int, Attention]:
         return {node.layer: node.op for node in self if isinstance(node.op, Attention)}
+
+    @cached_property
+    def states(self) -> dict[int, StateSpec]:
+        """Of the recurrent layers, which are all alike in that."""
+        recurrences = {node.layer: node.op.spec for node in self if isinstance(node.op, Recurrence)}
+        return {
+            node.layer: StateSpec(node.op.weight.taps - 1, node.width, recurrences.get(node.layer))
+            for node in self
+            if isinstance(node.op, Convolution)
+        }
 
     @cached_property
     def ropes(self) -> list[Rope]:

@@ -23,14 +23,18 @@ HARMLESS_IN_CONFIG = _any_of(r"""
     original_max_position_embeddings n_special predict_special_tokens cache_implementation
     router_(aux_loss_coef|jitter_noise) experts_per_token initial_context_length (num|use)_mtp.*
     mtp_.* num_nextn_predict_layers mlp_intermediate_size shared_moe_mode
-    layernorm_(mlp|(full|linear)_attention)_beta
+    layernorm_(mlp|(full|linear)_attention)_beta aux_loss_alpha seq_aux ep_size num_logits_to_keep
+    mamba_ssm(_cache)?_dtype chunk_size time_step_(min|max|floor) residual_in_fp32
+    rescale_prenorm_residual moe_shared_expert_overlap qk_head_dim
 """)
 HARMLESS_IN_ROTARY = _any_of("(rope_)?type finetuned (original_)?max_position_embeddings mrope_.*")
 # A wrapper's keys that hold for its text model too, and those that concern images alone.
 WHOLE = _any_of("_.* (torch_)?dtype tie_word_embeddings (quantization|compression)_config")
 HARMLESS_IN_WRAPPER = _any_of(f"""
     {HARMLESS_IN_CONFIG.pattern} {WHOLE.pattern} (vision|image|video|mm|audio|[be]o[ai])_.*
-    .*projector_.* spatial_merge_size
+    .*projector_.* spatial_merge_size ignore_index use_unified_vision_chunk projection_.*
+    .*_image_.* downsample_factor (en|de)coder_patch_size (max|min)_(tiles|num_patches|pixels.*)
+    tile_size use_thumbnail
 """)
 # Besides what the readers take, these say how a tool found its codes, or concern activations.
 KNOWN_IN_QUANTIZATION = _any_of(r"""

@@ -3,6 +3,7 @@
 `backends/reference/ops.py` defines what a family can trace. The passes in `graph/` add the rest.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from octavo.spec.weights import Weight
 MOST_EXPERTS = 1024
 MOST_CHOSEN = 32  # experts, for a token
 QUICK_GELU_SLOPE = 1.702
+L2_EPSILON = 1e-6  # of the delta rule's queries and keys
 
 
 class Activation(Enum):
@@ -20,10 +22,15 @@ class Activation(Enum):
     GELU_TANH = "gelu_tanh"
     QUICK_GELU = "quick_gelu"  # x * sigmoid(QUICK_GELU_SLOPE * x)
     RELU = "relu"
+    RELU2 = "relu2"  # its square
 
 
 class LayerSpec(NamedTuple):
-    """A layer's attention."""
+    """A layer's attention.
+
+    In latent attention, the one KV head's value is the latent, and its key has only the `rope_size`
+    channels that RoPE turns. A head has a query for each of the two, and their scores add up.
+    """
 
     heads: int
     kv_heads: int
@@ -31,15 +38,62 @@ class LayerSpec(NamedTuple):
     scale: float  # on q·k
     window: int | None = None  # the tokens that a query sees, with its own
     softcap: float | None = None  # on the scores
+    rope_size: int = 0  # if it is latent
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Of a key and of a value."""
+        return self.rope_size or self.head_size, self.head_size
+
+    @property
+    def sections(self) -> tuple[int, ...]:
+        """The widths of Q, K and V, and then of any queries for the latent."""
+        key, value = self.sizes
+        usual = self.heads * key, self.kv_heads * key, self.kv_heads * value
+        return (*usual, self.heads * value) if self.rope_size else usual
+
+    @property
+    def width(self) -> int:
+        """Of the result."""
+        return self.heads * self.head_size
+
+    @property
+    def unit(self) -> int:
+        """Divides every head's vector."""
+        return math.gcd(*self.sizes)
+
+    def shard(self, ranks: int) -> "LayerSpec":
+        return self._replace(heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
+
+
+class RecurrenceSpec(NamedTuple):
+    """Each head keeps a matrix of `value_size` by `key_size`. Neighbours share Q and K."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
 
     @property
     def sections(self) -> tuple[int, int, int]:
         """The widths of Q, K and V."""
-        kv = self.kv_heads * self.head_size
-        return self.heads * self.head_size, kv, kv
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.heads * self.value_size
 
-    def shard(self, ranks: int) -> "LayerSpec":
-        return self._replace(heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.key_size, self.key_size, self.value_size
+
+    def shard(self, ranks: int) -> "RecurrenceSpec":
+        return self._replace(heads=self.heads // ranks, key_heads=max(self.key_heads // ranks, 1))
+
+
+class StateSpec(NamedTuple):
+    """What a recurrent layer keeps of a sequence."""
+
+    history: int  # the last inputs of its convolution
+    channels: int
+    recurrence: RecurrenceSpec | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +135,17 @@ class Matmul:
     weight: Weight
     bias: Weight | None
     activation: Activate | None = None
+
+
+@dataclass(frozen=True)
+class HeadMatmul:
+    """Multiplies each head by its own rows of the weight or, if `transposed`, by their transpose.
+
+    Latent attention takes its queries into the latent's space so, and its results out of it.
+    """
+
+    weight: Weight
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -152,6 +217,34 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    """Causal, and of each channel alone. A channel's last tap takes the token's own value."""
+
+    weight: Weight
+    bias: Weight | None
+    silu: bool
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Takes Q, K and V side by side, and gates. For each token and head, with a state S:
+
+        dt = softplus(gate + dt_bias)
+        S = S * exp(-dt * exp(a_log))
+        S = S + u k^T, and the result is S q
+
+    With `skip`, it is Mamba-2: u = dt * v, and skip * v is added to the result. Without, it is the
+    gated delta rule: u = sigmoid(second gate) * (v - S k), where k has length 1 and q has length
+    key_size^-0.5. The second gates follow the first ones.
+    """
+
+    spec: RecurrenceSpec
+    a_log: Weight
+    dt_bias: Weight
+    skip: Weight | None
+
+
+@dataclass(frozen=True)
 class Add:
     pass
 
@@ -168,12 +261,12 @@ class Scale:
 
 @dataclass(frozen=True)
 class ScaleByWeight:
-    weight: Weight  # of one value
+    weight: Weight  # of one value, or of one for each column
 
 
 @dataclass(frozen=True)
 class SigmoidGate:
-    """Multiplies each row by the sigmoid of a second input's single value."""
+    """Multiplies by the sigmoid of a second input, which may have a single value for each row."""
 
 
 @dataclass(frozen=True)
@@ -243,10 +336,13 @@ Op = (
     | Norm
     | Activate
     | Matmul
+    | HeadMatmul
     | Route
     | Experts
     | Rope
     | Attention
+    | Convolution
+    | Recurrence
     | Add
     | Mul
     | Scale
@@ -263,7 +359,8 @@ Op = (
     | Select
     | Convert
 )
-NEED_EVERY_ROW = (Embed, Rope, Attention, ScaleByPosition, Receive)  # they read the batch
+# These read the batch.
+NEED_EVERY_ROW = (Embed, Rope, Attention, Convolution, Recurrence, ScaleByPosition, Receive)
 
 
 def weights_of(op: Op) -> list[Weight]:
@@ -274,7 +371,7 @@ def weights_of(op: Op) -> list[Weight]:
 def multiplications(op: Op) -> int:
     """Of weights, for one token."""
     each = sum(weight.rows * (weight.columns or 0) for weight in weights_of(op))
-    return each * (op.top if isinstance(op, Experts) else isinstance(op, Matmul))
+    return each * (op.top if isinstance(op, Experts) else isinstance(op, Matmul | HeadMatmul))
 
 
 def width_of(op: Op, inputs: list[int]) -> int:
@@ -284,12 +381,16 @@ def width_of(op: Op, inputs: list[int]) -> int:
             return weight.columns or 0
         case Matmul(weight):
             return weight.rows
+        case HeadMatmul(weight, transposed):
+            return weight.heads * (weight.columns or 0) if transposed else weight.rows
         case Route(top):
             return 2 * top
         case Activate(gated=True):
             return inputs[0] // 2
         case Attention(spec):
-            return spec.sections[0]
+            return spec.width
+        case Recurrence(spec):
+            return spec.sections[2]
         case Slice(sections, index):
             return sections[index]
         case Concat():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from octavo.spec.cache import LEAST_SLOTS
 from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
@@ -125,6 +126,13 @@ class EngineOptions(Flags):
     )
     block_size: int | None = flag(None, integer(1, 4096), "tokens in a block of the cache")
     num_gpu_blocks_override: int | None = flag(None, integer(1), "the cache's size in blocks")
+    num_state_slots: int | None = flag(
+        None, integer(LEAST_SLOTS, 2**20), "recurrent states to hold, running or as snapshots"
+    )
+    mamba_cache_dtype: str = flag(
+        "auto", parse_dtype, "of recurrent states: auto (float32), bfloat16 or float16"
+    )
+    mamba_ssm_cache_dtype: str = flag("auto", parse_dtype, "the same; wins over the other")
     enable_prefix_caching: bool = flag(True, boolean, "reuse the cache of repeated prefixes")
 
     enable_chunked_prefill: bool = flag(True, boolean, "split long prompts across steps")

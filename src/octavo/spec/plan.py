@@ -1,9 +1,9 @@
 """The decisions that are made once, before any weight is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from octavo.spec.cache import CacheGroup, held_tokens
+from octavo.spec.cache import LEAST_SLOTS, CacheGroup, StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device as Device
 from octavo.spec.formats import Encoding, KVFormat, LayerScales
@@ -70,6 +70,7 @@ class Plan:
     pipeline_parallel: int = 1
     tiles: Tiles | None = None
     interpret: bool = False  # the device's kernels run on the CPU
+    states: StateGroup | None = None
 
     def scales(self, layer: int, tensor: int | None = None) -> LayerScales:
         """For all of a layer's KV heads, or for those of one rank in a tensor group."""
@@ -89,6 +90,15 @@ class Plan:
             first += ring
         return tables
 
+    def shrunk(self, blocks: int) -> "Plan":
+        """With a cache for one sequence at a time."""
+        states = self.states and self.states._replace(slots=LEAST_SLOTS)
+        return replace(self, blocks=blocks, states=states)
+
+    @property
+    def most_running(self) -> int:
+        return min(self.max_num_seqs, self.states.sequences) if self.states else self.max_num_seqs
+
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
@@ -105,7 +115,8 @@ class Plan:
 
     @property
     def cache_bytes(self) -> int:
-        return (self.blocks + 1) * self.block_bytes
+        states = self.states.slots * self.states.slot_bytes if self.states else 0
+        return (self.blocks + 1) * self.block_bytes + states
 
 
 def format_bytes(count: float) -> str:

@@ -57,7 +57,7 @@ class Quantization:
 
     method: str
     storage: dict[str, Storage] = field(hash=False, repr=False)
-    formats: dict[str, WeightFormat] = field(hash=False, repr=False)  # by a weight's first part
+    formats: dict[str, WeightFormat] = field(hash=False, repr=False)  # by `Part.key` of the first
     mlp_unit: int = 1  # a rank's share of the MLP is a multiple of it, so that no group is cut
     notes: tuple[str, ...] = ()  # for the log
 
@@ -76,12 +76,34 @@ class Quantized(NamedTuple):
     factors: Any = None  # [rows, 1] of float32, if the format has them
 
 
+class Cut(NamedTuple):
+    """One section of a tensor's rows. The sections may take turns, as they do head by head."""
+
+    sizes: tuple[int, ...]  # of each section, in one turn
+    section: int
+    turns: int = 1
+
+    @property
+    def whole(self) -> int:
+        return self.turns * sum(self.sizes)
+
+    def place(self, rows: Any) -> Any:
+        """Where the section's rows are in the tensor."""
+        turn, row = divmod(rows, self.sizes[self.section])
+        return turn * sum(self.sizes) + sum(self.sizes[: self.section]) + row
+
+
 class Part(NamedTuple):
-    """A tensor in the checkpoint."""
+    """A tensor in the checkpoint, or a cut of one."""
 
     source: str  # with {} in the place of an expert's number
     rows: int
     aliases: tuple[str, ...] = ()  # other names that it may be stored under
+    cut: Cut | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.source}[{self.cut.section}]" if self.cut else self.source
 
 
 class Role(Enum):
@@ -89,8 +111,10 @@ class Role(Enum):
     LAYER_TOKENS = auto()  # a second table, with a share for each layer
     POSITIONS = auto()
     HEAD = auto()
-    QKV = auto()
-    OUT = auto()  # takes attention's heads
+    QKV = auto()  # or any other matrix that gives heads
+    GATES = auto()  # of a recurrence; as small and sensitive as a router
+    LATENT = auto()  # of a `HeadMatmul`; never kept quantized, since one is read transposed
+    OUT = auto()  # takes the heads
     UP = auto()  # widens in an MLP
     DOWN = auto()  # narrows again
     ROUTER = auto()  # small, and too sensitive to be quantized at load
@@ -118,7 +142,8 @@ class Weight:
     role: Role = Role.LINEAR
     split: Split | None = None  # None if each rank holds all of it
     sections: tuple[int, ...] = ()  # of its rows, such as Q, K and V; by default the parts
-    head_size: int = 1
+    head_size: int | tuple[int, ...] = 1  # in all sections, or in each
+    taps: int = 0  # if it is a convolution's: a vector of so many for each channel in turn
     transposed: bool = False  # the checkpoint holds [inputs, outputs]
     offset: float = 0.0  # added to what the checkpoint holds
     format: WeightFormat | None = None
@@ -136,6 +161,16 @@ class Weight:
     @property
     def rows(self) -> int:
         return sum(self.sections)
+
+    @property
+    def head_sizes(self) -> tuple[int, ...]:
+        size = self.head_size
+        return (size,) * len(self.sections) if isinstance(size, int) else size
+
+    @property
+    def heads(self) -> int:
+        """In its first section."""
+        return self.sections[0] // self.head_sizes[0]
 
     @property
     def depth(self) -> int:

@@ -9,6 +9,7 @@ from octavo.backends.cpu.recorder import Recorder
 from octavo.backends.cpu.weights import Packer
 from octavo.spec import ops
 from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
+from octavo.spec.cache import StateGroup
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
@@ -33,9 +34,13 @@ class CpuBackend:
         packer = Packer(self._native, self._program, dtype)
         rest = kernels.allocate(layout.weights_bytes(table, dtype))
         gated = {each.key for node in self._graph for each in _gated(node.op) if each}
+        heads = {n.op.weight.key: n.op for n in self._graph if isinstance(n.op, ops.HeadMatmul)}
         for weight in table:
             memory, rest = np.split(rest, [layout.weight_bytes(weight, dtype)])
-            self._weights[weight.key] = packer.pack(weight, read, memory, weight.key in gated)
+            if op := heads.get(weight.key):
+                self._weights[weight.key] = packer.pack_heads(op, read, memory)
+            else:
+                self._weights[weight.key] = packer.pack(weight, read, memory, weight.key in gated)
 
     def measure(self) -> None:
         return None
@@ -56,14 +61,30 @@ class CpuBackend:
                 np.array(plan.scales(layer, self._rank.tensor), np.float32).ravel(),
                 table=places.group_of[layer],
                 stride=stride,
+                rope_size=spec.rope_size,
             )
+        states = self._allocate_states(plan.states) if plan.states and self._graph.states else {}
         self._plan = replace(plan, device=self._plan.device)
-        recorder = Recorder(native, self._program, plan, self._rank, self._weights, self._caches)
-        self._logits = recorder.record(self._graph)
+        recorder = Recorder(native, self._program, plan, self._rank, self._weights)
+        self._logits = recorder.record(self._graph, self._caches, states)
+
+    def _allocate_states(self, group: StateGroup) -> dict[int, list[Tensor]]:
+        """Each layer's, for its convolution and any recurrence. A slot lies in one piece, and so
+        takes no memory until it is used."""
+        parts = {i: layout.state_parts(spec, group.dtype) for i, spec in self._graph.states.items()}
+        stride, start = sum(map(sum, parts.values())), 0
+        self.cache_memory.append(memory := kernels.allocate(group.slots * stride))
+        states: dict[int, list[Tensor]] = {layer: [] for layer in parts}
+        for layer, size in ((i, size) for i in parts for size in parts[i] if size):
+            states[layer].append(self._native.States(memory[start:], size, stride))
+            start += size
+        return states
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         logits_requests = batch.logits_requests if self._rank.last else []
-        results = self._program.run(batch.tokens, batch.segments, logits_requests)
+        results = self._program.run(
+            batch.tokens, batch.segments, logits_requests, states=batch.states
+        )
         return lambda: list(map(SamplerOutput._make, results))
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
@@ -73,9 +94,10 @@ class CpuBackend:
         tokens, specs = len(batch.tokens), list(self._graph.specs.values()) * heads
         ends = np.cumsum([0, *(tokens * sum(spec.sections) for spec in specs)])
         watched = np.empty(ends[-1], np.float32)
-        self._program.run(batch.tokens, batch.segments, logits_requests, watched if heads else None)
+        step = batch.tokens, batch.segments, logits_requests
+        self._program.run(*step, watched if heads else None, batch.states)
         parts = zip(np.split(watched, ends[1:]), specs, strict=False)
-        seen = [part.reshape(tokens, -1, spec.head_size) for part, spec in parts]
+        seen = [part.reshape(tokens, -1, spec.unit) for part, spec in parts]
         return Inspection(self._logits[: len(logits_requests)].copy(), seen)
 
     def cache_report(self) -> CacheReport:

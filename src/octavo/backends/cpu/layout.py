@@ -1,6 +1,7 @@
 """True sizes on the CPU, with padding. The kernels' headers describe the layouts."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from octavo.backends import sizes
@@ -11,8 +12,8 @@ from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec
-from octavo.spec.weights import Weight, WeightFormat
+from octavo.spec.ops import LayerSpec, StateSpec
+from octavo.spec.weights import Role, Weight, WeightFormat
 
 SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
@@ -37,9 +38,26 @@ def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.
             f"the CPU kernels take heads of up to {_MAX_HEAD_SIZE} values, and this model's have "
             f"{spec.head_size}. Pass --device reference."
         )
-    size = spec.head_size
-    vectors = (round_up(size, SIDE) * each.bits // 8 + 2 * each.groups(size) for each in format)
+    vectors = (round_up(n, SIDE) * e.bits // 8 + 2 * e.groups(n) for e, n in format.sides(spec))
     return [(None, block_size * spec.kv_heads * sum(vectors))]
+
+
+def state_parts(spec: StateSpec, dtype: Encoding) -> tuple[int, int]:
+    """The bytes of the convolution's, and of the recurrence's."""
+    heads, _, keys, values = spec.recurrence or (0, 0, 0, 0)
+    matrices = heads * keys * round_up(values, PANEL) * dtype.bits // 8
+    return 4 * spec.history * round_up(spec.channels, PANEL), matrices
+
+
+def state_bytes(spec: StateSpec, dtype: Encoding) -> int:
+    return sum(state_parts(spec, dtype))
+
+
+def by_head(weight: Weight, transposed: bool) -> Weight:
+    """The weight of a `HeadMatmul` as it is kept: a stack, with a matrix for each head."""
+    shape = weight.rows // weight.heads, weight.columns or 0
+    rows, columns = shape[::-1] if transposed else shape
+    return replace(weight, sections=(rows,), columns=columns, experts=weight.heads, role=Role.QKV)
 
 
 class Runs(NamedTuple):
@@ -57,6 +75,10 @@ def runs(columns: int, format: WeightFormat) -> Runs:
 
 
 def weight_bytes(weight: Weight, dtype: Encoding) -> int:
+    if weight.taps:
+        return 4 * weight.taps * round_up(weight.rows // weight.taps, PANEL)
+    if weight.role is Role.LATENT:  # it has room for either way round
+        return max(weight_bytes(by_head(weight, each), dtype) for each in (False, True))
     rows = weight.depth * round_up(weight.rows, PANEL)  # or the halves of a gated one to SIDE
     if weight.columns is None:
         return 4 * rows
@@ -99,12 +121,14 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
         for kind, _ in set(buffers.values())
     ]
     staged, fixed = set(), dtype is Encoding.BFLOAT16 and shrink == 1
-    results, sorted_rows = {}, 0
+    results, sorted_rows, factors = {}, 0, 0
     for node in graph:
         op, selected = node.op, buffers[node.id][0].selected
         # Before a matmul in fixed point, its input is copied into one more buffer.
         if isinstance(op, ops.Matmul) and (op.weight.format or fixed):
             staged.add((rows[selected], op.weight.columns or 0, selected))
+        elif isinstance(op, ops.Recurrence):
+            factors = 16 * tokens * op.spec.heads
         elif isinstance(op, ops.AllGather):
             touched.append(buffer_bytes(rows[selected], node.width))
         elif isinstance(op, ops.Experts):
@@ -112,11 +136,12 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
                 rows[selected] * op.top, node.width
             )
             sorted_rows = max(sorted_rows, _sorted_bytes(op, rows[selected], device.threads))
-    touched += (*results.values(), sorted_rows)
+    touched += (*results.values(), sorted_rows, factors)
     copies = (buffer_bytes(count, width) for count, width, _ in staged)
     touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
     touched += (buffer_bytes(tokens, 2 * len(each.frequencies)) for each in graph.ropes)
-    scratch = device.threads * (2**20 + 8 * graph.output.width)
+    latent = any(spec.rope_size for spec in graph.specs.values())
+    scratch = device.threads * ((2**22 if latent else 2**20) + 8 * graph.output.width)
     scratch += max(device.threads, 16) * _SPLIT_ATTENTION_BYTES
     return sum(map(resident_bytes, touched)) + scratch
 

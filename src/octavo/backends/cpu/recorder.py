@@ -9,6 +9,7 @@ from octavo.backends.cpu import layout, lowering
 from octavo.backends.cpu.kernels import allocate
 from octavo.graph.liveness import run
 from octavo.spec import ops
+from octavo.spec.cache import StateGroup
 from octavo.spec.graph import Graph, Node
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Communicator, Rank
@@ -23,17 +24,18 @@ class Recorder:
         plan: Plan,
         rank: Rank,
         weights: Mapping[tuple[int | None, str], Tensor],
-        caches: Mapping[int, Tensor],
     ) -> None:
         self._native, self._program, self._plan, self._rank = native, program, plan, rank
-        self._weights, self._caches = weights, caches
+        self._weights = weights
         self._communicator = cast(Communicator, rank.communicator)
         self._buffers: dict[Hashable, Tensor] = {}
         self._arrays: dict[int, np.ndarray] = {}
 
-    def record(self, graph: Graph) -> np.ndarray:
+    def record(
+        self, graph: Graph, caches: Mapping[int, Tensor], states: Mapping[int, list[Tensor]]
+    ) -> np.ndarray:
         """Returns a view of the logits, which only the last stage has."""
-        self._places = lowering.buffers(graph)
+        self._places, self._caches, self._states = lowering.buffers(graph), caches, states
         self._body_end = [node.id for node in graph if not self._places[node.id][0].selected][-1]
         for rope in graph.ropes:
             self._program.angles(rope.frequencies, rope.scale, self._angles(rope))
@@ -60,6 +62,15 @@ class Recorder:
                 program.norm(x, w(weight), w(bias), epsilon, out, *rest)
             case ops.Matmul():
                 self._matmul(op, self._staged(x, w(op.weight), kind.selected), bool(others), out)
+            case ops.HeadMatmul(weight):
+                program.multiply_heads(x, w(weight), out)
+            case ops.Convolution(weight, bias, silu):
+                history = self._states[node.layer][0]
+                program.convolve(x, w(weight), weight.taps, w(bias), silu, history, out)
+            case ops.Recurrence(spec, a_log, dt_bias, skip):
+                dtype = native.Encoding[cast(StateGroup, self._plan.states).dtype.name]
+                vectors, matrices = map(w, (a_log, dt_bias, skip)), self._states[node.layer][1]
+                program.recur(x, *others, spec, *vectors, dtype, matrices, out)
             case ops.Route(_, sigmoid, normalize, scale, groups, kept, bias, scales):
                 program.route(x, sigmoid, normalize, scale, groups, kept, w(bias), w(scales), out)
             case ops.Experts():
@@ -74,6 +85,8 @@ class Recorder:
                 program.map(native.Arithmetic[type(op).__name__.upper()], x, *others, 0, out)
             case ops.Scale(constant) | ops.Softcap(constant):
                 program.map(native.Arithmetic[type(op).__name__.upper()], x, x, constant, out)
+            case ops.ScaleByWeight(weight) if weight.rows > 1:
+                program.scale_columns(x, w(weight), out)
             case ops.ScaleByWeight(weight):
                 program.map(native.Arithmetic.SCALE, x, x, float(w(weight)[0]), out)
             case ops.SigmoidGate():

@@ -6,6 +6,7 @@ import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.cpu import layout
+from octavo.spec import ops
 from octavo.spec.formats import Encoding
 from octavo.spec.weights import Quantized, ReadWeight, Tensor, Weight, WeightFormat
 
@@ -29,11 +30,23 @@ class Packer:
             return memory.view(np.float32)
         return packed if weight.experts else packed[0]
 
+    def pack_heads(self, op: ops.HeadMatmul, read: ReadWeight, memory: np.ndarray) -> Tensor:
+        stack, size = layout.by_head(op.weight, op.transposed), op.weight.rows // op.weight.heads
+
+        def read_head(weight: Weight, start: int, stop: int) -> np.ndarray:
+            rows = read(op.weight, weight.expert * size, (weight.expert + 1) * size)
+            return (rows.T if op.transposed else rows)[start:stop]
+
+        return self.pack(stack, read_head, memory[: layout.weight_bytes(stack, self._dtype)], False)
+
     def _pack(self, weight: Weight, read: ReadWeight, memory: np.ndarray, gated: bool) -> Tensor:
         if weight.columns is None:
-            vector, halves = memory.view(np.float32), 2 if gated else 1
-            values = read(weight, 0, weight.rows).reshape(halves, -1)
-            vector.reshape(halves, -1)[:, : values.shape[1]] = values
+            vector, values = memory.view(np.float32), read(weight, 0, weight.rows)
+            # Each tap, or each half of a gated one, is padded by itself.
+            runs = (
+                values.reshape(-1, weight.taps).T if weight.taps else values.reshape(1 + gated, -1)
+            )
+            vector.reshape(len(runs), -1)[:, : runs.shape[1]] = runs
             return vector
         native, format, matrix = self._native, weight.format, None
         shape = (native.Encoding[self._dtype.name], weight.rows, weight.columns, gated)

@@ -34,6 +34,8 @@ class QKTransform(NamedTuple):
 class Queries(NamedTuple):
     vectors: Tensor
     factors: Tensor
+    latent_vectors: Tensor = None
+    latent_factors: Tensor = None
 
 
 def allocate(
@@ -68,7 +70,7 @@ class LayerCache:
         self._dtype = TORCH_TYPES[plan.dtype]
         self.tiles = layout.attention_tiles(size, plan.kv_format.layers, plan.dtype, device)
         operands = layout.operands(format, plan.dtype, device)
-        self._q_type = TORCH_TYPES[operands.k]
+        self._q_types = [TORCH_TYPES[each] for each in operands]
         scales = plan.scales(layer, tensor)
         self._static = torch.tensor(scales, dtype=torch.float32, device=runtime.device)
         used, stride = places.in_bytes(layer, blocks := plan.blocks + 1)
@@ -83,20 +85,22 @@ class LayerCache:
             used += own if stride else own * blocks
             return rows.unflatten(1, (spec.kv_heads, plan.block_size, width)), rows.stride(0)
 
-        def side(encoding: Encoding, operand: Encoding) -> tuple[Side, Tensor, Tensor]:
+        def side(encoding: Encoding, operand: Encoding, size: int) -> tuple[Side, Tensor, Tensor]:
             row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
             codes, step = carve(row, TORCH_TYPES.get(encoding, torch.uint8))
             scales, scales_step = carve(groups := encoding.groups(size), torch.bfloat16)
             stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
             types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
             code = Code.of(encoding, device, runtime.takes_ptx)
-            return Side(code, row, groups, step, scales_step, stages, *types), codes, scales
+            shape = size, layout.padded(size), row, groups
+            return Side(code, *shape, step, scales_step, stages, *types), codes, scales
 
-        k, self.k_codes, self.k_scales = side(format.k, operands.k)
-        v, self.v_codes, self.v_scales = side(format.v, operands.v)
+        k, self.k_codes, self.k_scales = side(format.k, operands.k, spec.sizes[0])
+        v, self.v_codes, self.v_scales = side(format.v, operands.v, size)
         self._arrays = self.k_codes, self.k_scales, self.v_codes, self.v_scales
+        width = sum(spec.sections) if written else spec.width
         self._heads = Heads(
-            *(spec.heads, spec.kv_heads, written, size, layout.padded(size), plan.block_size),
+            *(spec.heads, spec.kv_heads, written, width, plan.block_size),
             tables=len(plan.groups),
             rope_pairs=len(op.rope.frequencies) if op.rope else 0,
             interleaved=bool(op.rope and op.rope.interleaved),
@@ -109,26 +113,38 @@ class LayerCache:
         self, step: StepInputs, qkv: Tensor, transform: QKTransform, seen: Tensor | None = None
     ) -> Queries:
         runtime, heads, tokens = self._runtime, self._heads, len(qkv)
-        queries = Queries(
-            runtime.empty(tokens, heads.queries, heads.padded, dtype=self._q_type),
-            runtime.empty(tokens, heads.queries) if self._q_type == torch.float16 else None,
-        )
-        count = max(_ELEMENTS // heads.padded, 1)
+        watched, scale = int(seen is not None), self._spec.scale / math.log(2)
+        seen = seen if watched else qkv
+
+        def room(side: Side, dtype: Any) -> tuple[Tensor, Tensor]:
+            factors = runtime.empty(tokens, heads.queries) if dtype == torch.float16 else None
+            return runtime.empty(tokens, heads.queries, side.padded, dtype=dtype), factors
+
+        queries, count = room(heads.k, self._q_types[0]), max(_ELEMENTS // heads.v.padded, 1)
         runtime.launch(
             write.write,
             (cdiv(tokens * heads.queries, count) + 2 * cdiv(tokens * heads.written, count),),
             *(qkv, *transform, step.slots, self._static, *queries, *self._arrays),
-            *(qkv if seen is None else seen, tokens, self._group, int(seen is not None)),
-            self._spec.scale / math.log(2),
+            *(seen, tokens, self._group, watched, scale),
             epsilon=self._epsilon,
             heads=heads,
             rows=count,
         )
-        return queries
+        if not self._spec.rope_size:
+            return Queries(*queries)
+        latent = room(heads.v, self._q_types[1])
+        runtime.launch(
+            write.write_latent_queries,
+            (cdiv(tokens * heads.queries, count),),
+            *(qkv, self._static, *latent, seen, tokens, watched, scale),
+            heads=heads,
+            rows=count,
+        )
+        return Queries(*queries, *latent)
 
     def attend(self, step: StepInputs, queries: Queries, sinks: Tensor = None) -> Tensor:
         runtime, heads, work = self._runtime, self._heads, step.work[shape_of(self._spec)]
-        shape = len(queries.vectors), heads.queries * heads.size
+        shape = len(queries.vectors), self._spec.width
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
 
         def launch(items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor) -> None:
@@ -158,14 +174,14 @@ class LayerCache:
 
     def _merge(self, decodes: Tensor, parts: Tensor, masses: Tensor, out: Tensor) -> None:
         heads = self._heads
-        count = max(512 // heads.padded, 1)
+        count = max(512 // heads.v.padded, 1)
         self._runtime.launch(
             attention.merge,
             (len(decodes), cdiv(heads.queries, count)),
             *(parts, masses, decodes, out),
             count=heads.queries,
-            size=heads.size,
-            padded=heads.padded,
+            size=heads.v.size,
+            padded=heads.v.padded,
             rows=count,
             depth=8,
         )

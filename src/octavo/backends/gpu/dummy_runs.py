@@ -3,6 +3,7 @@ fast paths against the plain one."""
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,7 @@ from octavo.spec.batch import (
     SamplerOutput,
     SamplingMetadata,
     Segment,
+    StateSlots,
 )
 from octavo.spec.plan import Plan
 
@@ -46,13 +48,15 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
 
 
 def _decodes(plan: Plan, count: int, position: int) -> Batch:
-    """Each has blocks of its own, so that no write races with another."""
+    """Each has blocks of its own, so that no write races with another. All read a recurrent state
+    that none writes."""
     groups = len(plan.groups)
     rows, own = range(min(count, plan.blocks // groups)), range(NULL_BLOCK + 1, groups + 1)
     return Batch(
         [(count + position + 7 * row) % plan.config.vocab_size for row in rows],
         [Segment(position, 1, [[row * groups + each] for each in own]) for row in rows],
         [LogitsRequest(row, SamplingMetadata(), logprobs=0) for row in reversed(rows)],
+        states=[StateSlots(0, 1)] * len(rows),
     )
 
 
@@ -88,9 +92,7 @@ def overlap_agrees(
     handles = submit(first), submit(second)
     overlapped = [each for handle in handles for each in handle()]
     plain = submit(first)()
-    plain += submit(
-        Batch([max(each.token, 0) for each in plain], second.segments, second.logits_requests)
-    )()
+    plain += submit(replace(second, tokens=[max(each.token, 0) for each in plain], carried=[]))()
     return all(
         one.token == other.token and math.isclose(one.logprob, other.logprob, abs_tol=1e-3)
         for one, other in zip(overlapped, plain, strict=True)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from octavo.backends.gpu.ops import Model
 from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.runtime import Capture, CaptureError, Runtime
 from octavo.backends.gpu.sampling import Sampler
+from octavo.backends.gpu.states import LayerStates
 from octavo.console import log, progress
 from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
 from octavo.spec.devices import MIB
@@ -60,7 +60,7 @@ class GpuBackend:
         if plan.interpret:
             return None
         with runtime.active():
-            small = replace(plan, blocks=min(plan.blocks, 16 * len(plan.groups)))
+            small = plan.shrunk(min(plan.blocks, 16 * len(plan.groups)))
             try:
                 self.make_cache(small)
                 self.dummy_run("Compiling kernels")
@@ -96,8 +96,11 @@ class GpuBackend:
     def make_cache(self, plan: Plan) -> None:
         model, runtime, rank = self.model, self._runtime, self._rank
         self.graphs, self.cache_memory, model.caches, model.plan = None, None, {}, plan
+        model.states.clear()
         runtime.release()
         self.cache_memory, model.caches = cache.allocate(runtime, plan, model.graph, rank.tensor)
+        for layer, spec in model.graph.states.items():
+            model.states[layer] = LayerStates(runtime, plan, spec)
         self._packer = Packer(plan, model.graph.specs, runtime.processors)
 
     def dummy_run(self, label: str) -> None:
@@ -137,7 +140,8 @@ class GpuBackend:
         found = {layer: each.format for layer, each in caches.items()}
         blocks = min((len(each.k_codes) for each in caches.values()), default=plan.blocks + 1)
         format = sizes.allocated_format(plan, self._rank.layers, found)
-        return CacheReport(format, blocks, len(self.cache_memory))
+        states = sum(each.nbytes for each in model.states.values())
+        return CacheReport(format, blocks, len(self.cache_memory) + states)
 
     def _plain(
         self, batch: Batch, incoming: Tensor | None, seen: list[Tensor] | None = None

@@ -123,9 +123,21 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
 
 
 def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
-    size = spec.head_size
-    vectors = sum(row_bytes(each, size) + 2 * each.groups(size) for each in format)
+    vectors = sum(row_bytes(each, n) + 2 * each.groups(n) for each, n in format.sides(spec))
     return [(None, block_size * spec.kv_heads * vectors)]
+
+
+state_bytes = sizes.plain_state_bytes
+
+
+def state_precision(dtype: Encoding, device: Device) -> str:
+    """Of a recurrence's matmuls. TF32 keeps more bits than the model's own activations have."""
+    return "tf32" if device.isa.startswith("sm_") and has_matrix_units(device, dtype) else "ieee"
+
+
+def decode_programs(spec: LayerSpec) -> int:
+    """For each part of a decode's context, at least."""
+    return spec.kv_heads * -(-spec.heads // (spec.kv_heads * LEAST_ROWS))
 
 
 def resident_bytes(size: int) -> int:
@@ -144,8 +156,8 @@ def head_rows(tokens: int, seqs: int) -> int:
 
 def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
     """An estimate, which errs on the high side. A present GPU's own figure takes its place."""
-    token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.sections[0])
-    split = (s.sections[0] * (seqs + MOST_PROGRAMS // s.kv_heads) for s in graph.specs.values())
+    token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.width)
+    split = (s.width * (seqs + MOST_PROGRAMS // decode_programs(s)) for s in graph.specs.values())
     step = tokens * token + (parts := max(split, default=0))
     step += (logits + 4 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's own
     step += graph.output.width * max(seqs - head_rows(tokens, seqs), 0)  # counts for penalties

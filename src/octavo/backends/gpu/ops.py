@@ -11,6 +11,7 @@ from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.kernels import rows
 from octavo.backends.gpu.packing import StepInputs
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
+from octavo.backends.gpu.states import LayerStates
 from octavo.graph import fusion
 from octavo.graph.liveness import run
 from octavo.spec import ops
@@ -32,6 +33,7 @@ class Model:
         self.reduced = {node.inputs[0] for node in graph if isinstance(node.op, ops.AllReduce)}
         self.weights: dict[tuple[int | None, str], Tensor] = {}
         self.caches: dict[int, LayerCache] = {}
+        self.states: dict[int, LayerStates] = {}
         self.tensor_group = rank.communicator if plan.tensor_parallel > 1 else None
         self.drawn = runtime.empty(plan.max_num_batched_tokens, dtype=torch.int32).zero_()
         self.frequencies = {
@@ -100,6 +102,14 @@ class _Step:
                 return plain.norm(torch, op, w(weight), w(bias), x, *others)
             case ops.Attention():
                 return self._attend(op, model.caches[node.layer], x)
+            case ops.HeadMatmul(weight):
+                matrix = w(weight).codes[0]
+                return plain.by_head(torch, op, matrix, x.to(matrix.dtype)).float()
+            case ops.Convolution(weight, bias):
+                return model.states[node.layer].convolve(step, op, x, w(weight), w(bias))
+            case ops.Recurrence(spec, a_log, dt_bias, skip):
+                vectors = map(w, (a_log, dt_bias, skip))
+                return model.states[node.layer].recur(step, spec, x, *others, *vectors)
             case ops.Route(bias=bias, expert_scales=scales):
                 return experts.route(self._runtime, op, x, w(bias), w(scales), step.slots)
             case ops.ScaleByWeight(weight):
@@ -164,7 +174,7 @@ class _Step:
         seen = None
         if self._seen is not None and op.source is None:
             seen = torch.empty_like(qkv)
-            self._seen.append(seen.view(len(qkv), -1, op.spec.head_size))
+            self._seen.append(seen.view(len(qkv), -1, op.spec.unit))
         cos, sin = self._angles[op.rope] if op.rope else (None, None)
         q_norm, k_norm = map(self._weight, op.norm_weights)
         queries = cache.write(self._step, qkv, QKTransform(cos, sin, q_norm, k_norm), seen)

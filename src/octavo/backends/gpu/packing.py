@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from octavo.backends.arrays import flatten, ragged
+from octavo.backends.arrays import flatten, flatten_states, ragged
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.batch import NULL_BLOCK, Batch
@@ -40,17 +40,19 @@ class StepInputs(NamedTuple):
     positions: Tensor
     slots: Tensor  # [token, cache group]
     logits_indices: Tensor  # the rows whose logits are wanted
+    states: list[Tensor]  # any items of `kernels/recurrence.py`: of decodes, and of the others
     work: dict[LayerSpec, Work]  # by `shape_of`
     tables: Tensor  # [entry, cache group]. Only its length varies within a bucket, so it is last.
 
     @property
     def arrays(self) -> list[Tensor]:
-        return [*self[:4], *(each for work in self.work.values() for each in work), self.tables]
+        work = (each for work in self.work.values() for each in work)
+        return [*self[:4], *work, *self.states, self.tables]
 
     def upload(self, runtime: Runtime, into: Tensor | None = None) -> "StepInputs":
         tokens, positions, slots, indices, *rest, tables = runtime.upload(self.arrays, into)
         work = {shape: Work(*rest[3 * at :][:3]) for at, shape in enumerate(self.work)}
-        return StepInputs(tokens, positions, slots, indices, work, tables)
+        return StepInputs(tokens, positions, slots, indices, rest[3 * len(work) :], work, tables)
 
 
 def shape_of(spec: LayerSpec) -> LayerSpec:
@@ -61,6 +63,7 @@ def shape_of(spec: LayerSpec) -> LayerSpec:
 class Packer:
     def __init__(self, plan: Plan, specs: Mapping[int, LayerSpec], processors: int) -> None:
         self._block_size, self._groups = plan.block_size, len(plan.groups)
+        self._recurrent = plan.states is not None
         shapes = dict.fromkeys(map(shape_of, specs.values()))
         self._splitters = {shape: _Splitter(plan, shape, processors) for shape in shapes}
 
@@ -80,6 +83,7 @@ class Packer:
             _grown(positions.astype(np.int32), rows),
             _grown(blocks * np.int64(size) + positions[:, None] % size, rows, NULL_BLOCK * size),
             _grown(np.array([each.row for each in batch.logits_requests], np.int64), rows),
+            _state_items(batch, bucket) if self._recurrent else [],
             {shape: each.work(described, bucket) for shape, each in self._splitters.items()},
             tables,
         )
@@ -94,7 +98,7 @@ class _Splitter:
         self._rows, self._group = tiles.prefill.rows, spec.heads // spec.kv_heads
         self._window, self._seqs = spec.window or 2**31, plan.max_num_seqs
         programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
-        self._parts = max(programs // spec.kv_heads, 2)
+        self._parts = max(programs // layout.decode_programs(spec), 2)
 
     def work(self, described: np.ndarray, bucket: Bucket | None) -> Work:
         """A segment is described by its first row and position, its length and its first entry."""
@@ -128,6 +132,12 @@ class _Splitter:
         items = np.column_stack([described[segment], part, counts[segment]])
         decodes = np.column_stack([described[:, 0], counts.cumsum() - counts, counts])
         return items.astype(np.int32), decodes.astype(np.int32)
+
+
+def _state_items(batch: Batch, bucket: Bucket | None) -> list[np.ndarray]:
+    items = np.column_stack(flat := flatten_states(batch))
+    kinds = zip((flat.lengths == 1, flat.lengths > 1), bucket or (0, 0), strict=True)
+    return [_grown(items[kind], room) for kind, room in kinds]
 
 
 def _grown(array: np.ndarray, length: int, filler: int = 0) -> np.ndarray:

@@ -8,6 +8,7 @@ from octavo.backends.arrays import NUMPY_TYPES
 from octavo.backends.reference import layout, sampling
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.ops import ReferenceOps
+from octavo.backends.reference.recurrence import State
 from octavo.backends.reference.weights import dequantize
 from octavo.graph.liveness import run
 from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
@@ -49,13 +50,15 @@ class ReferenceBackend:
         for layer, spec in self._graph.specs.items():
             self._caches[layer] = places.group_of[layer], []
             pieces = layout.pieces(spec, format := plan.kv_format.layers[layer], plan.block_size)
-            sides = zip(format, pieces, places.offsets[layer], plan.scales(layer), strict=True)
-            for encoding, (kind, size), offset, static in sides:
+            sides = format.sides(spec), pieces, places.offsets[layer], plan.scales(layer)
+            for (encoding, width), (kind, size), offset, static in zip(*sides, strict=True):
                 if kind not in self._stores:
                     count = places.sizes[kind] // size * slots
-                    self._stores[kind] = Store(encoding, count, spec.kv_heads, spec.head_size)
+                    self._stores[kind] = Store(encoding, count, spec.kv_heads, width)
                 own = slice(offset // size * slots, (offset // size + 1) * slots)
                 self._caches[layer][1].append(self._stores[kind].part(own, static))
+        group, states = plan.states, self._graph.states.items()
+        self._states = {layer: State.empty(spec, group) for layer, spec in states if group}
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         logits = self.inspect(batch).logits
@@ -66,7 +69,7 @@ class ReferenceBackend:
         return lambda: sampled
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        ops = ReferenceOps(self._plan, self._weights, self._caches, batch, heads)
+        ops = ReferenceOps(self._plan, self._weights, self._caches, self._states, batch, heads)
         return Inspection(run(self._graph, ops), ops.heads)
 
     def cache_report(self) -> CacheReport:
@@ -75,7 +78,8 @@ class ReferenceBackend:
         return CacheReport(
             sizes.allocated_format(plan, range(plan.config.layers), found),
             min(len(k.codes) for k, _ in caches.values()) // plan.block_size,
-            sum(each.bytes for each in self._stores.values()),
+            sum(each.bytes for each in self._stores.values())
+            + sum(each.nbytes for state in self._states.values() for each in state),
         )
 
 

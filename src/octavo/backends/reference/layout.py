@@ -11,6 +11,7 @@ from octavo.spec.ops import LayerSpec
 from octavo.spec.weights import Weight
 
 tiles = sizes.no_tiles
+state_bytes = sizes.plain_state_bytes
 
 
 def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
@@ -19,8 +20,8 @@ def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
 
 def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.Piece]:
     """Keys and values, each in an array of its type and shape."""
-    heads, size = spec.kv_heads, spec.head_size
-    return [((each, heads, size), block_size * heads * each.vector_bytes(size)) for each in format]
+    heads, sides = spec.kv_heads, format.sides(spec)
+    return [((each, heads, n), block_size * heads * each.vector_bytes(n)) for each, n in sides]
 
 
 def block_size(wanted: int | None, length: int, seqs: int) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array  # noqa: N812
 
-from octavo.backends.arrays import FlatBatch, flatten
+from octavo.backends.arrays import FlatBatch, flatten, split_heads
 from octavo.backends.reference.cache import Store
+from octavo.backends.reference.recurrence import State, convolve, recur
 from octavo.spec import ops
 from octavo.spec.batch import Batch
 from octavo.spec.graph import Node
@@ -24,6 +25,7 @@ _ACTIVATIONS = {
     ),
     Activation.QUICK_GELU: lambda x: x * _sigmoid(ops.QUICK_GELU_SLOPE * x),
     Activation.RELU: lambda x: np.maximum(x, 0),
+    Activation.RELU2: lambda x: np.maximum(x, 0) ** 2,
 }
 
 
@@ -33,12 +35,13 @@ class ReferenceOps:
         plan: Plan,
         weights: Mapping[tuple[int | None, str], Array],
         caches: Mapping[int, tuple[int, Sequence[Store]]],
+        states: Mapping[int, State],
         batch: Batch,
         watched: bool,
     ) -> None:
         """`caches` has each layer's group, and its keys and values."""
         self.heads: list[Array] = []  # each attention's Q, K and V, if they are watched
-        self._watched = watched
+        self._watched, self._states = watched, states
         self._weights, self._caches, self._batch = weights, caches, batch
         self._block_size = plan.block_size
         self._flat = flatten(batch, plan.block_size, len(plan.groups))
@@ -60,6 +63,20 @@ class ReferenceOps:
                 return (y + w[bias.key] if bias else y).reshape(x.shape)
             case ops.Matmul(weight, bias):
                 return x @ w[weight.key].T + (w[bias.key] if bias else 0)
+            case ops.HeadMatmul(weight, transposed):
+                matrices = w[weight.key].reshape(weight.heads, -1, weight.columns or 0)
+                matrices = matrices if transposed else matrices.swapaxes(1, 2)
+                heads = x.reshape(len(x), weight.heads, 1, matrices.shape[1])
+                return (heads @ matrices).reshape(len(x), node.width)
+            case ops.Convolution(weight, bias, silu):
+                taps, history = w[weight.key].reshape(-1, weight.taps), self._states[node.layer][0]
+                y = convolve(x, taps, history, self._batch) + (w[bias.key] if bias else 0)
+                return y * _sigmoid(y) if silu else y
+            case ops.Recurrence(heads):
+                vectors = (each and w[each.key] for each in (op.a_log, op.dt_bias, op.skip))
+                return recur(
+                    heads, x, others[0], self._states[node.layer][1], self._batch, *vectors
+                )
             case ops.Activate():
                 return activate(op, x)
             case ops.Route(bias=bias, expert_scales=scales):
@@ -70,7 +87,7 @@ class ReferenceOps:
                 return rope(op, positions, x)
             case ops.Attention(spec, sinks=sinks, source=source):
                 if self._watched and source is None:
-                    self.heads.append(x.reshape(len(x), -1, spec.head_size))
+                    self.heads.append(x.reshape(len(x), -1, spec.unit))
                 group, stores = self._caches[node.layer if source is None else source]
                 scores = w[sinks.key] if sinks else None
                 return attend(spec, x, stores, self._flat, self._block_size, group, scores)
@@ -157,14 +174,13 @@ def attend(
     sinks: Array | None = None,
 ) -> Array:
     keys, values = stores
-    heads = qkv.reshape(len(qkv), -1, spec.head_size)
-    q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+    q, k, v, *latent = split_heads(spec, qkv)
     slots = batch.blocks[:, group] * block_size + batch.positions % block_size
     if k.size:
         keys.write(slots, k)
         values.write(slots, v)
 
-    out = np.empty_like(q)
+    out = np.empty((len(q), spec.heads, spec.head_size), q.dtype)
     tables = np.split(batch.tables[:, group], batch.entries.cumsum()[:-1])
     for rows, table in zip(
         np.split(np.arange(len(q)), batch.lengths.cumsum()[:-1]), tables, strict=True
@@ -176,7 +192,10 @@ def attend(
         k, v, age = keys.read(slots), values.read(slots), positions[:, None] - seen
         for head in range(spec.heads):
             shared = head * spec.kv_heads // spec.heads
-            scores = q[rows, head] @ k[:, shared].T * spec.scale
+            scores = q[rows, head] @ k[:, shared].T
+            scores = (
+                sum((each[rows, head] @ v[:, shared].T for each in latent), scores) * spec.scale
+            )
             if spec.softcap:
                 scores = spec.softcap * np.tanh(scores / spec.softcap)
             scores = np.where((age >= 0) & (age < window), scores, -np.inf)

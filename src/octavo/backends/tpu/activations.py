@@ -16,6 +16,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     Activation.GELU_TANH: jax.nn.gelu,
     Activation.QUICK_GELU: lambda x: x * jax.nn.sigmoid(ops.QUICK_GELU_SLOPE * x),
     Activation.RELU: jax.nn.relu,
+    Activation.RELU2: lambda x: jax.nn.relu(x) ** 2,
 }
 
 

@@ -80,11 +80,13 @@ def attend(
     segments: Segments,
     spec: LayerSpec,
     sinks: Array | None = None,
+    latent: Array | None = None,
 ) -> Array:
-    """From float32 queries [token, head, channel] to outputs of that shape. Padding gets zeros."""
+    """From float32 queries [token, head, channel], and any for a latent, to outputs with the same
+    axes. Padding gets zeros."""
     if plan.tiles is None:
         raise TypeError("the plan is not for a TPU")
-    (tokens, heads, size), (keys, values) = q.shape, cache.pages
+    (tokens, heads, _), (keys, values), size = q.shape, cache.pages, spec.head_size
     tiles = plan.tiles._replace(queries=min(plan.tiles.queries, tokens))
     kv_heads, group = keys.heads, heads // keys.heads
     # bfloat16 holds every 8-bit code exactly. Wider formats keep their precision in float32.
@@ -95,23 +97,30 @@ def attend(
     window = spec.window if (spec.window or 0) < plan.max_model_len else None
 
     # Static scales and rotations are undone on queries and outputs, and cost the loop nothing.
-    q = q.reshape(tokens, kv_heads, group, size) * (spec.scale * cache.static[0, :, None, None])
-    q = rotate(q) if keys.encoding.rotated else q
-    q = q.astype(jnp.bfloat16 if narrow else jnp.float32).swapaxes(0, 1).reshape(kv_heads, -1, size)
-    q = jnp.pad(q, ((0, 0), (0, 0), (0, keys.width - size)))
+    def prepared(side: int, x: Array) -> Array:
+        page = cache.pages[side]
+        x = x.reshape(tokens, kv_heads, group, -1) * (
+            spec.scale * cache.static[side, :, None, None]
+        )
+        x = rotate(x) if page.encoding.rotated else x
+        x = x.astype(jnp.bfloat16 if narrow else jnp.float32).swapaxes(0, 1)
+        x = x.reshape(kv_heads, -1, page.head_size)
+        return jnp.pad(x, ((0, 0), (0, 0), (0, page.width - page.head_size)))
+
+    queries = (prepared(0, q),) if latent is None else (prepared(0, q), prepared(1, latent))
     settings = _Settings(tiles, cache.pages, group, window, spec.softcap, direct)
     if sinks is not None:  # as the rows of queries have them, until they repeat in whole registers
         sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, 8 // math.gcd(group, 8), LANES))
-    out = _call(plan, settings, q, sinks, cache, segments)
+    out = _call(plan, settings, queries, sinks, cache, segments)
     out = out[..., :size].reshape(kv_heads, tokens, group, size).swapaxes(0, 1).astype(jnp.float32)
     out = rotate(out) if values.encoding.rotated else out
     return (out * cache.static[1, :, None, None]).reshape(tokens, heads, size)
 
 
 def _call(
-    plan: Plan, settings: _Settings, q: Array, sinks: Any, cache: LayerCache, segments: Segments
+    plan: Plan, settings: _Settings, q: Any, sinks: Any, cache: LayerCache, segments: Segments
 ) -> Any:
-    tiles, (kv_heads, count, width) = settings.tiles, q.shape
+    tiles, (kv_heads, count, width) = settings.tiles, q[-1].shape
     tokens = count // settings.group
     # For each tile, the range of the segments that reach into it.
     edges, bounds = jnp.arange(0, tokens, tiles.queries)[:, None], segments.bounds
@@ -126,7 +135,9 @@ def _call(
         )
 
     rows = (tiles.heads, tiles.queries * settings.group)
-    block = pl.BlockSpec((*rows, width), lambda heads, tile, *_: (heads, tile, 0))
+    blocks = tuple(
+        pl.BlockSpec((*rows, x.shape[2]), lambda heads, tile, *_: (heads, tile, 0)) for x in q
+    )
     by_head = jax.tree.map(
         lambda x: pl.BlockSpec((tiles.heads, *x.shape[1:]), lambda heads, *_: (heads, 0, 0)), sinks
     )
@@ -141,12 +152,12 @@ def _call(
     )
     return pl.pallas_call(
         lambda *refs: _Program(settings, *refs).run(),
-        ShapeDtypeStruct(q.shape, q.dtype),
+        ShapeDtypeStruct(q[-1].shape, q[-1].dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
             grid=(kv_heads // tiles.heads, tokens // tiles.queries),
-            in_specs=[block, by_head, in_place],
-            out_specs=block,
+            in_specs=[blocks, by_head, in_place],
+            out_specs=blocks[-1],
             scratch_shapes=[buffers],
         ),
         compiler_params=pltpu.CompilerParams(
@@ -166,7 +177,7 @@ class _Program:
     firsts: Ref
     ends: Ref
     place: Place
-    q: Ref
+    q: tuple[Ref, ...]  # for the keys, and for a latent
     sinks: Ref | None
     stores: tuple[Store, ...]
     out: Ref
@@ -209,7 +220,7 @@ class _Program:
         """Attends to a segment whose first chunk is on its way to `slot`. Returns the next slot."""
         span, following = self.span(segment), self.span(jnp.minimum(segment + 1, end - 1))
         chunks = pl.cdiv(span.stop, self.keys)
-        group, rows = self.settings.group, self.q.shape[1]
+        group, rows = self.settings.group, self.out.shape[1]
         # The fewest aligned rows that always hold one token's queries.
         few = min(round_up(group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES), rows)
 
@@ -248,7 +259,6 @@ class _Program:
         """Starts the copies of a chunk's pages, or waits for them."""
         (_, starts, table), buffers, tiles = self.segments, self.buffers, self.settings.tiles
         entry = span.segment * (table.shape[0] // starts.shape[0]) + chunk * tiles.pages
-        size = self.page._replace(heads=tiles.heads).lanes
         left = pl.cdiv(span.stop, self.page.tokens) - chunk * tiles.pages
 
         @pl.loop(0, jnp.minimum(left, tiles.pages))
@@ -256,6 +266,7 @@ class _Program:
             block = table[entry + index]
             for side, (store, room) in enumerate(zip(self.stores, buffers.sides, strict=True)):
                 slab, tile = self.place.starts(side, block)
+                size = self.settings.pages[side]._replace(heads=tiles.heads).lanes
                 runs = lane_runs(self.share, size, store.codes.shape[-1])
                 pairs = [
                     (store.codes.at[slab + at, :, lanes], room.codes.at[slot, index, run])
@@ -291,9 +302,9 @@ class _Program:
             if settings.window:
                 seen &= age < settings.window * group
 
-            k, scales = keys.read(head, masked=False)
-            scores = self.dot(self.q[head, rows], k, 1)
-            scores = scores if scales is None else scores * scales
+            scores = self.score(self.q[0][head, rows], *keys.read(head, masked=False))
+            if latent := self.q[1:] and values.read(head, masked=True):
+                scores += self.score(self.q[1][head, rows], *latent)
             if settings.softcap:
                 scores = jnp.tanh(scores / settings.softcap) * settings.softcap
             scores = jnp.where(seen, scores, _LOWEST)
@@ -304,12 +315,16 @@ class _Program:
             highest[head, rows] = after
             totals[head, rows] = decay * totals[head, rows] + weights.sum(axis=1, keepdims=True)
             # Zero times NaN is NaN: hence the mask on the values, and `own` once more.
-            v, scales = values.read(head, masked=True)
+            v, scales = latent or values.read(head, masked=True)
             added = self.dot(weights if scales is None else weights * scales, v, 0)
             sums[head, rows] = decay[:, :1] * sums[head, rows] + jnp.where(own, added, 0)
 
+    def score(self, q: Array, k: Array, scales: Array | None) -> Array:
+        scores = self.dot(q, k, 1)
+        return scores if scales is None else scores * scales
+
     def dot(self, a: Array, b: Array, axis: int) -> Array:
-        dtype = self.q.dtype
+        dtype = self.out.dtype
         b = b if b.dtype in self.settings.direct else b.astype(dtype)
         precision = lax.Precision.HIGHEST if dtype == np.float32 else lax.Precision.DEFAULT
         axes = (((1,), (axis,)), ((), ()))

@@ -56,7 +56,7 @@ class TpuBackend:
         for each in jax.tree.leaves(self.state):
             each.delete()  # the device has no room for both
         for programs in (self._planned, self._programs):
-            if (programs.plan.kv_format, programs.plan.blocks) == (plan.kv_format, plan.blocks):
+            if _shape(programs.plan) == _shape(plan):
                 break
         else:
             specs, format = cache.specs_of(plan), plan.kv_format
@@ -87,7 +87,7 @@ class TpuBackend:
             first = each
             chunk = packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab, carried)
             drawn, output = programs.head()(
-                self._parameters.outer, self.state._replace(cache={}), np.int32(len(sampled)), chunk
+                self._parameters.outer, self.state.for_head, np.int32(len(sampled)), chunk
             )
             self.state = self.state._replace(drawn=drawn)
         for array in output[0]:
@@ -106,7 +106,7 @@ class TpuBackend:
         tokens, seen = len(batch.tokens), []
         by_rank = np.split(np.asarray(insides)[:, :tokens], plan.ranks, axis=2)
         for layer, spec in plan.config.specs.items():
-            width, shape = sum(spec.shard(plan.ranks).sections), (tokens, -1, spec.head_size)
+            width, shape = sum(spec.shard(plan.ranks).sections), (tokens, -1, spec.unit)
             seen.append(join_heads(spec, [x[layer, :, :width].reshape(shape) for x in by_rank]))
         return Inspection(logits, seen)
 
@@ -120,7 +120,13 @@ class TpuBackend:
         return outputs
 
     def cache_report(self) -> CacheReport:
-        return cache.report(self._programs.plan, self.state.cache)
+        report = cache.report(self._programs.plan, self.state.cache)
+        states = sum(each.nbytes for each in jax.tree.leaves(self.state.recurrent))
+        return report._replace(bytes=report.bytes + states // len(self._devices))
+
+
+def _shape(plan: Plan) -> Any:
+    return plan.kv_format, plan.blocks, plan.states
 
 
 def _read(chunk: list[packing.Edited], results: Any, logits: jax.Array) -> list[SamplerOutput]:

@@ -14,6 +14,7 @@ from octavo.backends.tpu import cache, layout
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import LayerCache, Store
 from octavo.backends.tpu.ops import Ops, Rows
+from octavo.backends.tpu.states import States
 from octavo.backends.tpu.weights import Parameters, stack_of, take
 from octavo.graph import liveness
 from octavo.spec.graph import Graph, Node
@@ -25,6 +26,7 @@ from octavo.spec.weights import Weight
 class Carried(NamedTuple):
     x: Array
     stores: dict[str, Store]
+    states: States | None
     heads: Array | None  # Q, K and V as [layer, token, lane], if they are wanted
 
 
@@ -51,6 +53,7 @@ def run(
     rows: Rows,
     segments: Segments,
     stores: dict[str, Store],
+    states: States | None,
     heads: Array | None,
 ) -> Carried:
     """From the step's tokens to the last layer's output."""
@@ -79,6 +82,9 @@ def run(
             place = jax.tree.map(lambda x: x[owner], places)
             scales = static[owner, :, : op.spec.kv_heads]
             ops.cache = LayerCache(carried.stores, pages[owners[like]], place, scales)
+        ops.states = carried.states
+        if plan.states and part.states:
+            ops.first_slot = (jnp.array(plan.states.layers) < index).sum() * plan.states.slots
 
         def apply(node: Node, *inputs: Array) -> Array:
             if _is_layer_share(part, streams[like], node):
@@ -88,7 +94,7 @@ def run(
         x, heads = liveness.run(part, apply, early | {streams[like]: carried.x}), carried.heads
         if heads is not None and ops.heads is not None:
             heads = lax.dynamic_update_slice(heads, ops.heads[None], (index, 0, 0))
-        return Carried(x, ops.cache.stores if op else carried.stores, heads)
+        return Carried(x, ops.cache.stores if op else carried.stores, ops.states, heads)
 
     def any_layer(index: Array, carried: Carried) -> Carried:
         # Each kind is a loop that runs once or never. Around a `cond`, XLA may copy the cache.
@@ -102,7 +108,7 @@ def run(
     early: dict[int, Array] = {}  # any layer may read these
     for node in before:
         early[node.id] = ops(node, *(early[each] for each in node.inputs))
-    first = Carried(early[before.output.id], stores, heads)
+    first = Carried(early[before.output.id], stores, states, heads)
     return cast(Carried, lax.fori_loop(0, len(layers), each, first))
 
 

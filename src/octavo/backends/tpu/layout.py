@@ -11,13 +11,13 @@ from octavo.backends.tpu.pages import LANES, SUBLANES, Page, lone_pages, pages_o
 from octavo.graph.fusion import fuse_attention
 from octavo.graph.selection import select_for_head
 from octavo.graph.sharding import lower
-from octavo.spec.batch import INSPECTED_TOKENS
+from octavo.spec.batch import INSPECTED_TOKENS, MOST_SNAPSHOTS
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import KIB, MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec
+from octavo.spec.ops import LayerSpec, RecurrenceSpec, StateSpec
 from octavo.spec.plan import Plan, Tiles, format_bytes
 from octavo.spec.weights import Weight
 
@@ -25,6 +25,8 @@ _TILE = 512  # the most rows of queries, and keys unless a page has more, in one
 _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation has
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
 _MOST_HEADS = 16
+_STATE_TILE = 64  # tokens
+_STATE_CELLS = 2**17  # of the states that a program of the recurrence holds
 _FEWEST_TOKENS = 16
 _MOST_LOGITS_ROWS = 256
 
@@ -44,6 +46,11 @@ class Bucket(NamedTuple):
     def writes_pages(self) -> bool:
         """Not if a full step of decodes would scatter about as many tokens as it has in all."""
         return self.tokens > max(self.requests, _FEWEST_TOKENS)
+
+    @property
+    def state_tile(self) -> int:
+        """The tokens that the recurrence takes at a time. A decode pays for a whole tile."""
+        return min(self.tokens, _STATE_TILE) if self.writes_pages else _FEWEST_TOKENS
 
 
 def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
@@ -105,6 +112,18 @@ def pieces(spec: LayerSpec, format: LayerFormat, block_size: int) -> list[sizes.
     ]
 
 
+def state_bytes(spec: StateSpec, dtype: Encoding) -> int:
+    heads, _, keys, values = spec.recurrence or (0, 0, 0, 0)
+    matrices = heads * round_up(values, 256 // dtype.bits) * round_up(keys, LANES)
+    return 4 * spec.history * round_up(spec.channels, LANES) + matrices * dtype.bits // 8
+
+
+def recurrent_heads(spec: RecurrenceSpec) -> int:
+    """How many a program takes. They share one key head."""
+    group, cells = spec.heads // spec.key_heads, spec.value_size * round_up(spec.key_size, LANES)
+    return max(n for n in range(1, group + 1) if group % n == 0 and (n - 1) * cells < _STATE_CELLS)
+
+
 def tiles(
     specs: sizes.Specs, format: KVFormat, block_size: int, dtype: Encoding, device: Device
 ) -> Tiles:
@@ -127,8 +146,10 @@ def tiles(
 def _candidates(specs: Collection[LayerSpec], block_size: int, limit: int) -> Iterator[Tiles]:
     group = max(spec.heads // spec.kv_heads for spec in specs)
     common = math.gcd(*(spec.kv_heads for spec in specs))
+    # Rows come in whole registers. The many heads of a latent fill them with fewer tokens.
+    least = max(SUBLANES // math.gcd(s.heads * bool(s.rope_size) or 1, SUBLANES) for s in specs)
     for side in (_TILE, _TILE // 2, _TILE // 4):
-        queries = max(_power_of_two(side // group + 1) // 2, SUBLANES)
+        queries = max(_power_of_two(side // group + 1) // 2, least)
         for heads in range(min(common, _MOST_HEADS), 0, -1):
             if common % heads == 0:
                 yield Tiles(queries, max(side // block_size, 1), heads, limit)
@@ -144,7 +165,7 @@ def vmem_bytes(spec: LayerSpec, pages: tuple[Page, ...], tiles: Tiles, device: D
         return 8 * tiles.pages * (codes + page.scales[0] * 8 * LANES)
 
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
-    state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES)
+    state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES + 2 * round_up(spec.rope_size, LANES))
     sinks = 8 * tiles.heads * math.lcm(group, 8) * LANES
     # For these two, the compiler spills far more of a float32 matmul over wide heads.
     scores = lanes // 8 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
@@ -170,7 +191,9 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
 
     token, logits = sizes.framework_widths(graph, attention)
     sampled = logits + 5 * graph.output.width  # one set of logits is the other step's in flight
-    step = _most_tokens(tokens) * token + min(seqs, _MOST_LOGITS_ROWS) * sampled
+    rows = (each.history * each.channels for each in graph.states.values())
+    gathered = 2 * (1 + MOST_SNAPSHOTS) * seqs * max(rows, default=0)  # by a convolution
+    step = _most_tokens(tokens) * token + gathered + min(seqs, _MOST_LOGITS_ROWS) * sampled
     watched = graph.output.layer * max(sum(spec.sections) for spec in graph.specs.values())
     inspection = INSPECTED_TOKENS * (token + watched + 2 * logits)
     return 4 * max(step, inspection)

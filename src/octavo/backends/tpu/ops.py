@@ -9,10 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from octavo.backends import plain
-from octavo.backends.tpu import attention, experts
+from octavo.backends.arrays import split_heads
+from octavo.backends.tpu import attention, experts, recurrence
 from octavo.backends.tpu.activations import activate
 from octavo.backends.tpu.matmul import multiply
 from octavo.backends.tpu.matrices import look_up
+from octavo.backends.tpu.layout import Bucket
+from octavo.backends.tpu.states import StateRows
 from octavo.backends.tpu.writing import Writes, write
 from octavo.spec import ops
 from octavo.spec.graph import Node
@@ -28,6 +31,7 @@ class Rows(NamedTuple):
     tokens: Array
     positions: Array
     writes: Writes  # where their keys and values go, with a first axis for the cache groups
+    states: StateRows | None = None
 
 
 @dataclass
@@ -41,6 +45,8 @@ class Ops:
     angles: dict[ops.Rope, tuple[Array, Array]] = field(default_factory=dict)
     segments: Any = None
     cache: Any = None  # a layer's, which its attention replaces
+    states: Any = None  # of all the recurrent layers, which this one's operations replace
+    first_slot: Any = None  # of this one among them
     heads: Array | None = None  # that attention's Q, K and V, if the cache is its own
 
     def __call__(self, node: Node, x: Any = None, *others: Array) -> Array:
@@ -57,6 +63,14 @@ class Ops:
                 y = multiply(self.plan, x, self.weight(weight))
                 adds = lax.axis_index(RANKS) == 0 if weight.split is Split.COLUMNS else True
                 return y + jnp.where(adds, self.weight(bias), 0) if bias else y
+            case ops.HeadMatmul(weight):
+                matrix = self.weight(weight)
+                exact = {"precision": "highest", "preferred_element_type": jnp.float32}
+                return plain.by_head(jnp, op, matrix, x.astype(matrix.dtype), **exact)
+            case ops.Convolution():
+                return self._convolve(op, x)
+            case ops.Recurrence():
+                return self._recur(op, x, *others)
             case ops.Activate():
                 return activate(op, x)
             case ops.Route(bias=bias, expert_scales=scales):
@@ -86,20 +100,39 @@ class Ops:
     def _norm(self, op: ops.Norm, *inputs: Array) -> Array:
         return plain.norm(jnp, op, self.weight(op.weight), self._optional(op.bias), *inputs)
 
+    def _convolve(self, op: ops.Convolution, x: Array) -> Array:
+        weights = self.weight(op.weight), self._optional(op.bias)
+        place = self.states.history, self.first_slot, self.rows.states.windows
+        y, history = recurrence.convolve(op, x, *weights, *place)
+        self.states = self.states._replace(history=history)
+        return y
+
+    def _recur(self, op: ops.Recurrence, qkv: Array, gates: Array) -> Array:
+        vectors = self.weight(op.a_log), self.weight(op.dt_bias), self._optional(op.skip)
+        place = self.states.matrices, self.first_slot, self.rows.states.pieces
+        tile = Bucket(len(qkv), len(self.segments.starts)).state_tile
+        y, matrices = recurrence.recur(
+            op.spec, qkv, gates, vectors, *place, tile, self.plan.interpret
+        )
+        self.states = self.states._replace(matrices=matrices)
+        return y
+
     def _attend(self, op: ops.Attention, x: Array) -> Array:
         def prepared(x: Array, norm: ops.Norm | None) -> Array:
             x = self._norm(norm, x) if norm else x
             return plain.rope(jnp, op.rope, *self.angles[op.rope], x) if op.rope else x
 
-        spec, shape = op.spec, (len(x), -1, op.spec.head_size)
+        spec, shape = op.spec, (len(x), -1, op.spec.sizes[0])
         # Or XLA folds the reshape into the matmul, and copies the layer's weights to do so.
         x = lax.optimization_barrier(x)
         q = prepared(x[:, : spec.sections[0]], op.q_norm)
+        latent: list[Array] = []
         if op.source is None:
-            _, k, v = jnp.split(x, np.cumsum(spec.sections[:2]), axis=1)
+            _, k, rest = jnp.split(x, np.cumsum(spec.sections[:2]), axis=1)
             k = prepared(k, op.k_norm)
-            self.heads = jnp.concatenate([q, k, v], axis=1)
-            self.cache = write(self.cache, self.rows.writes, k.reshape(shape), v.reshape(shape))
-        sinks = self._optional(op.sinks)
-        out = attention.attend(self.plan, q.reshape(shape), self.cache, self.segments, spec, sinks)
+            self.heads = jnp.concatenate([q, k, rest], axis=1)
+            _, _, v, *latent = split_heads(spec, x)
+            self.cache = write(self.cache, self.rows.writes, k.reshape(shape), v)
+        inputs = q.reshape(shape), self.cache, self.segments, spec, self._optional(op.sinks)
+        out = attention.attend(self.plan, *inputs, *latent)
         return out.reshape(len(x), -1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.backends.arrays import FlatBatch, flatten, ragged
 from octavo.backends.sizes import round_up
+from octavo.backends.tpu import states
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.ops import Rows
@@ -57,7 +58,8 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
     entries = -(-plan.max_model_len // plan.block_size)
     table = np.full((groups, bucket.requests, entries), NULL_BLOCK, np.int32)
     table[:, *ragged(flat.entries)] = flat.tables.T
-    rows = Rows(tokens, positions, _pack_writes(flat, bucket, plan.block_size))
+    writes = _pack_writes(flat, bucket, plan.block_size)
+    rows = Rows(tokens, positions, writes, states.pack(plan, bucket, batch))
     return rows, Segments(bounds, starts, table.reshape(groups, -1))
 
 

@@ -82,7 +82,7 @@ class Page(NamedTuple):
 
 def lone_pages(spec: LayerSpec, format: LayerFormat, block_size: int) -> tuple[Page, ...]:
     """Of keys and of values, as if no others shared their stores. That changes no size."""
-    return tuple(Page(each, block_size, spec.kv_heads, spec.head_size) for each in format)
+    return tuple(Page(each, block_size, spec.kv_heads, size) for each, size in format.sides(spec))
 
 
 def pages_of(specs: Specs, format: KVFormat, block_size: int) -> dict[int, tuple[Page, ...]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from octavo.backends.tpu import cache, layers, layout, packing, weights
+from octavo.backends.tpu import cache, layers, layout, packing, states, weights
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import Store
 from octavo.backends.tpu.layout import Bucket
@@ -31,6 +31,11 @@ class State(NamedTuple):
     stream: Any  # the last layer's output, which later chunks of the head read
     tokens: Any  # the step's input with the carried tokens filled in, which they read too
     drawn: Any  # the token of each logits request, for the next step to carry
+    recurrent: states.States | None = None
+
+    @property
+    def for_head(self) -> "State":
+        return self._replace(cache={}, recurrent=None)
 
 
 class Programs:
@@ -52,7 +57,11 @@ class Programs:
             ShapeDtypeStruct((largest.tokens,), np.int32),
             ShapeDtypeStruct((largest.tokens + largest.logits_rows,), np.int32),  # with padding
         )
-        self.state = State(spread(cache.shapes(plan), mesh, 2), *self._copied(left))
+        self.state = State(
+            spread(cache.shapes(plan), mesh, 2),
+            *self._copied(left),
+            spread(states.shapes(plan), mesh, 1),
+        )
         self.complete = False  # whether all that serving needs is compiled
         self.step = functools.cache(self._compile_step)
         self.head = functools.cache(self._compile_head)
@@ -64,7 +73,7 @@ class Programs:
 
     def _compile_head(self) -> Any:
         own = self._copied((np.int32(0), self._chunk(self.buckets[-1])))
-        inputs = (self.parameters.outer, self.state._replace(cache={}), *own)
+        inputs = (self.parameters.outer, self.state.for_head, *own)
         return self._compile(self._head, inputs, PartitionSpec(), donate=())
 
     def _compile_inspection(self) -> Any:
@@ -86,12 +95,13 @@ class Programs:
         chunk: SamplingChunk,
     ) -> tuple[State, tuple[Results, Array]]:
         rows = _fill_carried(rows, state.drawn)
-        x, stores, _ = layers.run(self.plan, parameters, static, rows, segments, state.cache, None)
+        inputs = parameters, static, rows, segments, state.cache, state.recurrent
+        x, stores, recurrent, _ = layers.run(self.plan, *inputs, None)
         own = state._replace(stream=x, tokens=rows.tokens)
         drawn, output = self._head(parameters.outer, own, 0, chunk)
         stream = lax.dynamic_update_slice(state.stream, x, (0, 0))
         tokens = lax.dynamic_update_slice(state.tokens, rows.tokens, (0,))
-        return State(stores, stream, tokens, drawn), output
+        return State(stores, stream, tokens, drawn, recurrent), output
 
     def _head(
         self, outer: dict[str, Array], state: State, start: Array | int, chunk: SamplingChunk
@@ -113,9 +123,10 @@ class Programs:
         plan, widest = self.plan, max(sum(spec.sections) for spec in self._specs)
         blank = jnp.zeros((plan.config.layers, INSPECTED_TOKENS, widest))
         rows = _fill_carried(rows, state.drawn)
-        x, stores, heads = layers.run(plan, parameters, static, rows, segments, state.cache, blank)
+        inputs = parameters, static, rows, segments, state.cache, state.recurrent
+        x, stores, recurrent, heads = layers.run(plan, *inputs, blank)
         logits = layers.logits(plan, parameters.outer, x, selected)
-        return state._replace(cache=stores), logits, heads
+        return state._replace(cache=stores, recurrent=recurrent), logits, heads
 
     def _compile(self, function: Any, inputs: tuple[Any, ...], outputs: Any, donate: Any) -> Any:
         mapped = jax.shard_map(

@@ -5,7 +5,7 @@
 
 namespace OCTAVO_ISA {
 
-enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu };
+enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2 };
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(x * -kLog2E)); }
 
@@ -15,6 +15,7 @@ INLINE Vec activate(Activation activation, Vec x) {
     return x * sigmoid(x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
   if (activation == Activation::kQuickGelu) return x * sigmoid(x * 1.702f);
   if (activation == Activation::kRelu) return max(Vec{}, x);
+  if (activation == Activation::kRelu2) return max(Vec{}, x) * max(Vec{}, x);
   // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun.
   Vec t = 1 / fma(abs(x), splat(0.2316419f), splat(1)), series = splat(1.330274429f);
   for (float c : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})

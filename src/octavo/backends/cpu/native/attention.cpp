@@ -4,7 +4,7 @@
 #include "attention.h"
 
 #include "activations.h"
-#include "partition.h"
+#include "latent.h"
 
 namespace OCTAVO_ISA {
 namespace {
@@ -104,6 +104,18 @@ struct MicroTiles {
   }
 };
 
+// Latent attention scores the values too, for which it needs them laid out as keys.
+struct Latent {
+  Operand queries;
+  Leaves leaves;
+
+  void fill(const MicroTiles& values, int microtiles, int count, char* to) {
+    for (int i = 0; i < count; ++i, to += microtiles * microtile_bytes(values.format.encoding))
+      transpose(queries.paired, values.leaves[i], microtiles, to), leaves[i] = to;
+    std::fill(leaves.begin() + count, leaves.end(), leaves[count - 1]);
+  }
+};
+
 // Turns one query's scores into weights, and notes their highest score and their sum.
 template <bool Paired, bool Scaled>
 void softmax(const float* scores, int leaves, const float* scales, char* weights, Partial result) {
@@ -130,7 +142,7 @@ void softmax(const float* scores, int leaves, const float* scales, char* weights
 // One tile of queries, from `first` on, against one span. Writes a partial for each.
 void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int first, int rows,
                  const Span& span, const MicroTiles& keys, const MicroTiles& values,
-                 Fetcher& fetcher, float* results) {
+                 const Latent& latent, Fetcher& fetcher, float* results) {
   const Cache& cache = job.cache;
   const int low = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0) / kSide;
   const int reach = job.position(task, first + rows - 1) + 1 - span.start;
@@ -144,26 +156,35 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
   score(keys.format, rows,
         {queries.at(first, 0), &keys.leaves[low], count, cache.k.microtiles, scores, kScoreStride,
          fetcher});
+  alignas(kLine) float latent_scores[kRows * kScoreStride];
+  if (cache.latent)
+    score(values.format, rows,
+          {latent.queries.at(first, 0), &latent.leaves[low], count, cache.v.microtiles,
+           latent_scores, kScoreStride, fetcher});
 
   const int origin = span.start + low * kSide, size = count * kSide;
   const int scaled_keys = cache.k.scaled_by_token() * size;
-  const float* key_scales = keys.scales + low * kSide;
+  const bool scaled = cache.v.scaled_by_token();
+  const float *key_scales = keys.scales + low * kSide, *value_scales = values.scales + low * kSide;
   for (int r = 0; r < rows; ++r) {
     float* row = scores + r * kScoreStride;
     UNROLLED (int i = 0; i < scaled_keys; i += kLanes)
       store(row + i, load(row + i) * load(key_scales + i));
+    for (int i = 0; cache.latent && i < size; i += kLanes) {
+      const Vec scale = scaled ? load(value_scales + i) : splat(1);
+      store(row + i, fma(load(latent_scores + r * kScoreStride + i), scale, load(row + i)));
+    }
     for (int i = 0; job.cap && i < size; i += kLanes)
       store(row + i, softcap(load(row + i), job.cap));
     const int position = job.position(task, first + r);
     std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
     std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
   }
-  const bool scaled = cache.v.scaled_by_token();
   const auto weigh_row = queries.paired
                              ? (scaled ? softmax<kHasPairs, true> : softmax<kHasPairs, false>)
                              : (scaled ? softmax<false, true> : softmax<false, false>);
   for (int r = 0; r < rows; ++r)
-    weigh_row(scores + r * kScoreStride, count, values.scales + low * kSide, weights.at(r, 0),
+    weigh_row(scores + r * kScoreStride, count, value_scales, weights.at(r, 0),
               job.partial(results, r));
   weigh(values.format, rows,
         {weights.data, &values.leaves[low], count, cache.v.microtiles, results,
@@ -174,28 +195,35 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
 void run_task(const Job& job, const AttentionTask& task, bool cold,
               const AttentionTask* following) {
   const Cache& cache = job.cache;
-  const int count = job.queries(task), width = cache.k.microtiles * kSide;
+  const int count = job.queries(task), width = cache.v.microtiles * kSide;
   const bool paired = cache.k.format.paired, split = task.partials >= 0;
   Span spans[2];
   spans[0].find(job, task, task.first_span);
   if (cold) Fetcher(spans[0].leaves.data(), spans[0].count, cache.leaf_bytes).finish();
 
-  thread_local Scratch query_memory, result_memory, decoded_memory;
-  const Operand queries{query_memory.get<char>(Operand::bytes(count, width, paired)), count, width,
-                        paired};
+  thread_local Scratch query_memory, latent_memory, result_memory, decoded_memory;
+  // The queries for one side of the cache, scaled for their dot products with its codes.
+  auto prepare = [&](const Side& side, Scratch& memory, auto read) {
+    const Operand to{memory.get<char>(Operand::bytes(count, side.size, paired)), count, side.size,
+                     paired};
+    for (int query = 0; query < count; ++query) {
+      alignas(kLine) float x[kMaxHeadSize];
+      (job.heads.*read)(job.row(task, query), job.head(task, query), x);
+      if (side.rotated()) hadamard(x, side.size);
+      for (int i = 0; i < side.microtiles * kSide; i += kLanes)
+        to.put(to.at(query, i), load(x + i) * (job.scale * kLog2E * side.factor(task.head)));
+    }
+    return to;
+  };
+  const Operand queries = prepare(cache.k, query_memory, &Heads::query);
+  Latent latent;
+  if (cache.latent) latent.queries = prepare(cache.v, latent_memory, &Heads::latent_query);
   float* merged = result_memory.get<float>(size_t(count + kRows) * job.shape.partial_size);
   float* latest = job.partial(merged, count).sums;
-  const size_t side_bytes = size_t(kSpan) * width * (paired ? 2 : 4);
-  char* decoded = decoded_memory.get<char>(2 * side_bytes);
-  for (int query = 0; query < count; ++query) {
-    alignas(kLine) float x[kMaxHeadSize];
-    job.heads.query(job.row(task, query), job.head(task, query), x);
-    if (cache.k.rotated()) hadamard(x, cache.head_size);
-    for (int i = 0; i < width; i += kLanes)
-      queries.put(queries.at(query, i),
-                  load(x + i) * (job.scale * kLog2E * cache.k.factor(task.head)));
-    job.partial(merged, query).most() = -kInfinity;
-  }
+  const size_t channel_bytes = kSpan * (paired ? 2 : 4), value_bytes = channel_bytes * width;
+  const size_t key_bytes = channel_bytes * cache.k.microtiles * kSide;
+  char* decoded = decoded_memory.get<char>(key_bytes + (value_bytes << cache.latent));
+  for (int query = 0; query < count; ++query) job.partial(merged, query).most() = -kInfinity;
 
   for (int done = 0; task.first_span + done <= task.last_span; ++done) {
     Span &span = spans[done % 2], &next = spans[1 - done % 2];
@@ -207,7 +235,10 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
     }
     Fetcher fetcher(next.leaves.data(), next.count, cache.leaf_bytes);
     const MicroTiles keys(cache.k, true, span, count, decoded);
-    const MicroTiles values(cache.v, false, span, count, decoded + side_bytes);
+    const MicroTiles values(cache.v, false, span, cache.latent ? INT32_MAX : count,
+                            decoded + key_bytes);
+    if (cache.latent)
+      latent.fill(values, cache.v.microtiles, span.count, decoded + key_bytes + value_bytes);
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
       float* results = latest;
@@ -215,7 +246,7 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
         results =
             job.partial(job.split_results + task.partials, int64_t(done) * count + first).sums;
 
-      attend_tile(job, task, queries, first, rows, span, keys, values, fetcher, results);
+      attend_tile(job, task, queries, first, rows, span, keys, values, latent, fetcher, results);
       for (int r = 0; !split && r < rows; ++r)
         job.partial(merged, first + r).merge(job.partial(latest, r));
     }

@@ -9,6 +9,9 @@ namespace OCTAVO_ISA {
 struct Segment {
   int row, start, length;  // its first row, that row's position, and how many rows it has
   std::vector<std::vector<int>> block_tables;  // one for each cache group
+  // Its recurrent state comes from one slot, and goes to others after so many tokens each.
+  int source = 0;
+  std::vector<std::pair<int, int>> saves = {};
 };
 
 struct Batch {

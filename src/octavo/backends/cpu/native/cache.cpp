@@ -85,7 +85,8 @@ void put_codes(const float* x, int microtiles, int slot, char* to) {
 
 // Encodes one token's head vector into its leaf.
 template <bool Key>
-void put(const Side& side, int head, float* x, int size, int slot, char* leaf) {
+void put(const Side& side, int head, float* x, int slot, char* leaf) {
+  const int size = side.size;
   divide(x, size, side.statics[head]);
   if (side.rotated()) hadamard(x, size);
   if (side.format.encoding == Encoding::kInt4) return put_int4<Key>(side, x, slot, leaf);
@@ -132,17 +133,18 @@ Side make_side(Format format, int size) {
   const Encoding e = format.encoding;
   const bool scaled = e == Encoding::kInt8 || e == Encoding::kScaledE4M3;
   const int groups = e == Encoding::kInt4 ? std::max(size / 32, 1) : scaled;
-  return {format, ceil_div(size, kSide), groups, 0, 0, nullptr};
+  return {format, size, ceil_div(size, kSide), groups, 0, 0, nullptr};
 }
 
 }  // namespace
 
-Cache::Cache(Format keys, Format values, int block_size, int heads, int head_size)
-    : k(make_side(keys, head_size)),
+Cache::Cache(Format keys, Format values, int block_size, int heads, int head_size, int rope_size)
+    : k(make_side(keys, rope_size ? rope_size : head_size)),
       v(make_side(values, head_size)),
       block_size(block_size),
       heads(heads),
-      head_size(head_size) {
+      head_size(head_size),
+      latent(rope_size) {
   v.codes_at = k.codes_bytes();
   k.scales_at = v.codes_at + v.codes_bytes();
   v.scales_at = k.scales_at + k.groups * kScalesBytes;
@@ -169,9 +171,9 @@ void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache&
       for (int position = start; position < stop; ++position) {
         const int row = segment->row + position - segment->start, slot = position % kSide;
         heads.key(row, head, x);
-        put<true>(cache.k, head, x, heads.size, slot, leaf);
+        put<true>(cache.k, head, x, slot, leaf);
         heads.value(row, head, x);
-        put<false>(cache.v, head, x, heads.size, slot, leaf);
+        put<false>(cache.v, head, x, slot, leaf);
       }
     }
   });

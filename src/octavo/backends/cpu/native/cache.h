@@ -16,9 +16,9 @@ constexpr int kScalesBytes = kSide * 2;  // a bfloat16 for each token of a leaf
 // The keys or the values of a cache.
 struct Side {
   Format format;
-  int microtiles, groups;   // of a head; `groups` counts its scales
-  int codes_at, scales_at;  // in a leaf
-  const float* statics;     // for each head, its static scale
+  int size, microtiles, groups;  // of a head; `groups` counts its scales
+  int codes_at, scales_at;       // in a leaf
+  const float* statics;          // for each head, its static scale
 
   float factor(int head) const { return statics[head] * format.factor(); }
   bool rotated() const {
@@ -40,10 +40,11 @@ struct Cache {
   char* data = nullptr;
   Side k, v;
   int blocks = 0, block_size, heads, head_size, leaf_bytes;
+  bool latent;        // the values are scored too, and the keys have a size of their own
   int table = 0;      // which of a segment's block tables is this layer's
   size_t stride = 0;  // bytes from a block to the next, if there are no shelves
 
-  Cache(Format k, Format v, int block_size, int heads, int head_size);
+  Cache(Format k, Format v, int block_size, int heads, int head_size, int rope_size);
 
   size_t block_bytes() const { return size_t(block_size / kSide) * heads * leaf_bytes; }
 

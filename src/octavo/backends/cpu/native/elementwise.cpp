@@ -25,9 +25,10 @@ void fill_rows(Pool& pool, int rows, Rows out, const F& f) {
 void map(Pool& pool, int rows, Arithmetic kind, Rows x, Rows y, float constant, Rows out) {
   fill_rows(pool, rows, out, [=](int row, int i) {
     const Vec a = load(x.row(row) + i);
-    if (kind == Arithmetic::kAdd) return a + load(y.row(row) + i);
-    if (kind == Arithmetic::kMul) return a * load(y.row(row) + i);
-    if (kind == Arithmetic::kSigmoidGate) return a * sigmoid(splat(*y.row(row)));
+    const Vec b = y.width == 1 ? splat(*y.row(row)) : load(y.row(row) + i);
+    if (kind == Arithmetic::kAdd) return a + b;
+    if (kind == Arithmetic::kMul) return a * b;
+    if (kind == Arithmetic::kSigmoidGate) return a * sigmoid(b);
     return kind == Arithmetic::kScale ? a * constant : softcap(a, constant);
   });
 }

@@ -18,7 +18,7 @@ struct Piece {
   int start, count;
 };
 
-// The first three take `y`, and the others `constant`.
+// The first three take `y`, which may be one column or one row, and the others `constant`.
 void map(Pool& pool, int rows, Arithmetic kind, Rows x, Rows y, float constant, Rows out);
 // If `x` is twice as wide as `out`, its first half gates the second.
 void activate(Pool& pool, int rows, Activation activation, Rows x, Rows out);

@@ -31,10 +31,12 @@ void Rope::apply(int row, float* __restrict x) const {
   interleaved ? rotate(2, 1) : rotate(1, half);
 }
 
-void Heads::read(int row, int index, float* __restrict out) const {
-  std::copy_n(qkv.row(row) + index * size, size, out);
-  std::fill(out + size, out + round_up(size, kSide), 0.0f);
-  if (index >= query_heads + kv_heads) return;
+int Heads::read(int row, int index, float* __restrict out) const {
+  const int keyed = std::min(index, query_heads + kv_heads);
+  const int own = index < query_heads + kv_heads ? key_size : size;
+  std::copy_n(qkv.row(row) + keyed * key_size + (index - keyed) * size, own, out);
+  std::fill(out + own, out + round_up(own, kSide), 0.0f);
+  if (index >= query_heads + kv_heads) return own;
   if (const float* weight = index < query_heads ? q_norm : k_norm) {
     Vec squares{};
     for (int i = 0; i < size; i += kLanes) squares = fma(load(out + i), load(out + i), squares);
@@ -42,15 +44,14 @@ void Heads::read(int row, int index, float* __restrict out) const {
     for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) * scale * load(weight + i));
   }
   if (rope.angles.data) rope.apply(row, out);
+  return own;
 }
 
 void watch(const Heads& heads, int rows, float* out) {
   alignas(kLine) float x[kMaxHeadSize];
   for (int row = 0; row < rows; ++row) {
-    for (int index = 0; index < heads.query_heads + 2 * heads.kv_heads; ++index) {
-      heads.read(row, index, x);
-      out = std::copy_n(x, heads.size, out);
-    }
+    const float* end = out + heads.qkv.width;
+    for (int index = 0; out < end; ++index) out = std::copy_n(x, heads.read(row, index, x), out);
   }
 }
 

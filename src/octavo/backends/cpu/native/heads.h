@@ -16,20 +16,23 @@ struct Rope {
 };
 
 // Rows of all query heads, then all key heads, then all value heads. A layer that reads
-// another's cache has only the first.
+// another's cache has only the first. In latent attention, those of queries and keys are shorter,
+// and the queries for the latent follow.
 struct Heads {
   Rows qkv;
-  int query_heads, kv_heads, size;
+  int query_heads, kv_heads, key_size, size;
   const float *q_norm, *k_norm;  // null without QK-norm
   float epsilon;
   Rope rope;
 
-  // Writes a head, after QK-norm and RoPE unless it is a value, with zeros up to a multiple of 16.
-  void read(int row, int index, float* out) const;
+  // Writes a head, with zeros up to a multiple of 16. Queries and keys get QK-norm and RoPE.
+  // Returns its size.
+  int read(int row, int index, float* out) const;
 
   void query(int row, int head, float* out) const { read(row, head, out); }
   void key(int row, int head, float* out) const { read(row, query_heads + head, out); }
   void value(int row, int head, float* out) const { key(row, kv_heads + head, out); }
+  void latent_query(int row, int head, float* out) const { value(row, kv_heads + head, out); }
 };
 
 // Copies every head of some rows, densely.

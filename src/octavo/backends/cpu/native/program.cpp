@@ -1,13 +1,9 @@
 #include "program.h"
 
-#include <chrono>
 #include <stdexcept>
 
 namespace OCTAVO_ISA {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-constexpr auto kPollPeriod = std::chrono::milliseconds(200);
 
 const float* checked(Vector vector, int size, bool optional = true) {
   require(vector.empty() ? optional : vector.size() >= size_t(size), "a vector is too short");
@@ -39,8 +35,6 @@ void check_rows(const Matrix& matrix, int first, int count) {
   require(first >= 0 && count >= 0 && count <= matrix.outputs - first,
           "rows lie outside the matrix");
 }
-
-bool within(int value, int size) { return 0 <= value && value < size; }
 
 int checked_threads(int threads) {
   require(threads > 0, "at least one thread is needed");
@@ -185,7 +179,10 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
             padded = cache.k.microtiles * kSide;
   require(head_.kernels.empty(), "attention needs every row");
   const bool writes = qkv.width != out.width;
-  require(out.width % kv_width == 0 && qkv.width == out.width + 2 * kv_width * writes,
+  const int count = out.width / size, keys = (count + cache.heads) * cache.k.size;
+  const bool plain = !cache.latent || (q_norm.empty() && k_norm.empty() && !angles && writes);
+  require(plain && out.width % kv_width == 0 &&
+              (!writes || qkv.width == keys + kv_width + out.width * cache.latent),
           "attention's shapes do not match");
   require(!angles || (angles->width <= size && angles->width % 2 == 0),
           "angles do not match the head size");
@@ -194,8 +191,9 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
   tables_ = std::max(tables_, cache.table + 1);
   const Heads heads{qkv,
-                    out.width / size,
+                    count,
                     cache.heads * writes,
+                    cache.k.size,
                     size,
                     checked(q_norm, padded),
                     checked(k_norm, padded),
@@ -211,8 +209,54 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   });
 }
 
+void Program::multiply_heads(Rows x, std::vector<Matrix> matrices, Rows out) {
+  const int64_t heads = matrices.size();
+  require(heads && x.width == heads * matrices[0].inputs && !matrices[0].run &&
+              out.width == heads * matrices[0].outputs && !matrices[0].gated,
+          "a matmul's shapes do not match");
+  const bool paired = matrices[0].format.paired;
+  const Stack stack = checked_stack(std::move(matrices), {}, paired);
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::multiply_heads(pool_, rows_, x, stack.matrices, out); });
+}
+
+void Program::convolve(Rows x, Vector weight, int taps, Vector bias, bool silu, States states,
+                       Rows out) {
+  require(head_.kernels.empty(), "a convolution needs every row");
+  require(x.width == out.width && x.data != out.data && taps > 1 &&
+              weight.size() == size_t(taps) * x.stride &&
+              states.bytes >= size_t(taps - 1) * x.stride * sizeof(float),
+          "a convolution's shapes do not match");
+  const Convolution convolution{weight.data(), checked(bias, x.stride), taps, silu};
+  slots_ = std::min(slots_, states.slots);
+  record({x.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::convolve(pool_, step_, x, convolution, states, out); });
+}
+
+void Program::recur(Rows qkv, Rows gates, Recurrence r, Vector a_log, Vector dt_bias, Vector skip,
+                    States states, Rows out) {
+  require(head_.kernels.empty(), "a recurrence needs every row");
+  require(std::min({r.heads, r.key_heads, r.key_size, r.value_size}) > 0 &&
+              r.heads % r.key_heads == 0 && out.width == int64_t(r.heads) * r.value_size &&
+              qkv.width == 2 * int64_t(r.key_heads) * r.key_size + out.width &&
+              gates.width == r.heads << skip.empty() && r.dtype <= Encoding::kFloat16 &&
+              states.bytes >= r.bytes(),
+          "a recurrence's shapes do not match");
+  r.a_log = checked(a_log, r.heads, false), r.dt_bias = checked(dt_bias, r.heads, false);
+  r.skip = checked(skip, r.heads);
+  slots_ = std::min(slots_, states.slots);
+  record({qkv.capacity, gates.capacity, out.capacity},
+         [=, this] { OCTAVO_ISA::recur(pool_, step_, qkv, gates, r, states, out); });
+}
+
+void Program::scale_columns(Rows x, Vector weight, Rows out) {
+  auto* row = const_cast<float*>(checked(weight, x.stride, false));
+  map(Arithmetic::kMul, x, {row, out.capacity, x.width, 0}, 0, out);
+}
+
 void Program::map(Arithmetic kind, Rows x, Rows y, float constant, Rows out) {
-  require(x.width == out.width && y.width == (kind == Arithmetic::kSigmoidGate ? 1 : out.width),
+  require(x.width == out.width &&
+              (y.width == out.width || (kind == Arithmetic::kSigmoidGate && y.width == 1)),
           "rows differ in width");
   record({x.capacity, y.capacity, out.capacity},
          [=, this] { OCTAVO_ISA::map(pool_, rows_, kind, x, y, constant, out); });
@@ -293,78 +337,6 @@ void Program::sample(Rows logits) {
   require(!head_.kernels.empty(), "rows must be selected before they are sampled");
   head_.capacity = std::min(head_.capacity, logits.capacity);
   logits_ = logits;
-}
-
-// Also numbers the rows and their positions.
-void Program::check(Batch& step) const {
-  require(step.tokens.size() <= size_t(body_.capacity), "the batch has too many tokens");
-  require(step.watched.empty() || step.watched.size() == watched_width_ * step.tokens.size(),
-          "the heads do not fit their array");
-  for (int token : step.tokens) require(within(token, vocab_), "a token is not in the vocabulary");
-  for (Segment& s : step.segments) {
-    s.row = int(step.positions.size());
-    require(s.length > 0 && size_t(s.length) <= step.tokens.size() - s.row,
-            "segments do not match the tokens");
-    require(s.start >= 0 && s.start <= positions_ - s.length, "a position is out of range");
-    require(int(s.block_tables.size()) >= tables_, "a block table is missing");
-    for (const std::vector<int>& table : s.block_tables) {
-      require(!block_size_ || table.size() * block_size_ >= size_t(s.start + s.length),
-              "a block table is too short");
-      for (int block : table) require(within(block, blocks_), "a block is not in the cache");
-    }
-    for (int i = 0; i < s.length; ++i) step.positions.push_back(s.start + i);
-  }
-  require(step.positions.size() == step.tokens.size(), "segments do not match the tokens");
-}
-
-void Program::check(const LogitsRequest& wanted, int rows) const {
-  require(logits_ && within(wanted.row, rows), "a selected row has no logits");
-  require(wanted.logprobs.value_or(0) >= 0, "a count of logprobs is negative");
-  auto check_token = [&](int t) {
-    require(within(t, logits_->width), "a token is not in the vocabulary");
-  };
-  const SamplingMetadata* metadata = std::get_if<SamplingMetadata>(&wanted.target);
-  if (!metadata) return check_token(std::get<int>(wanted.target));
-  require(!metadata->allowed || metadata->allowed->size() * 8 >= size_t(logits_->width),
-          "a mask is too short");
-  require(metadata->temperature >= 0 && metadata->min_p <= 1 && metadata->top_k >= 0,
-          "a sampling parameter is out of range");
-  for (auto [token, _] : metadata->bias) check_token(token);
-  if (metadata->penalties) std::ranges::for_each(metadata->penalties->tokens, check_token);
-}
-
-std::vector<SamplerOutput> Program::run(Batch step,
-                                        const std::vector<LogitsRequest>& logits_requests,
-                                        void (*poll)()) {
-  std::lock_guard lock(running_);
-  check(step);
-  rows_ = int(step.tokens.size());
-  step.selected.assign(rows_, false);
-  for (const LogitsRequest& each : logits_requests)
-    check(each, rows_), step.selected[each.row] = true;
-  step_ = std::move(step);
-
-  auto polled = Clock::now();
-  auto play = [&](const Stage& stage) {
-    for (const auto& kernel : stage.kernels) {
-      if (Clock::now() - polled > kPollPeriod) poll(), polled = Clock::now();
-      kernel();
-    }
-  };
-  [[maybe_unused]] FlushSubnormals flush;
-  play(body_);
-  std::vector<SamplerOutput> results(logits_requests.size());
-  for (size_t first = 0; first < logits_requests.size(); first += rows_) {
-    rows_ = int(std::min<size_t>(head_.capacity, logits_requests.size() - first));
-    selected_.clear();
-    for (int i = 0; i < rows_; ++i) selected_.push_back(logits_requests[first + i].row);
-    play(head_);
-    pool_.run(rows_, [&](int i) {
-      results[first + i] =
-          OCTAVO_ISA::sample(logits_->row(i), logits_->width, logits_requests[first + i]);
-    });
-  }
-  return results;
 }
 
 }  // namespace OCTAVO_ISA

@@ -12,6 +12,8 @@
 #include "elementwise.h"
 #include "experts.h"
 #include "fixed.h"
+#include "latent.h"
+#include "recurrence.h"
 #include "rows.h"
 #include "sampling.h"
 
@@ -20,6 +22,7 @@ namespace OCTAVO_ISA {
 using Vector = std::span<const float>;  // empty if absent
 
 void require(bool condition, const char* problem);
+inline bool within(int value, int size) { return 0 <= value && value < size; }
 
 class Program {
  public:
@@ -43,12 +46,17 @@ class Program {
   void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
               Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
               Operand out, bool interleaved, float cap, Vector sinks);
+  void multiply_heads(Rows x, std::vector<Matrix> matrices, Rows out);
+  void convolve(Rows x, Vector weight, int taps, Vector bias, bool silu, States states, Rows out);
+  void recur(Rows qkv, Rows gates, Recurrence shape, Vector a_log, Vector dt_bias, Vector skip,
+             States states, Rows out);
   void route(Rows logits, Router router, Vector bias, Vector expert_scales, Rows out);
   // Biases lie end to end, each padded as a matmul's.
   void mix(Operand x, Rows routes, std::vector<Matrix> up, Vector up_bias, Gate gate,
            std::vector<Matrix> down, Vector down_bias, Rows results, Rows out);
 
   void map(Arithmetic kind, Rows x, Rows y, float constant, Rows out);
+  void scale_columns(Rows x, Vector weight, Rows out);
   void activate(Activation activation, Rows x, Rows out);
   void concat(const std::vector<std::tuple<Rows, int, int>>& pieces, Rows out);
   void mean_square(Rows x, float share, Rows out);
@@ -90,6 +98,7 @@ class Program {
   std::optional<Rows> logits_;
   int vocab_ = std::numeric_limits<int>::max(), positions_ = 1 << 30;
   int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0, tables_ = 0;
+  int slots_ = std::numeric_limits<int>::max();
   size_t watched_width_ = 0;
   // What the kernels that are running work on.
   Batch step_;

@@ -25,6 +25,8 @@ _LOWEST = tl.constexpr(-3e38)  # finite, so that a row that has seen nothing yet
 def attention(
     queries: tl.tensor,
     factors: tl.tensor,
+    latent_queries: tl.tensor,
+    latent_factors: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
@@ -58,12 +60,10 @@ def attention(
     token, head = pair // group, kv_head * group + pair % group
     live, position = token < length, start + token
     vector = (row + token).to(tl.int64) * heads.queries + head
-    channel = tl.arange(0, heads.padded)[None, :]
-    q = tl.load(queries + vector[:, None] * heads.padded + channel, live[:, None], other=0.0)
-    factor = None if factors is None else tl.load(factors + vector, live, other=0.0)[:, None]
-    # A matrix unit sums over 16 channels at least.
-    k_planes: tl.constexpr = max(16 // heads.k.code.bits, 1)
-    q = split_planes(q, k_planes if heads.padded >= 16 * k_planes else 1)
+    # For the keys, and for a latent.
+    q = (_load_queries(queries, factors, vector, live, heads.k),)
+    if latent_queries is not None:
+        q += (_load_queries(latent_queries, latent_factors, vector, live, heads.v),)
 
     earliest = start + first // group
     begin = tl.maximum(earliest - window + 1, 0) if window else earliest * 0
@@ -77,7 +77,7 @@ def attention(
     planes: tl.constexpr = max(16 // heads.v.code.bits, 1)
     total = ()
     for _ in tl.static_range(planes):
-        total += (tl.zeros((rows, heads.padded // planes), tl.float32),)
+        total += (tl.zeros((rows, heads.v.padded // planes), tl.float32),)
     top, mass = tl.full((rows,), _LOWEST, tl.float32), tl.zeros((rows,), tl.float32)
     if sinks is not None:  # a score with no value, which belongs to the first part
         counted = True if masses is None else place == 0
@@ -88,7 +88,7 @@ def attention(
     if masses is None and not window:
         below = (earliest + 1) // keys  # tiles that every row sees whole
         for tile in range(low, below):
-            state = _add_tile(state, q, factor, cache, tile, None, None, keys, heads)
+            state = _add_tile(state, q, cache, tile, None, None, keys, heads)
         low = below
     for tile in range(low, high):
         column = tile * keys + tl.arange(0, keys)
@@ -99,7 +99,7 @@ def attention(
                 visible &= column[None, :] > position[:, None] - window
         else:
             visible = held[None, :]
-        state = _add_tile(state, q, factor, cache, tile, held, visible, keys, heads)
+        state = _add_tile(state, q, cache, tile, held, visible, keys, heads)
 
     total, top, mass = state
     scale = tl.load(static + heads.kv + kv_head) / tl.where(mass == 0, 1.0, mass)
@@ -107,16 +107,47 @@ def attention(
     if masses is not None:
         vector = index.to(tl.int64) * heads.queries + head
         tl.store(masses + vector, top + tl.log2(mass), live)
-    tl.store(
-        out + vector[:, None] * heads.size + channel, result, live[:, None] & (channel < heads.size)
-    )
+    size: tl.constexpr = heads.v.size
+    channel = tl.arange(0, heads.v.padded)[None, :]
+    tl.store(out + vector[:, None] * size + channel, result, live[:, None] & (channel < size))
+
+
+@triton.jit
+def _load_queries(
+    queries: tl.tensor, factors: tl.tensor, vector: tl.tensor, live: tl.tensor, side: tl.constexpr
+) -> tl.tensor:
+    """Their planes, and any factor that their scores lack."""
+    channel = tl.arange(0, side.padded)[None, :]
+    q = tl.load(queries + vector[:, None] * side.padded + channel, live[:, None], other=0.0)
+    # A matrix unit sums over 16 channels at least.
+    planes: tl.constexpr = max(16 // side.code.bits, 1)
+    loaded = (split_planes(q, planes if side.padded >= 16 * planes else 1),)
+    if factors is not None:
+        loaded += (tl.load(factors + vector, live, other=0.0)[:, None],)
+    return loaded
+
+
+@triton.jit
+def _score(
+    queries: tl.tensor, planes: tl.tensor, scales: tl.tensor, at: tl.tensor, side: tl.constexpr
+) -> tl.tensor:
+    q = queries[0]
+    if len(planes) > len(q):
+        planes = (join_planes(planes),)
+    scores = None
+    for plane in tl.static_range(len(q)):
+        scores = tl.dot(q[plane], tl.trans(planes[plane]), scores, input_precision="ieee")
+    if len(queries) > 1:
+        scores *= queries[1]
+    if side.groups and side.code.bits == 8:
+        scores *= tl.load(scales + at).to(tl.float32)[None, :]
+    return scores
 
 
 @triton.jit
 def _add_tile(
     state: tl.tensor,
     q: tl.tensor,
-    factor: tl.tensor,
     cache: tl.tensor,
     tile: tl.tensor,
     held: tl.tensor,
@@ -143,16 +174,11 @@ def _add_tile(
     block = tl.load(table + entry * heads.tables).to(tl.int64)
     vector = kv_head * size + offset
 
-    planes = _load_planes(k_codes, k_scales, block, vector, held, k, heads)
-    if len(planes) > len(q):
-        planes = (join_planes(planes),)
-    scores = None
-    for plane in tl.static_range(len(q)):
-        scores = tl.dot(q[plane], tl.trans(planes[plane]), scores, input_precision="ieee")
-    if factor is not None:
-        scores *= factor
-    if k.groups and k.code.bits == 8:
-        scores *= tl.load(k_scales + block * k.scales_stride + vector).to(tl.float32)[None, :]
+    planes = _load_planes(k_codes, k_scales, block, vector, held, k)
+    scores = _score(q[0], planes, k_scales, block * k.scales_stride + vector, k)
+    if len(q) > 1:  # a latent is read once, for its scores and its sum
+        planes = _load_planes(v_codes, v_scales, block, vector, held, v)
+        scores += _score(q[1], planes, v_scales, block * v.scales_stride + vector, v)
     if heads.softcap > 0:  # tanh(y) is 2 * sigmoid(2y) - 1
         scores = heads.softcap * (2 * tl.sigmoid(scores * (2 / heads.softcap)) - 1)
     if visible is not None:
@@ -165,7 +191,8 @@ def _add_tile(
         scale = tl.load(v_scales + block * v.scales_stride + vector).to(tl.float32)
         weights *= (scale if held is None else tl.where(held, scale, 0.0))[None, :]
     weights, sums = weights.to(v.operand), ()
-    planes = _load_planes(v_codes, v_scales, block, vector, held, v, heads)
+    if len(q) == 1:
+        planes = _load_planes(v_codes, v_scales, block, vector, held, v)
     for plane in tl.static_range(len(planes)):
         before = total[plane] * kept[:, None]
         sums += (tl.dot(weights, planes[plane], before, input_precision="ieee"),)
@@ -180,21 +207,20 @@ def _load_planes(
     vector: tl.tensor,
     held: tl.tensor,
     side: tl.constexpr,
-    heads: tl.constexpr,
 ) -> tl.tensor:
     """Shared memory hands matrix units 16-bit words. So smaller codes are read as words, and come
     in planes: the first code of every word, the second of every word, and so on."""
     code: tl.constexpr = side.code
     if code.bits > 8:
         rows = codes + block * side.stride + vector * side.row
-        planes = (_load(rows, heads.padded, side.row, held).to(side.operand),)
+        planes = (_load(rows, side.padded, side.row, held).to(side.operand),)
     else:
-        width: tl.constexpr = heads.padded * code.bits // 16
+        width: tl.constexpr = side.padded * code.bits // 16
         rows = codes.to(tl.pointer_type(tl.uint16)) + block * (side.stride // 2)
         words, planes = _load(rows + vector * (side.row // 2), width, side.row // 2, held), ()
         if code.bits == 4:
-            group = tl.arange(0, heads.padded // _GROUP)
-            if side.groups * _GROUP < heads.padded:
+            group = tl.arange(0, side.padded // _GROUP)
+            if side.groups * _GROUP < side.padded:
                 group = tl.minimum(group, side.groups - 1)
             place = (block * side.scales_stride + vector * side.groups)[:, None] + group[None, :]
             if held is None:

@@ -11,6 +11,8 @@ class Side:
     """Keys or values. Their codes are [block, head, token, row], and their scales likewise."""
 
     code: Code
+    size: int  # of a head vector
+    padded: int  # the power of two that a tile has for it
     row: int  # elements of the array
     groups: int  # scales for each head vector
     stride: int  # elements from a block's codes to the next block's
@@ -25,8 +27,7 @@ class Heads:
     queries: int
     kv: int
     written: int  # as many, or none if the cache is another layer's
-    size: int
-    padded: int  # the power of two that a tile has for `size`
+    width: int  # of a token's Q, K and V
     block_size: int
     tables: int  # the cache groups, whose block tables and slots are interleaved
     rope_pairs: int

@@ -11,6 +11,7 @@ _GELU = tl.constexpr(Activation.GELU.value)
 _QUICK_GELU = tl.constexpr(Activation.QUICK_GELU.value)
 _SLOPE = tl.constexpr(QUICK_GELU_SLOPE)
 _RELU = tl.constexpr(Activation.RELU.value)
+_RELU2 = tl.constexpr(Activation.RELU2.value)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -75,6 +76,8 @@ def gate(
         x *= tl.sigmoid(x * _SLOPE)
     elif activation == _RELU:
         x = tl.where(x < 0, 0.0, x)
+    elif activation == _RELU2:
+        x = tl.where(x < 0, 0.0, x * x)
     else:  # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     if gated:

@@ -49,20 +49,43 @@ def write(
     program = tl.program_id(0) - q_programs
     if program < 0:
         token, head = _place(program + q_programs, heads.queries, rows)
-        x = _read(qkv, cos, sin, q_norm, seen, watched, token, head, tokens, epsilon, heads)
+        at = head * k.size
+        q = _read(qkv, cos, sin, q_norm, seen, watched, token, at, tokens, epsilon, k, heads)
         scale = score_scale * tl.load(static + head // (heads.queries // heads.kv))
-        _write_queries(x, queries, factors, scale, token, head, tokens, heads)
+        _write_queries(q, queries, factors, scale, token, head, tokens, k, heads)
     elif program < kv_programs:
         token, head = _place(program, heads.kv, rows)
-        at = head + heads.queries
-        x = _read(qkv, cos, sin, k_norm, seen, watched, token, at, tokens, epsilon, heads)
-        _write_cache(x, k_codes, k_scales, static, slots, token, head, tokens, k, heads)
+        at = (heads.queries + head) * k.size
+        key = _read(qkv, cos, sin, k_norm, seen, watched, token, at, tokens, epsilon, k, heads)
+        _write_cache(key, k_codes, k_scales, static, slots, token, head, tokens, k, heads)
     else:
         token, head = _place(program - kv_programs, heads.kv, rows)
-        at = head + heads.queries + heads.kv
-        x = _read(qkv, None, None, None, seen, watched, token, at, tokens, epsilon, heads)
+        at = (heads.queries + heads.kv) * k.size + head * v.size
+        x = _read(qkv, None, None, None, seen, watched, token, at, tokens, epsilon, v, heads)
         v_static = static + heads.kv
         _write_cache(x, v_codes, v_scales, v_static, slots, token, head, tokens, v, heads)
+
+
+@triton.jit(do_not_specialize=["tokens", "watched"])
+def write_latent_queries(
+    qkv: tl.tensor,
+    static: tl.tensor,
+    queries: tl.tensor,
+    factors: tl.tensor,
+    seen: tl.tensor,
+    tokens: int,
+    watched: int,
+    score_scale: float,
+    heads: tl.constexpr,
+    rows: tl.constexpr,
+) -> None:
+    """As `write` does for Q, but for their dot product with a value's codes."""
+    v: tl.constexpr = heads.v
+    token, head = _place(tl.program_id(0), heads.queries, rows)
+    at = heads.width + (head - heads.queries) * v.size
+    x = _read(qkv, None, None, None, seen, watched, token, at, tokens, 0.0, v, heads)
+    scale = score_scale * tl.load(static + heads.kv)
+    _write_queries(x, queries, factors, scale, token, head, tokens, v, heads)
 
 
 @triton.jit
@@ -80,19 +103,20 @@ def _read(
     seen: tl.tensor,
     watched: int,
     token: tl.tensor,
-    head: tl.tensor,
+    at: tl.tensor,
     tokens: int,
     epsilon: tl.constexpr,
+    side: tl.constexpr,
     heads: tl.constexpr,
 ) -> tl.tensor:
     pairs: tl.constexpr = heads.rope_pairs
-    channel = tl.arange(0, heads.padded)[None, :]
-    real = channel < heads.size
+    channel = tl.arange(0, side.padded)[None, :]
+    real = channel < side.size
     mask = real & (token < tokens)
-    vector = (token * (heads.queries + 2 * heads.written) + head) * heads.size
+    vector = token * heads.width + at
     x = tl.load(qkv + vector + channel, mask, other=0.0)
     if weight is not None:
-        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / heads.size + epsilon)
+        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / side.size + epsilon)
         x = x * shrink * tl.load(weight + channel, real, other=0.0)
     if cos is not None:
         rotates = channel < 2 * pairs
@@ -118,9 +142,10 @@ def _write_queries(
     token: tl.tensor,
     head: tl.tensor,
     tokens: int,
+    side: tl.constexpr,
     heads: tl.constexpr,
 ) -> None:
-    x = hadamard(x, heads.k.hadamard_stages)
+    x = hadamard(x, side.hadamard_stages)
     vector = token * heads.queries + head
     if factors is None:
         x *= scale
@@ -130,8 +155,8 @@ def _write_queries(
         unit = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         x /= unit
         tl.store(factors + vector, scale * unit, token < tokens)
-    channel = tl.arange(0, heads.padded)[None, :]
-    tl.store(queries + vector * heads.padded + channel, x, token < tokens)
+    channel = tl.arange(0, side.padded)[None, :]
+    tl.store(queries + vector * side.padded + channel, x, token < tokens)
 
 
 @triton.jit
@@ -154,7 +179,7 @@ def _write_cache(
     vector = head * heads.block_size + offset
     x = hadamard(x, side.hadamard_stages)
     if code.bits == 4:
-        stored, fitted = _search_int4(x, side.groups, heads.size)
+        stored, fitted = _search_int4(x, side.groups, side.size)
         group = tl.arange(0, fitted.shape[1])[None, :]
         place = block * side.scales_stride + vector * side.groups + group
         tl.store(scales + place, fitted, live & (group < side.groups))

@@ -1,0 +1,98 @@
+"""The slots for recurrent states: who uses them, and which snapshots they still hold."""
+
+import bisect
+from collections import Counter
+from typing import NamedTuple
+
+
+class _Snapshot(NamedTuple):
+    worth: int  # the lowest is evicted first
+    slot: int
+    block_hash: bytes  # of the block that it ends
+    saves: int  # tokens
+
+
+class SlotPool:
+    """Evicts by GreedyDual. A snapshot is worth the tokens that a hit saves, on top of what the
+    last one to be evicted was worth then. So a long one outlasts a short one, but not forever."""
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self._users: Counter[int] = Counter()
+        self._empty: list[int] = []
+        self._untouched = 0  # this one and those after it have never been used
+        self._by_hash: dict[bytes, int] = {}
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._unused: list[_Snapshot] = []  # in order
+        self._floor = 0
+
+    @property
+    def free(self) -> int:
+        return self.slots - len(self._users)
+
+    def allocate(self) -> int:
+        if self._empty:
+            slot = self._empty.pop()
+        elif self._untouched < self.slots:
+            slot = self._untouched
+            self._untouched += 1
+        else:
+            worth, slot, block_hash, _ = self._unused.pop(0)
+            self._floor = max(self._floor, worth)
+            del self._snapshots[slot], self._by_hash[block_hash]
+        self._users[slot] = 1
+        return slot
+
+    def lookup(self, block_hash: bytes) -> int | None:
+        return self._by_hash.get(block_hash)
+
+    def in_use(self, slot: int) -> bool:
+        return slot in self._users
+
+    def share(self, slot: int) -> None:
+        """A hit on a snapshot, which renews its worth."""
+        self._value(slot, self._snapshots[slot].saves)
+        self._unlist(slot)
+        self._users[slot] += 1
+
+    def demote(self, block_hash: bytes) -> None:
+        """Has a snapshot evicted before the others, unless it is hit first."""
+        if (slot := self.lookup(block_hash)) is not None:
+            self._value(slot, 0)
+
+    def publish(self, slot: int, block_hash: bytes, saves: int) -> None:
+        """Makes a snapshot of a slot that is in use, unless an equal one is known."""
+        if self._by_hash.setdefault(block_hash, slot) == slot:
+            self._snapshots[slot] = _Snapshot(self._floor + saves, slot, block_hash, saves)
+
+    def release(self, slot: int) -> None:
+        self._users[slot] -= 1
+        if not self._users[slot]:
+            del self._users[slot]
+            if slot in self._snapshots:
+                bisect.insort(self._unused, self._snapshots[slot])
+            else:
+                self._empty.append(slot)
+
+    def forget(self) -> None:
+        self._empty += (each.slot for each in self._unused)
+        self._unused, self._snapshots, self._by_hash = [], {}, {}
+
+    def check_integrity(self, users: Counter[int]) -> None:
+        """Takes how often each slot is held."""
+        touched = sorted([*self._users, *self._empty, *(each.slot for each in self._unused)])
+        unused = sorted(each for each in self._snapshots.values() if each.slot not in users)
+        hashes = {each.block_hash: slot for slot, each in self._snapshots.items()}
+        wanted = users, list(range(self._untouched)), unused, hashes
+        if (self._users, touched, self._unused, self._by_hash) != wanted:
+            raise RuntimeError("a slot is lost, in two states, or wrongly counted")
+
+    def _value(self, slot: int, tokens: int) -> None:
+        self._unlist(slot)
+        self._snapshots[slot] = self._snapshots[slot]._replace(worth=self._floor + tokens)
+        if slot not in self._users:
+            bisect.insort(self._unused, self._snapshots[slot])
+
+    def _unlist(self, slot: int) -> None:
+        if slot not in self._users:
+            del self._unused[bisect.bisect_left(self._unused, self._snapshots[slot])]
