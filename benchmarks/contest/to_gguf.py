@@ -1,5 +1,6 @@
-"""Converts Llama, Granite MoE or Qwen3.5, in llama.cpp's environment: `to_gguf.py FOLDER TYPE OUTPUT`.
+"""Run in llama.cpp's environment, as `to_gguf.py FOLDER TYPE OUTPUT`.
 
+It converts Llama, Granite MoE, and a Qwen3.5 whose delta nets have a key head for each head.
 llama.cpp's own converter is not in its wheel, and needs a tokenizer, which the 1B shape lacks.
 Rotary scaling is left out: only that shape has it, its weights are random, and it costs no time.
 """

@@ -18,7 +18,14 @@ from octavo.graph.sharding import weight_table
 from octavo.models.registry import Family
 from octavo.planning import host
 from octavo.planning.planner import make_plan
-from octavo.spec.batch import NULL_BLOCK, Batch, LogitsRequest, SamplingMetadata, Segment
+from octavo.spec.batch import (
+    NULL_BLOCK,
+    Batch,
+    LogitsRequest,
+    SamplingMetadata,
+    Segment,
+    StateSlots,
+)
 from octavo.spec.config import Naming
 from octavo.spec.devices import CHIPS
 from octavo.spec.fields import Fields
@@ -85,6 +92,8 @@ def read_random(weight, start, stop):
     name = weight.tensor(weight.parts[0]) if weight.parts else weight.name
     generator = np.random.default_rng(zlib.crc32(name.encode()))
     rows, columns, format = weight.rows, weight.columns, weight.format
+    if weight.name.endswith("A_log"):  # so that a state lasts for some steps
+        return generator.uniform(-5, 1, rows)[start:stop]
     if columns is None:
         return generator.normal(0 if weight.name.endswith("bias") else 1, 0.12, rows)[start:stop]
     if format is None:
@@ -122,13 +131,19 @@ def start(plan, kind="gpu", runtime=None):
 def conversation(plan, *steps, seed=0):
     """Batches in which sequence i grows by step[i] tokens, with the logits of every row.
 
-    The blocks are scattered, and one that has left a window is the next that any group gets.
+    The blocks are scattered, and one that has left a window is the next that any group gets. A
+    recurrent state mostly moves to another slot, and leaves copies on its way.
     """
     generator, size = random.Random(seed), plan.block_size
     free = generator.sample(range(1, plan.blocks + 1), plan.blocks)
-    owned, lengths = {}, {}
+    owned, lengths, slots = {}, {}, {}
     for step in steps:
         batch = Batch()
+        spare = [
+            each
+            for each in range(plan.states.slots if plan.states else 0)
+            if each not in slots.values()
+        ]
         for index, count in enumerate(step):
             tables = owned.setdefault(index, [[] for _ in plan.groups])
             begun = lengths.get(index, 0)
@@ -143,6 +158,14 @@ def conversation(plan, *steps, seed=0):
             if count:
                 batch.tokens += generator.choices(range(plan.config.vocab_size), k=count)
                 batch.segments.append(Segment(begun, count, list(map(list, tables))))
+            if count and plan.states:
+                source = slots.get(index, 0)
+                slots[index] = source if begun and generator.random() < 0.3 else spare.pop()
+                ends = sorted(generator.choices(range(count + 1), k=generator.randint(0, 2)))
+                snapshots = [(end, spare.pop()) for end in ends]
+                batch.states.append(StateSlots(source, slots[index], snapshots))
+                if count in ends:  # the next step goes on from the copy
+                    slots[index] = snapshots[-1][1]
         batch.logits_requests = [
             LogitsRequest(row, SamplingMetadata(), logprobs=0) for row in range(len(batch.tokens))
         ]

@@ -85,6 +85,18 @@ def test_small_steps_replay_their_bucket(caplog, monkeypatch):
     assert used == [(20, 4), (4, 0), (1, 0), (16, 4), (4, 0)]
 
 
+@pytest.mark.exhaustive
+def test_recurrent_states_move_between_slots_in_a_replay(caplog):
+    layers = {"num_hidden_layers": 2, "full_attention_interval": 2, "head_dim": 24}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 20}
+    raw = SMALL | layers | heads | {"model_type": "qwen3_5_text"}
+    plan, backend = prepared(raw=raw, max_num_batched_tokens=20, num_state_slots=16)
+    backend.measure()
+    backend.allocate(plan)
+    assert (bool(backend.graphs), backend.overlaps, caplog.messages) == (True, True, [])
+    check_steps(plan, backend, [(17, 2, 1), (1, 1, 1), (0, 1), (1, 3, 1, 1), (1, 1, 1, 1)])
+
+
 def test_enforce_eager_records_nothing():
     plan, backend = prepared({"capturer": None}, enforce_eager=True, max_num_seqs=1)
     backend.allocate(plan)

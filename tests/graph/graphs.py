@@ -6,7 +6,7 @@ import random
 from gpu import rig
 
 from octavo.models.blocks import Traced
-from octavo.spec.ops import Activate, Activation, LayerSpec, Rope
+from octavo.spec.ops import Activate, Activation, LayerSpec, RecurrenceSpec, Rope
 from octavo.spec.weights import Role
 
 VOCAB = 37
@@ -19,7 +19,10 @@ def random_config(seed):
 class _Maker:
     def __init__(self, g, rng):
         self.g, self.rng, self.names = g, rng, map("w{}".format, itertools.count())
-        self.width = rng.choice([12, 24, 37, 48])
+        self.width, self.taps = rng.choice([12, 24, 37, 48]), rng.randint(2, 5)
+        sizes = rng.choice([5, 16, 33]), rng.choice([3, 32, 37])
+        self.recurrence = RecurrenceSpec(rng.choice([2, 4]), rng.choice([1, 2]), *sizes)
+        self.gates = rng.randint(1, 2)  # for each head: Mamba's, or the delta rule's
 
     def model(self):
         g, rng = self.g, self.rng
@@ -46,6 +49,7 @@ class _Maker:
         steps = [self.mlp, self.unary, self.unary, self.binary, self.binary, self.reshape]
         steps += [self.experts, self.take_in]
         steps = rng.choices(steps, k=rng.randint(1, 6)) + [self.attention] * attends
+        steps += [self.recurrent] * (rng.random() < 0.4)
         for step in rng.sample(steps, len(steps)):
             taken = rng.choices([*values, *unread, *unread], k=2 if step == self.binary else 1)
             values.append(step(*taken))
@@ -102,6 +106,29 @@ class _Maker:
         up, down = [f"{name}.{{}}.up"], f"{name}.{{}}.down"
         return g.experts(x, routes, up, down, rng.choice([5, 40]), activation, rng.random() < 0.5)
 
+    def recurrent(self, x):
+        g, rng, spec = self.g, self.rng, self.recurrence
+        y = self.linear(x, Role.QKV, *spec.sections, head_size=spec.sizes)
+        settings = rng.random() < 0.5, rng.random() < 0.5
+        y = g.convolve(y, [next(self.names)], spec.sections, spec.sizes, self.taps, *settings)
+        gates = self.linear(x, Role.GATES, *[spec.heads] * self.gates)
+        y = g.recur(y, gates * 3, spec, next(self.names))
+        y = g.norm(y, None, 1e-4, size=spec.value_size)
+        y = g.scale_by_weight(y, next(self.names), spec.value_size) if rng.random() < 0.5 else y
+        return self.linear(y, Role.OUT, self.width)
+
+    def latent_attention(self, x):
+        g, rng = self.g, self.rng
+        heads, size, plain = rng.choice([2, 4, 18]), rng.choice([12, 40]), rng.choice([5, 17])
+        spec = LayerSpec(heads, 1, size, 0.3, rng.choice([None, 7]), rope_size=rng.choice([4, 12]))
+        q, wide = (
+            self.linear(x, Role.QKV, heads * n, head_size=n) for n in (spec.rope_size, plain)
+        )
+        k, v = (self.linear(x, Role.LINEAR, n) for n in spec.sizes)
+        wide = g.by_head(wide, next(self.names), heads, (plain, size), transposed=True)
+        y = g.by_head(g.attention((q, k, v, wide), spec), next(self.names), heads, (plain, size))
+        return self.linear(y, Role.OUT, self.width)
+
     def shared_attention(self, x):
         g, (source, spec) = self.g, self.rng.choice([*self.cached.items()])
         q = self.linear(x, Role.QKV, spec.sections[0], head_size=spec.head_size)
@@ -114,6 +141,8 @@ class _Maker:
         g, rng = self.g, self.rng
         if self.cached and rng.random() < 0.4:
             return self.shared_attention(x)
+        if rng.random() < 0.2:
+            return self.latent_attention(x)
         kv_heads, size = rng.choice([1, 2]), rng.choice([6, 12, 16])
         window, cap = rng.choice([None, None, 1, 7, 20]), rng.choice([None, None, 0.5])
         spec = LayerSpec(rng.choice([2, 4]), kv_heads, size, 0.3, window, cap)

@@ -23,7 +23,7 @@ from octavo.spec.weights import Role
 
 STEPS = [(19, 3), (14, 1), (1, 9, 2), (1, 1, 1)]
 FLAGS = {"dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4, "block_size": 16}
-FLAGS |= {"num_gpu_blocks_override": 10}
+FLAGS |= {"num_gpu_blocks_override": 10, "num_state_slots": 12}
 
 
 def plan_for(seed, device=None, **flags):

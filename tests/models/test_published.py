@@ -11,7 +11,12 @@ TEXT = (
 ) * 6
 
 
-@pytest.mark.parametrize("model", [SMOL, GPT2, pytest.param(GRANITE, marks=pytest.mark.exhaustive)])
+LARGER = [GRANITE, "ibm-granite/granite-4.0-350m"]
+
+
+@pytest.mark.parametrize(
+    "model", [SMOL, GPT2, *(pytest.param(each, marks=pytest.mark.exhaustive) for each in LARGER)]
+)
 def test_real_models_match_transformers(model):
     with load(model, dtype="float32") as llm:
         tokens = llm.get_tokenizer().encode(TEXT)

@@ -5,9 +5,10 @@ import re
 import jax
 import pytest
 from jax._src.pallas.mosaic import tpu_info
+from models.large import HYBRIDS
 from tpu.rig import LARGE, OTHER_EXPERTS, case, plan_for
 
-from octavo.backends.tpu import cache, matmul
+from octavo.backends.tpu import attention, cache, matmul, recurrence
 from octavo.backends.tpu.step import Programs
 
 KINDS = {
@@ -85,6 +86,19 @@ def test_large_models_lower_and_leave_their_experts_in_the_stack(monkeypatch, na
     model, ranks = LARGE[name]
     plan = plan_for("tpu-v6e", model=model, tensor_parallel_size=ranks)
     _assert_only_the_kernel_reads_packed_stacks(*_lower(monkeypatch, plan, bucket))
+
+
+@pytest.mark.parametrize("bucket", [0, case(-1, quick=False)])
+@pytest.mark.parametrize("name", [case(name, quick=name == "qwen3.5-27b") for name in HYBRIDS])
+def test_states_and_latents_lower_and_are_updated_in_place(monkeypatch, name, bucket):
+    flags = {"tensor_parallel_size": 4, "max_model_len": 8192}
+    plan = plan_for("tpu-v6e", {"num_hidden_layers": 6}, HYBRIDS[name], **flags)
+    programs, lowered = _lower(monkeypatch, plan, bucket)
+    text = lowered.as_text()
+    assert attention.NAME in text
+    assert (recurrence.NAME in text) == (name != "deepseek-v3")
+    donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", text)
+    assert len(donated) == len(jax.tree.leaves(programs.state))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Qwen3.5 and Qwen3-Next: gated delta nets, and gated attention in every few layers."""
 
 from functools import partial
+from typing import Any
 
 from octavo.graph.builder import Builder, Module, Value, cuts
 from octavo.models.blocks import QKV, Decoder, Traced, mlp, project_qkv
@@ -20,7 +21,7 @@ from octavo.spec.fields import Fields
 from octavo.spec.ops import Activation, RecurrenceSpec
 from octavo.spec.weights import Role
 
-_DEFAULTS = {"max_position_embeddings": 32768, "head_dim": 256}
+_DEFAULTS: dict[str, Any] = {"max_position_embeddings": 32768, "head_dim": 256}
 
 
 def qwen3_5(g: Builder, fields: Fields) -> Traced:

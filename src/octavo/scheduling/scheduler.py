@@ -315,7 +315,9 @@ class Scheduler:
         return queue
 
     def _release(self, sequence: Sequence) -> None:
-        self.cache.free(sequence.block_tables, keep=self._plan.prefix_caching)
+        # The other choices wait for the first one's snapshot, and may not have hit its blocks yet.
+        awaited = self.states is not None and sequence.shares and sequence.choice == 0
+        self.cache.free(sequence.block_tables, keep=self._plan.prefix_caching or awaited)
         if self.states:
             self.states.release(sequence)
         sequence.block_tables = []

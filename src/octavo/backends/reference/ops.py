@@ -72,8 +72,8 @@ class ReferenceOps:
                 taps, history = w[weight.key].reshape(-1, weight.taps), self._states[node.layer][0]
                 y = convolve(x, taps, history, self._batch) + (w[bias.key] if bias else 0)
                 return y * _sigmoid(y) if silu else y
-            case ops.Recurrence(heads):
-                vectors = (each and w[each.key] for each in (op.a_log, op.dt_bias, op.skip))
+            case ops.Recurrence(heads, a_log, dt_bias, skip):
+                vectors = w[a_log.key], w[dt_bias.key], w[skip.key] if skip else None
                 return recur(
                     heads, x, others[0], self._states[node.layer][1], self._batch, *vectors
                 )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from octavo.backends.shards import join_heads
-from octavo.backends.tpu import cache, layout, packing, weights
+from octavo.backends.tpu import cache, layout, packing, states, weights
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.sampling import SamplingChunk
 from octavo.backends.tpu.step import Programs, State
@@ -121,8 +121,8 @@ class TpuBackend:
 
     def cache_report(self) -> CacheReport:
         report = cache.report(self._programs.plan, self.state.cache)
-        states = sum(each.nbytes for each in jax.tree.leaves(self.state.recurrent))
-        return report._replace(bytes=report.bytes + states // len(self._devices))
+        size = states.held_bytes(self._programs.plan, self.state.recurrent)
+        return report._replace(bytes=report.bytes + size)
 
 
 def _shape(plan: Plan) -> Any:

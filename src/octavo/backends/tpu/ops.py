@@ -12,9 +12,9 @@ from octavo.backends import plain
 from octavo.backends.arrays import split_heads
 from octavo.backends.tpu import attention, experts, recurrence
 from octavo.backends.tpu.activations import activate
+from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.matmul import multiply
 from octavo.backends.tpu.matrices import look_up
-from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.states import StateRows
 from octavo.backends.tpu.writing import Writes, write
 from octavo.spec import ops

@@ -44,6 +44,14 @@ def shapes(plan: Plan) -> States | None:
     return States(history, jax.ShapeDtypeStruct((count, heads, values, keys), dtype))
 
 
+def held_bytes(plan: Plan, states: States | None) -> int:
+    """On one rank, with the padding of the chip's tiles."""
+    if plan.states is None or states is None:
+        return 0
+    spec = spec_of(plan)
+    return len(states.history) // spec.history * layout.state_bytes(spec, plan.states.dtype)
+
+
 def pack(plan: Plan, bucket: Bucket, batch: Batch) -> StateRows | None:
     if plan.states is None:
         return None

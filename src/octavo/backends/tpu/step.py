@@ -57,11 +57,11 @@ class Programs:
             ShapeDtypeStruct((largest.tokens,), np.int32),
             ShapeDtypeStruct((largest.tokens + largest.logits_rows,), np.int32),  # with padding
         )
-        self.state = State(
+        stores, recurrent = (
             spread(cache.shapes(plan), mesh, 2),
-            *self._copied(left),
             spread(states.shapes(plan), mesh, 1),
         )
+        self.state = State(stores, *self._copied(left))._replace(recurrent=recurrent)
         self.complete = False  # whether all that serving needs is compiled
         self.step = functools.cache(self._compile_step)
         self.head = functools.cache(self._compile_head)

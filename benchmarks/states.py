@@ -1,0 +1,90 @@
+"""What recurrent layers cost on the CPU, on the `hybrid` workload's model with random weights:
+their time for a token as a sequence grows, and the price of taking snapshots."""
+
+import argparse
+import random
+import statistics
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import octavo
+from octavo.backends.cpu.backend import CpuBackend
+from octavo.checkpoint.tensors import open_weights
+from octavo.graph.sharding import lower
+from octavo.planning.prepare import prepare
+from octavo.spec.batch import Batch, Segment
+from octavo.spec.options import EngineOptions
+from octavo.spec.rank import Rank
+
+MODEL = str(Path(__file__).parent / "contest" / "qwen3.5-0.8b")
+FLAGS = {"device": "cpu", "load_format": "dummy", "skip_tokenizer_init": True}
+FLAGS |= {"max_model_len": 17408, "kv_cache_dtype": "fp8"}
+LAYERS = range(3)  # those before the first attention
+CHUNK, DECODES = 256, 32
+POSITIONS = (1024, 4096, 16384)
+LOADS = {"one stream": (1, 128, 192), "a batch": (16, 128, 96)}  # requests, tokens in and out
+
+
+def spread(values: list[float], digits: int) -> str:
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def growth(rounds: int) -> None:
+    """The first stage of a pipeline, whose results go nowhere."""
+    source, plan = prepare(EngineOptions(MODEL, **FLAGS))
+    nowhere = SimpleNamespace(send=lambda rows: None)
+    backend = CpuBackend(plan, Rank(LAYERS, last=False, communicator=nowhere))
+    backend.load(lower(plan.config, 1, LAYERS).weights, open_weights(source, plan.config, True))
+    backend.allocate(plan)
+    rng, position = random.Random(0), 0
+
+    def step(count: int) -> float:
+        """Microseconds for a token and layer."""
+        nonlocal position
+        batch = Batch(rng.choices(range(40_000), k=count), [Segment(position, count, [])])
+        position, began = position + count, time.perf_counter()
+        backend.submit(batch)()
+        return (time.perf_counter() - began) / count / len(LAYERS) * 1e6
+
+    prefills, decodes = ({each: [] for each in POSITIONS} for _ in range(2))
+    for _ in range(rounds):
+        position = 0
+        for reached in POSITIONS:
+            while position < reached - CHUNK:
+                step(CHUNK)
+            prefills[reached].append(step(CHUNK))
+            decodes[reached].append(statistics.median(step(1) for _ in range(DECODES)))
+    for each in POSITIONS:
+        times = f"prefill {spread(prefills[each], 0)}, decode {spread(decodes[each], 0)}"
+        print(f"at {each:,} tokens, in µs for a token and layer: {times}")
+
+
+def snapshots(rounds: int) -> None:
+    """Every prompt is new, so the snapshots are never of use."""
+    with (
+        octavo.LLM(MODEL, **FLAGS) as taking,
+        octavo.LLM(MODEL, **FLAGS, enable_prefix_caching=False) as plain,
+    ):
+        rng = random.Random(0)
+        for name, (requests, tokens_in, tokens_out) in LOADS.items():
+            params = octavo.SamplingParams(temperature=0, max_tokens=tokens_out, ignore_eos=True)
+            ratios = []
+            for number in range(rounds):
+                prompts = [rng.choices(range(40_000), k=tokens_in) for _ in range(requests)]
+                seconds = {}
+                for llm in (taking, plain)[:: 1 if number % 2 else -1]:
+                    began = time.perf_counter()
+                    llm.generate(prompts, params, use_tqdm=False)
+                    seconds[llm] = time.perf_counter() - began
+                ratios.append(seconds[taking] / seconds[plain])
+            print(f"{name}, time with snapshots over that without: {spread(ratios, 3)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N")
+    rounds = parser.parse_args().rounds
+    growth(rounds)
+    snapshots(rounds)
