@@ -146,6 +146,10 @@ def bench(kind, model, tmp_path, flags):
     [
         ("--dataset-name random --random-input-len 20 --output-len 4 --n 2", 3 * (20 + 8)),
         ("--dataset-name prefix_repetition --output-len 2", 3 * (512 + 2)),
+        (
+            "--input-len 9 --prefix-len 3 --output-len 2 --num-warmups 2 --disable-detokenize",
+            3 * 14,
+        ),
         ("--dataset-path {}", 3 * (5 + 6)),
     ],
 )

@@ -41,6 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.asked.append(path)
+        if NAME in path:
+            hub.tokens.add(self.headers["Authorization"])
         failure = hub.fails(self.command, path)
         if failure == "hang":
             hub.ended.wait()
@@ -77,7 +79,7 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.asked, self.ended = [], threading.Event()
+        self.asked, self.tokens, self.ended = [], set(), threading.Event()
         self.fail(None)
 
     def hold(self, folder):
@@ -284,3 +286,10 @@ def test_a_stored_head_counts_before_it_is_cached(hub, random_model, tmp_path, c
     assert main(["plan", NAME]) == 0
     assert not list(tmp_path.glob("hub/*/snapshots/*/model.safetensors"))
     assert score(load(NAME), TOKENS).tolist() == score(load(model), TOKENS).tolist()
+
+
+def test_the_flags_token_goes_with_every_request_and_into_no_log(hub, caplog):
+    load(NAME, hf_token="hf_s3cret", tokenizer_revision="v2").close()
+    assert hub.tokens == {"Bearer hf_s3cret"}
+    assert any("/resolve/v2/" in path for path in hub.asked)
+    assert "s3cret" not in caplog.text

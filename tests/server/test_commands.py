@@ -40,9 +40,17 @@ def test_bench_serve_counts_what_the_server_did(tiny_server, tmp_path, endpoint)
     flags = ["--port", tiny_server.port, "--endpoint", endpoint, "--num-prompts", 6, "--ignore-eos"]
     flags += ["--random-input-len", 8, "--random-output-len", 5, "--request-rate", 50]
     flags += ["--max-concurrency", 2, "--save-result", "--result-dir", tmp_path]
-    assert "Median TTFT" in run("bench", "serve", *flags).stdout
+    flags += ["--num-warmups", 2, "--burstiness", 0.5, "--goodput", "e2el:1e9", "--save-detailed"]
+    flags += ["--metadata", "tp=1", "--header", "X-A=b", "--top-k", 1, "--disable-tqdm"]
+    done = run("bench", "serve", *flags, "--ready-check-timeout-sec", 60)
+    assert "Median TTFT" in done.stdout
+    assert "Without effect here: --disable-tqdm" in done.stderr
     (saved,) = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
-    prompt_tokens = tiny_server.metric("prompt_tokens_total") - before
+    prompt_tokens = tiny_server.metric("prompt_tokens_total") - before - 2 * saved["input_lens"][0]
+    assert (saved["tp"], saved["request_goodput"]) == ("1", saved["request_throughput"])
+    assert saved["output_lens"] == [5] * 6
+    assert all(saved["generated_texts"])
+    assert saved["mean_e2el_ms"] == pytest.approx(saved["mean_ttft_ms"] + 4 * saved["mean_tpot_ms"])
     assert (saved["completed"], saved["failed"]) == (6, 0)
     assert saved["output_throughput"] * saved["duration"] == pytest.approx(30)
     assert saved["total_token_throughput"] * saved["duration"] == pytest.approx(30 + prompt_tokens)

@@ -60,8 +60,7 @@ def check_cache(options: EngineOptions, source: Source, plan: Plan, backend: Bac
 def _tokens(options: EngineOptions, source: Source, vocab_size: int) -> list[int]:
     """Looks the text's words up in the vocabulary: loading a tokenizer would double the check's
     time. Without one, any common tokens do, because outliers come from the weights."""
-    if options.tokenizer:
-        source = Source(options.tokenizer, cache=options.download_dir)
+    source = source.of_tokenizer(options)
     path = None if options.skip_tokenizer_init else source.find("tokenizer.json")
     pieces = re.findall(r" ?\w+|\S", _TEXT)
     words = "|".join(re.escape(piece.strip()) for piece in pieces)

@@ -1,25 +1,31 @@
 """A client of an OpenAI-compatible server, for `chat` and `bench serve`."""
 
+import asyncio
 import json
 import os
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
 
 from octavo.spec.errors import OctavoError, RequestError, first_line
 
+_RETRY_SECONDS = 0.5
+
 
 class ApiClient:
     """Make it within an event loop, and close it. A refusal is a `RequestError`."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, headers: dict[str, str] | None = None
+    ) -> None:
         url = url if "://" in url else f"http://{url}"
         self._url = url.rstrip("/").removesuffix("/v1")
         key = api_key or os.environ.get("OPENAI_API_KEY")
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else None,
+            headers=({"authorization": f"Bearer {key}"} if key else {}) | (headers or {}),
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(sock_connect=30),
             read_bufsize=2**20,  # which also bounds a line
@@ -28,7 +34,13 @@ class ApiClient:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def models(self) -> list[dict[str, Any]]:
+    async def models(self, patience: float = 0) -> list[dict[str, Any]]:
+        """Asks again for `patience` seconds, while a server starts."""
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            with suppress(OctavoError, TimeoutError):
+                return await asyncio.wait_for(self.models(), deadline - time.monotonic())
+            await asyncio.sleep(_RETRY_SECONDS)
         async with self._ask("GET", "/v1/models") as response:
             match await response.json():
                 case {"data": [{"id": str()}, *_] as cards}:

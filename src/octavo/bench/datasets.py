@@ -1,14 +1,15 @@
 """The requests that a benchmark sends."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from octavo.spec.errors import OctavoError
+from octavo.spec.errors import OctavoError, shown
 from octavo.spec.files import read_json
 from octavo.spec.flags import Flags, flag
-from octavo.spec.values import choice, integer, text
+from octavo.spec.values import choice, integer, json_object, number, text
 
 _HUMANS = ("human", "user")
 
@@ -16,6 +17,19 @@ _HUMANS = ("human", "user")
 class Sample(NamedTuple):
     prompt: list[int]
     output_len: int
+
+
+def _ratios(value: Any) -> dict[str, float]:
+    """One for prompts and answers alike, or JSON with one for each."""
+    separate = isinstance(value, dict) or str(value).lstrip().startswith("{")
+    given = json_object(value) if separate else {"input": value, "output": value}
+    ratios = {key: number(each) for key, each in given.items()}
+    if ratios.keys() != {"input", "output"} or not all(0 <= r < 1 for r in ratios.values()):
+        raise ValueError(
+            'must be at least 0 and below 1, or JSON such as {"input": 0.5, "output": 0}, '
+            f"not {shown(value)}"
+        )
+    return ratios
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,9 @@ class DatasetOptions(Flags):
     )
     dataset_path: str | None = flag(None, text, "a JSON file of ShareGPT conversations")
     num_prompts: int = flag(1000, integer(1), "how many requests")
+    num_warmups: int = flag(
+        0, integer(0, 2**16), "untimed copies of the first request, sent before"
+    )
     input_len: int = flag(1024, integer(1), "tokens in a random prompt", "--random-input-len")
     output_len: int | None = flag(
         None,
@@ -35,6 +52,12 @@ class DatasetOptions(Flags):
         "--random-output-len",
         "--sharegpt-output-len",
         "--prefix-repetition-output-len",
+    )
+    random_range_ratio: dict[str, float] | None = flag(
+        None, _ratios, "random lengths vary by up to this share, both ways; below 1"
+    )
+    random_prefix_len: int = flag(
+        0, integer(0), "shared tokens before each random prompt", "--prefix-len"
     )
     prefix_repetition_prefix_len: int = flag(256, integer(1), "tokens in a shared prefix")
     prefix_repetition_suffix_len: int = flag(256, integer(1), "tokens after it")
@@ -57,21 +80,30 @@ def make_samples(
     rng = random.Random(seed)
     if options.dataset_path and options.dataset_name in (None, "sharegpt"):
         return _sharegpt(options, options.dataset_path, rng, encode, max_length)
-    shared, own, prefixes = 0, options.input_len, 1
+    shared, own, prefixes = options.random_prefix_len, options.input_len, 1
+    ratios = options.random_range_ratio or {}
     if options.dataset_name == "prefix_repetition":
         shared, own = options.prefix_repetition_prefix_len, options.prefix_repetition_suffix_len
-        prefixes = min(options.prefix_repetition_num_prefixes, options.num_prompts)
-    output_len = options.output_len or 128
-    if shared + own + output_len > max_length:
+        prefixes, ratios = min(options.prefix_repetition_num_prefixes, options.num_prompts), {}
+    inputs = _lengths(own, ratios.get("input", 0))
+    outputs = _lengths(options.output_len or 128, ratios.get("output", 0))
+    if shared + inputs[-1] + outputs[-1] > max_length:
         raise OctavoError(
-            f"requests of {shared + own} + {output_len} tokens exceed the maximum length of "
-            f"{max_length}. Lower --input-len or --output-len, or raise --max-model-len."
+            f"requests of {shared + inputs[-1]} + {outputs[-1]} tokens exceed the maximum length "
+            f"of {max_length}. Lower --input-len or --output-len, or raise --max-model-len."
         )
     starts = [rng.choices(vocabulary, k=shared) for _ in range(prefixes)]
+    length = random.Random(f"lengths {seed}").choice  # apart, so that a seed keeps its tokens
     return [
-        Sample(starts[index % prefixes] + rng.choices(vocabulary, k=own), output_len)
+        Sample(
+            starts[index % prefixes] + rng.choices(vocabulary, k=length(inputs)), length(outputs)
+        )
         for index in range(options.num_prompts)
     ]
+
+
+def _lengths(mean: int, ratio: float) -> range:
+    return range(max(math.floor(mean * (1 - ratio)), 1), math.ceil(mean * (1 + ratio)) + 1)
 
 
 def _sharegpt(

@@ -1,6 +1,7 @@
 """Times requests on an engine in this process."""
 
 import time
+from dataclasses import replace
 
 from octavo.bench.datasets import DatasetOptions, Sample, make_samples
 from octavo.engine.offline import OfflineEngine
@@ -25,12 +26,12 @@ def load(options: EngineOptions, dataset: DatasetOptions) -> tuple[OfflineEngine
 
 
 def time_samples(
-    offline_engine: OfflineEngine, samples: list[Sample], n: int, show: bool = True
+    offline_engine: OfflineEngine, samples: list[Sample], params: SamplingParams, show: bool = True
 ) -> float:
-    """Seconds to answer all the samples, sampling at temperature 1 as vLLM's benchmarks do."""
+    """Seconds to answer all the samples, each at its full length."""
     began = time.perf_counter()
     processors = [
-        offline_engine.accept(prompt, SamplingParams(n=n, max_tokens=length, ignore_eos=True))
+        offline_engine.accept(prompt, replace(params, max_tokens=length, ignore_eos=True))
         for prompt, length in samples
     ]
     offline_engine.complete(processors, show)

@@ -8,33 +8,53 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from octavo.bench.client import ApiClient
 from octavo.console import progress
 from octavo.spec.errors import OctavoError
+
+_EVEN = 1e12  # a burstiness above which the gaps are alike
 
 
 @dataclass
 class Timing:
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of the chunks that hold a choice
+    text: str = ""
     prompt_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+
+    def latencies(self) -> dict[str, list[float]]:
+        """In seconds. An answer of one token has no TPOT, and one that failed has none at all."""
+        if self.error is not None:
+            return {"ttft": [], "tpot": [], "itl": [], "e2el": []}
+        first, last, later = self.arrivals[0], self.arrivals[-1], self.output_tokens - 1
+        return {
+            "ttft": [first - self.sent],
+            "tpot": [(last - first) / later] if later > 0 else [],
+            "itl": [b - a for a, b in itertools.pairwise(self.arrivals)],
+            "e2el": [last - self.sent],
+        }
+
+
+def moments(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
+    """When to send, in seconds. Gaps are gamma-distributed, and scaled to average 1 / `rate`."""
+    rng = random.Random(seed)
+    even = burstiness > _EVEN
+    gaps = [1.0 if even else rng.gammavariate(burstiness, 1) for _ in range(count - 1)]
+    scale = len(gaps) / rate / (math.fsum(gaps) or 1)
+    return [moment * scale for moment in itertools.accumulate(gaps, initial=0.0)]
 
 
 async def time_requests(
     remote: ApiClient,
     path: str,
     bodies: list[dict[str, Any]],
-    rate: float,
+    delays: list[float],
     concurrency: int | None,
-    seed: int,
 ) -> tuple[float, list[Timing]]:
-    """Sends `rate` requests a second, at random moments. Returns the seconds that all took."""
-    rng, slots = random.Random(seed), asyncio.Semaphore(concurrency or len(bodies))
-    gaps = [rng.expovariate(rate) if rate < math.inf else 0.0 for _ in bodies[1:]]
+    """Sends each request after its delay. Returns the seconds that all took."""
+    slots = asyncio.Semaphore(concurrency or len(bodies))
 
     async def send(body: dict[str, Any], delay: float) -> Timing:
         await asyncio.sleep(delay)
@@ -45,7 +65,7 @@ async def time_requests(
 
     with progress("Requests", len(bodies)) as advance:
         began = time.perf_counter()
-        timings = await asyncio.gather(*map(send, bodies, itertools.accumulate(gaps, initial=0.0)))
+        timings = await asyncio.gather(*map(send, bodies, delays))
         return time.perf_counter() - began, timings
 
 
@@ -53,8 +73,10 @@ async def _time_one(remote: ApiClient, path: str, body: dict[str, Any]) -> Timin
     timing = Timing(time.perf_counter())
     try:
         async for chunk in remote.stream(path, body | {"stream_options": {"include_usage": True}}):
-            if chunk.get("choices"):
+            if choices := chunk.get("choices"):
                 timing.arrivals.append(time.perf_counter())
+                piece = choices[0].get("text") or choices[0].get("delta", {}).get("content")
+                timing.text += piece or ""
             if usage := chunk.get("usage"):
                 timing.prompt_tokens = usage["prompt_tokens"]
                 timing.output_tokens = usage["completion_tokens"]
@@ -63,33 +85,3 @@ async def _time_one(remote: ApiClient, path: str, body: dict[str, Any]) -> Timin
     except OctavoError as error:
         timing.error = str(error)
     return timing
-
-
-def summarize(seconds: float, timings: list[Timing]) -> dict[str, float]:
-    good = [timing for timing in timings if timing.error is None]
-    prompt, output = sum(t.prompt_tokens for t in good), sum(t.output_tokens for t in good)
-    results = {
-        "duration": seconds,
-        "completed": len(good),
-        "failed": len(timings) - len(good),
-        "total_input_tokens": prompt,
-        "total_output_tokens": output,
-        "request_throughput": len(good) / seconds,
-        "output_throughput": output / seconds,
-        "total_token_throughput": (prompt + output) / seconds,
-    }
-    latencies = {
-        "ttft": [t.arrivals[0] - t.sent for t in good],
-        "tpot": [
-            (t.arrivals[-1] - t.arrivals[0]) / (t.output_tokens - 1)
-            for t in good
-            if t.output_tokens > 1
-        ],
-        "itl": [b - a for t in good for a, b in itertools.pairwise(t.arrivals)],
-    }
-    for name, values in latencies.items():
-        milliseconds = 1000 * np.array(values or [0.0])
-        results[f"mean_{name}_ms"] = float(milliseconds.mean())
-        results[f"median_{name}_ms"] = float(np.median(milliseconds))
-        results[f"p99_{name}_ms"] = float(np.percentile(milliseconds, 99))
-    return results

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn, TypeVar
 
@@ -34,7 +35,10 @@ class Repository:
     Any other waits as long as the hub client does, and then fails.
     """
 
-    def __init__(self, name: str, revision: str | None, cache: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, token: str | bool | None
+    ) -> None:
+        self._token = token
         self.name, self._id = name, name.rstrip("/")
         self._revision, self._cache = revision or "main", cache
         self._root = Path(cache or constants.HF_HUB_CACHE, f"models--{self._id.replace('/', '--')}")
@@ -79,7 +83,7 @@ class Repository:
     def tensor_names(self, file: str, seconds: float = _PATIENT_SECONDS) -> list[str]:
         """From the header of a file that need not be downloaded."""
         parse = hub.parse_safetensors_file_metadata
-        header = _within(seconds, lambda: parse(self._id, file, revision=self._at))
+        header = _within(seconds, lambda: parse(self._id, file, **self._where))
         return list(header.tensors)
 
     def whole(self) -> bool:
@@ -88,6 +92,10 @@ class Repository:
         if self.needs_weights:
             return self.snapshot.has_weights()
         return any(map(self.snapshot.has, _VOCABULARIES))
+
+    @property
+    def _where(self) -> dict[str, Any]:
+        return {"revision": self._at, "token": self._token}
 
     @property
     def _at(self) -> str:
@@ -138,8 +146,12 @@ class Repository:
             seconds = _SECONDS if whole else _PATIENT_SECONDS
             try:
                 if whole:  # the client would retry
-                    _peek(f"{constants.ENDPOINT}/api/models/{self._id}/tree/{self._at}", seconds)
-                files = _within(seconds, lambda: hub.list_repo_files(self._id, revision=self._at))
+                    _peek(
+                        f"{constants.ENDPOINT}/api/models/{self._id}/tree/{self._at}",
+                        seconds,
+                        self._token,
+                    )
+                files = _within(seconds, lambda: hub.list_repo_files(self._id, **self._where))
                 if set(snapshot.names()) <= set(files):
                     snapshot.note_listing(files)
             except Exception as error:
@@ -187,7 +199,7 @@ class Repository:
     def _look(self, file: str, revision: str, seconds: float) -> str:
         """The commit that has a file. One request, with no retry."""
         url = hub.hf_hub_url(self._id, file, revision=revision)
-        metadata = hub.get_hf_file_metadata
+        metadata = partial(hub.get_hf_file_metadata, token=self._token)
         commit = _within(seconds, lambda: metadata(url, timeout=seconds)).commit_hash
         if not commit or not COMMIT.fullmatch(commit):
             raise ValueError("its answer names no commit")
@@ -198,9 +210,8 @@ class Repository:
         if file.endswith(_SMALL_FILES) and (self._updating or self.whole()):
             seconds = _SECONDS if self._updating else constants.HF_HUB_DOWNLOAD_TIMEOUT
             self._look(file, self._at, seconds)
-            _peek(hub.hf_hub_url(self._id, file, revision=self._at), seconds)
-        where: dict[str, Any] = {"revision": self._at, "cache_dir": self._cache}
-        return Path(hub.hf_hub_download(self._id, file, **where))
+            _peek(hub.hf_hub_url(self._id, file, revision=self._at), seconds, self._token)
+        return Path(hub.hf_hub_download(self._id, file, cache_dir=self._cache, **self._where))
 
     def _download(self, file: str) -> Path | None:
         try:
@@ -232,11 +243,11 @@ class Repository:
         raise OctavoError(f"cannot load {self.name}: {problem}.") from None
 
 
-def _peek(url: str, seconds: float) -> None:
+def _peek(url: str, seconds: float, token: str | bool | None) -> None:
     """Raises if a GET fails. One request, with no retry, whose body is left unread."""
 
     def ask() -> None:
-        how: dict[str, Any] = {"headers": build_hf_headers(), "follow_redirects": True}
+        how: dict[str, Any] = {"headers": build_hf_headers(token=token), "follow_redirects": True}
         with hub.get_session().stream("GET", url, timeout=seconds, **how) as response:
             hub.hf_raise_for_status(response)
 

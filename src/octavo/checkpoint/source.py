@@ -12,6 +12,7 @@ from octavo.console import log
 from octavo.quantization.config import TENSOR_NAMES
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.files import read_json
+from octavo.spec.options import EngineOptions
 
 if TYPE_CHECKING:
     from octavo.checkpoint.hub import Repository
@@ -26,7 +27,13 @@ _QUANTIZATION_FILES = {
 
 
 class Source:
-    def __init__(self, name: str, revision: str | None = None, cache: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        cache: str | None = None,
+        token: str | bool | None = None,
+    ) -> None:
         self.name = name
         self._hub: Repository | None = None
         self._told = 0  # of the hub's unchecked files
@@ -42,8 +49,15 @@ class Source:
                 raise OctavoError(f"there is no folder {name}. Pass a folder or a name on the hub.")
             from octavo.checkpoint import hub  # slow to import
 
-            self._hub = hub.Repository(name, revision, cache and str(Path(cache).expanduser()))
+            cache = cache and str(Path(cache).expanduser())
+            self._hub = hub.Repository(name, revision, cache, token)
         self._files: Files = self._hub or Folder(name, folder)
+
+    def of_tokenizer(self, options: EngineOptions) -> "Source":
+        if not options.tokenizer and not options.tokenizer_revision:
+            return self
+        name = options.tokenizer or self.name
+        return Source(name, options.tokenizer_revision, options.download_dir, options.hf_token)
 
     @property
     def on_hub(self) -> bool:

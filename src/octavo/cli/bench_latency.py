@@ -8,10 +8,11 @@ from octavo.bench import offline
 from octavo.bench.datasets import DatasetOptions
 from octavo.cli.parser import Parser
 from octavo.console import progress
+from octavo.spec import vllm_flags
 from octavo.spec.files import write_json
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
-from octavo.spec.sampling import MAX_CHOICES
+from octavo.spec.sampling import MAX_CHOICES, SamplingParams
 from octavo.spec.values import boolean, integer, output_file
 
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
@@ -25,6 +26,7 @@ class LatencyOptions(Flags):
     n: int = flag(1, integer(1, MAX_CHOICES), "answers to each prompt")
     num_iters_warmup: int = flag(10, integer(0), "rounds that are not timed")
     num_iters: int = flag(30, integer(1), "rounds that are timed")
+    disable_detokenize: bool = flag(False, boolean, "make no text of the answers")
     output_json: str | None = flag(None, output_file, "where to save the results")
 
 
@@ -35,15 +37,17 @@ class _EngineOptions(EngineOptions):
 
 
 def run(prog: str, argv: list[str]) -> None:
-    own, options = Parser(prog, "Times one batch.", LatencyOptions, _EngineOptions).read(argv)
+    sets = (LatencyOptions, _EngineOptions)
+    own, options = Parser(prog, "Times one batch.", *sets, vllm=vllm_flags.BENCH_LATENCY).read(argv)
     dataset = DatasetOptions(
         num_prompts=own.batch_size, input_len=own.input_len, output_len=own.output_len
     )
     offline_engine, samples = offline.load(options, dataset)
+    params = SamplingParams(n=own.n, detokenize=not own.disable_detokenize)
     rounds, times = own.num_iters_warmup + own.num_iters, []
     with progress("Timing", rounds) as advance:
         for _ in range(rounds):
-            times.append(offline.time_samples(offline_engine, samples, own.n, show=False))
+            times.append(offline.time_samples(offline_engine, samples, params, show=False))
             advance(1)
     latencies = times[own.num_iters_warmup :]
     average = sum(latencies) / len(latencies)

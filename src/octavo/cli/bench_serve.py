@@ -3,37 +3,43 @@
 import asyncio
 import math
 import os
+import re
 import time
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from octavo.bench import online
+from octavo.bench import online, report
 from octavo.bench.client import ApiClient
 from octavo.bench.datasets import DatasetOptions, make_samples
 from octavo.checkpoint.source import Source
 from octavo.cli.parser import Parser
 from octavo.console import log
 from octavo.frontend.tokenizer import FILES, Tokenizer
+from octavo.spec import vllm_flags
 from octavo.spec.errors import OctavoError
 from octavo.spec.files import write_json
 from octavo.spec.flags import Flags, flag
-from octavo.spec.values import boolean, choice, integer, number, positive, text
+from octavo.spec.values import boolean, choice, integer, json_object, number, pairs, positive, text
 
-_LINES = {
-    "completed": "Successful requests",
-    "failed": "Failed requests",
-    "duration": "Benchmark duration (s)",
-    "total_input_tokens": "Total input tokens",
-    "total_output_tokens": "Total generated tokens",
-    "request_throughput": "Request throughput (req/s)",
-    "output_throughput": "Output token throughput (tok/s)",
-    "total_token_throughput": "Total token throughput (tok/s)",
-} | {
-    f"{statistic}_{name}_ms": f"{statistic.title()} {name.upper()} (ms)"
-    for name in ("ttft", "tpot", "itl")
-    for statistic in ("mean", "median", "p99")
-}
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logprobs",
+)
+
+
+def _headers(value: Any) -> dict[str, str]:
+    headers = {name.lower(): each for name, each in pairs("=")(value).items()}
+    if not all(re.fullmatch(r"[a-z0-9_-]+=[ -~]*", "=".join(each)) for each in headers.items()):
+        raise ValueError("must have names of letters, digits and dashes, and values of ASCII")
+    return headers
 
 
 @dataclass(frozen=True)
@@ -50,42 +56,64 @@ class ServeBenchOptions(Flags):
         choice(["openai", "openai-chat"], vllm="openai", octavo="openai"),
         "openai-chat makes the chat endpoint the default",
     )
+    header: dict[str, str] | None = flag(None, _headers, "NAME=VALUE for each request", many=True)
+    ready_check_timeout_sec: int = flag(0, integer(0), "how long to wait for the server to start")
     request_rate: float = flag(math.inf, positive(), "requests a second, at random moments")
+    burstiness: float = flag(1.0, positive(), "1 is Poisson; less is burstier, and inf is even")
     max_concurrency: int | None = flag(None, integer(1), "most requests that are open at once")
     ignore_eos: bool = flag(False, boolean, "make every answer as long as asked")
     temperature: float | None = flag(None, number, "default: the server's")
+    top_p: float | None = flag(None, number, "default: the server's")
+    top_k: int | None = flag(None, integer(-1), "default: the server's")
+    min_p: float | None = flag(None, number, "default: the server's")
+    presence_penalty: float | None = flag(None, number, "default: the server's")
+    frequency_penalty: float | None = flag(None, number, "default: the server's")
+    repetition_penalty: float | None = flag(None, number, "default: the server's")
+    logprobs: int | None = flag(None, integer(0), "how many to ask for, for each token")
+    extra_body: dict[str, Any] | None = flag(None, json_object, "JSON laid over each request")
     seed: int = flag(0, integer(-(2**63), 2**64 - 1), "seeds the prompts and their moments")
     save_result: bool = flag(False, boolean, "save the results as JSON")
     result_dir: str = flag(".", text, "the folder for that")
     result_filename: str | None = flag(None, text, "default: one made of the date and time")
-    trust_remote_code: bool | None = flag(None, boolean, "", inert=True)
+    label: str | None = flag(None, text, "is saved too, and starts that name")
+    metadata: dict[str, str] | None = flag(None, pairs("="), "KEY=VALUE to save too", many=True)
 
 
 def run(prog: str, argv: list[str]) -> None:
-    parser = Parser(prog, "Times a running server.", ServeBenchOptions, DatasetOptions)
-    own, dataset = parser.read(argv)
+    sets = (ServeBenchOptions, DatasetOptions, report.ReportOptions)
+    parser = Parser(prog, "Times a running server.", *sets, vllm=vllm_flags.BENCH_SERVE)
+    own, dataset, reported = parser.read(argv)
     folder = os.path.expanduser(own.result_dir)
     if own.save_result:
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise OctavoError(f"cannot make {folder}: {error.strerror}.") from None
-    results = asyncio.run(_measure(own, dataset))
-    for key, label in _LINES.items():
-        digits = 0 if isinstance(results[key], int) else 2
-        print(f"{label + ':':36}{results[key]:>12.{digits}f}")
+    model, seconds, timings = asyncio.run(_measure(own, dataset))
+    results = report.summarize(reported, seconds, timings)
+    print(*report.lines(results), sep="\n")
     if own.save_result:
-        name = own.result_filename or time.strftime("serve-%Y%m%d-%H%M%S.json")
+        settings = {"model_id": model, "num_prompts": len(timings), "label": own.label}
+        settings |= {"max_concurrency": own.max_concurrency}
+        for key in ("request_rate", "burstiness"):  # JSON has no infinity
+            settings[key] = "inf" if math.isinf(value := getattr(own, key)) else value
+        results = settings | (own.metadata or {}) | results
+        start = (own.label or "serve").replace(os.sep, "-")
+        name = own.result_filename or start + time.strftime("-%Y%m%d-%H%M%S.json")
         write_json(os.path.join(folder, name), results)
         log.info("Saved %s", os.path.join(folder, name))
 
 
-async def _measure(own: ServeBenchOptions, dataset: DatasetOptions) -> dict[str, Any]:
+async def _measure(
+    own: ServeBenchOptions, dataset: DatasetOptions
+) -> tuple[str, float, list[online.Timing]]:
     host = f"[{own.host}]" if ":" in own.host else own.host
     default = "/v1/chat/completions" if own.backend == "openai-chat" else "/v1/completions"
     path = "/" + (own.endpoint or default).strip("/")
-    async with aclosing(ApiClient(own.base_url or f"http://{host}:{own.port}")) as remote:
-        cards, name = await remote.models(), own.served_model_name or own.model
+    url = own.base_url or f"http://{host}:{own.port}"
+    async with aclosing(ApiClient(url, headers=own.header)) as remote:
+        cards = await remote.models(own.ready_check_timeout_sec)
+        name = own.served_model_name or own.model
         card = next((each for each in cards if name in (each["id"], each.get("root"))), None)
         if name and not card:
             raise OctavoError(
@@ -93,14 +121,16 @@ async def _measure(own: ServeBenchOptions, dataset: DatasetOptions) -> dict[str,
             )
         card = card or cards[0]
         bodies = _bodies(own, dataset, card, chat=path.endswith("/chat/completions"))
-        seconds, timings = await online.time_requests(
-            remote, path, bodies, own.request_rate, own.max_concurrency, own.seed
-        )
+        send = partial(online.time_requests, remote, path, concurrency=own.max_concurrency)
+        if count := dataset.num_warmups:
+            await send(bodies[:1] * count, [0.0] * count)
+        delays = online.moments(len(bodies), own.request_rate, own.burstiness, own.seed)
+        seconds, timings = await send(bodies, delays)
     if errors := [timing.error for timing in timings if timing.error]:
         if len(errors) == len(timings):
             raise OctavoError(f"every request failed; {errors[0]}")
         log.warning("%d requests failed; the first: %s", len(errors), errors[0])
-    return {"model_id": card["id"], "num_prompts": len(bodies)} | online.summarize(seconds, timings)
+    return card["id"], seconds, timings
 
 
 def _bodies(
@@ -114,7 +144,9 @@ def _bodies(
     max_length = card.get("max_model_len") or 2**31
     common: dict[str, Any] = {"model": card["id"]}
     common |= {"ignore_eos": True} if own.ignore_eos else {}
-    common |= {} if own.temperature is None else {"temperature": own.temperature}
+    common |= {name: value for name in _SAMPLING if (value := getattr(own, name)) is not None}
+    if chat and own.logprobs is not None:
+        common |= {"logprobs": True, "top_logprobs": own.logprobs}
 
     def prompt(tokens: list[int]) -> dict[str, Any]:
         if chat:
@@ -122,4 +154,5 @@ def _bodies(
         return {"prompt": tokens}
 
     samples = make_samples(dataset, own.seed, vocabulary, tokenizer.encode, max_length)
-    return [common | prompt(tokens) | {"max_tokens": length} for tokens, length in samples]
+    extra = own.extra_body or {}
+    return [common | prompt(tokens) | {"max_tokens": length} | extra for tokens, length in samples]

@@ -5,25 +5,32 @@ from dataclasses import dataclass
 from octavo.bench import offline
 from octavo.bench.datasets import DatasetOptions
 from octavo.cli.parser import Parser
+from octavo.spec import vllm_flags
 from octavo.spec.files import write_json
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
-from octavo.spec.sampling import MAX_CHOICES
-from octavo.spec.values import choice, integer, output_file
+from octavo.spec.sampling import MAX_CHOICES, SamplingParams
+from octavo.spec.values import boolean, integer, output_file
 
 
 @dataclass(frozen=True)
 class ThroughputOptions(Flags):
     n: int = flag(1, integer(1, MAX_CHOICES), "answers to each prompt")
+    disable_detokenize: bool = flag(False, boolean, "make no text of the answers")
     output_json: str | None = flag(None, output_file, "where to save the results")
-    backend: str | None = flag(None, choice(["vllm", "octavo"]), "", inert=True)
 
 
 def run(prog: str, argv: list[str]) -> None:
     sets = (ThroughputOptions, DatasetOptions, EngineOptions)
-    own, dataset, options = Parser(prog, "Times many requests, sent at once.", *sets).read(argv)
+    purpose = "Times many requests, sent at once."
+    own, dataset, options = Parser(prog, purpose, *sets, vllm=vllm_flags.BENCH_THROUGHPUT).read(
+        argv
+    )
     offline_engine, samples = offline.load(options, dataset)
-    seconds = offline.time_samples(offline_engine, samples, own.n)
+    params = SamplingParams(n=own.n, detokenize=not own.disable_detokenize)
+    if dataset.num_warmups:
+        offline.time_samples(offline_engine, samples[:1] * dataset.num_warmups, params, show=False)
+    seconds = offline.time_samples(offline_engine, samples, params)
     prompt_tokens = sum(len(sample.prompt) for sample in samples)
     output_tokens = own.n * sum(sample.output_len for sample in samples)
     total = prompt_tokens + output_tokens

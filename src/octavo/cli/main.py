@@ -24,6 +24,7 @@ _COMMANDS = {
     "bench latency": "measure the time that one batch takes",
     "bench serve": "measure a running server",
 }
+_MISSING = (["bench", "startup"], ["bench", "sweep"], ["bench", "mm-processor"])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,6 +56,11 @@ def _dispatch(argv: list[str]) -> None:
     elif argv in ([], ["bench"]) or argv[-1] in ("--help", "-h"):
         print("usage: octavo COMMAND [--help] ...\n       octavo --version\n\ncommands:")
         print("\n".join(f"  {command:18}{purpose}" for command, purpose in _COMMANDS.items()))
+    elif argv[:2] in _MISSING:
+        raise OctavoError(
+            f"Octavo does not have vLLM's `{' '.join(argv[:2])}`. "
+            "Use bench throughput, bench latency or bench serve."
+        )
     else:
         given = " ".join(argv[: 2 if argv[0] == "bench" else 1])
         raise OctavoError(f"unknown command {shown(given)}; {suggest(given, _COMMANDS)}")

@@ -1,31 +1,63 @@
 """Reads sets of `Flags` from the command line and from a YAML file."""
 
 import argparse
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from octavo.spec import values
-from octavo.spec.errors import OctavoError, shown, suggest
+from octavo.console import log
+from octavo.spec import values, vllm_flags
+from octavo.spec.errors import OctavoError, shown
 from octavo.spec.files import Setting, read_yaml
-from octavo.spec.flags import Flag, Flags, dashed
+from octavo.spec.flags import Flag, Flags, Table, dashed, hint, sift
+from octavo.spec.options import EngineOptions
+
+_OWN = dict.fromkeys(("--config", "--help"), Flag(None, values.anything, ""))
+_DEEPEST = 16  # keys after a flag's name
+_OTHERS = "vLLM's other flags are listed in the log if they have no effect, and else refused."
+
+
+class _Dotted(NamedTuple):
+    """One key of a JSON flag, as in `--hf-overrides.rope_parameters.factor 4`."""
+
+    name: str
+    path: str  # a last `+` adds to a list
+    value: Any
 
 
 class Parser(argparse.ArgumentParser):
     """The first word that is no flag is the model, unless a flag or the file names one."""
 
     def __init__(
-        self, prog: str, description: str, *sets: type[Flags], words: str | None = None
+        self,
+        prog: str,
+        description: str,
+        *sets: type[Flags],
+        words: str | None = None,
+        vllm: Table | None = None,
     ) -> None:
-        """`words` is the usage of the positional arguments after the model, if there may be any."""
+        """`words` is the usage of the positional arguments after the model, if there may be any.
+
+        `vllm` has the flags of vLLM's same command. The engine's come with `EngineOptions`.
+        """
         self._sets = sets
-        self._flags = {name: spec for each in sets for name, spec in each.flags().items()}
+        self._has_engine = any(issubclass(each, EngineOptions) for each in sets)
+        declared = {name: spec for each in sets for name, spec in each.flags().items()}
+        taken = {word for name, spec in declared.items() for word in spec.spellings(name)}
+        others = (vllm_flags.ENGINE if self._has_engine else {}) | (vllm or {})
+        self._unused = {name: spec for name, spec in others.items() if dashed(name) not in taken}
+        self._flags = declared | self._unused
+        self._names = {
+            word: name for name, spec in self._flags.items() for word in spec.spellings(name)
+        }
         self._takes_words = words is not None
         usage = [prog, "MODEL" if "model" in self._flags else None, words, "[flags]"]
         super().__init__(
             prog,
             " ".join(filter(None, usage)),
             description,
+            _OTHERS if others else None,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
@@ -34,9 +66,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--config", action="append", metavar="FILE", help="YAML whose keys are long flags"
         )
-        self._spellings = {"--config": "config", "--help": "help"}
         for name, spec in self._flags.items():
-            self._add(name, spec)
+            spec.add_to(self, name)
 
     def error(self, message: str) -> NoReturn:
         raise OctavoError(f"{message}. See {self.prog} --help.")
@@ -44,58 +75,67 @@ class Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str]) -> list[Any]:
         """An instance of each set. The command line wins over files, and later files win."""
         end = argv.index("--") if "--" in argv else len(argv)
-        given = vars(self.parse_intermixed_args([self._respell(word) for word in argv[:end]]))
+        plain, dotted = self._split(iter(argv[:end]))
+        given = vars(self.parse_intermixed_args(plain))
         self.words = [*given.pop("words"), *argv[end + 1 :]]
         stored: dict[str, Any] = {}
         for path in given.pop("config", []):
-            stored |= self._read_file(path)
+            stored = self._read_file(path, stored)
         # A lone word is the prompt if the file has the model.
         spare = len(self.words) > (self._takes_words and "model" in stored)
         if "model" in self._flags and "model" not in given and spare:
             given["model"] = self.words.pop(0)
         if self.words and not self._takes_words:
             self.error(f"unexpected argument {shown(self.words[0])}")
-        merged = stored | given
-        return [each(**{k: merged[k] for k in each.flags() if k in merged}) for each in self._sets]
+        merged = _with_keys(stored | given, dotted)
+        ignored = sift(merged, self._unused)
+        if ignored and not self._has_engine:  # which lists them with its own
+            log.info("Without effect here: %s", ", ".join(ignored))
+        return [_instance(each, merged, ignored) for each in self._sets]
 
-    def _add(self, name: str, spec: Flag) -> None:
-        names = [dashed(name), *spec.aliases]
-        self._spellings |= dict.fromkeys(names, name)
-        switch = spec.parse is values.boolean or isinstance(spec.default, bool)
-        text = spec.help.replace("%", "%%")
-        if text and spec.default is not None and spec.default is not False:
-            text += f" (default: {'on' if switch else spec.default})"
-        settings: dict[str, Any] = {"dest": name, "help": text or argparse.SUPPRESS}
-        if switch:
-            self._spellings[f"--no-{names[0][2:]}"] = name
-            self.add_argument(*names, action=argparse.BooleanOptionalAction, **settings)
-        else:
-            self.add_argument(*names, nargs="+" if spec.many else None, metavar="X", **settings)
+    def _split(self, words: Iterator[str]) -> tuple[list[str], list[_Dotted]]:
+        """The words for argparse, spelled as it knows them, and the dotted flags."""
+        plain, dotted = [], []
+        for word in words:
+            head, equals, value = word.partition("=")
+            spelling, dot, path = head.partition(".")
+            spelling = spelling.replace("_", "-")
+            if spelling not in self._names:
+                if head.startswith("--") and " " not in head and spelling not in _OWN:
+                    raise OctavoError(f"unknown flag {shown(head)}; {self._hint(spelling)}")
+                plain.append(word)
+            elif " " in head:  # a prompt
+                plain.append(word)
+            elif dot:
+                value = value if equals else next(words, "--")
+                if value.startswith("--"):
+                    self.error(f"argument {shown(head)}: expected one argument")
+                typed = value.split(",") if path.endswith("+") else _json_value(value)
+                dotted.append(_Dotted(self._names[spelling], path, typed))
+            elif equals and (negation := f"--no-{spelling[2:]}") in self._names:  # --switch=false
+                name = self._names[spelling]
+                plain.append(spelling if _truth(name, value) else negation)
+            else:
+                plain.append(spelling + equals + value)
+        return plain, dotted
 
-    def _respell(self, word: str) -> str:
-        name, equals, value = word.partition("=")
-        if not name.startswith("--") or " " in name:
-            return word
-        name = name.replace("_", "-")
-        if name not in self._spellings:
-            raise OctavoError(f"unknown flag {shown(name)}; {suggest(name, self._spellings)}")
-        negation = f"--no-{name[2:]}"
-        if equals and negation in self._spellings:  # --switch=false
-            try:
-                return name if values.boolean(value) else negation
-            except ValueError as error:
-                raise OctavoError(f"{name} {error}") from None
-        return name + equals + value
+    def _hint(self, spelling: str, start: int = 0) -> str:
+        known = _OWN | {word: self._flags[name] for word, name in self._names.items()}
+        long = {word[start:]: spec for word, spec in known.items() if word.startswith("--")}
+        return hint(spelling[start:], long)
 
-    def _read_file(self, path: str) -> dict[str, Any]:
+    def _read_file(self, path: str, earlier: dict[str, Any]) -> dict[str, Any]:
         stored: dict[str, Any] = {}
+        dotted = []
         for setting in read_yaml(path):
-            key = setting.key
-            spelling = dashed(key.strip().lstrip("-").lower())
-            name = self._spellings.get(spelling, "")
-            if name not in self._flags:
-                hint = suggest(spelling[2:], (dashed(each)[2:] for each in self._flags))
-                raise OctavoError(f"{path} has the unknown key {shown(key)}; {hint}")
+            key, dot, keys = setting.key.strip().partition(".")
+            spelling = dashed(key.lstrip("-").lower())
+            if (name := self._names.get(spelling)) is None:
+                problem = f"the unknown key {shown(setting.key)}; {self._hint(spelling, 2)}"
+                raise OctavoError(f"{path} has {problem}")
+            if dot:
+                dotted.append(_Dotted(name, keys, setting.value))
+                continue
             if name in stored:
                 raise OctavoError(f"{path} sets {dashed(name)[2:]} twice. Remove one.")
             spec = self._flags[name]
@@ -103,9 +143,17 @@ class Parser(argparse.ArgumentParser):
                 raise OctavoError(f"{path} leaves {spelling[2:]} empty. Fill it in, or remove it.")
             stored[name] = _value(setting, spec)
             if spelling == f"--no-{dashed(name)[2:]}" and setting.value is not None:
-                with suppress(ValueError):  # which the flag then reports
-                    stored[name] = not values.boolean(setting.value)
-        return stored
+                stored[name] = not _truth(name, setting.value)
+        return _with_keys(earlier | stored, dotted)
+
+
+def _instance(kind: type[Flags], given: dict[str, Any], ignored: tuple[str, ...]) -> Flags:
+    own = {name: given[name] for name in kind.flags() if name in given}
+    return kind(**own, ignored=ignored) if issubclass(kind, EngineOptions) else kind(**own)
+
+
+def _truth(name: str, value: Any) -> bool:
+    return bool(Flag(None, values.boolean, "").read(name, value))
 
 
 def _value(setting: Setting, spec: Flag) -> Any:
@@ -115,3 +163,29 @@ def _value(setting: Setting, spec: Flag) -> Any:
             spec.parse(setting.typed)
             return setting.typed
     return setting.value
+
+
+def _json_value(word: str) -> Any:
+    for parse in (json.loads, values.integer(0, 2**63)):  # which takes 32K
+        with suppress(ValueError, RecursionError):
+            return parse(word)
+    return word
+
+
+def _with_keys(given: dict[str, Any], dotted: list[_Dotted]) -> dict[str, Any]:
+    for name, path, value in dotted:
+        keys = path.removesuffix("+").split(".")
+        if "" in keys or len(keys) > _DEEPEST:
+            raise OctavoError(
+                f"{dashed(name)} takes 1 to {_DEEPEST} keys between dots, not {shown(path)}."
+            )
+        whole = Flag({}, values.json_object, "").read(name, given.get(name))
+        given = given | {name: _laid_over(whole, keys, value, path.endswith("+"))}
+    return given
+
+
+def _laid_over(old: Any, keys: list[str], value: Any, adds: bool) -> Any:
+    if keys:
+        old = old if isinstance(old, dict) else {}
+        return old | {keys[0]: _laid_over(old.get(keys[0]), keys[1:], value, adds)}
+    return old + value if adds and isinstance(old, list) and isinstance(value, list) else value

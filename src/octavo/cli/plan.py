@@ -10,6 +10,7 @@ from octavo.planning import report
 from octavo.planning.inputs import gather
 from octavo.planning.planner import make_plan
 from octavo.server.core.options import ApiOptions, HttpOptions
+from octavo.spec import vllm_flags
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
@@ -27,7 +28,7 @@ def run(prog: str, argv: list[str]) -> None:
     purpose = "Shows whether a model fits a device, present or not, without its weights."
     # The server's flags change nothing, and let a `serve` command or file be planned as it is.
     sets = (PlanOptions, EngineOptions, ApiOptions, HttpOptions)
-    own, options, _, _ = Parser(prog, purpose, *sets).read(argv)
+    own, options, _, _ = Parser(prog, purpose, *sets, vllm=vllm_flags.SERVER).read(argv)
     _, inputs = gather(options, fresh=False)
     plan = make_plan(*inputs)
     summary = report.summarize(inputs, plan)

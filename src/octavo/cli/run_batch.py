@@ -12,6 +12,7 @@ from octavo.server.batch.run import run_batch
 from octavo.server.batch.settings import settings_of
 from octavo.server.core.options import ApiOptions, ServedEngineOptions
 from octavo.server.service import open_service
+from octavo.spec import vllm_flags
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.flags import Flags, flag
 from octavo.spec.values import output_file, text
@@ -25,7 +26,8 @@ class BatchOptions(Flags):
 
 def run(prog: str, argv: list[str]) -> None:
     sets = (BatchOptions, ApiOptions, ServedEngineOptions)
-    parser = Parser(prog, "Answers a file in OpenAI's batch format.", *sets)
+    purpose = "Answers a file in OpenAI's batch format."
+    parser = Parser(prog, purpose, *sets, vllm=vllm_flags.RUN_BATCH)
     own, api, options = parser.read(argv)
     if not own.input_file or not own.output_file:
         parser.error("both -i and -o are needed")

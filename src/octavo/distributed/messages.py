@@ -24,6 +24,7 @@ class Model(NamedTuple):
     download_dir: str | None
     dummy: bool
     config_digest: bytes
+    token: str | bool | None = None
 
 
 class Placement(NamedTuple):

@@ -143,7 +143,10 @@ def _model(options: EngineOptions, source: Source) -> Model:
     elif config := source.find("config.json"):
         revision = config.parent.name
     cache = options.download_dir and str(Path(options.download_dir).expanduser().absolute())
-    return Model(name, revision, cache, options.load_format == "dummy", config_digest(source))
+    # Links between nodes are not encrypted, so there each has its own token.
+    token = options.hf_token if options.distributed_executor_backend == "mp" else None
+    dummy = options.load_format == "dummy"
+    return Model(name, revision, cache, dummy, config_digest(source), token)
 
 
 def _unpack(array: Array) -> np.ndarray:

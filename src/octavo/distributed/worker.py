@@ -44,7 +44,7 @@ class Worker:
         self._on_gpu = not (device.is_host or load.plan.interpret)
         channel.activity.on_cpu = not self._on_gpu
         _take(placement, device)
-        source = Source(model.name, model.revision, model.download_dir)
+        source = Source(model.name, model.revision, model.download_dir, model.token)
         if config_digest(source) != model.config_digest:
             raise OctavoError(f"its {model.name} has another config.json. Copy the model again.")
         plan = replace(load.plan, device=device)

@@ -26,8 +26,7 @@ class Frontend:
         if isinstance(text := config.get("text_config"), dict):
             eos.append(text.get("eos_token_id"))
         if not options.skip_tokenizer_init:
-            if options.tokenizer:
-                source = Source(options.tokenizer, cache=options.download_dir)
+            source = source.of_tokenizer(options)
             files = source.find_all(tokenizer.FILES) + source.find_folder(tokenizer.TEMPLATES)
             self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
             eos.append(self.tokenizer.hf.eos_token_id)

@@ -20,7 +20,7 @@ class Inputs(NamedTuple):
 
 def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
     profile = profiles.named_profile(options)
-    source = Source(options.model, options.revision, options.download_dir)
+    source = Source(options.model, options.revision, options.download_dir, options.hf_token)
     raw, overrides = source.config(fresh), options.hf_overrides or {}
     if "architectures" in overrides:  # else the file's model_type would win
         raw.pop("model_type", None)

@@ -30,7 +30,7 @@ _PARTS = (  # the key, its label and its mark in the bar
 
 def log_notices(options: EngineOptions, plan: Plan) -> None:
     ignored = ["--enforce-eager"] * (plan.eager and plan.device.backend != "gpu")
-    if ignored := ignored + options.without_effect():
+    if ignored := [*ignored, *options.ignored]:
         log.info("Without effect here: %s", ", ".join(ignored))
     for note in plan.config.quantization.notes if plan.config.quantization else ():
         log.info("%s", note)

@@ -1,22 +1,16 @@
 """The engine's options: its flags, its YAML keys and the keyword arguments of `LLM`."""
 
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
+from octavo.spec import vllm_flags
 from octavo.spec.devices import CHIPS
-from octavo.spec.errors import OctavoError
-from octavo.spec.flags import Flags, flag
+from octavo.spec.errors import OctavoError, shown
+from octavo.spec.flags import Flags, Table, flag, hint, sift
 from octavo.spec.formats import parse_cache_dtype, parse_dtype, parse_skip_layers
-from octavo.spec.values import (
-    Parser,
-    anything,
-    boolean,
-    choice,
-    integer,
-    json_object,
-    positive,
-    text,
-)
+from octavo.spec.values import Secret, boolean, choice, integer, json_object, positive, text
 
 LONGEST_THAT_FITS = -1
 MOST_RANKS = 1024
@@ -56,19 +50,18 @@ def _method(value: Any) -> str | None:
     return None if str(value).lower() == "none" else str(_quantization(value))
 
 
-def _inert(parse: Parser = anything, *aliases: str) -> Any:
-    return flag(None, parse, "", *aliases, inert=True)
+# vLLM's other readers of safetensors. Mistral's repositories hold Transformers' files too.
+_READERS = ("safetensors", "hf", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 
 
-def _missing(feature: str, *aliases: str, harmless: Any = None, many: bool = False) -> Any:
-    """A flag of vLLM's that is refused unless its value leaves the feature off."""
-
-    def refuse(value: Any) -> Any:
-        if str(value).lower() not in (str(harmless).lower(), "[]"):
-            raise ValueError(f"asks for {feature}, which Octavo does not have. Leave it out.")
-        return harmless
-
-    return flag(harmless, refuse, "", *aliases, many=many)
+def _token(value: Any) -> Secret | bool | None:
+    """True stands for the saved token, as no value does. False sends none."""
+    word = str(value).strip()
+    if word.lower() in ("", "true", "false"):
+        return False if word.lower() == "false" else None
+    if not re.fullmatch(r"[!-~]{1,4096}", word):
+        raise ValueError("must be one word of up to 4096 ASCII characters. Copy the token again.")
+    return Secret(word)
 
 
 @dataclass(frozen=True)
@@ -76,6 +69,10 @@ class EngineOptions(Flags):
     model: str = flag(None, text, "a name on the Hugging Face hub, or a folder")
     tokenizer: str | None = flag(None, text, "where the tokenizer is, if not with the model")
     revision: str | None = flag(None, text, "the model's branch, tag or commit on the hub")
+    tokenizer_revision: str | None = flag(None, text, "the same for the tokenizer")
+    hf_token: str | bool | None = flag(
+        None, _token, "for a gated or private model (default: $HF_TOKEN)", optional=True, inert=True
+    )
     download_dir: str | None = flag(None, text, "where downloads are kept")
     skip_tokenizer_init: bool = flag(False, boolean, "take and give token ids only")
     allow_control_tokens: bool = flag(
@@ -83,7 +80,7 @@ class EngineOptions(Flags):
     )
     load_format: str = flag(
         "auto",
-        choice(["auto", "dummy"], safetensors="auto"),
+        choice(["auto", "dummy"], **dict.fromkeys(_READERS, "auto")),
         "auto, or dummy for random weights from config.json alone",
     )
     hf_overrides: dict[str, Any] | None = flag(None, json_object, "JSON laid over config.json")
@@ -115,7 +112,10 @@ class EngineOptions(Flags):
         None, _length, "most tokens in a prompt and its answer; auto is the longest that fits"
     )
     gpu_memory_utilization: float | None = flag(
-        None, positive(1), "share of the device's memory that the engine may take"
+        None,
+        positive(1),
+        "share of the device's memory that the engine may take",
+        "--device-memory-utilization",
     )
     kv_cache_memory_bytes: int | None = flag(
         None, integer(1, 2**60), "the cache's size, such as 2G; overrides the share"
@@ -157,24 +157,25 @@ class EngineOptions(Flags):
         None, json_object, "JSON laid over the sampling defaults"
     )
 
-    trust_remote_code: bool | None = _inert(boolean)
-    disable_log_requests: bool | None = _inert(boolean)
-    disable_log_stats: bool | None = _inert(boolean)
-    disable_custom_all_reduce: bool | None = _inert(boolean)
-    enable_expert_parallel: bool | None = _inert(boolean, "-ep")  # ranks share each expert
-    async_scheduling: bool | None = _inert(boolean)
-    swap_space: Any = _inert()
-    attention_backend: Any = _inert()
-    compilation_config: Any = _inert()
-    tokenizer_mode: Any = _inert(choice(["auto", "hf", "slow"]))
-
-    data_parallel_size: int = _missing("data parallelism", "-dp", harmless=1)
-    calculate_kv_scales: bool = _missing("scales fitted to traffic", harmless=False)
-    enable_lora: bool = _missing("LoRA adapters", harmless=False)
-    speculative_config: None = _missing("speculative decoding")
-    cpu_offload_gb: int = _missing("offloading", harmless=0)
+    # Those of vLLM's flags that were given, and have no effect.
+    ignored: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.model is None:
             raise OctavoError("no model was given. Pass a name on the hub or a folder.")
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        """Takes vLLM's other keywords too."""
+        own = cls.flags()
+        check_keywords(keywords, vllm_flags.ENGINE | own)
+        others = {name: value for name, value in keywords.items() if name not in own}
+        ignored = sift(others, vllm_flags.ENGINE)
+        return cls(**{name: keywords[name] for name in keywords if name in own}, ignored=ignored)
+
+
+def check_keywords(names: Iterable[str], known: Table) -> None:
+    for name in names:
+        if name not in known:
+            raise OctavoError(f"unknown option {shown(name)}; {hint(name, known)}")

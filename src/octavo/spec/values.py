@@ -18,8 +18,16 @@ from octavo.spec.errors import shown, suggest
 Parser = Callable[[Any], Any]
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*([kmgt])(i?b?)", re.IGNORECASE | re.ASCII)
+_MOST_ITEMS = 256
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+class Secret(str):
+    """Text that no `repr` gives away."""
+
+    def __repr__(self) -> str:
+        return "'***'"
 
 
 def text(value: Any) -> str:
@@ -110,6 +118,33 @@ def choice(names: Iterable[str], **aliases: str) -> Parser:
         if name is None:
             raise ValueError(f"cannot be {shown(value)}; {suggest(word, spellings)}")
         return name
+
+    return parse
+
+
+def listed(parse: Parser) -> Parser:
+    """A list, or text with commas."""
+
+    def parse_all(value: Any) -> tuple[Any, ...]:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        if not 0 < len(items) <= _MOST_ITEMS:
+            raise ValueError(f"must have 1 to {_MOST_ITEMS} items, not {len(items)}")
+        return tuple(map(parse, items))
+
+    return parse_all
+
+
+def pairs(separator: str) -> Parser:
+    """Words such as `key=value`, or a mapping. No error shows them, as headers hold secrets."""
+
+    def parse(value: Any) -> dict[str, str]:
+        if isinstance(value, Mapping):
+            value = [f"{key}{separator}{each}" for key, each in value.items()]
+        words = value if isinstance(value, list | tuple) else [value]
+        parts = [str(word).partition(separator) for word in words]
+        if len(parts) > _MOST_ITEMS or not all(key.strip() and found for key, found, _ in parts):
+            raise ValueError(f"must be up to {_MOST_ITEMS} words of the form KEY{separator}VALUE")
+        return {key.strip(): each.strip() for key, _, each in parts}
 
     return parse
 
