@@ -8,8 +8,8 @@ import pytest
 
 from octavo.spec.devices import CHIPS, SOURCES
 
-NAMES = "cpu t4 a100 a10 l4 rtx4090 h100 h200 b200 mi50 mi250 mi300x w7900"
-NAMES += " tpu-v4 tpu-v5e tpu-v5p tpu-v6e tpu-v7x"
+NAMES = "cpu t4 a100 a100-40gb a10 a10g l4 l40s rtx4090 rtx5090 rtx-pro-6000 h100 h200 b200"
+NAMES += " mi50 mi250 mi300x w7900 tpu-v4 tpu-v5e tpu-v5p tpu-v6e tpu-v7x"
 
 
 def test_the_text_shows_the_format_the_bar_and_the_other_formats(octavo, model):

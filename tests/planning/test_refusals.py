@@ -40,6 +40,21 @@ def test_a_refusal_is_short_and_each_of_its_fixes_fits(octavo, model, shape, fla
         assert plan["device"] != "cpu" or plan["tensor_parallel_size"] == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "flags", "order"),
+    [
+        ("8b", "l4 --max-model-len 32K", "--gpu-memory-utilization --kv-cache-dtype"),
+        ("8b", "l4 --max-model-len 48K", "--kv-cache-dtype --max-model-len -q -tp"),
+        ("8b", "l4 --max-model-len 40K", "--gpu-memory-utilization+--max-num-batched-tokens"),
+        ("8b", "t4", "-q+--max-model-len -tp"),
+        ("72b-gptq", "h100", "-tp --gpu-memory-utilization+--max-model-len"),  # too short to chat
+    ],
+)
+def test_the_cheapest_fix_comes_first(octavo, model, shape, flags, order):
+    offered = fixes(octavo.refusal(model(shape), "--device", *flags.split()))
+    assert " ".join("+".join(fix[::2]) for fix in offered).startswith(order)
+
+
 def test_the_shortfall_is_exact(octavo, model):
     command = [model("1b"), "--max-model-len", "64K", "--kv-cache-memory-bytes"]
     assert "needs 512 KiB more" in octavo.refusal(*command, "2G")  # for the null block

@@ -1,5 +1,7 @@
 """Finds settings that would fit. Each one is planned before it is offered."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,16 +13,34 @@ from octavo.planning.fitting import NoRoomError, fit
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.flags import dashed
 from octavo.spec.formats import Encoding, cache_sides
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan
 
 Change = dict[str, Any]  # of options
 
-_MOST_FIXES = 4
+_MOST_FIXES = 5
 _HIGHEST_SHARE = 0.98  # above it, a driver's own growth fails an allocation
-_SHORT_FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp"}
+_RANKS = ("tensor_parallel_size", "pipeline_parallel_size")
+# Of any other kind of change, the last step saves most.
+_UNORDERED = (*_RANKS, "kv_cache_memory_bytes", "num_gpu_blocks_override")
+# What a change costs the user, as a rank among the others.
+_COSTS = {
+    "gpu_memory_utilization": 1,  # spare memory
+    "kv_cache_memory_bytes": 1,
+    "num_gpu_blocks_override": 1,
+    "enable_chunked_prefill": 1,
+    "max_num_batched_tokens": 4,  # speed
+    "dtype": 8,  # a trace of accuracy
+    "kv_cache_dtype": 16,
+    "max_model_len": 32,  # long requests
+    "quantization": 64,  # accuracy
+    "tensor_parallel_size": 128,  # more devices
+    "pipeline_parallel_size": 256,
+}
+# And what it adds to go below a step that keeps a device busy, or a length that holds a chat.
+_USEFUL_STEP, _TOO_SLOW = 512, 20
+_USEFUL_LENGTH, _TOO_SHORT = 2048, 512
 
 
 def attempt(
@@ -35,35 +55,52 @@ def attempt(
 def find_fixes(
     options: EngineOptions, config: ModelConfig, device: Device, failure: NoRoomError
 ) -> list[str]:
-    """Flags to add to the command: a length, then changes that keep it, then both."""
+    """Flags to add to the command, the cheapest first."""
     # Ranks on a CPU share its memory, so there a single one fits best.
-    base = {name: 1 for name in _SHORT_FLAGS if device.is_host and getattr(options, name) > 1}
+    base = {name: 1 for name in _RANKS if device.is_host and getattr(options, name) > 1}
     goal = _goal(options, config)
 
-    def checked(change: Change, least: int) -> Change | None:
-        """The change, if it lets `least` tokens fit, with the length if that is below the goal."""
-        change = base | change
-        longest = {"max_model_len": LONGEST_THAT_FITS} if least < goal else {}
-        plan = attempt(options, config, device, **change | longest)
-        if plan is None or plan.max_model_len < least:
+    @functools.cache
+    def reach(**change: Any) -> int:
+        plan = attempt(options, config, device, **base | change, max_model_len=LONGEST_THAT_FITS)
+        return plan.max_model_len if plan else 0
+
+    def first(steps: list[Change], least: int) -> Change | None:
+        """The first that lets `least` tokens fit, with the length if that is below the goal."""
+        if not steps[-1].keys() & _UNORDERED and reach(**steps[-1]) < least:
             return None
-        if plan.max_model_len < goal:
-            change["max_model_len"] = plan.max_model_len
-        return change if attempt(options, config, device, **change) else None
+        for step in steps:
+            if (length := reach(**step)) >= least:
+                change = base | step | ({"max_model_len": length} if length < goal else {})
+                if attempt(options, config, device, **change):
+                    return change
+        return None
 
-    def first(changes: list[Change], least: int) -> Change | None:
-        return next(filter(None, (checked(change, least) for change in changes)), None)
+    def cost(change: Change) -> int:
+        total = sum(_COSTS[name] for name in change.keys() - base)
+        if change.get("max_num_batched_tokens", _USEFUL_STEP) < _USEFUL_STEP:
+            total += _TOO_SLOW
+        too_short = change.get("max_model_len", goal) < min(goal, _USEFUL_LENGTH)
+        return total + _TOO_SHORT * too_short
 
-    kinds = list(_kinds(options, config, device, failure))
-    shorter, whole = checked({}, 1), [first(kind, goal) for kind in kinds]
+    kinds = [kind for kind in _kinds(options, config, device, failure) if kind]
+    whole = [first(kind, goal) for kind in kinds]
+    partial = [kind for kind, kept in zip(kinds, whole, strict=True) if not kept]
     # Two changes are worth showing only where they gain much on the length alone.
-    worthwhile = min(shorter.get("max_model_len", goal) * 3 // 2, goal) if shorter else 1
-    cut = [first(kind, worthwhile) for kind, kept in zip(kinds, whole, strict=True) if not kept]
-    found = [shorter, *whole, *cut]
-    if not any(found):  # all the savings at once
-        savings = [kind[-1] for kind in kinds if kind and not kind[-1].keys() & _SHORT_FLAGS.keys()]
-        found = [checked({k: v for change in savings for k, v in change.items()}, 1)]
-    return list(dict.fromkeys(_flags(change) for change in found if change))[:_MOST_FIXES]
+    worthwhile = min(reach() * 3 // 2, goal) or 1
+    cut = [first(kind, worthwhile) for kind in partial]
+    found = [change for change in (first([{}], 1), *whole, *cut) if change]
+    # Or where they keep the length for less than any one does.
+    cheapest = min([*map(cost, found), _COSTS["max_model_len"]])
+    for one, two in itertools.combinations(partial, 2):
+        steps = [a | b for b in two for a in one if cost(a | b) < cheapest]
+        if steps and (both := first(steps, goal)):
+            found.append(both)
+            cheapest = cost(both)
+    if not found:  # all the savings at once
+        savings = [kind[-1] for kind in kinds if not kind[-1].keys() & _RANKS]
+        found += filter(None, [first([{k: v for each in savings for k, v in each.items()}], 1)])
+    return list(dict.fromkeys(map(_flags, sorted(found, key=cost))))[:_MOST_FIXES]
 
 
 def _goal(options: EngineOptions, config: ModelConfig) -> int:
@@ -81,6 +118,8 @@ def _kinds(
         # A plain FP8 cache has no scales, which may be just enough.
         plain = "fp8_e4m3" if device.fp8 is Encoding.E5M2 else "fp8"
         yield [{"kv_cache_dtype": "int8"}, {"kv_cache_dtype": plain}]
+    if not config.quantization and not options.quantization:
+        yield [{"quantization": "int8"}]
     if not device.is_host:
         yield list(_more_devices(options, config))
     yield list(_cache_sizes(options, config, device, failure))
@@ -129,8 +168,9 @@ def _cache_sizes(
 
 
 def _flags(change: Change) -> str:
+    flags = EngineOptions.flags()
     words = (
-        _SHORT_FLAGS.get(name, dashed(name)) + ("" if value is True else f" {value}")
+        min(flags[name].spellings(name), key=len) + ("" if value is True else f" {value}")
         for name, value in change.items()
     )
     return " ".join(words)
