@@ -3,23 +3,48 @@
 The names in `__all__` are the Python API. Every other module is internal.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from octavo.inputs import TextPrompt, TokensPrompt
 from octavo.spec.errors import OctavoError
 from octavo.spec.outputs import CompletionOutput, Logprob, RequestOutput
-from octavo.spec.sampling import SamplingParams
+from octavo.spec.sampling import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
+    from octavo.engine.arg_utils import AsyncEngineArgs, EngineArgs
+    from octavo.engine.async_llm import AsyncLLM
+    from octavo.engine.async_llm_engine import AsyncLLMEngine
     from octavo.llm import LLM
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "OctavoError", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EngineArgs",
+    "Logprob",
+    "OctavoError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+# Commands that never load a model should not pay for importing the engine.
+_LAZY = {
+    "LLM": "llm",
+    "AsyncEngineArgs": "engine.arg_utils",
+    "AsyncLLM": "engine.async_llm",
+    "AsyncLLMEngine": "engine.async_llm_engine",
+    "EngineArgs": "engine.arg_utils",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Commands that never load a model should not pay for importing the engine.
-    if name == "LLM":
-        from octavo.llm import LLM
-
-        return LLM
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"octavo.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'octavo' has no attribute {name!r}")

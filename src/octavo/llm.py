@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from octavo.engine.offline import OfflineEngine
+from octavo.engine.arg_utils import EngineArgs
+from octavo.engine.offline import OfflineEngine, refuse_adapter
 from octavo.spec.errors import OctavoError, RequestError
+from octavo.spec.files import read_template
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import RequestOutput
 from octavo.spec.sampling import SamplingParams
@@ -20,10 +22,23 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model that is loaded and ready. The keyword arguments are the engine's flags."""
 
-    def __init__(self, model: str | os.PathLike[str], **engine_flags: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        **engine_flags: Any,
+    ) -> None:
         options = EngineOptions.from_keywords({"model": model, **engine_flags})
+        template = chat_template and read_template(str(chat_template))
         self._loaded: OfflineEngine | None = OfflineEngine(options)
+        if template:
+            self._loaded.frontend.input_processor.tokenizer("chat_template").use_template(template)
         self._loaded.start()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -32,11 +47,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: object = None,
     ) -> list[RequestOutput]:
         """Completes the prompts, and returns their outputs in order.
 
         If any request is bad, this raises `OctavoError` and none is run.
         """
+        refuse_adapter(lora_request)
         single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
         many: list[Any] = [prompts] if single else list(prompts)
         if not many or isinstance(many[0], numbers.Integral):
@@ -54,8 +71,10 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        lora_request: object = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of several."""
+        refuse_adapter(lora_request)
         several = isinstance(messages, Sequence) and messages and isinstance(messages[0], list)
         prompts = [
             self._offline.frontend.input_processor.tokenizer("messages").render_chat(

@@ -13,10 +13,37 @@ from octavo.frontend.detokenizer import TextRules
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.planning.prepare import prepare
-from octavo.spec.errors import OctavoError, RankError
+from octavo.spec.errors import OctavoError, RankError, RequestError
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import CompletionOutput
 from octavo.spec.sampling import SamplingParams
+
+
+def accept_prompts(
+    frontend: Frontend,
+    prompts: Iterable[tuple[Any, int]],
+    params: SamplingParams,
+    templated: bool = False,
+) -> list[OutputProcessor]:
+    """Takes prompts with their priorities. Their parameters are checked and held once."""
+    input_processor, processors = frontend.input_processor, []
+    blank = input_processor.blank(params)
+    rules = TextRules(blank.params, frontend.tokenizer)
+    for prompt, priority in prompts:
+        text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
+        salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        request = input_processor.request(blank, tokens, priority, salt or "")
+        processors.append(OutputProcessor(request, text, rules))
+    return processors
+
+
+def refuse_adapter(lora_request: object) -> None:
+    if any(lora_request) if isinstance(lora_request, list | tuple) else lora_request:
+        raise RequestError(
+            "lora_request asks for a LoRA adapter, which Octavo does not have. Leave it out, or "
+            "merge the adapter into the model.",
+            "lora_request",
+        )
 
 
 class OfflineEngine:
@@ -44,17 +71,8 @@ class OfflineEngine:
     def accept_all(
         self, prompts: Iterable[tuple[Any, int]], params: SamplingParams, templated: bool
     ) -> list[OutputProcessor]:
-        """Takes prompts with their priorities. Their parameters are checked and held once."""
-        input_processor, processors = self.frontend.input_processor, []
         with self.exclusive():  # compiling and tokenizing take locks that a fork would inherit
-            blank = input_processor.blank(params)
-            rules = TextRules(blank.params, self.frontend.tokenizer)
-            for prompt, priority in prompts:
-                text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
-                salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-                request = input_processor.request(blank, tokens, priority, salt or "")
-                processors.append(OutputProcessor(request, text, rules))
-        return processors
+            return accept_prompts(self.frontend, prompts, params, templated)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -35,6 +35,17 @@ def read_json(path: str | Path, kind: type = dict) -> Any:
     return value
 
 
+def read_template(given: str) -> str:
+    """A chat template itself, a Jinja file, or a JSON file with `chat_template`."""
+    if "{{" in given or "{%" in given:
+        return given
+    json_file = given.lower().endswith(".json")
+    template = read_json(given).get("chat_template") if json_file else read_text(given)
+    if not isinstance(template, str) or "{" not in template:
+        raise OctavoError(f"{given} holds no chat template. Pass a Jinja file.")
+    return template
+
+
 class Setting(NamedTuple):
     key: str
     value: Any  # as YAML reads it, for which 0123 is 83 and 3.10 is 3.1

@@ -3,13 +3,22 @@
 import copy
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Self
 
 from octavo.spec.errors import RequestError, shown, suggest
 
 MAX_CHOICES = 1024
 _INT32 = 2**31 - 1
+
+
+class RequestOutputKind(Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # all so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # all, once
 
 
 @dataclass
@@ -59,6 +68,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    output_kind: RequestOutputKind = field(default=RequestOutputKind.CUMULATIVE, kw_only=True)
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
@@ -90,6 +100,10 @@ class SamplingParams:
                 raise RequestError("allowed_token_ids is empty. Leave it out.", "allowed_token_ids")
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
+        if not isinstance(kind := self.output_kind, RequestOutputKind):
+            raise RequestError(
+                f"output_kind must be a RequestOutputKind, not {shown(kind)}.", "output_kind"
+            )
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize=True.", "stop")
         if self.structured_outputs is not None:

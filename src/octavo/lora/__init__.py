@@ -1,0 +1,1 @@
+"""The place from which vLLM scripts import what names an adapter."""

@@ -1,0 +1,5 @@
+"""The place from which vLLM scripts import results."""
+
+from octavo.spec.outputs import CompletionOutput, Logprob, RequestOutput
+
+__all__ = ["CompletionOutput", "Logprob", "RequestOutput"]

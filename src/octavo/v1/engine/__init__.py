@@ -1,0 +1,1 @@
+"""Paths from which vLLM scripts import."""
