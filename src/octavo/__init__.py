@@ -1,6 +1,6 @@
 """Octavo: an LLM inference engine with a paged eight-bit KV cache.
 
-The names in `__all__` are the Python API. Every other module is internal.
+The names in `__all__` are the Python API. Some are also found under vLLM's paths.
 """
 
 import importlib

@@ -136,6 +136,13 @@ def test_a_request_that_is_given_up_leaves_the_engine(engine, how):
     assert_idle(engine)
 
 
+def test_a_prefix_is_hit_until_the_cache_is_reset(engine):
+    def cached():
+        return whole(engine, random_tokens(40, seed=1), greedy(1))[-1].num_cached_tokens
+
+    assert (cached(), cached(), run(engine.reset_prefix_cache()), cached()) == (0, 32, True, 0)
+
+
 def test_what_is_missing_is_refused_by_name(engine, llm):
     adapter = LoRARequest("sql", 1, "/adapters/sql")
     with pytest.raises(OctavoError, match="lora_request asks for a LoRA adapter"):

@@ -72,7 +72,8 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says, until one is `finished`.
 
-        To close the generator, or to cancel the task that waits on it, aborts the request.
+        `trace_headers` have no effect. To close the generator, or to cancel the task that waits
+        on it, aborts the request.
         """
         self._relay.check()
         refuse_adapter(lora_request)
@@ -110,6 +111,12 @@ class AsyncLLM:
         if not await self._relay.responds():
             self._relay.check()
             raise OctavoError("the engine does not answer. Shut it down, and make a new AsyncLLM.")
+
+    async def reset_prefix_cache(self) -> bool:
+        """Later requests hit nothing that is cached now."""
+        self._relay.check()
+        self._relay.reset_prefix_cache()
+        return True
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from Transformers."""

@@ -29,6 +29,7 @@ class EngineClient:
     ) -> None:
         self.process, self._socket = spawn("octavo.engine.child")
         self._failure: str | None = None
+        self._hang_up = self._socket.close
         self._may_have_ranks = plan.ranks > 1 or options.distributed_executor_backend == "ray"
         with suppress(OSError):  # `connect` reports a child that has died
             self._socket.sendall(wire.pack((options, source, plan, vocabulary)))
@@ -39,6 +40,7 @@ class EngineClient:
         self._reader, self._writer = await asyncio.open_connection(
             sock=self._socket, limit=wire.BUFFER_BYTES
         )
+        self._hang_up = self._writer.close
         message = await self._receive()
         if isinstance(message, Plan):
             return message
@@ -65,6 +67,9 @@ class EngineClient:
     def abort(self, request_ids: list[str], choice: int | None = None) -> None:
         self._send(wire.Abort(request_ids, choice))
 
+    def reset_prefix_cache(self) -> None:
+        self._send(wire.ResetPrefixCache())
+
     async def responds(self) -> bool:
         """Whether the process answers, and is not stuck in a step."""
         if self._pong is None:
@@ -85,6 +90,7 @@ class EngineClient:
                 self.process.wait(_CLOSE_SECONDS)
         self.process.kill()
         self.process.wait()
+        self._hang_up()
 
     def _send(self, message: object) -> None:
         if not self._writer.is_closing():

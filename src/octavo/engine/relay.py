@@ -50,6 +50,9 @@ class Relay:
         """Frees whatever the request still has in the engine."""
         self._call(self._drop, stream)
 
+    def reset_prefix_cache(self) -> None:
+        self._call(self._client.reset_prefix_cache)
+
     async def responds(self) -> bool:
         """Whether the engine is there, and not stuck."""
         with self._lock:
