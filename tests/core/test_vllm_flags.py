@@ -140,6 +140,7 @@ def test_a_launch_line_is_understood(line, options, ignored):
     ("line", "message"),
     [
         ("--runner pooling", "--runner 'pooling' asks for pooling models"),
+        ("--runner generat", "The flag takes auto, generate."),
         ("--speculative-config.method mtp", "--speculative-config asks for speculative decoding"),
         ("-sc.method=ngram", "--speculative-config asks"),
         ("--lora-modules a=x b=y", "--lora-modules asks for LoRA"),
@@ -207,7 +208,7 @@ def test_a_recipes_yaml_is_understood_and_dots_lie_over_it(tmp_path):
         enable-lora: false
         lora-modules: []
         stream-interval: 20
-        hf-overrides.rope_parameters.Factor: 2
+        hf-overrides.rope_parameters.Factor: "2"
         hf-overrides: {rope_parameters: {theta: 5}, kept: [a]}
     """
     file.write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -110,8 +110,7 @@ class Parser(argparse.ArgumentParser):
                 value = value if equals else next(words, "--")
                 if value.startswith("--"):
                     self.error(f"argument {shown(head)}: expected one argument")
-                typed = value.split(",") if path.endswith("+") else _json_value(value)
-                dotted.append(_Dotted(self._names[spelling], path, typed))
+                dotted.append(_Dotted(self._names[spelling], path, _dotted_value(path, value)))
             elif equals and (negation := f"--no-{spelling[2:]}") in self._names:  # --switch=false
                 name = self._names[spelling]
                 plain.append(spelling if _truth(name, value) else negation)
@@ -134,7 +133,9 @@ class Parser(argparse.ArgumentParser):
                 problem = f"the unknown key {shown(setting.key)}; {self._hint(spelling, 2)}"
                 raise OctavoError(f"{path} has {problem}")
             if dot:
-                dotted.append(_Dotted(name, keys, setting.value))
+                value = setting.value
+                value = _dotted_value(keys, value) if isinstance(value, str) else value
+                dotted.append(_Dotted(name, keys, value))
                 continue
             if name in stored:
                 raise OctavoError(f"{path} sets {dashed(name)[2:]} twice. Remove one.")
@@ -165,7 +166,9 @@ def _value(setting: Setting, spec: Flag) -> Any:
     return setting.value
 
 
-def _json_value(word: str) -> Any:
+def _dotted_value(path: str, word: str) -> Any:
+    if path.endswith("+"):
+        return word.split(",")
     for parse in (json.loads, values.integer(0, 2**63)):  # which takes 32K
         with suppress(ValueError, RecursionError):
             return parse(word)

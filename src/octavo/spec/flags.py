@@ -140,7 +140,8 @@ def _refusing(feature: Feature, off: list[str]) -> Parser:
             return value
         # Other values are not shown: JSON may hold a secret.
         named = f"{shown(value)} " if off and not switch else ""
-        raise ValueError(f"{named}{_refusal(feature)}")
+        others = f" The flag takes {', '.join(off)}." if len(off) > 1 else ""
+        raise ValueError(f"{named}{_refusal(feature)}{others}")
 
     return parse
 
