@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import load
+from support import greedy, load
 
 import octavo
 from octavo import OctavoError
@@ -288,3 +288,9 @@ def test_the_hubs_token_is_shown_and_stored_nowhere():
     assert settings_of(ApiOptions(), options) == {"model": "m"}
     for line in ("--hf-token '{} x'", "--hf-tokn={}", "--hf-token={}é"):
         assert SECRET not in refusal("m " + line.format(SECRET))
+
+
+def test_ranks_start_with_a_token(random_model, capfd):
+    with load(random_model(), tensor_parallel_size=2, hf_token=SECRET) as llm:
+        assert llm.generate([1], greedy(2))[0].finished
+    assert SECRET not in capfd.readouterr().err

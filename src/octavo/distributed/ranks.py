@@ -145,6 +145,7 @@ def _model(options: EngineOptions, source: Source) -> Model:
     cache = options.download_dir and str(Path(options.download_dir).expanduser().absolute())
     # Links between nodes are not encrypted, so there each has its own token.
     token = options.hf_token if options.distributed_executor_backend == "mp" else None
+    token = str(token) if token else token  # msgpack takes no subclass
     dummy = options.load_format == "dummy"
     return Model(name, revision, cache, dummy, config_digest(source), token)
 
