@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 Tokens = list[list[int]]
 
@@ -62,8 +63,19 @@ class Vllm(Engine):
             return loaded
 
         torch.compiler.load_compiled_function = load
+        if "qwen3.5" in model:
+            self._register_without_vision(vllm)
         self._api = vllm
         self._engine = vllm.LLM(**shared_options(model), **settings).llm_engine
+
+    @staticmethod
+    def _register_without_vision(vllm: Any) -> None:
+        """Its text model imports image processors, whose torchvision fails beside a CPU torch."""
+        for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+            sys.modules[f"transformers.models.{name}"] = mock.MagicMock()
+        from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+
+        vllm.ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)
 
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
         """The loop of `LLM.generate`, which cannot be cut short."""
@@ -93,6 +105,7 @@ class OpenVino(Engine):
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.cache_size, scheduler.max_num_batched_tokens = CACHE_GIB, batched_tokens
         scheduler.enable_prefix_caching = False
+        scheduler.max_num_seqs = 32  # it keeps a recurrent state for each
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
             f"{model}/openvino-{weights}", scheduler, "CPU", {"KV_CACHE_PRECISION": cache}
         )
