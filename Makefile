@@ -10,7 +10,7 @@ PROMPT ?= Why do leaves change colour in autumn?
 AREAS = test-accuracy test-gpu test-graph test-models test-planning test-ranks test-server test-tpu test-weights
 
 .PHONY: $(AREAS)
-.PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served costs stress harness
+.PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served costs stress harness clients
 
 run: $(VENV)/.octavo
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
@@ -70,11 +70,14 @@ stress: $(VENV)/.octavo $(VENV)/.group-test
 harness: $(VENV)/.octavo build/harness/.installed
 	$(BIN)/python benchmarks/harness.py build/harness/bin/lm_eval
 
-# lm-evaluation-harness pins much, so it has an environment of its own.
-build/harness/.installed: pyproject.toml
-	$(PYTHON) -m venv build/harness
-	build/harness/bin/pip install --quiet "pip>=25.1"
-	build/harness/bin/pip install --quiet --group harness
+clients: $(VENV)/.octavo build/clients/.installed
+	$(BIN)/python benchmarks/clients.py build/clients/bin/python $(FLAGS)
+
+# lm-evaluation-harness and the agent frameworks pin much, so they have environments of their own.
+build/%/.installed: pyproject.toml
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/pip install --quiet "pip>=25.1"
+	build/$*/bin/pip install --quiet --group $*
 	touch $@
 
 $(VENV)/.pip:

@@ -7,9 +7,9 @@ import pytest
 from frontend.families import FAMILIES, NO_TOOLS, load_both, save_byte_level
 
 from octavo.frontend.reasoning import find_thought
+from octavo.server.common.calling import Calling, Calls
+from octavo.server.common.schemas import Conversation
 from octavo.server.core.options import ApiOptions
-from octavo.server.openai.calling import Calling, Calls
-from octavo.server.openai.schemas import ChatBody
 from octavo.spec.errors import RequestError
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -37,7 +37,7 @@ class Chat:
     def __init__(self, tokenizer, family):
         parser, self.template = FAMILIES[family]
         options = ApiOptions(enable_auto_tool_choice=True, tool_call_parser=parser)
-        self.calling = Calling(ChatBody(messages=[QUESTION], tools=TOOLS), options)
+        self.calling = Calling(Conversation(messages=[QUESTION], tools=TOOLS), options)
         self.tokenizer = tokenizer
 
     def render(self, messages, **settings):
@@ -70,10 +70,10 @@ class Chat:
             message["reasoning"] += thought
             message["content"] += content
             for part in parts:
-                if "id" in part:
-                    calls.append(part)
-                else:
-                    calls[part["index"]]["function"]["arguments"] += part["function"]["arguments"]
+                if part.id:
+                    function = {"name": part.name, "arguments": ""}
+                    calls.append({"id": part.id, "type": "function", "function": function})
+                calls[part.number]["function"]["arguments"] += part.arguments
         return message
 
 

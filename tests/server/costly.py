@@ -8,6 +8,7 @@ from octavo.spec.sampling import MAX_CHOICES
 
 VOCABULARY = 49_152  # SmolLM2's
 DASHES = 423  # its token for "--"
+_ANSWERED = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 UNITS = ["many small words ", "1,", "語😀", "-", "<|im_start|>"]
 
 
@@ -75,6 +76,8 @@ SAMPLING = [
     lambda rng: {"echo": True},
     lambda rng: {"stream": True},
 ]
+_OF_CHOICES = ["n", "echo", "return_token_ids", "truncate_prompt_tokens", "prompt_logprobs"]
+_OF_CHOICES += ["logprobs", "top_logprobs", "logprob_token_ids"]
 _TEXT_BYTES = limits.BODY_BYTES - 3 * 2**20  # which leaves room for the other fields
 
 
@@ -103,9 +106,29 @@ def chat(rng, context):
             {"name": word(rng), "parameters": schema(rng, 3)}
             for _ in range(near(rng, limits.TOOLS))
         ]
+        functions[0]["strict"] = rng.random() < 0.5
         body["tools"] = [{"function": each} for each in functions]
         body["tool_choice"] = rng.choice(["auto", "required"])
-    return "/v1/chat/completions", body | rng.choice([{}, {"logprobs": True, "top_logprobs": 20}])
+    listed = {"logprobs": True, "logprob_token_ids": ids(rng, limits.LOGPROB_TOKEN_IDS)}
+    scores = rng.choices([{}, {"logprobs": True, "top_logprobs": 20}, listed], [3, 3, 1])[0]
+    return "/v1/chat/completions", body | scores
+
+
+def dialect(rng, context):
+    """A chat as Responses or Messages have it, which cut no prompt by tokens."""
+    body = chat(rng, context)[1]
+    for name in _OF_CHOICES:
+        body.pop(name, None)
+    turns, functions = body.pop("messages"), [each["function"] for each in body.pop("tools", ())]
+    if rng.random() < 0.7:  # so that it may fit the context
+        turns = [{"role": "user", "content": text(rng, 200)}] * near(rng, 8)
+    if rng.random() < 0.5:
+        body |= {"input": turns, "tools": functions, "max_output_tokens": body.pop("max_tokens")}
+        return "/v1/responses", body | {"truncation": "auto", "store": rng.random() < 0.7}
+    tools = [each | {"input_schema": each.pop("parameters")} for each in functions]
+    choice = {"type": "any" if body.get("tool_choice") == "required" else "auto"}
+    path = "/v1/messages" + "/count_tokens" * (rng.random() < 0.2)
+    return path, body | {"messages": turns, "tools": tools, "tool_choice": choice}
 
 
 def tokenizing(rng, context):
@@ -116,6 +139,6 @@ def tokenizing(rng, context):
 
 def request(rng, context):
     """A route, the body as it is sent, and how many choices a whole answer has."""
-    path, body = rng.choices([completion, chat, tokenizing], [5, 4, 1])[0](rng, context)
-    prompts = len(body["prompt"]) if path == "/v1/completions" else int("messages" in body)
+    path, body = rng.choices([completion, chat, dialect, tokenizing], [5, 4, 4, 1])[0](rng, context)
+    prompts = len(body["prompt"]) if path == "/v1/completions" else int(path in _ANSWERED)
     return path, json.dumps(body, ensure_ascii=False).encode(), prompts * body.get("n", 1)

@@ -1,5 +1,6 @@
 """Real servers for the tests, each on a free loopback port."""
 
+import functools
 import http.client
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import openai
 import psutil
+from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 from support import SMOL
 
@@ -23,6 +25,16 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent / "plain_ins
 TINY = [SMOL, "--load-format", "dummy", "--hf-overrides"]
 TINY += [json.dumps({"num_hidden_layers": 1, "hidden_size": 72, "head_dim": 8})]
 HELLO = [{"role": "user", "content": "Say hello."}]
+
+
+def retagged(folder, tags):
+    """Saves SmolLM2's tokenizer, with other texts for some of its special tokens."""
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = Path(hf_hub_download(SMOL, name)).read_text()
+        for old, new in tags.items():
+            text = text.replace(old, new)
+        (folder / name).write_text(text)
+    return folder
 
 
 def command(*arguments):
@@ -77,6 +89,13 @@ class Server:
     def __exit__(self, *exception):
         self.process.kill()
         self.process.wait()
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic  # slow, and few tests need it
+
+        key = self.key or "none"
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, timeout=120)
 
     @property
     def log(self):

@@ -26,6 +26,7 @@ FLAGS = ["--kv-cache-dtype", "fp8", "--enable-auto-tool-choice", "--tool-call-pa
 _ONE_TOKEN = {"prompt": "The tide came in", "max_tokens": 1, "temperature": 0, "logprobs": 5}
 _BUSY = r"--request-memory-bytes|logprobs of prompts|Send it in parts|too long to tokenize"
 _REFUSED = re.compile(rf"{_BUSY}|exceeds \d+ characters|the limit is|too complex|too ambiguous")
+_FINISHED = rb'"finish_reason":"\w|"stop_reason":"\w+","stop_sequence"|"reasoning_tokens":'
 _DEAD_END = re.compile("no token (could go on|is left)")  # bans and a grammar may leave none
 
 
@@ -77,6 +78,9 @@ def _send(server, rng, patience):
                     raise TimeoutError
         except TimeoutError:
             return "hangs up"
+    # These cut no prompt by tokens.
+    if path in ("/v1/messages", "/v1/responses") and b"maximum context length" in answer:
+        return "is refused with a fix"
     return _judge(response.status, answer, choices)
 
 
@@ -85,16 +89,19 @@ def _judge(status, answer, choices):
         if not answer.endswith(b"data: [DONE]\n\n"):
             return "FAULT: a stream was cut off"
         last = json.loads(answer.rsplit(b"data: ", 2)[1])
+    elif answer.startswith(b"event: "):
+        last = json.loads(answer.rsplit(b"\ndata: ", 1)[1])
     else:
         last = json.loads(answer)
     if error := last.get("error"):
         message = error["message"]
-        if error["code"] == 429:
+        if error["type"] == "rate_limit_error":
             return "is told to come back"
-        if error["code"] == 400 and (_REFUSED.search(message) or _DEAD_END.search(message)):
+        expected = _REFUSED.search(message) or _DEAD_END.search(message)
+        if error["type"] == "invalid_request_error" and expected:
             return "is refused with a fix"
-        return f"FAULT: {error['code']} {message}"
-    finished = len(re.findall(rb'"finish_reason":"\w', answer))
+        return f"FAULT: {error['type']} {message}"
+    finished = len(re.findall(_FINISHED, answer))
     return "is answered" if (status, finished) == (200, choices) else "FAULT: choices were lost"
 
 

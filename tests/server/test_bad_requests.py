@@ -8,9 +8,10 @@ import schemathesis
 from schemathesis.checks import not_a_server_error
 from server.harness import HELLO, eventually
 
-from octavo.server.service import ENDPOINTS
+from octavo.server.endpoints import ENDPOINTS
 
 CROWD = dict.fromkeys(range(257), 1)
+ALIKE = ("/invocations", "/v1/messages/count_tokens")  # in their bodies, to other routes
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -20,9 +21,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("n", 5000, "1024"),
         ("n", "two", "integer"),
         ("max_completion_tokens", 0, "whole number"),
-        ("temprature", 1, "Did you mean temperature"),
-        ("stream_options", {"include_usge": True}, "Did you mean include_usage?"),
-        ("stream_options", {"0": 1}, "stream_options.0. Leave it out."),
+        ("structured_outputs", {"structural_tag": "a"}, "outputs.structural_tag. Leave it out."),
+        ("request_id", "a\nb", "printable ASCII"),
+        ("request_id", "a" * 257, "256"),
+        ("thinking_token_budget", 5, "--reasoning-parser"),
+        ("logprob_token_ids", [1], "needs logprobs"),
+        ("logprob_token_ids", [1] * 129, "128"),
         ("stream_options", CROWD, "more than 256 fields"),
         ("messages", [HELLO[0] | CROWD], "more than 256 fields"),
         ("best_of", 2, "does not support"),
@@ -128,17 +132,39 @@ def test_a_large_text_passes_one_that_must_be_tokenized_whole(tiny_server):
     eventually(tiny_server.idle)
 
 
-@pytest.mark.parametrize("path", ENDPOINTS)
-def test_schemathesis_finds_no_server_error(tiny_server, path):
-    schema = schemathesis.openapi.from_url(f"{tiny_server.url}/openapi.json")
+def fuzz(server, operation, examples):
     statuses = set()
-    modes = [schema[path]["POST"].as_strategy(mode) for mode in schemathesis.GenerationMode]
+    modes = list(schemathesis.GenerationMode)[: 2 if operation.body else 1]
 
-    @hypothesis.settings(max_examples=100, suppress_health_check=list(hypothesis.HealthCheck))
-    @hypothesis.given(hypothesis.strategies.one_of(modes))
+    @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(hypothesis.strategies.one_of([operation.as_strategy(m) for m in modes]))
     def check(case):
-        statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
+        key = {"Authorization": f"Bearer {server.key}"}
+        statuses.add(case.call_and_validate(headers=key, checks=[not_a_server_error]).status_code)
 
+    check()
+    return statuses
+
+
+def document(server):
+    key = {"Authorization": f"Bearer {server.key}"}
+    return schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=key)
+
+
+@pytest.mark.parametrize("path", [path for path in ENDPOINTS if path not in ALIKE])
+def test_schemathesis_finds_no_server_error(tiny_server, path):
+    examples = 30 if path in ("/v1/responses", "/v1/messages") else 100
     with tiny_server.unharmed():
-        check()
-    assert {200, 400} <= statuses
+        assert {200, 400} <= fuzz(tiny_server, document(tiny_server)[path]["POST"], examples)
+
+
+def test_schemathesis_finds_no_server_error_on_routes_without_a_body(tiny_server):
+    operations = [each.ok() for each in document(tiny_server).get_all_operations()]
+    statuses = [fuzz(tiny_server, each, 10) for each in operations if not each.body]
+    assert set().union(*statuses) == {200, 404}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", ENDPOINTS)
+def test_schemathesis_finds_no_server_error_with_parsers(agent_server, path):
+    assert {200, 400} <= fuzz(agent_server, document(agent_server)[path]["POST"], 300)

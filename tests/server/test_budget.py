@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from octavo.server.common import costs
 from octavo.server.core import limits
 from octavo.server.core.budget import Budget, Claim, Pool, Share
 from octavo.server.core.encoding import Later, pieces
 from octavo.server.core.errors import describe
-from octavo.server.openai import costs
 from octavo.spec.errors import RequestError
 
 SIZE = 1_000_000

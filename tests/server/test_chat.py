@@ -74,8 +74,14 @@ def test_too_long_a_request_is_refused_with_the_true_counts(tiny_server, stream)
     with pytest.raises(openai.BadRequestError, match=r"200 tokens.* 64 tokens") as refusal:
         tiny_server.chat(messages, stream=stream)
     assert refusal.value.param == "messages"
-    with pytest.raises(openai.BadRequestError, match=r"64 tokens.* 10 .* 60, which makes 70"):
-        tiny_server.complete([9] * 10, 60, stream=stream)
+    assert "This model's maximum context length is 64 tokens" in refusal.value.body["message"]
+
+
+def test_max_tokens_is_clamped_to_the_context(tiny_server):
+    answer = tiny_server.complete([9] * 10, 2**40, ignore_eos=True)
+    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (54, "length")
+    with pytest.raises(openai.BadRequestError, match="leaves no room for a prompt"):
+        tiny_server.complete([9] * 10, 64, truncate_prompt_tokens=-1)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,10 @@
 import json
 import re
-from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
-from huggingface_hub import hf_hub_download
-from server.harness import HELLO, TINY, Server, chat_both_ways
-from support import SMOL
+from server.harness import HELLO, TINY, Server, chat_both_ways, retagged
 
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY["$defs"] = {"city": {"enum": ["Köln", "Oslo"]}}
@@ -110,13 +107,8 @@ def test_bad_tool_requests_name_the_field(tiny_server, fields, param):
 @pytest.fixture(scope="module")
 def tagged_server(tmp_path_factory):
     """Its tokenizer has special tokens for the tags, as Mistral's and Qwen's do."""
-    folder = tmp_path_factory.mktemp("tagged")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        text = Path(hf_hub_download(SMOL, name)).read_text()
-        tags = {"<gh_stars>": "[TOOL_CALLS]", "<filename>": "<think>", "<reponame>": "</think>"}
-        for old, new in tags.items():
-            text = text.replace(old, new)
-        (folder / name).write_text(text)
+    tags = {"<gh_stars>": "[TOOL_CALLS]", "<filename>": "<think>", "<reponame>": "</think>"}
+    folder = retagged(tmp_path_factory.mktemp("tagged"), tags)
     template = "{{ (messages[-1].tool_calls or [{}])[0].get('function', {}).get('arguments') }}"
     template += "{{ tools | map(attribute='function.name') | join if tools }}{{ ending }}"
     flags = ["--tokenizer", folder, "--chat-template", template, "--reasoning-parser", "qwen3"]

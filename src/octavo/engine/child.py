@@ -124,6 +124,8 @@ class _Loop:
                 self._unstarted.difference_update(request_ids)
                 for request_id in reversed(request_ids):  # so that none is made a leader first
                     self._engine.abort(request_id, choice)
+            case wire.ResetPrefixCache():
+                self._engine.scheduler.pool.forget()
             case Remote():
                 message.check()
 

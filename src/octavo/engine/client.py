@@ -65,6 +65,9 @@ class EngineClient:
     def abort(self, request_ids: list[str], choice: int | None = None) -> None:
         self._send(wire.Abort(request_ids, choice))
 
+    def reset_prefix_cache(self) -> None:
+        self._send(wire.ResetPrefixCache())
+
     async def responds(self) -> bool:
         """Whether the process answers, and is not stuck in a step."""
         if self._pong is None:

@@ -146,9 +146,8 @@ class Engine:
             if stop >= len(tokens):
                 sequence.logits_index = len(logits_requests)
                 metadata = self._sampling_states[request.id].metadata(sequence, stop)
-                logits_requests.append(
-                    LogitsRequest(offset + stop - 1, metadata, self._top(request.params.logprobs))
-                )
+                count = self._top(-1 if request.logprob_token_ids else request.params.logprobs)
+                logits_requests.append(LogitsRequest(offset + stop - 1, metadata, count))
                 owners.append(sequence)
         return _Flight(self.backend.submit(batch), logits_requests, owners, work)
 
@@ -164,6 +163,8 @@ class Engine:
         if not_finite := scores is not None and scores.failed:
             sampled = SamplerOutput(NO_TOKEN, 0.0, 0, [])
         request, token = sequence.request, sampled.token
+        if listed := request.logprob_token_ids:
+            sampled = sampled._replace(top=[each for each in sampled.top if each[0] in listed])
         state = self._sampling_states[request.id]
         grammar_state = state.grammar_states.get(sequence)
         sequence.tokens.append(token)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from octavo.engine.grammar_state import GrammarState
+from octavo.engine.thinking import forced_token
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import Penalties, SamplingMetadata
 from octavo.spec.request import Request
@@ -57,7 +58,7 @@ class SamplingState:
         thinks = request.grammar and request.grammar.thinking
         self._thinking = self._without(None, self.eos) if thinks else None
         # Then a draw cannot be described before the one before it is known.
-        self.reads_tokens = bool(request.grammar or self._endings)
+        self.reads_tokens = bool(request.grammar or self._endings or request.thinking_budget)
 
     def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
         request = sequence.request
@@ -71,6 +72,8 @@ class SamplingState:
                 return SamplingMetadata(allowed=grammar_state.mask())
             mask = grammar_state.mask() or self._thinking
             metadata = metadata._replace(allowed=_both(metadata.allowed, mask))
+        if request.thinking_budget and (forced := forced_token(request, sequence.tokens)):
+            return SamplingMetadata(allowed=self._mask(forced))
         if self._endings:
             metadata = metadata._replace(
                 allowed=self._without(metadata.allowed, self._banned(sequence))

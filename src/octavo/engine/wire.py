@@ -21,6 +21,10 @@ class Abort(NamedTuple):
     choice: int | None
 
 
+class ResetPrefixCache(NamedTuple):
+    """Requests that are added after it hit nothing that was cached before."""
+
+
 class Ping(NamedTuple):
     """Sent to the engine, and sent back with how long its present step has taken."""
 

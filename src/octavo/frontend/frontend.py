@@ -13,6 +13,7 @@ from octavo.spec.sampling import SamplingParams
 
 _FILE = "generation_config.json"
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+_PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
 class Frontend:
@@ -20,6 +21,11 @@ class Frontend:
         path = source.find(_FILE)
         generation = read_json(path) if path else {}
         self.defaults = _sampling_defaults(options, generation)
+        # The operator's limit is a cap in a server. The model's own is only a default.
+        capped = {"max_tokens", "max_new_tokens"} & (
+            options.override_generation_config or {}
+        ).keys()
+        self.max_tokens: int | None = self.defaults.get("max_tokens") if capped else None
         self.tokenizer = None
         config = source.config() | (options.hf_overrides or {})
         eos = [generation.get("eos_token_id"), config.get("eos_token_id")]
@@ -44,7 +50,8 @@ def _sampling_defaults(options: EngineOptions, generation: dict[str, Any]) -> di
         generation = read_json(f"{options.generation_config}/{_FILE}")
     generation = generation | (options.override_generation_config or {})
     generation.setdefault("max_tokens", generation.get("max_new_tokens"))
-    defaults = {key: generation[key] for key in _DEFAULTS if generation.get(key) is not None}
+    keys = _DEFAULTS + _PENALTIES
+    defaults = {key: generation[key] for key in keys if generation.get(key) is not None}
     try:
         SamplingParams(**defaults)
     except RequestError as error:

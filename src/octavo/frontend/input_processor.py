@@ -56,10 +56,11 @@ class InputProcessor:
         add_special_tokens: bool = True,
         keep: int | None = None,
         reserve: Reserve | None = None,
+        side: str = "left",
     ) -> tuple[str | None, list[int]]:
         """Takes text, token ids, `{"prompt": …}` or `{"prompt_token_ids": …}`.
 
-        With `keep`, a longer prompt loses its start, and then has no text.
+        With `keep`, a longer prompt is cut on that `side`, and then has no text.
         """
         if isinstance(prompt, Mapping):
             if "multi_modal_data" in prompt:
@@ -70,12 +71,15 @@ class InputProcessor:
                 return prompt.get("prompt"), token_ids("prompt", prompt["prompt_token_ids"])
             prompt = prompt.get("prompt")
         if isinstance(prompt, list):
-            return None, token_ids("prompt", prompt[-keep:] if keep else prompt)
+            if keep:
+                prompt = prompt[-keep:] if side == "left" else prompt[:keep]
+            return None, token_ids("prompt", prompt)
         if not valid_text("prompt", prompt):
             return "", []  # even if the tokenizer would add a start token
         tokenizer, most = self.tokenizer("a text prompt"), self._plan.max_model_len
         if keep and keep < most:  # to keep more cannot make a prompt fit
-            kept, cut = tokenizer.encode_last(prompt, keep, add_special_tokens, reserve)
+            encode = tokenizer.encode_last if side == "left" else tokenizer.encode_first
+            kept, cut = encode(prompt, keep, add_special_tokens, reserve)
             return None if cut else str(prompt), kept
         tokens = tokenizer.encode_within(prompt, most, add_special_tokens, reserve)
         if tokens is None:
@@ -98,9 +102,7 @@ class InputProcessor:
         grammar = None
         if params.structured_outputs:
             if thinking:  # the tokenizer may have tags that the model lacks
-                self._check_ids(
-                    "messages", (thinking.start or 0, *thinking.before, *thinking.after)
-                )
+                self.check_ids("messages", (thinking.start or 0, *thinking.before, *thinking.after))
             source = grammars.source_of(params.structured_outputs)
             grammar = Grammar(source, self.compiler.compile(source, reserve), thinking)
         return Request("", (), params, 0, 0, self._eos, bad_words, grammar=grammar)
@@ -127,22 +129,22 @@ class InputProcessor:
             raise RequestError("the prompt is empty. Send at least one token.", "prompt")
         if len(prompt) >= self._plan.max_model_len:
             raise self._too_long(str(len(prompt)))
-        self._check_ids("prompt", prompt)
+        self.check_ids("prompt", prompt)
 
     def _too_long(self, count: str) -> RequestError:
-        plan = self._plan
-        limit = f"the maximum context length is {plan.max_model_len} tokens"
+        plan = self._plan  # clients such as LiteLLM know this error by its words
+        limit = f"This model's maximum context length is {plan.max_model_len} tokens"
         if plan.max_model_len == plan.cache_tokens:
             limit += ", the capacity of the KV cache"
         return RequestError(
-            f"the prompt has {count} tokens, but {limit}, and the answer needs at least one. "
+            f"the prompt has {count} tokens. {limit}, and the answer needs at least one. "
             "Shorten the prompt.",
             "prompt",
         )
 
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self._check_ids(name, getattr(params, name) or ())
+            self.check_ids(name, getattr(params, name) or ())
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(params, name) or 0
             if 0 <= self._max_logprobs < (self._vocab_size if count == -1 else count):
@@ -162,7 +164,7 @@ class InputProcessor:
                 "allowed_token_ids" if params.allowed_token_ids else "min_tokens",
             )
 
-    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
+    def check_ids(self, name: str, tokens: Iterable[int]) -> None:
         if (highest := max(tokens, default=0)) >= self._vocab_size:
             raise RequestError(
                 f"{name} holds the token id {highest}, but the model's ids end at "

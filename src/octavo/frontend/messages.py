@@ -71,7 +71,15 @@ def _plain_message(index: int, message: Any) -> Message:
         raise RequestError(f"messages[{index}] must have a role and a content.", "messages")
     content = message.get("content")
     if isinstance(content, list):
-        parts = [_text(f"messages[{index}].content[{at}]", part) for at, part in enumerate(content)]
+        thoughts = {
+            at: text for at, part in enumerate(content) if (text := _thought(part)) is not None
+        }
+        if thoughts and message["role"] == "assistant":
+            message = {"reasoning": "\n".join(thoughts.values()), **message}
+        else:
+            thoughts = {}
+        where = f"messages[{index}].content"
+        parts = [_text(f"{where}[{at}]", p) for at, p in enumerate(content) if at not in thoughts]
         if all(isinstance(part, str) for part in parts):
             content = "\n".join(map(str, parts))
     if not isinstance(content, str | None):
@@ -94,7 +102,14 @@ def _text(where: str, part: Any) -> Any:
     for name in (part.get("type"), *(key for key in part if part[key] is not None)):
         if media := isinstance(name, str) and _MEDIA.match(name):
             raise text_alone(f"the {media[1]} in {where}", "messages")
-    return part.get("text")
+    return part.get("refusal" if part.get("type") == "refusal" else "text")
+
+
+def _thought(part: Any) -> str | None:
+    match part:
+        case {"type": "thinking", "thinking": str(text)}:
+            return text
+    return None
 
 
 def text_alone(what: str, param: str) -> RequestError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from octavo.frontend.formats import FORMATS, HARMONY, THOUGHTS, ThoughtFormat, ToolFormat
 from octavo.frontend.harmony import HarmonyParser
 from octavo.frontend.reader import Reader, Wait
-from octavo.spec.request import Thinking
+from octavo.spec.request import Thinking, ThinkingBudget
 
 if TYPE_CHECKING:
     from octavo.frontend.template import ChatPrompt
@@ -48,6 +48,15 @@ class Thought(NamedTuple):
         ends = [tokens(space + each) for each in format.ends for space in ("", " ")]
         after = ends[0][-1:] + tokens(format.bridge)
         return Thinking(None, tuple(each[:-1] for each in ends), before, after)
+
+    def budget(self, tokenizer: "Tokenizer", tokens: int) -> ThinkingBudget | None:
+        """None if no tokens would tell the engine where the thought is."""
+        if not (thinking := self.thinking(tokenizer)):
+            return None
+        start, ends, before, after = thinking
+        if self.calls is FORMATS["openai"]:  # the bridge would lead past the calls
+            after = ()
+        return ThinkingBudget(tokens, before if start is None else (start,), ends, ends[0] + after)
 
 
 def find_thought(

@@ -31,6 +31,7 @@ _WRITTEN = ("content", "reasoning", "reasoning_content", "thinking")  # may hold
 _SIGNS = "<>[]/|\uff5c"
 _PHRASES = [each.starts[0] for each in THOUGHTS.values() if not each.markers]
 _CHANNEL = HARMONY.signs[0]
+_PROBE = "Is this shown?"
 
 
 class ChatPrompt(str):
@@ -43,7 +44,7 @@ class ChatPrompt(str):
 
 
 class Template:
-    def __init__(self, hf: Any, source: str, trusting: bool) -> None:
+    def __init__(self, hf: Any, source: str, content_format: str, trusting: bool) -> None:
         """With `trusting`, the text of messages may make control tokens."""
         self._hf, self._source, self._trusting = hf, source, trusting
         self._controls = Controls(hf, source)
@@ -55,6 +56,10 @@ class Template:
         # A template may put brackets around a field, as in '<|' + role + '|>'.
         self._cores = {each.strip(_SIGNS).lower() for each in bracketed} - {""}
         self._named = _ROLES.union(re.findall(r"""[.'"](\w+)""", source)) - tokens.keys()
+        self._as_parts = content_format == "openai"
+        if content_format == "auto" and not self._shows_content():
+            self._as_parts = True
+            self._as_parts = self._shows_content()
 
     def render(
         self,
@@ -103,6 +108,13 @@ class Template:
         prompt.phrases = tuple(each for each in _PHRASES if _has_own(rendered, each, marks))
         return prompt
 
+    def _shows_content(self) -> bool:
+        """A template that loops over parts may drop a string without a word."""
+        try:
+            return _PROBE in self._apply([{"role": "user", "content": _PROBE}], {})
+        except RequestError:
+            return False
+
     def _turn(self, rendered: str, marks: tuple[str, str], continued: bool) -> str:
         """What follows the last token that can end a turn, and any tag in an earlier message."""
         ends = (at + len(each) for at, each in self._own(rendered, marks) if each not in MARKERS)
@@ -123,6 +135,8 @@ class Template:
 
     def _apply(self, messages: list[Any], settings: dict[str, Any]) -> str:
         settings = settings | {"chat_template": self._source, "tokenize": False}
+        if self._as_parts:
+            messages = list(map(_with_parts, messages))
         try:
             return str(self._hf.apply_chat_template(messages, **settings))
         except Exception as error:  # a template can raise anything
@@ -183,6 +197,12 @@ class Template:
             aliased.write(rendered[done:start] + self._controls.alias(control))
             done = start + len(control)
         return _unmark(aliased.getvalue() + rendered[done:], marks)
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "tool" or not isinstance(text := message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}] if text else []}
 
 
 def _written(message: dict[str, Any]) -> list[str]:

@@ -73,6 +73,7 @@ class Tokenizer:
         self._added: dict[str, int] = {added[i].content: i for i in added}
         self.encode("")  # the first call settles the padding, which threads could not share
         self._bytes: dict[int, bytes] = {}
+        self.content_format = "auto"  # how templates get a message's content
         self._template = functools.lru_cache(maxsize=8)(
             functools.partial(Template, self.hf, trusting=allow_control_tokens)
         )
@@ -96,6 +97,15 @@ class Tokenizer:
         room = max(count - len(before) - len(after), 0)
         ids = self._ids(text, lambda windows: windows.last(room + 1), reserve) or []
         return (before + ids[max(len(ids) - room, 0) :] + after)[:count], len(ids) > room
+
+    def encode_first(
+        self, text: str, count: int, add_special_tokens: bool = True, reserve: Reserve | None = None
+    ) -> tuple[list[int], bool]:
+        """As `encode_last`, but of the text's start."""
+        before, after = self._frame(add_special_tokens)
+        room = max(count - len(before) - len(after), 0)
+        ids = self._ids(text, lambda windows: windows.first(room + 1), reserve) or []
+        return (before + ids[:room] + after)[:count], len(ids) > room
 
     def _frame(self, wanted: bool) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before and after a text."""
@@ -209,7 +219,8 @@ class Tokenizer:
             raise RequestError(f"{first_line(error)}.", "chat_template") from None
         if not isinstance(source, str):
             raise RequestError("chat_template must be text.", "chat_template")
-        return self._template(source).render(messages, variables, trusted, reserve or _unlimited)
+        template = self._template(source, self.content_format)
+        return template.render(messages, variables, trusted, reserve or _unlimited)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Finds tool calls in text that arrives in pieces. Where the pieces are cut changes nothing."""
 
+import itertools
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from octavo.frontend import literals
@@ -21,6 +22,7 @@ class CallPart:
     index: int
     name: str | None  # in a call's first part only
     arguments: str = ""
+    after: int = field(default=0, compare=False)  # so many characters of the content with it
 
 
 class ToolParser:
@@ -32,7 +34,7 @@ class ToolParser:
         self._format, self._tools = format, tools
         self._reader = Reader()
         self._content: list[str] = []
-        self._parts: list[tuple[int, str | None, list[str]]] = []
+        self._parts: list[tuple[CallPart, list[str]]] = []
         self._arguments = Arguments(self._reader, format.opener, self._extend)
         self._steps = self._reply()
 
@@ -47,7 +49,10 @@ class ToolParser:
         next(self._steps, None)
         self._arguments.flush()
         content = "".join(self._content)
-        parts = [CallPart(index, name, "".join(texts)) for index, name, texts in self._parts]
+        ends = [0, *itertools.accumulate(map(len, self._content))]
+        parts = [
+            CallPart(p.index, p.name, "".join(texts), ends[p.after]) for p, texts in self._parts
+        ]
         self._content.clear()
         self._parts.clear()
         return content, parts
@@ -200,12 +205,12 @@ class ToolParser:
         return opened or name in self._tools
 
     def _begin(self, name: str, arguments: str) -> bool:
-        self._parts.append((self.calls, name, [arguments]))
+        self._parts.append((CallPart(self.calls, name, after=len(self._content)), [arguments]))
         self.calls += 1
         return True
 
     def _extend(self, arguments: str) -> None:
         if self._parts:
-            self._parts[-1][2].append(arguments)
+            self._parts[-1][1].append(arguments)
         elif arguments:
-            self._parts.append((self.calls - 1, None, [arguments]))
+            self._parts.append((CallPart(self.calls - 1, None), [arguments]))

@@ -6,6 +6,7 @@ The `tokenizers` library takes hundreds of bytes for each character that it is g
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from octavo.spec.errors import RequestError
@@ -36,6 +37,11 @@ class Windows:
                 return None
             ids += piece
         return ids
+
+    def first(self, count: int) -> list[int]:
+        """The first ids. There are fewer than `count` only if the text has no more."""
+        self._expect(count)
+        return list(islice(chain.from_iterable(self._pieces(0, 0)), count))
 
     def last(self, count: int) -> list[int]:
         """The last ids. There are fewer than `count` only if the text has no more."""

@@ -39,6 +39,10 @@ class Compiler:
         self._keep(compiled)
         return compiled
 
+    def is_special(self, token: int) -> bool:
+        """Whether a grammar must name the token by its id, since no text matches it."""
+        return bool(self._tokenizer and self._tokenizer.is_special_token(token))
+
     def _forget(self) -> None:
         self._lock = threading.Lock()
         self._alive: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()

@@ -35,9 +35,10 @@ class Pace:
 
     def weight(self, sequence: Sequence, pending: int) -> float:
         """What each of a sequence's pending tokens takes of a step's token budget: 1 or more."""
-        params, scoring = sequence.request.params, sequence.scoring
+        request, params, scoring = sequence.request, sequence.request.params, sequence.scoring
         top = (params.prompt_logprobs if scoring else params.logprobs) or 0
         entries = _ENTRIES_OF_A_LOGPROB * (self._vocab_size if top < 0 else top)
+        entries += _ENTRIES_OF_A_LOGPROB * self._vocab_size * bool(request.logprob_token_ids)
         if not scoring:
             entries = (entries + len(params.logit_bias or ())) // pending
         share = entries / _STEP_ENTRIES

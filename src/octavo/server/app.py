@@ -1,7 +1,5 @@
 """The routes."""
 
-import hmac
-import os
 import time
 import traceback
 from collections.abc import Awaitable, Callable
@@ -10,21 +8,21 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from pydantic.json_schema import models_json_schema
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo import __version__
 from octavo.server.core.errors import ApiError
 from octavo.server.core.options import HttpOptions
-from octavo.server.core.responses import JsonResponse, error_response
+from octavo.server.core.responses import ClaimedResponse, JsonResponse, error_response
+from octavo.server.endpoints import ENDPOINTS
 from octavo.server.exchange import Exchange
-from octavo.server.service import ENDPOINTS, Service
+from octavo.server.guard import Guard
+from octavo.server.openai import history
+from octavo.server.openai.tokenizing import tokenizer_info
+from octavo.server.service import Service
 from octavo.spec.errors import RequestError, shown
 
-_WITHOUT_KEY = ("/health", "/ping", "/metrics")
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 
 
@@ -40,16 +38,20 @@ def make_app(service: Service, options: HttpOptions) -> FastAPI:
     )
     for path, endpoint in ENDPOINTS.items():
         app.post(path, summary=endpoint.summary)(_handler(service, path))
+    _add_store_routes(app, service)
     _add_status_routes(app, service)
     _describe_bodies(app.openapi(), service.model.names)
-    for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
+    for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    if options.keys:
-        app.add_middleware(_KeyGuard, keys=options.keys, root=root)
+    app.add_middleware(Guard, keys=options.keys, root=root)
     # Added last, so that it is outermost: a browser's preflight bears no key.
     origins = ["*"] if options.allowed_origins is None else options.allowed_origins
     app.add_middleware(
-        CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        CORSMiddleware,
+        allow_origins=origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "request-id"],
     )
     return app
 
@@ -59,6 +61,20 @@ def _handler(service: Service, path: str) -> Callable[[], Awaitable[Response]]:
         return Exchange(service, path)
 
     return post
+
+
+def _add_store_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{response_id}", summary="Show a stored response")
+    async def retrieve(response_id: str, request: Request) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise RequestError("a stored response cannot stream. Leave stream out.", "stream")
+        stored = history.find(service.store, request.scope["trace"].owner, response_id, None)
+        return ClaimedResponse(stored.response, service.budget)
+
+    @app.delete("/v1/responses/{response_id}", summary="Delete a stored response")
+    async def delete(response_id: str, request: Request) -> Response:
+        history.find(service.store, request.scope["trace"].owner, response_id, None, delete=True)
+        return JsonResponse({"id": response_id, "object": "response", "deleted": True})
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -82,9 +98,22 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     async def version() -> Response:
         return JsonResponse({"version": __version__})
 
+    @app.get("/load", summary="Count the requests that are running or waiting")
+    async def load() -> Response:
+        return JsonResponse({"server_load": service.dispatcher.jobs})
+
+    @app.get("/tokenizer_info", summary="Show the tokenizer's settings and chat template")
+    async def info() -> Response:
+        return JsonResponse(tokenizer_info(model))
+
+    @app.post("/reset_prefix_cache", summary="Forget all cached prefixes")
+    async def reset() -> Response:
+        service.dispatcher.reset_prefix_cache()
+        return JsonResponse({"success": True})
+
     @app.get("/metrics", summary="Show metrics for Prometheus")
     async def metrics() -> Response:
-        text = generate_latest(service.metrics.registry)
+        text = generate_latest(service.metrics)
         return Response(text, media_type="text/plain; version=0.0.4")
 
 
@@ -94,7 +123,7 @@ def _describe_bodies(document: dict[str, Any], names: list[str]) -> None:
         [(endpoint.body, "validation") for endpoint in ENDPOINTS.values()],
         ref_template="#/components/schemas/{model}",
     )
-    document["components"] = {"schemas": definitions["$defs"]}
+    document["components"]["schemas"] |= definitions["$defs"]
     for path, endpoint in ENDPOINTS.items():
         fields = definitions["$defs"][endpoint.body.__name__]["properties"]
         fields["model"] = {"type": "string", "enum": names}
@@ -106,31 +135,12 @@ def _describe_bodies(document: dict[str, Any], names: list[str]) -> None:
 
 async def _on_error(request: Request, error: Exception) -> Response:
     traceback.clear_frames(error.__traceback__)  # which hold the request, in cycles
+    trace = request.scope.get("trace")
     if isinstance(error, RequestError):
-        return error_response(error)
+        return error_response(error, trace)
     if isinstance(error, HTTPException):
         message = f"there is no route {request.method} {shown(request.scope['path'])}. See /docs."
-        response = error_response(ApiError(error.status_code, message))
+        response = error_response(ApiError(error.status_code, message), trace)
         response.headers.update(error.headers or {})
         return response
-    if isinstance(error, ClientDisconnect):
-        return error_response(ApiError(499, "the client hung up."))
-    return error_response(ApiError(500, "the server failed on this request. See its log."))
-
-
-class _KeyGuard:
-    def __init__(self, app: ASGIApp, keys: list[str], root: str) -> None:
-        self._app = app
-        self._keys = [os.fsencode(key) for key in keys]
-        self._open = {prefix + path for prefix in ("", root) for path in _WITHOUT_KEY}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["path"] not in self._open and not self._bears_key(scope):
-            app = error_response(ApiError(401, "send a valid key as `Authorization: Bearer KEY`."))
-        await app(scope, receive, send)
-
-    def _bears_key(self, scope: Scope) -> bool:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(given.strip().encode("latin-1"), key) for key in self._keys]
-        return scheme.lower() == "bearer" and any(matches)
+    return error_response(ApiError(500, "the server failed on this request. See its log."), trace)

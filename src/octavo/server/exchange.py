@@ -1,21 +1,21 @@
 """One POST, from the first byte of its body to the last of its answer."""
 
 import asyncio
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from octavo.server.common import bodies, costs
+from octavo.server.common.answer import Answer
 from octavo.server.core import limits
 from octavo.server.core.budget import Claim
 from octavo.server.core.encoding import pieces
 from octavo.server.core.errors import ApiError, describe
+from octavo.server.core.job import Job
 from octavo.server.core.responses import write_slice
-from octavo.server.openai import bodies, costs
-from octavo.server.openai.answer import Answer, Json
 from octavo.server.service import Service
 from octavo.spec.errors import RequestError
 
@@ -34,38 +34,52 @@ class Exchange(Response):
         self._service = service
         self._path = path
         self._started = False
+        self._status = 500
+        self._job: Job | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, arrived = send, time.monotonic()
-        with Claim(self._service.budget) as claim:
-            answering = asyncio.create_task(
-                self._answer(await _upload(Request(scope, receive), claim), claim, arrived)
-            )
-            leaving = asyncio.create_task(_hang_up(receive))
-            leaving.add_done_callback(lambda _: answering.cancel())
-            try:
-                await answering
-            except asyncio.CancelledError:
-                if not leaving.done():
-                    raise
-                if not self._started:
-                    raise ApiError(499, "the client hung up.") from None
-            finally:
-                leaving.cancel()
+        self._send, self._trace = send, scope["trace"]
+        try:
+            with Claim(self._service.budget) as claim:
+                await self._attend(Request(scope, receive), claim)
+        except RequestError as error:
+            self._status = describe(error)[0]
+            raise
+        finally:
+            self._trace.log(self._path, self._status, self._job)
+            self._job = None
 
-    async def _answer(self, data: bytearray, claim: Claim, arrived: float) -> None:
-        result = await self._service.prepare(self._path, data, claim)
+    async def _attend(self, request: Request, claim: Claim) -> None:
+        answering = asyncio.create_task(self._answer(await _upload(request, claim), claim))
+        leaving = asyncio.create_task(_hang_up(request.receive))
+        leaving.add_done_callback(lambda _: answering.cancel())
+        try:
+            await answering
+        except asyncio.CancelledError:
+            if not leaving.done():
+                raise
+            self._status = 499
+            if not self._started:
+                raise ApiError(499, "the client hung up.") from None
+        finally:
+            leaving.cancel()
+
+    async def _answer(self, data: bytearray, claim: Claim) -> None:
+        result = await self._service.prepare(self._path, data, claim, self._trace)
         if not isinstance(result, Answer):
-            return await self._whole(result, heavy=True)
-        with self._service.dispatcher.running(result.job, arrived):
+            return await self._whole(lambda: result, heavy=True)
+        self._job = result.job
+        with self._service.dispatcher.running(result.job, self._trace.arrived):
             if result.stream:
                 return await self._stream(result)
             grown = await result.job.take()
-        await self._whole(result.whole(grown), result.heavy(grown))
+        await self._whole(lambda: result.whole(grown), result.heavy(grown))
 
-    async def _whole(self, value: Any, heavy: bool) -> None:
-        text = pieces(value)
-        data, more = await write_slice(text, heavy)
+    async def _whole(self, make: Callable[[], Any], heavy: bool) -> None:
+        def write() -> Iterator[str]:  # so that a heavy one is also made off the event loop
+            yield from pieces(make())
+
+        data, more = await write_slice(text := write(), heavy)
         length = [] if more else [(b"content-length", b"%d" % len(data))]
         await self._start([(b"content-type", b"application/json"), *length])
         await self._write(data, more)
@@ -74,25 +88,30 @@ class Exchange(Response):
             await self._write(data, more)
 
     async def _stream(self, answer: Answer) -> None:
-        job, over, end = answer.job, False, ""
+        job, over = answer.job, False
         await self._start(_STREAM_HEADERS)
         try:
             while not over:
                 grown, over = await job.take(), job.over
-                text, more = _events(answer.chunks(grown, over)), True
-                while more:
-                    data, more = await write_slice(text, answer.heavy(grown))
-                    if data:
-                        job.unread = 0
-                        await self._write(data, more=True)
-                        job.unread = None
+                await self._emit(job, answer.events(grown, over), answer.heavy(grown))
         except RequestError as error:
-            end = "".join(_events([describe(error)[1]]))
-        await self._write(f"{end}data: [DONE]\n\n".encode(), more=False)
+            self._status = describe(error)[0]
+            await self._emit(job, answer.failure(error), heavy=True)
+        await self._write(b"", more=False)
+
+    async def _emit(self, job: Job, text: Iterator[str], heavy: bool) -> None:
+        more = True
+        while more:
+            data, more = await write_slice(text, heavy)
+            if data:
+                job.unread = 0
+                await self._write(data, more=True)
+                job.unread = None
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        self._started = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._started, self._status = True, 200
+        start = {"type": "http.response.start", "status": 200}
+        await self._send(start | {"headers": headers + self._trace.headers})
 
     async def _write(self, data: bytes, more: bool) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
@@ -115,16 +134,11 @@ async def _upload(request: Request, claim: Claim) -> bytearray:
                 pause.reschedule(loop.time() + limits.UPLOAD_PAUSE_SECONDS)
     except TimeoutError:
         raise ApiError(408, "the request's body came too slowly. Send it again.") from None
+    except ClientDisconnect:
+        raise ApiError(499, "the client hung up.") from None
     return data
 
 
 async def _hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _events(chunks: Iterable[Json]) -> Iterator[str]:
-    for chunk in chunks:
-        yield "data: "
-        yield from pieces(chunk)
-        yield "\n\n"

@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+from functools import partial
 
 import uvicorn
 
@@ -15,7 +16,7 @@ from octavo.server.core.connections import Server
 from octavo.server.core.options import ApiOptions, HttpOptions, ServedEngineOptions
 from octavo.server.service import open_service
 
-_LAST_WORDS_SECONDS = 3  # for errors to reach the clients of a dead engine
+_LAST_WORDS_SECONDS = 3  # for errors to reach the clients whose requests were given up
 
 
 async def serve(
@@ -36,9 +37,10 @@ async def serve(
             ssl_keyfile=http.ssl_keyfile,
             ssl_certfile=http.ssl_certfile,
             timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
-            timeout_graceful_shutdown=limits.DRAIN_SECONDS,
+            timeout_graceful_shutdown=http.shutdown_timeout + _LAST_WORDS_SECONDS,
         )
-        server = Server(config, listener, service.budget)
+        give_up = partial(service.dispatcher.fail_all, "the server is stopping. Try again.")
+        server = Server(config, listener, service.budget, http.shutdown_timeout, give_up)
         # uvicorn raises a signal again once it has drained, for the handler that it found.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -9,22 +9,27 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from octavo import grammars
 from octavo.engine.client import EngineClient
 from octavo.frontend.frontend import Frontend
 from octavo.planning.prepare import prepare
+from octavo.server.common import bodies, costs
+from octavo.server.common.answer import Context
+from octavo.server.common.model import ServedModel
+from octavo.server.common.parsers import settle_parsers
+from octavo.server.common.schemas import Body
 from octavo.server.core.budget import Budget, Claim
 from octavo.server.core.dispatch import Dispatcher
 from octavo.server.core.metrics import Metrics
 from octavo.server.core.options import ApiOptions, ServedEngineOptions
+from octavo.server.core.store import Store
+from octavo.server.core.trace import Trace
 from octavo.server.core.turns import Turns
-from octavo.server.openai import bodies, costs, schemas
-from octavo.server.openai.chat import Chat
-from octavo.server.openai.completions import Completion
-from octavo.server.openai.model import ServedModel
-from octavo.server.openai.parsers import settle_parsers
+from octavo.server.endpoints import Endpoint, endpoint_for
+from octavo.server.openai.history import recall
+from octavo.server.openai.items import ResponsesBody
 from octavo.spec.errors import RequestError
 
 T = TypeVar("T")
@@ -35,24 +40,11 @@ _LARGE = len(_SIZES)
 _GIL_SECONDS = 0.001  # that a thread keeps it from the event loop, which asks often
 
 
-class Endpoint(NamedTuple):
-    summary: str
-    body: type[schemas.Body]
-    handle: Callable[[ServedModel, Any, Claim], Any]  # gives an `Answer` to run, or JSON
-
-
-ENDPOINTS = {
-    "/v1/completions": Endpoint("Complete prompts", schemas.CompletionBody, Completion),
-    "/v1/chat/completions": Endpoint("Answer a conversation", schemas.ChatBody, Chat),
-    "/tokenize": Endpoint("Turn text into ids", schemas.TokenizeBody, ServedModel.tokenize),
-    "/detokenize": Endpoint("Turn ids into text", schemas.DetokenizeBody, ServedModel.detokenize),
-}
-
-
 class Service:
     def __init__(self, model: ServedModel, engine: EngineClient) -> None:
         self.model = model
         self.budget = Budget(model.plan.request_bytes)
+        self.store = Store(self.budget, model.options.response_store_seconds)
         self.metrics = Metrics(model.names[0], model.plan, self.budget)
         self.dispatcher = Dispatcher(engine, self.metrics)
         self.dispatching = asyncio.create_task(self.dispatcher.run())
@@ -64,12 +56,13 @@ class Service:
         self._threads[_LARGE, False] = self._threads[_LARGE, True] = ThreadPoolExecutor(4)
         self._turns = Turns()
 
-    async def prepare(self, path: str, data: bytes | bytearray, claim: Claim) -> Any:
+    async def prepare(self, path: str, data: bytes | bytearray, claim: Claim, trace: Trace) -> Any:
         """Checks a request in full, and claims its memory. The engine hears nothing of it yet."""
-        endpoint, size = ENDPOINTS[path], bisect.bisect(_SIZES, len(data))
-        body = await self._run(size, False, claim, lambda: _parse(endpoint, data, claim))
-        grammar = bool(_grammar_field(body))
-        result = await self._run(size, grammar, claim, lambda: self._handle(endpoint, body, claim))
+        context = Context(self.model, self.store, claim, trace)
+        parse = partial(_parse, context, path, data)
+        endpoint, body, size = await self._run(len(data), False, claim, parse)
+        handle = partial(_handle, context, endpoint, body)
+        result = await self._run(size, bool(body.grammar_field()), claim, handle)
         if not getattr(body, "tools", None):  # whose schemas the parser of calls keeps
             claim.hold({costs.BODY: costs.REQUEST_BYTES + len(data)})
         claim.hold({costs.TEMPLATE: 0, costs.TOKENIZER: 0})
@@ -78,7 +71,7 @@ class Service:
 
     async def _run(self, size: int, grammar: bool, claim: Claim, work: Callable[[], T]) -> T:
         """Work that has begun keeps its memory until it notices that it is cancelled."""
-        if size == _LARGE:
+        if (size := bisect.bisect(_SIZES, size)) == _LARGE:
             claim.pause, work = self._turns.pause, partial(self._turns.run, work)
         future = self._threads[size, grammar].submit(work)
         try:
@@ -91,14 +84,29 @@ class Service:
         finally:
             del future  # which holds the error whose traceback holds this frame
 
-    def _handle(self, endpoint: Endpoint, body: schemas.Body, claim: Claim) -> Any:
-        self.model.name_for(body)
-        try:
-            return endpoint.handle(self.model, body, claim)
-        except RequestError as error:
-            if own := _own_names(body).get(error.param or ""):
-                error.param = own
-            raise
+
+def _parse(context: Context, path: str, data: bytes | bytearray) -> tuple[Endpoint, Body, int]:
+    """Also gives the body's size, with the stored responses that it names."""
+    context.claim.hold({costs.BODY: (text := costs.of_text(data))})
+    context.claim.hold({costs.BODY: text + costs.of_values(data)})
+    fields = bodies.read_object(data)
+    if isinstance(given := fields.get("request_id"), str):
+        context.trace.rename(given, "request_id")
+    endpoint = endpoint_for(path, fields)
+    body, size = bodies.validate(fields, endpoint.body), len(data)
+    context.model.name_for(body)
+    if isinstance(body, ResponsesBody):
+        size += sum(map(len, recall(context.store, context.trace.owner, body)))
+    return endpoint, body, size
+
+
+def _handle(context: Context, endpoint: Endpoint, body: Body) -> Any:
+    try:
+        return endpoint.handle(context, body)
+    except RequestError as error:
+        if own := body.own_names().get(error.param or ""):
+            error.param = own
+        raise
 
 
 @asynccontextmanager
@@ -111,6 +119,8 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
     frontend = Frontend(options, source, plan)
     if template:
         frontend.input_processor.tokenizer("--chat-template").use_template(template)
+    if frontend.tokenizer:
+        frontend.tokenizer.content_format = api.chat_template_content_format
     api = settle_parsers(api, frontend)
     vocabulary = frontend.input_processor.vocabulary() if frontend.tokenizer else None
     await asyncio.sleep(0)  # takes a Ctrl-C that came meanwhile
@@ -120,41 +130,17 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
         plan = await engine.connect()
         model = ServedModel(options.model, plan, frontend, api)
         service = Service(model, engine)
-        tasks = [service.dispatching]
-        if not options.disable_log_stats:
-            tasks.append(asyncio.create_task(_log_load(service.metrics)))
+        tidying = asyncio.create_task(_now_and_then(service, not options.disable_log_stats))
         try:
             yield service
         finally:
-            for task in tasks:
+            for task in (service.dispatching, tidying):
                 task.cancel()
 
 
-def _parse(endpoint: Endpoint, data: bytes | bytearray, claim: Claim) -> schemas.Body:
-    claim.hold({costs.BODY: (text := costs.of_text(data))})
-    claim.hold({costs.BODY: text + costs.of_values(data)})
-    return bodies.validate(bodies.read_object(data), endpoint.body)
-
-
-async def _log_load(metrics: Metrics) -> None:
+async def _now_and_then(service: Service, logs: bool) -> None:
     while True:
         await asyncio.sleep(_LOG_SECONDS)
-        metrics.log()
-
-
-def _grammar_field(body: schemas.Body) -> str | None:
-    if isinstance(body, schemas.ChatBody) and body.tool_choice not in (None, "none", "auto"):
-        return "tools"
-    if isinstance(body, schemas.Generation) and body.structured_outputs:
-        return "structured_outputs"
-    return "response_format" if getattr(body, "response_format", None) else None
-
-
-def _own_names(body: schemas.Body) -> dict[str, str | None]:
-    """The body's field behind each parameter of the Python API that it spells differently."""
-    names = {"structured_outputs": _grammar_field(body)}
-    if isinstance(body, schemas.ChatBody):
-        names |= {"prompt": "messages", "logprobs": "top_logprobs"}
-        if body.max_completion_tokens is not None:
-            names["max_tokens"] = "max_completion_tokens"
-    return names
+        service.store.expire()
+        if logs:
+            service.metrics.log()

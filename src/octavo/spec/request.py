@@ -18,6 +18,15 @@ class Thinking(NamedTuple):
     after: tuple[int, ...] = ()  # and between its end and the grammar
 
 
+class ThinkingBudget(NamedTuple):
+    """How a thought is ended that has run for too many tokens."""
+
+    tokens: int
+    opening: tuple[int, ...]  # with which the model begins a thought; none if the prompt has
+    ends: tuple[tuple[int, ...], ...]  # any of these runs of tokens
+    closing: tuple[int, ...]  # forced
+
+
 class Grammar(NamedTuple):
     source: str
     compiled: Any  # a `grammars.Compiled`, which cannot leave its process
@@ -38,6 +47,8 @@ class Request:
     priority: int = 0
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
+    logprob_token_ids: frozenset[int] = frozenset()  # reported in place of the likeliest tokens
 
 
 class Event(NamedTuple):

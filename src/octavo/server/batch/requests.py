@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from octavo.server.openai import bodies
+from octavo.server.common import bodies
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.files import read_text
 

@@ -8,12 +8,14 @@ from typing import Any
 from octavo.console import log, progress
 from octavo.server.batch.requests import Line
 from octavo.server.batch.results import Results
+from octavo.server.common import bodies
+from octavo.server.common.answer import Answer
 from octavo.server.core.budget import Claim
 from octavo.server.core.encoding import pieces
 from octavo.server.core.errors import ApiError, describe
-from octavo.server.openai import bodies
-from octavo.server.openai.answer import Answer
-from octavo.server.service import ENDPOINTS, Service
+from octavo.server.core.trace import Trace
+from octavo.server.endpoints import ENDPOINTS
+from octavo.server.service import Service
 from octavo.spec.errors import RequestError, shown, suggest
 
 _IN_FLIGHT = 512
@@ -57,7 +59,7 @@ async def _answer(service: Service, line: Line) -> Any:
     while True:
         try:
             with Claim(service.budget) as claim:
-                result = await service.prepare(path, data, claim)
+                result = await service.prepare(path, data, claim, Trace())
                 if isinstance(result, Answer):
                     with service.dispatcher.running(result.job, time.monotonic()):
                         result = result.whole(await result.job.take())

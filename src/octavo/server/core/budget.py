@@ -44,6 +44,7 @@ class Budget:
     def __init__(self, size: int) -> None:
         self.size = size
         self.used = 0
+        self.stored = 0  # by responses, which lie in the room that large claims leave
         self.lock = threading.Lock()
         self._pools: dict[Pool, Counter[int]] = {}
 
@@ -58,7 +59,8 @@ class Budget:
         Its `brief` part, and an answer that has begun, may take most of that reserve.
         """
         lasting = 0 if admitted else claim - min(brief, self.size // 5)
-        return max(min(_ROOM_FACTOR * lasting, self.size // 4), min(claim, self.size // 32))
+        least = self.stored + min(claim, self.size // 32)
+        return max(min(_ROOM_FACTOR * lasting, self.size // 4), least)
 
     def swap(self, old: dict[Pool, Share], new: dict[Pool, Share]) -> int:
         """Replaces shares, and returns by how much their pools grow."""

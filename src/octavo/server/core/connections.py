@@ -6,6 +6,7 @@ import re
 import resource
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -99,8 +100,17 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 class Server(uvicorn.Server):
     """asyncio's own accepting knows no limit, and logs a traceback for each that fails."""
 
-    def __init__(self, config: uvicorn.Config, listener: socket.socket, budget: Budget) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        listener: socket.socket,
+        budget: Budget,
+        drain_seconds: int,
+        give_up: Callable[[], None],
+    ) -> None:
+        """`give_up` ends the requests that are still open `drain_seconds` after a signal."""
         super().__init__(config)
+        self._drain_seconds, self._give_up = drain_seconds, give_up
         self.budget = budget
         self._listener = listener
         self._opening: dict[asyncio.Task, float] = {}  # since when each is in its TLS handshake
@@ -118,6 +128,7 @@ class Server(uvicorn.Server):
         try:
             await super().main_loop()
         finally:
+            asyncio.get_running_loop().call_later(self._drain_seconds, self._give_up)
             accepting.cancel()
             await asyncio.wait([accepting])
             self._listener.close()

@@ -21,6 +21,7 @@ class _Open:
     prompt: int  # among the job's
     arrived: float
     started: float = 0.0
+    longest: int = 0  # tokens of the choices that have ended
     ended: set[int] = field(default_factory=set)
     first_token: dict[int, float] = field(default_factory=dict)
     last_token: dict[int, float] = field(default_factory=dict)
@@ -37,9 +38,13 @@ class Dispatcher:
         self._metrics = metrics
         self._open: dict[str, _Open] = {}
         self._choices = 0
+        self.jobs = 0  # that are running or waiting
 
     async def healthy(self) -> bool:
         return not self.failure and await self._engine.responds()
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
 
     @contextmanager
     def running(self, job: Job, arrived: float) -> Iterator[None]:
@@ -50,17 +55,23 @@ class Dispatcher:
         if self._choices + job.choices > limits.OPEN_CHOICES and not brief:
             raise ApiError(429, f"the queue is full, at {self._choices} choices. Try again later.")
         try:
+            self.jobs += 1
             self._choices += job.choices
             for index, request in enumerate(job.requests):
                 self._open[request.id] = _Open(job, index, arrived)
             self._engine.add(job.requests)
             yield
         finally:
+            self.jobs -= 1
             self._abort(job)
 
     def fail(self, job: Job, error: RequestError) -> None:
         job.fail(error)
         self._abort(job)
+
+    def fail_all(self, why: str) -> None:
+        for job in {entry.job for entry in self._open.values()}:
+            self.fail(job, ApiError(503, why))
 
     async def run(self) -> None:
         """Returns when the engine is gone, with every open job failed."""
@@ -73,8 +84,7 @@ class Dispatcher:
             delivered = sum(self._deliver(event, now) for event in step.events)
             self._metrics.count_step(delivered, step.load)
         self.failure = self._engine.fate()
-        for job in {entry.job for entry in self._open.values()}:
-            self.fail(job, ApiError(503, self.failure))
+        self.fail_all(self.failure)
 
     def _deliver(self, event: Event, now: float) -> bool:
         # The engine may be a step ahead of an abort.
@@ -117,11 +127,18 @@ class Dispatcher:
         metrics, request = self._metrics, entry.request
         metrics.ended[reason].inc()
         metrics.latency.observe(now - entry.arrived)
-        metrics.decode.observe(now - entry.first_token[choice])
+        metrics.inference.observe(now - entry.started)
+        metrics.decode.observe(decoding := now - entry.first_token[choice])
+        if tokens > 1:
+            metrics.per_token.observe(decoding / (tokens - 1))
         metrics.prompt_length.observe(len(request.prompt))
         metrics.answer_length.observe(tokens)
         entry.ended.add(choice)
+        entry.longest = max(entry.longest, tokens)
         if len(entry.ended) == request.params.n:
+            metrics.longest_answer.observe(entry.longest)
+            metrics.choices.observe(request.params.n)
+            metrics.max_tokens.observe(request.max_tokens)
             del self._open[request.id]
             self._choices -= request.params.n
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _HOLE = secrets.token_hex(16)  # which no text of a client's or a model's can equal
-_SLICE = 2**16
+SLICE = 2**16
 _IDS_AT_ONCE = 4096
 
 
@@ -45,6 +45,6 @@ def next_slice(text: Iterator[str]) -> tuple[bytes, bool]:
     taken, size = [], 0
     for piece in text:
         taken.append(piece)
-        if (size := size + len(piece)) >= _SLICE:
+        if (size := size + len(piece)) >= SLICE:
             break
-    return "".join(taken).encode(), size >= _SLICE
+    return "".join(taken).encode(), size >= SLICE

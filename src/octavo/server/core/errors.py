@@ -1,5 +1,6 @@
-"""Errors in OpenAI's form."""
+"""Errors with a status, and their usual form, which is OpenAI's."""
 
+from collections.abc import Callable
 from typing import Any
 
 from octavo.spec.errors import RequestError
@@ -13,6 +14,9 @@ class ApiError(RequestError):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message, param)
         self.status = status
+
+
+Describe = Callable[[RequestError], tuple[int, dict[str, Any]]]
 
 
 def describe(error: RequestError) -> tuple[int, dict[str, Any]]:

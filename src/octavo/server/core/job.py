@@ -1,6 +1,7 @@
 """The choices of one API request, from the engine's events until they are taken to be sent."""
 
 import asyncio
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -41,6 +42,8 @@ class Job:
         self.unfinished = self.choices = len(requests) * rules.params.n
         self.prompt_tokens = sum(len(each.prompt) for each in requests)
         self.written = self.cached = 0  # tokens
+        self.thought = 0  # tokens up to the last thought's end, if there is one choice
+        self.began: float | None = None  # when the first token came
         self.prompt_scores: dict[int, Scores] = {}
         self.unread: int | None = None  # counts tokens while the reader is held up
         self._stream = stream
@@ -61,6 +64,7 @@ class Job:
         params, index = self.rules.params, prompt * self.rules.params.n + event.choice
         if first := index not in self._texts:
             self._texts[index] = Detokenizer(self.rules)
+            self.began = self.began or time.monotonic()
             self.cached += 0 if event.choice else event.cached_tokens
             if event.prompt_scores is not None:
                 self.prompt_scores[prompt] = event.prompt_scores
@@ -73,6 +77,8 @@ class Job:
         growth.text += answer
         growth.tokens.append(event.sampled.token)
         self.written += 1
+        if thought:
+            self.thought = text.count
         self._held += len(thought) + len(answer) + _ID_BYTES
         if growth.scores is not None:
             growth.scores.append(event.sampled)

@@ -1,6 +1,7 @@
 """Prometheus metrics under vLLM's names, and the log line under load."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import prometheus_client as prometheus
@@ -13,6 +14,13 @@ from octavo.spec.plan import Plan
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
 _TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 _LABELS = ("model_name", "engine")
+# Names from older releases of vLLM, which its production stack's dashboards still read.
+_OLD_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+}
 
 
 class Metrics:
@@ -33,6 +41,8 @@ class Metrics:
         usage.set_function(lambda: self._load.used_blocks / self._blocks)
         claimed = self._add(gauge, "request_memory_usage_perc", "Share of the requests' budget.")
         claimed.set_function(lambda: budget.used / budget.size)
+        self._add(gauge, "num_requests_swapped", "Always 0: a preempted sequence is recomputed.")
+        self._add(gauge, "cpu_cache_usage_perc", "Always 0: no block is swapped to the host.")
         cache = {
             "block_size": plan.block_size,
             "cache_dtype": plan.kv_format,
@@ -42,6 +52,7 @@ class Metrics:
         self._add(gauge, "cache_config_info", "The cache's settings, as labels.", cache).set(1)
 
         self._prompt = self._add(counter, "prompt_tokens", "Prompt tokens, cached ones included.")
+        self._cached = self._add(counter, "prompt_tokens_cached", "Prompt tokens not computed.")
         self._generated = self._add(counter, "generation_tokens", "Tokens written.")
         self._queries = self._add(counter, "prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = self._add(counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
@@ -66,15 +77,35 @@ class Metrics:
         self.queue = self._seconds("request_queue_time", "From arrival to the first step.")
         self.prefill = self._seconds("request_prefill_time", "From then to the first token.")
         self.decode = self._seconds("request_decode_time", "From the first token to the last.")
+        self.inference = self._seconds("request_inference_time", "From the first step to the last.")
+        self.per_token = self._seconds("request_time_per_output_token", "An answer's mean gap.")
+        self.longest_answer = self._tokens("request_max_num_generation_tokens", "Of its choices.")
+        self.choices = self._tokens("request_params_n", "Choices of a request.")
+        self.max_tokens = self._tokens("request_params_max_tokens", "Tokens that it may write.")
+        self._computed = self._tokens("request_prefill_kv_computed_tokens", "Uncached in a prompt.")
+        self._iteration = self._tokens("iteration_tokens_total", "Tokens that a step finished.")
         self.prompt_length = self._tokens("request_prompt_tokens", "Tokens in a prompt.")
         self.answer_length = self._tokens("request_generation_tokens", "Tokens in an answer.")
 
         self._caching = plan.prefix_caching
         self._logged = time.monotonic()
         self._new_prompt = self._new_generated = self._new_hits = 0
+        self._step_prompt = 0
+
+    def collect(self) -> Iterator[prometheus.Metric]:
+        for family in self.registry.collect():
+            yield family
+            if old := _OLD_NAMES.get(family.name):
+                twin = prometheus.Metric(old, f"The same as {family.name}.", family.type)
+                for sample in family.samples:
+                    twin.samples.append(sample._replace(name=sample.name.replace(family.name, old)))
+                yield twin
 
     def count_prompt(self, tokens: int, cached: int) -> None:
         self._prompt.inc(tokens)
+        self._cached.inc(cached)
+        self._computed.observe(tokens - cached)
+        self._step_prompt += tokens - cached
         self._new_prompt += tokens
         if self._caching:
             self._queries.inc(tokens)
@@ -83,6 +114,9 @@ class Metrics:
 
     def count_step(self, generated: int, load: Load) -> None:
         self._generated.inc(generated)
+        if generated:
+            self._iteration.observe(self._step_prompt + generated)
+            self._step_prompt = 0
         self._new_generated += generated
         self._preemptions.inc(load.preemptions - self._load.preemptions)
         self._load = load

@@ -57,6 +57,21 @@ class ApiOptions(Flags):
         None, choice(_THOUGHTS), f"splits thinking from the answer: {', '.join(_THOUGHTS)}"
     )
     enable_prompt_tokens_details: bool = flag(False, boolean, "report cached tokens in usage")
+    chat_template_content_format: str = flag(
+        "auto",
+        choice(["auto", "string", "openai"]),
+        "templates get content as a string, or as a list of parts (openai)",
+    )
+    exclude_tools_when_tool_choice_none: bool = flag(
+        False, boolean, "show no tools to a model that may call none"
+    )
+    enable_force_include_usage: bool = flag(False, boolean, "end every stream with its usage")
+    return_tokens_as_token_ids: bool = flag(False, boolean, "label logprobs as token_id:ID")
+    enable_log_requests: bool = flag(False, boolean, "log each request's prompt")
+    max_log_len: int = flag(1024, integer(0, 2**16), "characters or ids of a prompt to log")
+    response_store_seconds: int = flag(
+        86_400, integer(0), "how long /v1/responses keeps an answer; 0 keeps none"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,6 +119,7 @@ class HttpOptions(Flags):
         "warning or above hides the line for each request",
     )
     disable_uvicorn_access_log: bool = flag(False, boolean, "log no line for each request")
+    shutdown_timeout: int = flag(300, integer(0), "seconds that open requests get after SIGTERM")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from octavo.server.common.answer import Context, Json
 from octavo.server.core import limits
-from octavo.server.core.budget import Claim
 from octavo.server.core.encoding import Later
 from octavo.server.core.job import Growth
 from octavo.server.openai import offsets
-from octavo.server.openai.answer import Answer, Json
-from octavo.server.openai.model import ServedModel
+from octavo.server.openai.choices import Choices
 from octavo.server.openai.schemas import CompletionBody
 from octavo.spec.batch import SamplerOutput
 from octavo.spec.errors import RequestError
@@ -31,12 +30,13 @@ class _Scored:
     offsets: list[int] = field(default_factory=list)
 
 
-class Completion(Answer):
+class Completion(Choices):
     PREFIX = "cmpl"
     WHOLE = CHUNK = "text_completion"
 
-    def __init__(self, model: ServedModel, body: CompletionBody, claim: Claim) -> None:
-        super().__init__(model, body)
+    def __init__(self, context: Context, body: CompletionBody) -> None:
+        super().__init__(context, body)
+        model, claim, prompts = context.model, context.claim, _prompts(body)
         # To score a prompt alone, one token is drawn and never shown.
         self._echo_only = body.echo and body.max_tokens == 0
         settled: Json = {"logprobs": body.logprobs}
@@ -44,7 +44,9 @@ class Completion(Answer):
             settled["max_tokens"] = 1 if self._echo_only else max(_MAX_TOKENS, body.min_tokens or 0)
         if body.echo and body.prompt_logprobs is None:
             settled["prompt_logprobs"] = body.logprobs
-        self.job, texts = model.accept(_prompts(body), body, model.params(body, **settled), claim)
+        for prompt in prompts:
+            context.log_prompt(prompt)
+        self.job, texts = model.accept(prompts, body, model.params(body, **settled), claim)
         self._echoes = [
             text or model.input_processor.tokenizer("echo").decode(list(request.prompt))
             for text, request in zip(texts, self.job.requests, strict=True)

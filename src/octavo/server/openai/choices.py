@@ -1,44 +1,44 @@
-"""What completions and chats have in common. A whole answer is a stream that is read only once,
-at its end, so the two cannot differ."""
+"""What completions and chats have in common: a list of choices."""
 
 import itertools
 import time
-import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from octavo.server.common.answer import LIGHT, Answer, Context, Json, server_sent
 from octavo.server.core.encoding import Later
-from octavo.server.core.job import Growth, Job
-from octavo.server.openai import schemas
-from octavo.server.openai.model import ServedModel
+from octavo.server.core.job import Growth
+from octavo.server.openai.schemas import ChoicesBody, StreamOptions
 from octavo.spec.batch import SamplerOutput
 from octavo.spec.errors import RequestError
 from octavo.spec.scores import ranked
 
-Json = dict[str, Any]
-
-_LIGHT = 2**14  # characters, or about a millisecond
+_DONE = "data: [DONE]\n\n"
 
 
-class Answer(ABC):
+class Choices(Answer):
     PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    job: Job
-
-    def __init__(self, model: ServedModel, body: schemas.Generation) -> None:
+    def __init__(self, context: Context, body: ChoicesBody) -> None:
         if body.stream_options and not body.stream:
             raise RequestError("stream_options needs stream to be true.", "stream_options")
         self.stream = body.stream
-        self._model = model
-        self._usage = body.stream_options or schemas.StreamOptions()
+        self._model = model = context.model
+        self._trace = context.trace
+        self._usage = body.stream_options or StreamOptions()
+        self._usage.include_usage |= model.options.enable_force_include_usage
+        self._by_id = body.return_tokens_as_token_ids
+        if self._by_id is None:
+            self._by_id = model.options.return_tokens_as_token_ids
+        self._listed = len(body.logprob_token_ids or ())
         self._with_ids = body.return_token_ids
         self._with_prompt_scores = body.prompt_logprobs is not None
         self._with_prompt = body.echo or self._with_ids or self._with_prompt_scores
         self._head = {
-            "id": f"{self.PREFIX}-{uuid.uuid4().hex}",
+            "id": f"{self.PREFIX}-{context.trace.id}",
             "object": self.CHUNK if body.stream else self.WHOLE,
             "created": int(time.time()),
             "model": model.name_for(body),
@@ -49,7 +49,15 @@ class Answer(ABC):
         choices = Later(map(self._choice, grown))
         return self._head | {"choices": choices, "usage": self.usage()} | self._extras()
 
-    def chunks(self, grown: list[Growth], last: bool) -> Iterator[Json]:
+    def events(self, grown: list[Growth], last: bool) -> Iterator[str]:
+        yield from server_sent(self._chunks(grown, last))
+        yield _DONE * last
+
+    def failure(self, error: RequestError) -> Iterator[str]:
+        yield from server_sent([self._trace.refusal(error)[1]])
+        yield _DONE
+
+    def _chunks(self, grown: list[Growth], last: bool) -> Iterator[Json]:
         wanted = self._usage.include_usage
         usage = {"usage": self.usage() if self._usage.continuous_usage_stats else None}
         for choice in filter(None, map(self._choice, grown)):
@@ -59,12 +67,11 @@ class Answer(ABC):
             yield self._head | {"choices": [], "usage": self.usage()}
 
     def heavy(self, grown: list[Growth]) -> bool:
-        """Whether these take too long to write on the event loop."""
-        top = self.job.rules.params.logprobs
-        per_token = 8 if top is None else 64 * (1 + top) if top >= 0 else _LIGHT
+        top = self._listed or self.job.rules.params.logprobs
+        per_token = 8 if top is None else 64 * (1 + top) if top >= 0 else LIGHT
         return (self._with_prompt and any(each.first for each in grown)) or sum(
             64 + len(each.thought) + len(each.text) + per_token * len(each.tokens) for each in grown
-        ) > _LIGHT
+        ) > LIGHT
 
     def usage(self) -> Json:
         prompt, written = self.job.prompt_tokens, self._written()
@@ -92,11 +99,12 @@ class Answer(ABC):
         if (own := self._own_fields(growth)) is None:
             return None
         common = {"finish_reason": growth.finish_reason, "stop_reason": growth.stop_reason}
-        ids = {"token_ids": growth.tokens} if self._with_ids else {}
+        ids: Json = {} if self.stream else {"token_ids": None}
+        ids |= {"token_ids": growth.tokens} if self._with_ids else {}
         return {"index": growth.index, **common, **ids, **own}
 
     def _prompt_fields(self, prompt: int) -> Json:
-        fields: Json = {}
+        fields: Json = {} if self.stream else dict.fromkeys(("prompt_token_ids", "prompt_logprobs"))
         if self._with_ids:
             fields["prompt_token_ids"] = self.job.requests[prompt].prompt
         if self._with_prompt_scores:
@@ -117,6 +125,8 @@ class Answer(ABC):
 
     def _label(self, token: int) -> str:
         """A token's text. Part of a character is spelt as OpenAI does, so that labels differ."""
+        if self._by_id:
+            return f"token_id:{token}"
         data = self._bytes(token)
         try:
             return data.decode()

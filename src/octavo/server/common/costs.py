@@ -8,9 +8,9 @@ from collections.abc import Hashable
 import numpy as np
 
 from octavo import grammars
+from octavo.server.common import schemas
 from octavo.server.core import limits
 from octavo.server.core.budget import Pool, Share
-from octavo.server.openai import schemas
 from octavo.spec.errors import RequestError
 from octavo.spec.plan import Plan
 from octavo.spec.request import Grammar
@@ -19,6 +19,7 @@ from octavo.spec.scores import SCORE_BYTES
 
 BODY = "its body"
 TEMPLATE = "the chat template"
+ANSWER = "its answer"
 TOKENIZER = "the tokenizer"
 REQUEST_BYTES = 32 * 1024  # its connection's buffers and its tasks
 ID_BYTES = 8
@@ -37,6 +38,9 @@ _LISTED_ID = 150
 _BIAS = 400
 _STOP_BYTE = 48  # a state of the automaton
 _BAD_WORD_BYTE = 200  # a token, at worst, in two spellings
+_RANKED = 160  # a token and its logprob as a tuple, and as the sampler holds them
+_KEPT_BYTE = 48
+_BLOCK = 2000
 _ENCODED_LOGPROB = 600  # those of one position are objects while they are written
 
 
@@ -67,7 +71,7 @@ def of_fields(
 ) -> dict[str, int]:
     """All that does not depend on the prompts' tokens, by the field to blame."""
     choices = prompts * params.n
-    top = _entries(params.logprobs, plan)
+    top = _entries(len(body.logprob_token_ids or ()) or params.logprobs, plan)
     tokens = choices * _length(body, params, plan)
     if body.stream:
         tokens = min(tokens, 2 * limits.UNREAD_TOKENS // max(top, 1))
@@ -89,6 +93,17 @@ def of_running(body: schemas.Generation, params: SamplingParams, prompts: int, p
     choices = prompts * params.n
     pool = _slots(("tokens", token), body, choices, plan)._replace(most=token * plan.cache_tokens)
     return Share("n", pool, token * _length(body, params, plan), choices)
+
+
+def of_listed_logprobs(body: schemas.Generation, choices: int, plan: Plan) -> Share:
+    """The engine picks them from all of a position's logprobs."""
+    pool = _slots("logprobs", body, choices, plan)
+    return Share("logprob_token_ids", pool, _RANKED * plan.config.vocab_size, choices)
+
+
+def of_blocks(text_bytes: int, blocks: int) -> int:
+    """An answer that is kept to its end, where it is parsed, written out and stored."""
+    return _KEPT_BYTE * text_bytes + _BLOCK * blocks
 
 
 def of_grammar(body: schemas.Generation, grammar: Grammar, choices: int, plan: Plan) -> list[Share]:

@@ -1,6 +1,5 @@
 """The text side of the served model: turns the fields of a body into checked requests."""
 
-from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,19 +8,16 @@ from octavo.frontend.detokenizer import TextRules
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.reasoning import Thought
 from octavo.frontend.template import ChatPrompt
+from octavo.server.common import costs, schemas
 from octavo.server.core import limits
 from octavo.server.core.budget import Claim
-from octavo.server.core.encoding import Later
 from octavo.server.core.errors import ApiError
 from octavo.server.core.job import Job
 from octavo.server.core.options import ApiOptions
-from octavo.server.openai import costs, schemas
 from octavo.spec.errors import RequestError, shown
 from octavo.spec.plan import Plan
-from octavo.spec.request import Request
+from octavo.spec.request import Request, Thinking, ThinkingBudget
 from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
-
-Prompted = schemas.CompletionBody | schemas.ChatBody
 
 
 class ServedModel:
@@ -42,7 +38,7 @@ class ServedModel:
         return body.model or self.names[0]
 
     def render(
-        self, messages: list[schemas.Message], body: schemas.Conversation, claim: Claim
+        self, messages: list[schemas.Message], body: schemas.Templated, claim: Claim
     ) -> ChatPrompt:
         if body.add_generation_prompt and body.continue_final_message:
             raise RequestError(
@@ -66,35 +62,52 @@ class ServedModel:
             continue_final_message=body.continue_final_message,
         )
 
+    def encode(self, text: str, add_special_tokens: bool, claim: Claim, param: str) -> list[int]:
+        """The ids of a text that need not fit the context."""
+        tokenizer, reserve = self.input_processor.tokenizer(param), claim.reserver(costs.TOKENIZER)
+        most = max(limits.TOKENIZED, self.max_length)
+        tokens = tokenizer.encode_within(text, most, add_special_tokens, reserve)
+        if tokens is None or len(tokens) > most:
+            raise RequestError(f"the text has over {most} tokens. Send it in parts.", param)
+        claim.hold({costs.TOKENIZER: 0, "prompt": costs.ID_BYTES * len(tokens)})
+        return tokens
+
     def params(self, body: schemas.Generation, **settled: Any) -> SamplingParams:
         """The body's parameters over the model's defaults. `settled` wins over both."""
         given = {name: getattr(body, name) for name in schemas.Sampling.model_fields}
         given = given | {"structured_outputs": _structure(body)} | settled
         given = {name: value for name, value in given.items() if value is not None}
         defaults: dict[str, Any] = {"max_tokens": None, **self.frontend.defaults}
+        if cap := self.frontend.max_tokens:
+            given["max_tokens"] = min(given.get("max_tokens", cap), cap)
         return SamplingParams(**defaults | given)
 
     def accept(
         self,
         prompts: Sequence[str | list[int]],
-        body: Prompted,
+        body: schemas.Generation,
         params: SamplingParams,
         claim: Claim,
         markers: Collection[int] = (),
         thought: Thought | None = None,
+        thinking: Thinking | None = None,
+        budget: ThinkingBudget | None = None,
     ) -> tuple[Job, list[str | None]]:
         """The job, and the text of each prompt that came as text and is whole."""
         plan, count, choices = self.plan, len(prompts), len(prompts) * params.n
         running = costs.of_running(body, params, count, plan)
         claim.hold(costs.of_fields(body, params, count, plan), running)
-        thinking = None
-        if thought and params.structured_outputs:
-            thinking = thought.thinking(self.input_processor.tokenizer("messages"))
-            if not thinking:  # the grammar holds from the first token, so its text is the answer
-                thought = thought._replace(begun=False, midway=False)
+        if listed := frozenset(body.logprob_token_ids or ()):
+            if params.logprobs is None:
+                raise RequestError("logprob_token_ids needs logprobs.", "logprob_token_ids")
+            self.input_processor.check_ids("logprob_token_ids", listed)
+            claim.hold({}, costs.of_listed_logprobs(body, choices, plan))
+        if budget:  # the tokenizer may have tags that the model lacks
+            self.input_processor.check_ids("thinking_token_budget", budget.closing)
         blank = self.input_processor.blank(
             params, thinking, claim.reserver("structured_outputs", patient=True)
         )
+        blank = replace(blank, thinking_budget=budget, logprob_token_ids=listed)
         if blank.grammar:
             shares = costs.of_grammar(body, blank.grammar, choices, plan)
             claim.hold({"structured_outputs": 0}, *shares)
@@ -111,67 +124,33 @@ class ServedModel:
         rules = TextRules(blank.params, self.frontend.tokenizer, markers, thought)
         return Job(requests, rules, body.stream, claim), texts
 
-    def tokenize(self, body: schemas.TokenizeBody, claim: Claim) -> dict[str, Any]:
-        tokenizer = self.input_processor.tokenizer("/tokenize")
-        if (body.prompt is None) == (body.messages is None):
-            raise RequestError("give either prompt or messages.", "prompt")
-        text = self.render(body.messages, body, claim) if body.messages else body.prompt or ""
-        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        most = max(limits.TOKENIZED, self.max_length)
-        tokens = tokenizer.encode_within(text, most, special, claim.reserver(costs.TOKENIZER))
-        if tokens is None or len(tokens) > most:
-            param = "messages" if body.messages else "prompt"
-            raise RequestError(f"the text has over {most} tokens. Send it in parts.", param)
-        claim.hold({costs.TOKENIZER: 0, "prompt": costs.ID_BYTES * len(tokens)})
-        pieces = map(tokenizer.hf.convert_ids_to_tokens, tokens)
-        return {
-            "count": len(tokens),
-            "max_model_len": self.max_length,
-            "tokens": array("i", tokens),
-            "token_strs": Later(pieces, batch=256) if body.return_token_strs else None,
-        }
-
-    def detokenize(self, body: schemas.DetokenizeBody, claim: Claim) -> dict[str, Any]:
-        tokenizer = self.input_processor.tokenizer("/detokenize")
-        if len(body.tokens) > (most := max(limits.TOKENIZED, self.max_length)):
-            raise RequestError(f"there are over {most} tokens. Send them in parts.", "tokens")
-        size = 0
-        for token in body.tokens:
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"tokens holds {shown(token)}, but ids run from 0 to {self.vocab_size - 1}.",
-                    "tokens",
-                )
-            size += len(tokenizer.token_bytes(token))
-        claim.hold({"tokens": costs.of_decoding(len(body.tokens), size)})
-        return {"prompt": tokenizer.decode(body.tokens)}
-
     def _request(
-        self, prompt: str | list[int], blank: Request, body: Prompted, claim: Claim
+        self, prompt: str | list[int], blank: Request, body: schemas.Generation, claim: Claim
     ) -> tuple[str | None, Request]:
         keep = body.truncate_prompt_tokens
         if keep == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0.", "truncate_prompt_tokens")
         asked = blank.params.max_tokens if body.max_tokens else None  # a default is cut to fit
-        if keep == -1:
-            keep = max(self.max_length - (asked or 1), 1)
-        reserve = claim.reserver(costs.TOKENIZER)
-        text, tokens = self.input_processor.tokenize(prompt, body.add_special_tokens, keep, reserve)
-        if asked and len(tokens) < self.max_length < len(tokens) + asked:
+        if keep == -1 and (keep := self.max_length - (asked or 1)) < 1:
             raise RequestError(
-                f"the maximum context length is {self.max_length} tokens, but the prompt has "
-                f"{len(tokens)} and max_tokens is {asked}, which makes {len(tokens) + asked}. "
-                f"Ask for at most {self.max_length - len(tokens)}, or shorten the prompt.",
+                f"max_tokens leaves no room for a prompt in the context of {self.max_length} "
+                "tokens. Lower it, or give truncate_prompt_tokens a number.",
                 "max_tokens",
             )
+        reserve = claim.reserver(costs.TOKENIZER)
+        text, tokens = self.input_processor.tokenize(
+            prompt, body.add_special_tokens, keep, reserve, body.truncation_side
+        )
         return text, self.input_processor.request(
             blank, tokens, body.priority, body.cache_salt or ""
         )
 
 
-def _variables(body: schemas.Conversation) -> dict[str, Any]:
+def _variables(body: schemas.Templated) -> dict[str, Any]:
     """Templates that know no degrees of effort have a switch, under one of two names."""
     given, effort = body.chat_template_kwargs or {}, body.reasoning_effort
+    if body.documents:
+        given = {"documents": body.documents, **given}
     if effort is None:
         return given
     switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
@@ -179,12 +158,12 @@ def _variables(body: schemas.Conversation) -> dict[str, Any]:
 
 
 def _check_prompt_logprobs(
-    body: Prompted, params: SamplingParams, tokens: int, vocab_size: int
+    body: schemas.Generation, params: SamplingParams, tokens: int, vocab_size: int
 ) -> None:
     """They are held once, but a completion repeats them in every choice."""
     if (top := params.prompt_logprobs) is None:
         return
-    copies = params.n if isinstance(body, schemas.CompletionBody) else 1
+    copies = 1 if isinstance(body, schemas.Conversation) else params.n
     if copies * tokens * (1 + (vocab_size if top < 0 else top)) > limits.PROMPT_LOGPROBS:
         raise RequestError(
             f"the answer would hold more than {limits.PROMPT_LOGPROBS} logprobs of prompts. "
@@ -194,14 +173,9 @@ def _check_prompt_logprobs(
 
 
 def _structure(body: schemas.Generation) -> StructuredOutputsParams | None:
-    form = body.response_format
-    if form is None or form.type == "text":
+    if (schema := body.answer_schema()) is None:
         wanted = body.structured_outputs
         return StructuredOutputsParams(**wanted.model_dump(by_alias=True)) if wanted else None
     if body.structured_outputs:
         raise RequestError("give response_format or structured_outputs.", "response_format")
-    if form.type == "json_object":
-        return StructuredOutputsParams(json_object=True)
-    if form.json_schema is None:
-        raise RequestError("response_format needs the field json_schema.", "response_format")
-    return StructuredOutputsParams(json=form.json_schema.json_schema)
+    return StructuredOutputsParams(json=schema)

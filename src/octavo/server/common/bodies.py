@@ -1,14 +1,13 @@
 """Reads a request's JSON, and words what is wrong with it."""
 
-import difflib
 import json
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from octavo.server.common.schemas import Body
 from octavo.server.core import limits
 from octavo.server.core.errors import ApiError
-from octavo.server.openai.schemas import Body
 from octavo.spec.errors import RequestError, first_line, shown
 from octavo.spec.sampling import valid_text
 
@@ -38,10 +37,15 @@ def validate(fields: dict[str, Any], kind: type[B]) -> B:
         raise RequestError(f"the request has more than {limits.FIELDS} fields.")
     for name, value in fields.items():
         _check_values(valid_text("a field's name", name)[:80], value)
+    return build(fields, kind)
+
+
+def build(fields: dict[str, Any], kind: type[B]) -> B:
+    """Of values that have been checked."""
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise _reword(error, fields, kind) from None
+        raise _reword(error, fields) from None
 
 
 def _check_values(name: str, value: Any) -> None:
@@ -61,7 +65,7 @@ def _check_values(name: str, value: Any) -> None:
     raise RequestError(f"{name} nests deeper than {limits.NESTING} levels.", name)
 
 
-def _reword(error: ValidationError, fields: dict[str, Any], kind: type[Body]) -> RequestError:
+def _reword(error: ValidationError, fields: dict[str, Any]) -> RequestError:
     """Each branch of a union has a complaint. The one that got furthest is the likeliest meant."""
     faults = error.errors(include_url=False)[:100]
     fault = max(
@@ -73,26 +77,14 @@ def _reword(error: ValidationError, fields: dict[str, Any], kind: type[Body]) ->
     if fault["type"] == "missing":
         return RequestError(f"{where or 'the request'} needs the field {last}.", param)
     if fault["type"] == "extra_forbidden":
-        known = _fields_at(kind, fault["loc"][:-1])
-        nearest = difflib.get_close_matches(last, known, n=1, cutoff=0.85)
-        fix = f"Did you mean {nearest[0]}?" if nearest else "Leave it out."
-        if param.startswith("guided_"):
-            fix = "Use structured_outputs."
+        fix = "Use structured_outputs." if param.startswith("guided_") else "Leave it out."
         return RequestError(f"Octavo does not support the field {where}. {fix}", param)
+    if fault["type"] == "unsupported":
+        return RequestError(
+            f"Octavo does not support {fault['msg']} at {where}. Leave it out.", param
+        )
     problem = fault["msg"][0].lower() + fault["msg"][1:]
     return RequestError(f"{where} cannot be {shown(fault['input'])}: {problem}.", param)
-
-
-def _fields_at(kind: type[BaseModel], location: tuple[int | str, ...]) -> list[str]:
-    """The names that the object at a location takes."""
-    fields = {field.alias or name: field for name, field in kind.model_fields.items()}
-    if not location:
-        return list(fields)
-    field = fields.get(str(location[0]))
-    for inner in get_args(field and field.annotation):
-        if hasattr(inner, "model_fields"):
-            return _fields_at(inner, location[1:])
-    return []
 
 
 def _path(value: Any, location: tuple[int | str, ...]) -> list[str]:

@@ -1,0 +1,1 @@
+"""What the dialects share: a conversation goes in, and deltas come out."""
