@@ -20,6 +20,7 @@ from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
+run = asyncio.Runner().run  # one loop, since the frameworks keep their connections
 MODEL = "octavo"
 WEATHER = "What is the weather in Boston right now?"
 CAPITAL = "What is the capital of France?"
@@ -49,20 +50,20 @@ def agents_tools(stream: bool) -> bool:
             pass
         return result
 
-    result = asyncio.run(streamed() if stream else agents.Runner.run(agent, WEATHER))
+    result = run(streamed() if stream else agents.Runner.run(agent, WEATHER))
     return "17" in result.final_output
 
 
 def agents_structure() -> bool:
     agent = agents.Agent("Assistant", model=MODEL, output_type=Capital)
-    first = asyncio.run(agents.Runner.run(agent, CAPITAL))
+    first = run(agents.Runner.run(agent, CAPITAL))
     second = agents.Runner.run(agent, "And of Italy?", previous_response_id=first.last_response_id)
-    return (first.final_output.city, asyncio.run(second).final_output.city) == ("Paris", "Rome")
+    return (first.final_output.city, run(second).final_output.city) == ("Paris", "Rome")
 
 
 def pydantic_ai_tools(provider: str) -> bool:
     agent = pydantic_ai.Agent(f"{provider}:{MODEL}", tools=[get_current_weather])
-    return "17" in asyncio.run(agent.run(WEATHER)).output
+    return "17" in run(agent.run(WEATHER)).output
 
 
 def pydantic_ai_structure(provider: str) -> bool:
@@ -71,7 +72,7 @@ def pydantic_ai_structure(provider: str) -> bool:
         async with agent.run_stream(CAPITAL) as result:
             return await result.get_output()
 
-    return asyncio.run(streamed()).city == "Paris"
+    return run(streamed()).city == "Paris"
 
 
 def langchain_tools(make: Callable) -> bool:
@@ -133,7 +134,7 @@ for provider in ("openai", "openai/responses", "anthropic"):
 
 
 def main() -> None:
-    failed = 0
+    litellm.suppress_debug_info, failed = True, 0
     for name, check in CHECKS.items():
         if sys.argv[1] in name:
             try:

@@ -181,3 +181,14 @@ def test_only_the_models_own_turn_begins_or_ends_its_thought(
     prompt = both[0].render_chat(messages, chat_template=template, **settings)
     thought = find_thought("qwen3", prompt, None)
     assert (thought and (thought.begun, thought.midway)) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% for part in messages[0].content %}{{ part.text }}{% endfor %}.", "Rain?."),
+        ("{{ messages[0].content }}", "Rain?"),
+    ],
+)
+def test_a_template_that_reads_only_parts_gets_parts(both, template, expected):
+    assert both[0].render_chat([QUESTION], chat_template=template) == expected

@@ -40,11 +40,11 @@ class Model:
         vocabulary = {each: index for index, each in enumerate(sorted(steps.alphabet()))}
         self.backend = backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
         backend.pre_tokenizer, backend.decoder = steps(False), tokenizers.decoders.ByteLevel()
-        backend.add_special_tokens(["</s>", *(self.tags if special else ())])
+        backend.add_special_tokens(["</s>", "<think>", *(self.tags if special else ())])
         self.size, self.eos = backend.get_vocab_size(), 256
         compiler = grammars.Compiler(grammars.Vocabulary(backend.to_str(), self.size, [self.eos]))
-        ids = {tag: backend.token_to_id(tag) for tag in self.tags}
-        grammar = reply_grammar(self.format, TOOLS, True, answer, ids.get)
+        special_id = {t.content: i for i, t in backend.get_added_tokens_decoder().items()}.get
+        grammar = reply_grammar(self.format, TOOLS, True, answer, special_id)
         self.grammar = compiler.compile(
             grammars.source_of(StructuredOutputsParams(grammar=grammar))
         )
@@ -135,6 +135,7 @@ def test_an_answer_is_free_or_has_its_own_schema(name):
     head *= name == "openai"
     free, formed = Model(name, special=True), Model(name, special=True, answer={"const": [1]})
     assert free.accepts(head + "It is <b>{dry}</b>.\n")
+    assert name == "openai" or free.accepts("<think>Hm.")
     assert [formed.accepts(head + each) for each in ("[1]", "[2]", "Dry.")] == [True, False, False]
     assert formed.accepts(write(name, [("g.h", {})]).removeprefix("<|start|>assistant"))
 
@@ -144,3 +145,12 @@ def test_a_call_without_its_opener_is_held_too():
     assert model.accepts('{"name": "f2", "parameters": {"p": "ab"}}')
     assert not model.accepts(' {"name": "f2", "parameters": {"p": "abc"}}')
     assert not model.accepts("<function=f2>{}</function>")
+
+
+@pytest.mark.parametrize("name", ["llama3_json", "granite"])
+def test_an_answer_may_begin_as_a_call_does(name):
+    person = CLOSED | {"properties": {"name": {"type": "string"}}, "required": ["name"]}
+    model = Model(name, special=True, answer=person)
+    for text in ('{"name": "Ann"}', '{"name":"Ann"}', '{\n  "name": "Ann"\n}'):
+        assert model.accepts(text), text
+    assert model.accepts('{"name": "g.h", "parameters": {}}')

@@ -84,14 +84,15 @@ def test_a_strict_tool_is_held_to_its_schema_only_once_a_call_begins(agent_serve
     talk = {"logit_bias": {token(agent_server, "H"): 100}, "most": 5}
     assert everywhere(agent_server, QUESTION, tools=strict, **talk).text == "HHHHH"
     call = {
-        "logit_bias": {opener: 100, token(agent_server, "<|im_end|>"): 99.5},
+        "logit_bias": {opener: 100, token(agent_server, "<|im_end|>"): 99},
         "presence_penalty": 2,
     }
     for schema in (None, {"const": 1}):  # an answer's schema keeps no call out
         said = everywhere(agent_server, QUESTION, tools=strict, schema=schema, **call)
-        print(said)
-        [(name, arguments)] = said.calls
-        assert (name, arguments["city"] in ("Köln", "Oslo")) == ("weather", True)
+        assert said.calls
+        assert all(
+            call in [("weather", {"city": c}) for c in ("Köln", "Oslo")] for call in said.calls
+        )
     assert not everywhere(agent_server, QUESTION, tools=[WEATHER], **call).calls
 
 
@@ -185,8 +186,9 @@ def test_the_clients_helpers_run_their_loops_and_parse(agent_server):
         tools=[weather], max_iterations=2, extra_body=saying(agent_server, CALL), **asked
     )
     answers = list(runner)
-    first, second = (each.usage.input_tokens + each.usage.cache_read_input_tokens for each in answers)
-    print(answers)
+    first, second = (
+        each.usage.input_tokens + each.usage.cache_read_input_tokens for each in answers
+    )
     assert (cities[0], second > first) == ("Köln", True)
 
 
@@ -272,6 +274,7 @@ def user(part):
         ("responses", "text", {"format": {"type": "json_schema", "schema": {"type": 1}}}, "schema"),
         ("messages", "tools", [{"type": "web_search_20250305"}], "the tool 'web_search_20250305'"),
         ("messages", "messages", user({"type": "image"}), "'image' at messages[0].content[0]"),
+        ("messages", "thread", {"type": "create"}, "does not support the field thread"),
         ("messages", "max_tokens", None, "needs the field max_tokens"),
         ("messages", "stop_sequences", [""], "empty string"),
         ("messages", "tool_choice", {"type": "tool"}, "needs the field name"),

@@ -12,6 +12,8 @@ from server.test_formats import PREFACES, write
 from server.test_tools import CITY, CLOCK, WEATHER, token
 from support import SMOL
 
+from octavo.frontend.formats import FORMATS
+
 pytestmark = pytest.mark.exhaustive
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -91,6 +93,32 @@ def test_a_forced_call_follows_a_thought(family, choice, reason):
     content, [(name, arguments)], found = family.chat(**fields)
     assert (content, name, found) == ("", "weather", reason)
     assert arguments["city"] in CITY["$defs"]["city"]["enum"]
+
+
+def test_a_budget_ends_a_thought(family):
+    fields = family.thinking | {
+        "frequency_penalty": 0,
+        "max_tokens": 30,
+        "thinking_token_budget": 5,
+    }
+    if family.format == "openai":  # a grammar leads the random weights into their channel
+        fields["structured_outputs"] = {"regex": "H+"}
+    content, thought, _, _ = chat_both_ways(family.server, **fields)
+    assert (thought, set(content)) == ("HHHHH", {"H"})
+
+
+def test_a_strict_call_follows_a_thought(family):
+    tool = {"function": WEATHER["function"] | {"strict": True}}
+    fields = {"tools": [tool], "parallel_tool_calls": False, "frequency_penalty": 2}
+    eager = {
+        token(
+            family.server, " to" if family.format == "openai" else FORMATS[family.format].opener
+        ): 100
+    }
+    fields |= {"logit_bias": eager, "thinking_token_budget": 3}
+    _, _, [(name, arguments)], reason = chat_both_ways(family.server, **family.thinking | fields)
+    assert (name, reason) == ("weather", "tool_calls")
+    assert json.loads(arguments)["city"] in CITY["$defs"]["city"]["enum"]
 
 
 def test_the_formats_last_tokens_end_the_answer(family):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from octavo.frontend.formats import ARGS, FORMATS, FUNCTION, Layout, ToolFormat
+from octavo.frontend.formats import ARGS, FORMATS, FUNCTION, THOUGHTS, Layout, ToolFormat
 
 Schema = Mapping[str, Any]
 
@@ -66,7 +66,10 @@ class _Writer:
             text = "HEAD" if format.bare else "TEXT"
             self.rules += [f"HEAD: TEXT & ~{_BARE_CALL}"] * format.bare
             leads = self._either([self._until(text, each) for each in format.openers])
-            start = f"{text} | {leads} {group} {rest}"
+            # Without a reasoning parser, a thought is part of the text.
+            tags = sorted({tag for each in THOUGHTS.values() for tag in each.markers})
+            thought = self._either([self._spell(t) for t in tags if self._special(t) is not None])
+            start = f"({text} {thought})* " * bool(thought) + f"({text} | {leads} {group} {rest})"
         self.rules.append(f"start: {start}{bare}")
 
     def harmony(self, tools: Mapping[str, Schema], several: bool, answer: str | None) -> None:
@@ -94,8 +97,9 @@ class _Writer:
             )
             return {layout.call.startswith("NAME"): call}
         arguments = self._json(schema)
-        key = '("\\"arguments\\":" | "\\"parameters\\":")'
-        head = f'"{{" SPACE? "\\"name\\":" SPACE? {_quote(quoted)} "," SPACE? {key} SPACE?'
+        # In JSON's own lexemes, or the longer ones would keep out an answer that begins alike.
+        key = '("\\"arguments\\"" | "\\"parameters\\"") ":"'
+        head = f'"{{" SPACE? "\\"name\\"" ":" SPACE? {_quote(quoted)} "," SPACE? {key} SPACE?'
         forms = {False: self._rule(f'{head} {arguments} SPACE? "}}"')}
         if format.name_first:
             forms[True] = f"{quoted} {self._spell(ARGS)}? {arguments}"

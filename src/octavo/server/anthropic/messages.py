@@ -27,7 +27,9 @@ _DELTAS = {"thought": ("thinking_delta", "thinking"), "text": ("text_delta", "te
 def describe(error: RequestError) -> tuple[int, Json]:
     status, _ = errors.describe(error)
     kind = _ERRORS.get(status, "invalid_request_error")
-    fields = {"type": kind, "message": str(error), "param": error.param}
+    fields: Json = {"type": kind, "message": str(error), "param": error.param}
+    if error.param == "thread":  # on this code, the client's tool runner sends whole histories
+        fields["details"] = {"error_code": "thread_unsupported_request"}
     return status, {"type": "error", "error": fields}
 
 

@@ -89,7 +89,10 @@ class OutputConfig(Object):
 
 
 class CountBody(Dialogue):
-    MISSING = Dialogue.MISSING | {"container": None, "mcp_servers": []}
+    MISSING = Dialogue.MISSING | {
+        "mcp_servers": [],
+        **dict.fromkeys(("container", "thread", "compaction")),
+    }
 
     messages: list[Turn] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     system: str | Texts = ""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from octavo.console import log
 from octavo.server.common.model import ServedModel
+from octavo.server.core import limits
 from octavo.server.core.budget import Claim
 from octavo.server.core.encoding import pieces
 from octavo.server.core.job import Growth, Job
@@ -28,8 +29,9 @@ class Context(NamedTuple):
 
     def log_prompt(self, prompt: str | list[int]) -> None:
         if (options := self.model.options).enable_log_requests:
-            cut = "..." * (len(prompt) > options.max_log_len)
-            log.info("Request %s: prompt %r%s", self.trace.id, prompt[: options.max_log_len], cut)
+            most = min(options.max_log_len, limits.LOGGED_PROMPT)
+            cut = "..." * (len(prompt) > most)
+            log.info("Request %s: prompt %r%s", self.trace.id, prompt[:most], cut)
 
 
 class Answer(ABC):

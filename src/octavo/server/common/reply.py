@@ -3,7 +3,7 @@
 import bisect
 from typing import NamedTuple
 
-from octavo.frontend.formats import FORMATS
+from octavo.frontend.formats import CALL_START, FORMATS
 from octavo.frontend.reasoning import Thought, find_thought
 from octavo.frontend.template import ChatPrompt
 from octavo.server.common import costs
@@ -64,6 +64,7 @@ class Reply:
         if format := self.calling.format:
             reader = self._calls.pop(growth.index, None) or Calls(self.calling, format)
             text, calls = reader.push(text, final=bool(reason))
+            text = text.replace(CALL_START, " ")  # of what turned out to be no call
             if not reason:
                 self._calls[growth.index] = reader
             elif reason == "stop" and reader.any:

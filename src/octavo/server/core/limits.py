@@ -14,6 +14,7 @@ BAD_WORDS = 4096
 TOKEN_IDS = 2**18  # in a parameter such as logit_bias
 LOGPROB_TOKEN_IDS = 128
 REQUEST_ID = 256  # characters
+LOGGED_PROMPT = 2**16  # characters or ids
 UNKNOWN_FIELDS = 256  # names that are logged
 MESSAGES = 2**16
 TOOLS = 1024

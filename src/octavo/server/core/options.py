@@ -68,7 +68,7 @@ class ApiOptions(Flags):
     enable_force_include_usage: bool = flag(False, boolean, "end every stream with its usage")
     return_tokens_as_token_ids: bool = flag(False, boolean, "label logprobs as token_id:ID")
     enable_log_requests: bool = flag(False, boolean, "log each request's prompt")
-    max_log_len: int = flag(1024, integer(0, 2**16), "characters or ids of a prompt to log")
+    max_log_len: int = flag(1024, integer(0), "characters or ids of a prompt to log")
     response_store_seconds: int = flag(
         86_400, integer(0), "how long /v1/responses keeps an answer; 0 keeps none"
     )
