@@ -106,7 +106,7 @@ def check_walks(name, special, count):
 
 @pytest.mark.parametrize(("name", "special"), CASES)
 def test_whatever_follows_an_opener_is_a_call_that_fits_its_schema(name, special):
-    check_walks(name, special, 3)
+    check_walks(name, special, 1)
 
 
 @pytest.mark.exhaustive

@@ -59,13 +59,16 @@ def test_a_bad_line_of_a_batch_fails_alone(tiny_server, tmp_path):
         line("url", "/v1/embeddings", input="a"),
         line("field", prompt="a", top_k=0.5),
         line("chat", prompt="a"),
+        line("response", "/v1/responses", input="a", max_output_tokens=1),
+        line("message", "/v1/messages", **good),
         line("last", prompt="a\u2028b", max_tokens=1),
     ]
     (tmp_path / "in").write_bytes(b"\r\n".join(lines))
     result = run("run-batch", *TINY, "-i", tmp_path / "in", "-o", tmp_path / "out")
     assert result.returncode == 0, result.stderr
     found = results(tmp_path / "out")
-    assert [each["response"]["status_code"] for each in found] == [200, *[400] * 5, 200]
+    assert [each["response"]["status_code"] for each in found] == [200, *[400] * 5, *[200] * 3]
+    assert "; 5 failed" in result.stderr
     assert [each["custom_id"] for each in found] == [
         "chat",
         None,
@@ -73,6 +76,8 @@ def test_a_bad_line_of_a_batch_fails_alone(tiny_server, tmp_path):
         "url",
         "field",
         "chat",
+        "response",
+        "message",
         "last",
     ]
     assert found[4]["error"]["message"].startswith("line 6: top_k")

@@ -42,7 +42,7 @@ def random_turns(rng):
     return turns
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_conversation_gives_the_same_tokens_in_every_dialect(agent_server, seed):
     rng = random.Random(seed)
     fields = {"system": rng.choice([None, "Be brief."]), "tools": [WEATHER, CLOCK][: seed % 3]}

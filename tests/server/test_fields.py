@@ -22,15 +22,15 @@ HISTOGRAMS = """
 """
 
 
-def test_an_unknown_field_is_ignored_and_logged_once_and_a_prompt_is_not(tiny_server):
-    expected = tiny_server.complete("A secret").choices
+def test_an_unknown_field_is_ignored_and_logged_once_and_a_prompt_is_not(smol_server):
+    expected = smol_server.complete("A secret", 2).choices
     for _ in range(2):
         fields = {"temprature": 1, "a\nb": 1, "verbosity": "low", "store": True, "vllm_xargs": {}}
-        assert tiny_server.complete("A secret", **fields).choices == expected
-    assert tiny_server.log.count("'temprature' in requests. Did you mean temperature?") == 1
-    assert r"'a\nb'" in tiny_server.log
-    assert "secret" not in tiny_server.log
-    assert "verbosity" not in tiny_server.log
+        assert smol_server.complete("A secret", 2, **fields).choices == expected
+    assert smol_server.log.count("'temprature' in requests. Did you mean temperature?") == 1
+    assert r"'a\nb'" in smol_server.log
+    assert "secret" not in smol_server.log
+    assert "verbosity" not in smol_server.log
 
 
 def test_only_so_many_unknown_fields_are_logged(monkeypatch, caplog):
@@ -121,15 +121,16 @@ def test_the_flags_that_shape_answers():
     flags = ["--chat-template", template, "--chat-template-content-format", "openai"]
     flags += ["--exclude-tools-when-tool-choice-none", "--enable-force-include-usage"]
     flags += ["--return-tokens-as-token-ids", "--response-store-seconds", 0]
-    flags += ["--override-generation-config", '{"presence_penalty": 2}', "--shutdown-timeout", 1]
+    flags += ["--override-generation-config", '{"frequency_penalty": 2}', "--shutdown-timeout", 1]
     with Server(*TINY, *flags) as server:
         tools = {"tools": [{"function": {"name": "a"}}], "tool_choice": "none"}
         tokens = server.chat(max_tokens=1, return_token_ids=True, **tools).prompt_token_ids
         text = server.ask("/detokenize", {"tokens": tokens})[1]["prompt"]
         assert text == "[{'type': 'text', 'text': 'Say hello.'}]"
-        *chunks, last = server.complete("a", 2, True, logprobs=0, logit_bias={7: 100, 8: 99})
-        labels = [label for each in chunks for label in each.choices[0].logprobs.tokens]
-        assert (labels, last.usage.completion_tokens) == (["token_id:7", "token_id:8"], 2)
+        biased = {"logit_bias": {7: 100, 8: 80}}  # which only a penalty can outweigh
+        *chunks, last = server.complete("a", 20, True, logprobs=0, **biased)
+        labels = {label for each in chunks for label in each.choices[0].logprobs.tokens}
+        assert (labels, last.usage.completion_tokens) == ({"token_id:7", "token_id:8"}, 20)
         response = server.ask("/v1/responses", {"input": "a", "max_output_tokens": 1})[1]
         assert response["store"] is False
         assert "stores none" in server.ask(f"/v1/responses/{response['id']}")[1]["error"]["message"]

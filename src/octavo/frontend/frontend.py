@@ -22,9 +22,8 @@ class Frontend:
         generation = read_json(path) if path else {}
         self.defaults = _sampling_defaults(options, generation)
         # The operator's limit is a cap in a server. The model's own is only a default.
-        capped = {"max_tokens", "max_new_tokens"} & (
-            options.override_generation_config or {}
-        ).keys()
+        overrides = options.override_generation_config or {}
+        capped = "max_new_tokens" in overrides or "max_tokens" in overrides
         self.max_tokens: int | None = self.defaults.get("max_tokens") if capped else None
         self.tokenizer = None
         config = source.config() | (options.hf_overrides or {})

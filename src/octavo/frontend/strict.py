@@ -57,9 +57,6 @@ class _Writer:
         group = self._rule(f"SPACE? {group} SPACE? {self._spell(format.closer)}")
         opener = self._either(list(map(self._spell, format.openers)))
         rest = f"(SPACE? {opener} {group})*" if several else ""
-        bare = f' | SPACE? ({listed} {more} | "[" {listed} {more} "]")' * bool(
-            format.bare and listed
-        )
         if answer:
             start = f"SPACE? {self._rule(answer)} | SPACE? {opener} {group} {rest}"
         else:
@@ -70,7 +67,9 @@ class _Writer:
             tags = sorted({tag for each in THOUGHTS.values() for tag in each.markers})
             thought = self._either([self._spell(t) for t in tags if self._special(t) is not None])
             start = f"({text} {thought})* " * bool(thought) + f"({text} | {leads} {group} {rest})"
-        self.rules.append(f"start: {start}{bare}")
+        if format.bare and listed:
+            start += f' | SPACE? ({listed} {more} | "[" SPACE? {listed} {more} SPACE? "]")'
+        self.rules.append(f"start: {start}")
 
     def harmony(self, tools: Mapping[str, Schema], several: bool, answer: str | None) -> None:
         """A call ends the turn, so there is never more than one."""

@@ -95,7 +95,7 @@ class Results:
         self._length += len(self._line_end + text)
         self._line_end = b""
         self.done[line.id] = text
-        self.failed += "error" in body
+        self.failed += bool(body.get("error"))
 
     def finish(self) -> None:
         """Leaves a result for each line, in the order of the input."""

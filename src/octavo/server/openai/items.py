@@ -113,9 +113,7 @@ class ResponsesBody(Dialogue):
     }
     LABELS = (*Dialogue.LABELS, "max_tool_calls", "stream_options")
 
-    input: str | Annotated[list[Item], Field(max_length=limits.MESSAGES, fail_fast=True)] = Field(
-        default_factory=list
-    )
+    input: str | Annotated[list[Item], Field(max_length=limits.MESSAGES, fail_fast=True)]
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
