@@ -197,7 +197,10 @@ def test_a_response_is_only_for_its_key_and_until_it_is_deleted(agent_server):
     path, mine = f"/v1/responses/{stored.id}", {"x-api-key": "a"}
 
     def statuses(headers):
-        bodies = {"previous_response_id": stored.id}, {"input": [{"id": stored.output[0].id}]}
+        bodies = (
+            {"previous_response_id": stored.id, "input": "a"},
+            {"input": [{"id": stored.output[0].id}]},
+        )
         posts = [("/v1/responses", each | {"max_output_tokens": 1}, headers) for each in bodies]
         asked = [*posts, (path, None, headers), (path, None, headers, "DELETE")]
         return {agent_server.ask(*each)[0] for each in asked}
