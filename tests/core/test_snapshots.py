@@ -168,6 +168,33 @@ def test_choices_share_their_prompts_work(caching):
     assert engine.backend.snapshots == 1
 
 
+@pytest.mark.parametrize(("slots", "n"), [(4, 8), (12, 32)])
+def test_answers_do_not_evict_the_snapshot_that_choices_wait_for(slots, n):
+    engine = engine_for(slots)
+    answer(engine, text(300), 60, n=n)
+    assert engine.backend.computed <= 300 + n * (12 + 60)
+
+
+@pytest.mark.parametrize(("slots", "systems"), [(4, 1), (16, 4)])
+def test_system_prompts_outlast_longer_prompts_that_never_return(slots, systems):
+    engine = engine_for(slots)
+    prompts = (text(100, at % systems) + text(200, 9 + at) for at in range(12 * systems))
+    hits = [answer(engine, each)[1] for each in prompts]
+    assert min(hits[2 * systems :]) >= 100
+
+
+def test_chats_keep_their_hits_with_three_slots_each():
+    engine, histories = engine_for(12), [text(60, chat) for chat in range(4)]
+    for turn in range(4):
+        known = [len(each) for each in histories]
+        for chat, history in enumerate(histories):
+            history += text(60, 10 * turn + chat + 10)
+            engine.add(request(chat, list(history), 70))
+        for event in drain(engine):
+            histories[chat := int(event.request_id)].append(event.sampled.token)
+            assert not turn or event.cached_tokens >= known[chat] - MOST_LOST
+
+
 def test_no_snapshot_is_taken_that_nobody_could_use():
     engine = engine_for(prefix_caching=False)
     answer(engine, text(300), 200)
@@ -209,7 +236,7 @@ def test_the_snapshot_that_saves_least_is_evicted_but_none_stays_forever():
     pool = SlotPool(3)
 
     def take(name, saves):
-        pool.publish(slot := pool.allocate(), name, saves)
+        pool.publish(slot := pool.allocate(), name, saves, branch=False)
         pool.release(slot)
 
     take(b"long", 1000)

@@ -22,6 +22,12 @@ from support import (
 from tpu.conftest import _own_compilation_cache  # noqa: F401
 
 from octavo import OctavoError, models
+from octavo.backends.cpu import kernels
+from octavo.checkpoint.tensors import open_weights
+from octavo.graph.sharding import weight_table
+from octavo.planning.prepare import prepare
+from octavo.spec.options import EngineOptions
+from octavo.spec.weights import Role
 
 slow = pytest.mark.exhaustive
 DEVICES = ["cpu", "reference", *(pytest.param(each, marks=slow) for each in CHIPS)]
@@ -99,8 +105,6 @@ def test_a_latent_is_stored_in_every_format(model, device):
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_text", "nemotron_h"])
 def test_16_bits_on_every_instruction_set(model):
-    from octavo.backends.cpu import kernels
-
     tokens = random_tokens(300)
     exact = transformers_score(model, tokens)
     for isa in kernels.supported():
@@ -132,6 +136,14 @@ def test_the_check_finds_a_latent_that_fp8_clips(model, tmp_path, caplog):
     save_file(tensors, file)
     engine(folder, kv_cache_dtype="fp8")
     assert "The fp8_e4m3 cache damages layer 1:" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["nemotron_h"])
+def test_quantizing_at_load_leaves_the_time_steps_as_they_are(model):
+    source, plan = prepare(EngineOptions(str(model), device="cpu", quantization="int4"))
+    gates = next(each for each in weight_table(plan.config) if each.role is Role.GATES)
+    stored = load_file(model / "model.safetensors")["backbone.layers.0.mixer.in_proj.weight"]
+    assert open_weights(source, plan.config, False)(gates, 0, 8).tolist() == stored[-8:].tolist()
 
 
 def _block_fp8(weight):

@@ -5,6 +5,10 @@ import json
 import pytest
 from models.large import HYBRIDS
 
+from octavo import OctavoError
+from octavo.planning.prepare import prepare
+from octavo.spec.options import EngineOptions
+
 MIB = 2**20
 
 
@@ -40,6 +44,20 @@ def test_flags_size_the_states(octavo, published):
     assert states["bytes_per_sequence"] == 72 * MIB + 48 * 3 * 10240 * 4
     sized = octavo.plan(*flags, "--kv-cache-memory-bytes", "8G")["kv_cache_bytes"]
     assert 8 * 2**30 - 152 * MIB < sized <= 8 * 2**30
+
+
+def test_a_refusal_names_the_states_and_offers_fewer(published):
+    with pytest.raises(OctavoError) as error:
+        prepare(
+            EngineOptions(
+                str(published("qwen3.5-27b")),
+                device="h100",
+                max_model_len=1024,
+                num_state_slots=4096,
+            )
+        )
+    assert "1,024 tokens and 4,096 recurrent states" in str(error.value)
+    assert "fits:\n  --num-state-slots 64\n" in str(error.value)
 
 
 @pytest.mark.parametrize(("format", "size"), [("bfloat16", 1152), ("fp8", 576), ("int4", 324)])

@@ -18,7 +18,7 @@ from octavo.checkpoint.source import Source
 from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
-from octavo.spec.weights import Part, Quantized, ReadWeight, Split, Weight, WeightFormat
+from octavo.spec.weights import Part, Quantized, ReadWeight, Role, Split, Weight, WeightFormat
 
 _OPEN_MATRICES = 3  # the parts of one weight
 
@@ -94,6 +94,7 @@ class _Reader:
     ) -> None:
         self._name, self._parts = name, parts
         storage = config.quantization.storage if config.quantization else {}
+        self._at_load = config.quantization and config.quantization.at_load
         self._formats = {source: each.format for source, each in storage.items()}
         # Where an act-order matrix lost its order, the rows that feed it come in that order.
         self._unordered = {
@@ -122,7 +123,7 @@ class _Reader:
 
     def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> Any:
         stored, format = self._formats.get(part.source), weight.format
-        if stored is None:
+        if stored is None or (self._at_load and weight.role is Role.GATES):
             plain = self._parts.plain(weight, part, rows)
             return plain.astype(np.float32) + weight.offset if weight.offset else plain
         piece = self._parts.quantized(weight, part, stored, rows)

@@ -115,7 +115,8 @@ def _shortfall(options: EngineOptions, budget: Budget, length: int) -> str:
         )
     pairs = [(limit, usage) for limit in budget.limits for usage in budget.usages(blocks, length)]
     limit, usage = max(pairs, key=lambda pair: pair[0].excess(pair[1]))
-    labels = _LABELS | {"cache": f"cache of {max(budget.longest(blocks), length):,} tokens"}
+    states = f" and {slots:,} recurrent states" if (slots := budget.slots(blocks)) else ""
+    labels = _LABELS | {"cache": f"cache of {max(budget.longest(blocks), length):,} tokens{states}"}
     parts = (f"{labels.get(f, f)} {format_bytes(getattr(usage, f))}" for f in limit.fields)
     each = " on a rank" if options.tensor_parallel_size * options.pipeline_parallel_size > 1 else ""
     excess = limit.excess(usage)

@@ -111,7 +111,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         *_groups(summary["kv_cache_groups"]),
         *_sharing(plan.config),
         *_latents(plan.config),
-        *_states(summary["state_group"]),
+        *_states(summary["state_group"], plan.ranks),
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.most_running:,} sequences",
         *_tiles(plan),
         f"Peak      {describe_peak(plan)}",
@@ -189,13 +189,13 @@ def _state_group(plan: Plan) -> dict[str, Any] | None:
     }
 
 
-def _states(group: dict[str, Any] | None) -> list[str]:
+def _states(group: dict[str, Any] | None, ranks: int) -> list[str]:
     if group is None:
         return []
     size = format_bytes(group["bytes_per_sequence"])
     return [
         f"States    {len(group['layers'])} of the layers keep a state in {group['dtype']}: "
-        f"{size} a sequence",
+        f"{size} a sequence{' on the fullest rank' * (ranks > 1)}",
         f"          {group['slots']:,} slots: up to {group['max_running']:,} for running "
         "sequences, the rest for snapshots",
     ]

@@ -29,7 +29,8 @@ def check_sizes(options: EngineOptions, config: ModelConfig) -> None:
     if ranks not in (sizes := tensor_sizes(config)):
         spec = next(iter(config.specs.values()))
         more = (
-            f", and {r.heads} recurrent heads in {r.key_heads} groups" for r in _recurrences(config)
+            f", or its {r.heads} recurrent heads (groups: {r.key_heads})"
+            for r in _recurrences(config)
         )
         raise OctavoError(
             f"--tensor-parallel-size {ranks} does not divide this model's {spec.heads} query "

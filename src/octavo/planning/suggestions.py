@@ -31,6 +31,7 @@ _COSTS = {
     "num_gpu_blocks_override": 1,
     "enable_chunked_prefill": 1,
     "max_num_batched_tokens": 4,  # speed
+    "num_state_slots": 6,  # and prefix hits
     "dtype": 8,  # a trace of accuracy
     "kv_cache_dtype": 16,
     "max_model_len": 32,  # long requests
@@ -123,6 +124,9 @@ def _kinds(
     if not device.is_host:
         yield list(_more_devices(options, config))
     yield list(_cache_sizes(options, config, device, failure))
+    if config.graph.states:
+        slots = failure.budget.slots(failure.budget.blocks_for(_goal(options, config)))
+        yield [{"num_state_slots": n} for n in (1024, 256, 64, 32, 16, 8, 4) if n < slots]
     if options.dtype == "float32":
         yield [{"dtype": "auto"}]
     if not options.enable_chunked_prefill:

@@ -53,6 +53,8 @@ def _at_load(method: str, table: list[Weight]) -> Quantization:
 
 
 def _choose(scheme: Quantization, table: list[Weight], ranks: int) -> Quantization:
+    if scheme.at_load:  # these may be cut from a tensor whose other rows are quantized
+        table = [weight for weight in table if weight.role not in _PLAIN_AT_LOAD]
     fused = {weight: format for weight in table if (format := _fused(weight, scheme))}
     groups = (f.group for w, f in fused.items() if w.role is Role.DOWN and not _by_row(w, f))
     unit = min(math.lcm(*groups), _MOST_PADDING)

@@ -5,13 +5,17 @@ likely to go on, each at the end of a block:
 
 - where a prompt branches off from an earlier one, whose keys and values the cache still has;
 - shortly before the end of a prompt, for its other choices and for a chat's next turn;
-- every so many tokens of an answer. Each makes the one before it the next to be evicted.
+- every so many tokens of an answer, unless that would evict one that is worth more.
 
+One at a branch serves many. The others serve one conversation, in which each supersedes those
+before it; but an answer's leave the prompt's alone, since a template may drop the thoughts.
 A snapshot can be hit from the step after the one that writes it.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from octavo.kv_cache.slot_pool import SlotPool
 from octavo.scheduling.sequence import Sequence
@@ -23,13 +27,22 @@ _GAP = 48  # tokens that may be computed again, rather than have a snapshot
 _MARGIN = 8  # a chat's next turn may differ in so many of a prompt's last tokens
 
 
+class _Planned(NamedTuple):
+    position: int
+    block_hash: bytes
+    saves: int  # tokens, beyond the snapshot that a hit would otherwise end at
+    branch: bool = False
+    supersedes: tuple[bytes, ...] = ()
+
+
 @dataclass(slots=True)
 class _Running:
     slot: int
     source: int  # a snapshot, until its first step
-    planned: dict[int, bytes]  # the snapshots within its known tokens, by position
-    rolling: int | None  # the position of the next one after those
-    latest: bytes = b""  # the last of that kind
+    planned: list[_Planned]  # the snapshots within its known tokens
+    anchor: int  # the position of the last of those, or of its hit
+    rolling: int | None  # and that of the answer's next one
+    latest: tuple[bytes, ...] = ()  # the answer's last one
 
 
 class States:
@@ -39,13 +52,13 @@ class States:
         self._period = max(_GAP // plan.block_size, 1) * plan.block_size
         self._running: dict[Sequence, _Running] = {}
         self._promised: dict[bytes, Sequence] = {}  # snapshots that are planned, or being written
-        self._written: list[tuple[int, bytes, int]] = []  # by the last step, with their positions
+        self._written: list[tuple[int, _Planned]] = []  # by the last step, each to a slot
         self._held: list[int] = []  # until that step is submitted, so that none is written twice
 
     def settle(self) -> None:
         """Before a step is scheduled. Steps run in order, so the last one counts as done."""
-        for slot, block_hash, position in self._written:
-            self.pool.publish(slot, block_hash, position)
+        for slot, (_, block_hash, saves, branch, _) in self._written:
+            self.pool.publish(slot, block_hash, saves, branch)
             self._promised.pop(block_hash, None)
         for slot in self._held:
             self.pool.release(slot)
@@ -54,7 +67,7 @@ class States:
     def reach(self, sequence: Sequence, blocks: int) -> int:
         """The most of so many blocks of a sequence that end at a snapshot."""
         ends = range(blocks * self._size, 0, -self._size)
-        found = (end for end in ends if self.pool.lookup(self._hash(sequence, end)) is not None)
+        found = (end for end in ends if self._is_cached(self._hash(sequence, end)))
         return next(found, 0) // self._size
 
     def admits(self, sequence: Sequence, cached: int, reusable: int, displaces: bool) -> bool:
@@ -72,21 +85,21 @@ class States:
         source = self.pool.lookup(self._hash(sequence, cached)) if cached else None
         if source is not None:
             self.pool.share(source)
-        planned = {at: self._hash(sequence, at) for at in self._places(sequence, shared)}
-        self._promised |= dict.fromkeys(planned.values(), sequence)
+        planned = list(self._plan(sequence, shared))
+        self._promised |= {each.block_hash: sequence for each in planned}
+        anchor = planned[-1].position if planned else cached
         after = -(-len(sequence.tokens) // self._size) * self._size
-        rolling = max(max(planned, default=cached) + self._period, after) if self._caching else None
+        rolling = max(anchor + self._period, after) if self._caching else None
         slot = self.pool.allocate()
-        self._running[sequence] = _Running(
-            slot, slot if source is None else source, planned, rolling
-        )
+        source = slot if source is None else source
+        self._running[sequence] = _Running(slot, source, planned, anchor, rolling)
 
     def release(self, sequence: Sequence) -> None:
         if own := self._running.pop(sequence, None):
             for slot in {own.slot, own.source}:
                 self.pool.release(slot)
-            for block_hash in own.planned.values():
-                self._promised.pop(block_hash, None)
+            for each in own.planned:
+                self._promised.pop(each.block_hash, None)
 
     def slots(self, sequence: Sequence, start: int, stop: int) -> StateSlots:
         """For a segment of the step that has just been scheduled."""
@@ -94,21 +107,25 @@ class States:
         source, own.source = own.source, own.slot
         if source != own.slot:
             self._held.append(source)
-        due = [(at, own.planned.pop(at)) for at in list(own.planned) if at < stop]
+        due = [each for each in own.planned if each.position < stop]
+        del own.planned[: len(due)]
         # Not yet at its end: a sequence that runs ahead has not seen the last of these tokens.
-        if own.rolling is not None and own.rolling < stop:
-            self.pool.demote(own.latest)
-            own.latest = self._hash(sequence, own.rolling)
-            due.append((own.rolling, own.latest))
-            own.rolling += self._period
+        if (at := own.rolling) is not None and at < stop:
+            next_one = _Planned(at, self._hash(sequence, at), at - own.anchor, False, own.latest)
+            own.rolling = at + self._period
+            if self.pool.affords(next_one.saves) or any(map(self._is_cached, own.latest)):
+                due.append(next_one)
+                own.latest = (next_one.block_hash,)
         snapshots = []
-        for position, block_hash in due:
-            if self.pool.free and self.pool.lookup(block_hash) is None:
-                self._held.append(slot := self.pool.allocate())
-                self._written.append((slot, block_hash, position))
-                snapshots.append((position - start, slot))
-            else:
-                self._promised.pop(block_hash, None)
+        for each in due:
+            if not self.pool.free or self._is_cached(each.block_hash):
+                self._promised.pop(each.block_hash, None)
+                continue
+            for block_hash in each.supersedes:
+                self.pool.demote(block_hash)
+            self._held.append(slot := self.pool.allocate())
+            self._written.append((slot, each))
+            snapshots.append((each.position - start, slot))
         return StateSlots(source, own.slot, snapshots)
 
     def forget(self) -> None:
@@ -118,24 +135,45 @@ class States:
     def check_integrity(self) -> None:
         own = (slot for each in self._running.values() for slot in {each.slot, each.source})
         self.pool.check_integrity(Counter([*own, *self._held]))
-        coming = {each for own in self._running.values() for each in own.planned.values()}
-        if not self._promised.keys() <= coming | {each for _, each, _ in self._written}:
+        coming = [each for own in self._running.values() for each in own.planned]
+        coming += (each for _, each in self._written)
+        if not self._promised.keys() <= {each.block_hash for each in coming}:
             raise RuntimeError("a snapshot is awaited that nobody will take")
 
-    def _places(self, sequence: Sequence, shared: int) -> list[int]:
-        """Where its known tokens get snapshots: two places at most."""
+    def _plan(self, sequence: Sequence, shared: int) -> Iterator[_Planned]:
+        """The snapshots within its known tokens: two at most."""
         size, prompt, length = self._size, len(sequence.request.prompt), len(sequence.tokens)
         end, last = (prompt - _MARGIN) // size * size, sequence.num_computed_tokens
         # Each with the token from which others would go on.
         wanted = [(min(shared, end), shared), (end, prompt)]
         if sequence.generated:  # it was preempted
             wanted = [(end, prompt), ((length - 1) // size * size, length)]
-        places = []
         for place, used in wanted:
             for_choices = place == end and sequence.request.params.n > 1
-            if place > last and (for_choices or (self._caching and used - last > _GAP)):
-                places.append(last := place)
-        return places
+            if place <= last or not (for_choices or (self._caching and used - last > _GAP)):
+                continue
+            block_hash = self._hash(sequence, place)
+            if place == end:
+                base, earlier = self._conversation(sequence, last)
+                yield _Planned(place, block_hash, place - base, False, earlier)
+            else:
+                yield _Planned(place, block_hash, place - last, branch=place < end)
+            last = place
+
+    def _conversation(self, sequence: Sequence, position: int) -> tuple[int, tuple[bytes, ...]]:
+        """Where the last branch up to a position is, and the snapshots since then."""
+        if position > sequence.num_computed_tokens:  # its own, which is yet to be taken
+            return position, ()
+        earlier = []
+        for end in range(position, 0, -self._size):
+            if (slot := self.pool.lookup(block_hash := self._hash(sequence, end))) is not None:
+                if self.pool.at_branch(slot):
+                    return end, tuple(earlier)
+                earlier.append(block_hash)
+        return 0, tuple(earlier)
+
+    def _is_cached(self, block_hash: bytes) -> bool:
+        return self.pool.lookup(block_hash) is not None
 
     def _hash(self, sequence: Sequence, position: int) -> bytes:
         return sequence.block_hash(position // self._size - 1, self._size)

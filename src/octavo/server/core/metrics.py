@@ -48,6 +48,7 @@ class Metrics:
             "cache_dtype": plan.kv_format,
             "enable_prefix_caching": plan.prefix_caching,
             "num_gpu_blocks": plan.blocks // len(plan.groups),
+            **({"num_state_slots": plan.states.slots} if plan.states else {}),
         }
         self._add(gauge, "cache_config_info", "The cache's settings, as labels.", cache).set(1)
 
