@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import enum
 import gc
 import subprocess
 import sys
@@ -133,6 +134,18 @@ def test_a_request_that_is_given_up_leaves_the_engine(engine, how):
             assert (len(first.outputs[0].token_ids), first.finished) == (length, False)
 
     run(give_up())
+    assert_idle(engine)
+
+
+def test_a_programs_own_classes_do_not_reach_the_engine(engine):
+    word = enum.StrEnum("Word", ["token_5"]).token_5
+
+    class Own(SamplingParams):
+        pass
+
+    params = Own(temperature=0, max_tokens=3, stop=[word], bad_words=[word])
+    outputs = whole(engine, TextPrompt(prompt="token_7", cache_salt=word), params)
+    assert outputs[-1].finished
     assert_idle(engine)
 
 

@@ -6,14 +6,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from octavo.console import log
 from octavo.engine.client import EngineClient
 from octavo.engine.stream import Stream
 from octavo.spec.errors import OctavoError, first_line
-from octavo.spec.request import Event
+from octavo.spec.request import Event, Grammar, Request
+from octavo.spec.sampling import SamplingParams
+
+_OF_THE_FRONTEND = {"stop", "bad_words", "structured_outputs"}  # parameters that no engine reads
 
 
 class Relay:
@@ -105,11 +108,8 @@ class Relay:
         return False
 
     def _add(self, stream: Stream) -> None:
-        request = stream.request
-        if grammar := request.grammar:  # the engine's process compiles its own
-            request = replace(request, grammar=grammar._replace(compiled=None))
-        self._open[request.id] = stream
-        self._client.add([request])
+        self._open[stream.request.id] = stream
+        self._client.add([_portable(stream.request)])
 
     def _drop(self, stream: Stream) -> None:
         if self._open.pop(stream.request.id, None):
@@ -126,3 +126,15 @@ class Relay:
             stream.fail(OctavoError("the answer could not be decoded. See the log."))
         if stream.over:
             self._drop(stream)
+
+
+def _portable(request: Request) -> Request:
+    """Without the program's own classes, such as enums, which the engine could not import."""
+    names = {each.name for each in fields(SamplingParams)} - _OF_THE_FRONTEND
+    params = SamplingParams(**{name: getattr(request.params, name) for name in names})
+    plain = str.__str__  # where `str` would give an enum's name
+    # The engine's process compiles its own grammar.
+    grammar = request.grammar and Grammar(
+        plain(request.grammar.source), None, request.grammar.thinking
+    )
+    return replace(request, params=params, grammar=grammar, cache_salt=plain(request.cache_salt))
