@@ -162,6 +162,9 @@ def test_what_is_missing_is_refused_by_name(engine, llm):
         whole(engine, [1], greedy(), lora_request=adapter)
     with pytest.raises(OctavoError, match="lora_request asks for a LoRA adapter"):
         llm.generate([[1], [2]], lora_request=[None, adapter])
+    for request_id in (7, None, [7]):
+        with pytest.raises(OctavoError, match="request_id must be text"):
+            run(engine.abort(request_id))
     with pytest.raises(OctavoError, match="output_kind"):
         SamplingParams(output_kind="delta")
     with pytest.raises(OctavoError, match="--enable-lora asks"):

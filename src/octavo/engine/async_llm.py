@@ -97,7 +97,8 @@ class AsyncLLM:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request with such an id ends with the `finish_reason` "abort"."""
-        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        ids = {valid_text("request_id", each) for each in (request_id if several else [request_id])}
         for call, name in self._calls.copy().items():
             if name in ids:
                 call.aborted = True
