@@ -188,6 +188,14 @@ def test_no_message_recommends_a_refused_flag():
     assert not named & refused
 
 
+def test_a_prompt_may_start_like_one_of_vllms_short_flags():
+    parser, prompts = parser_of("generate"), ["-Open the door", "-now x=1", "-r is a flag"]
+    assert engine(["m", *prompts, '-O={"level": 3}'], "generate").ignored == (
+        "--optimization-level",
+    )
+    assert parser.words == prompts
+
+
 def test_a_declared_flag_wins_over_the_table():
     @dataclass(frozen=True)
     class Lora(Flags):

@@ -72,6 +72,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OctavoError(f"{message}. See {self.prog} --help.")
 
+    def _parse_optional(self, word: str) -> Any:
+        """A prompt such as "-Open the door" is not vLLM's -O with a value."""
+        if " " in word.partition("=")[0] and self._names.get(word[:2]) in self._unused:
+            return None
+        return super()._parse_optional(word)
+
     def read(self, argv: Sequence[str]) -> list[Any]:
         """An instance of each set. The command line wins over files, and later files win."""
         end = argv.index("--") if "--" in argv else len(argv)
