@@ -298,6 +298,14 @@ def test_the_hubs_token_is_shown_and_stored_nowhere():
         assert SECRET not in refusal("m " + line.format(SECRET))
 
 
+@pytest.mark.parametrize("name", ["--hf-token", "--api_key"])
+@pytest.mark.parametrize("model", [["m"], []])
+def test_a_flag_in_one_argument_with_its_value_is_named_without_it(model, name):
+    message = refusal([*model, f"{name} {SECRET}"])
+    assert message.startswith(f"{name} and its value are one argument")
+    assert SECRET not in message
+
+
 def test_ranks_start_with_a_token(random_model, capfd):
     with load(random_model(), tensor_parallel_size=2, hf_token=SECRET) as llm:
         assert llm.generate([1], greedy(2))[0].finished

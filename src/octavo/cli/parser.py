@@ -84,6 +84,10 @@ class Parser(argparse.ArgumentParser):
         plain, dotted = self._split(iter(argv[:end]))
         given = vars(self.parse_intermixed_args(plain))
         self.words = [*given.pop("words"), *argv[end + 1 :]]
+        for word in () if self._takes_words else self.words:
+            head, space, _ = word.partition(" ")
+            if space and head.replace("_", "-") in self._names:  # its value may be a secret
+                self.error(f"{head} and its value are one argument. Pass two, or join them with =")
         stored: dict[str, Any] = {}
         for path in given.pop("config", []):
             stored = self._read_file(path, stored)
