@@ -230,6 +230,11 @@ def test_a_recipes_yaml_is_understood_and_dots_lie_over_it(tmp_path):
     )
 
 
+def test_a_dotted_value_may_be_pythons_false_or_start_with_dashes():
+    read = engine("m --hf-overrides.a False --hf-overrides.b=True --hf-overrides.c=--")
+    assert read.hf_overrides == {"a": False, "b": True, "c": "--"}
+
+
 KEYS = st.text("aB_-1", min_size=1, max_size=3)
 LEAVES = (
     st.none() | st.booleans() | st.integers() | st.text("a -=.", max_size=4) | st.just([1, "a"])

@@ -118,7 +118,7 @@ class Parser(argparse.ArgumentParser):
                 plain.append(word)
             elif dot:
                 value = value if equals else next(words, "--")
-                if value.startswith("--"):
+                if value.startswith("--") and not equals:
                     self.error(f"argument {shown(head)}: expected one argument")
                 dotted.append(_Dotted(self._names[spelling], path, _dotted_value(path, value)))
             elif equals and (negation := f"--no-{spelling[2:]}") in self._names:  # --switch=false
@@ -179,6 +179,8 @@ def _value(setting: Setting, spec: Flag) -> Any:
 def _dotted_value(path: str, word: str) -> Any:
     if path.endswith("+"):
         return word.split(",")
+    if word in ("True", "False"):  # as text, either would be true
+        return word == "True"
     for parse in (json.loads, values.integer(0, 2**63)):  # which takes 32K
         with suppress(ValueError, RecursionError):
             return parse(word)
