@@ -172,6 +172,8 @@ def test_a_hint_never_names_a_refused_flag(tmp_path):
     file.write_text("enable-lroa: true")
     assert refusal("m --enable-lroa").endswith("see --help")
     assert refusal(f"m --config {file}").endswith("see --help")
+    file.write_text("config: other.yaml")
+    assert "did you mean config?" not in refusal(f"m --config {file}")
     assert refusal("m --swap-spcae 4").endswith("did you mean --swap-space?")
     with pytest.raises(OctavoError, match="'speculativ_config'; see --help"):
         octavo.LLM("m", speculativ_config={})

@@ -128,8 +128,11 @@ class Parser(argparse.ArgumentParser):
                 plain.append(spelling + equals + value)
         return plain, dotted
 
-    def _hint(self, spelling: str, start: int = 0) -> str:
-        known = _OWN | {word: self._flags[name] for word, name in self._names.items()}
+    def _hint(self, spelling: str, in_file: bool = False) -> str:
+        """A file's keys have no dashes, and name neither another file nor the help."""
+        start = 2 if in_file else 0
+        known = {word: self._flags[name] for word, name in self._names.items()}
+        known |= {} if in_file else _OWN
         long = {word[start:]: spec for word, spec in known.items() if word.startswith("--")}
         return hint(spelling[start:], long)
 
@@ -140,7 +143,9 @@ class Parser(argparse.ArgumentParser):
             key, dot, keys = setting.key.strip().partition(".")
             spelling = dashed(key.lstrip("-").lower())
             if (name := self._names.get(spelling)) is None:
-                problem = f"the unknown key {shown(setting.key)}; {self._hint(spelling, 2)}"
+                problem = (
+                    f"the unknown key {shown(setting.key)}; {self._hint(spelling, in_file=True)}"
+                )
                 raise OctavoError(f"{path} has {problem}")
             if dot:
                 value = setting.value
