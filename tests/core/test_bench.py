@@ -1,5 +1,6 @@
 """The load that `bench serve` makes and the figures that it reports, on made-up clocks."""
 
+import asyncio
 import itertools
 import math
 import statistics
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from octavo import OctavoError
 from octavo.bench import report
 from octavo.bench.datasets import DatasetOptions, make_samples
-from octavo.bench.online import Timing, moments
+from octavo.bench.online import Timing, moments, time_requests
 from octavo.cli.bench_serve import ServeBenchOptions
 from octavo.cli.parser import Parser
 
@@ -26,6 +27,20 @@ TIMINGS = [
 
 def read(line):
     return Parser("bench", "", *SETS).read(line.split())
+
+
+def test_a_chunk_without_text_is_timed_like_any_other():
+    class Remote:
+        async def stream(self, path, body):
+            for delta in (None, {"content": [{"type": "thinking"}]}, {"content": "a"}):
+                yield {"choices": [{"delta": delta}]}
+            yield {
+                "choices": [{"text": "b"}],
+                "usage": {"prompt_tokens": 1, "completion_tokens": 4},
+            }
+
+    _, (timing,) = asyncio.run(time_requests(Remote(), "/", [{}], [0.0], None))
+    assert (timing.error, timing.text, len(timing.arrivals)) == (None, "ab", 4)
 
 
 def test_latencies_have_the_asked_percentiles():

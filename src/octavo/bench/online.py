@@ -75,8 +75,9 @@ async def _time_one(remote: ApiClient, path: str, body: dict[str, Any]) -> Timin
         async for chunk in remote.stream(path, body | {"stream_options": {"include_usage": True}}):
             if choices := chunk.get("choices"):
                 timing.arrivals.append(time.perf_counter())
-                piece = choices[0].get("text") or choices[0].get("delta", {}).get("content")
-                timing.text += piece or ""
+                match choices:
+                    case [{"text": str(piece)} | {"delta": {"content": str(piece)}}, *_]:
+                        timing.text += piece
             if usage := chunk.get("usage"):
                 timing.prompt_tokens = usage["prompt_tokens"]
                 timing.output_tokens = usage["completion_tokens"]
