@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import enum
 import gc
 import subprocess
 import sys
@@ -136,6 +137,18 @@ def test_a_request_that_is_given_up_leaves_the_engine(engine, how):
     assert_idle(engine)
 
 
+def test_a_programs_own_classes_do_not_reach_the_engine(engine):
+    word = enum.StrEnum("Word", ["token_5"]).token_5
+
+    class Own(SamplingParams):
+        pass
+
+    params = Own(temperature=0, max_tokens=3, stop=[word], bad_words=[word])
+    outputs = whole(engine, TextPrompt(prompt="token_7", cache_salt=word), params)
+    assert outputs[-1].finished
+    assert_idle(engine)
+
+
 def test_a_prefix_is_hit_until_the_cache_is_reset(engine):
     def cached():
         return whole(engine, random_tokens(40, seed=1), greedy(1))[-1].num_cached_tokens
@@ -149,6 +162,9 @@ def test_what_is_missing_is_refused_by_name(engine, llm):
         whole(engine, [1], greedy(), lora_request=adapter)
     with pytest.raises(OctavoError, match="lora_request asks for a LoRA adapter"):
         llm.generate([[1], [2]], lora_request=[None, adapter])
+    for request_id in (7, None, [7]):
+        with pytest.raises(OctavoError, match="request_id must be text"):
+            run(engine.abort(request_id))
     with pytest.raises(OctavoError, match="output_kind"):
         SamplingParams(output_kind="delta")
     with pytest.raises(OctavoError, match="--enable-lora asks"):

@@ -172,6 +172,8 @@ def test_a_hint_never_names_a_refused_flag(tmp_path):
     file.write_text("enable-lroa: true")
     assert refusal("m --enable-lroa").endswith("see --help")
     assert refusal(f"m --config {file}").endswith("see --help")
+    file.write_text("config: other.yaml")
+    assert "did you mean config?" not in refusal(f"m --config {file}")
     assert refusal("m --swap-spcae 4").endswith("did you mean --swap-space?")
     with pytest.raises(OctavoError, match="'speculativ_config'; see --help"):
         octavo.LLM("m", speculativ_config={})
@@ -186,6 +188,14 @@ def test_no_message_recommends_a_refused_flag():
     named = {name.replace("-", "_") for name in re.findall(r"--([a-z0-9-]+)", advice)}
     assert "max_model_len" in named
     assert not named & refused
+
+
+def test_a_prompt_may_start_like_one_of_vllms_short_flags():
+    parser, prompts = parser_of("generate"), ["-Open the door", "-now x=1", "-r is a flag"]
+    assert engine(["m", *prompts, '-O={"level": 3}'], "generate").ignored == (
+        "--optimization-level",
+    )
+    assert parser.words == prompts
 
 
 def test_a_declared_flag_wins_over_the_table():
@@ -220,6 +230,11 @@ def test_a_recipes_yaml_is_understood_and_dots_lie_over_it(tmp_path):
     assert " ".join(read.ignored) == (
         "--compilation-config --attention-config --no-enable-lora --stream-interval"
     )
+
+
+def test_a_dotted_value_may_be_pythons_false_or_start_with_dashes():
+    read = engine("m --hf-overrides.a False --hf-overrides.b=True --hf-overrides.c=--")
+    assert read.hf_overrides == {"a": False, "b": True, "c": "--"}
 
 
 KEYS = st.text("aB_-1", min_size=1, max_size=3)
@@ -288,6 +303,14 @@ def test_the_hubs_token_is_shown_and_stored_nowhere():
     assert settings_of(ApiOptions(), options) == {"model": "m"}
     for line in ("--hf-token '{} x'", "--hf-tokn={}", "--hf-token={}é"):
         assert SECRET not in refusal("m " + line.format(SECRET))
+
+
+@pytest.mark.parametrize("name", ["--hf-token", "--api_key"])
+@pytest.mark.parametrize("model", [["m"], []])
+def test_a_flag_in_one_argument_with_its_value_is_named_without_it(model, name):
+    message = refusal([*model, f"{name} {SECRET}"])
+    assert message.startswith(f"{name} and its value are one argument")
+    assert SECRET not in message
 
 
 def test_ranks_start_with_a_token(random_model, capfd):

@@ -72,12 +72,22 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OctavoError(f"{message}. See {self.prog} --help.")
 
+    def _parse_optional(self, word: str) -> Any:
+        """A prompt such as "-Open the door" is not vLLM's -O with a value."""
+        if " " in word.partition("=")[0] and self._names.get(word[:2]) in self._unused:
+            return None
+        return super()._parse_optional(word)
+
     def read(self, argv: Sequence[str]) -> list[Any]:
         """An instance of each set. The command line wins over files, and later files win."""
         end = argv.index("--") if "--" in argv else len(argv)
         plain, dotted = self._split(iter(argv[:end]))
         given = vars(self.parse_intermixed_args(plain))
         self.words = [*given.pop("words"), *argv[end + 1 :]]
+        for word in () if self._takes_words else self.words:
+            head, space, _ = word.partition(" ")
+            if space and head.replace("_", "-") in self._names:  # its value may be a secret
+                self.error(f"{head} and its value are one argument. Pass two, or join them with =")
         stored: dict[str, Any] = {}
         for path in given.pop("config", []):
             stored = self._read_file(path, stored)
@@ -108,7 +118,7 @@ class Parser(argparse.ArgumentParser):
                 plain.append(word)
             elif dot:
                 value = value if equals else next(words, "--")
-                if value.startswith("--"):
+                if value.startswith("--") and not equals:
                     self.error(f"argument {shown(head)}: expected one argument")
                 dotted.append(_Dotted(self._names[spelling], path, _dotted_value(path, value)))
             elif equals and (negation := f"--no-{spelling[2:]}") in self._names:  # --switch=false
@@ -118,8 +128,11 @@ class Parser(argparse.ArgumentParser):
                 plain.append(spelling + equals + value)
         return plain, dotted
 
-    def _hint(self, spelling: str, start: int = 0) -> str:
-        known = _OWN | {word: self._flags[name] for word, name in self._names.items()}
+    def _hint(self, spelling: str, in_file: bool = False) -> str:
+        """A file's keys have no dashes, and name neither another file nor the help."""
+        start = 2 if in_file else 0
+        known = {word: self._flags[name] for word, name in self._names.items()}
+        known |= {} if in_file else _OWN
         long = {word[start:]: spec for word, spec in known.items() if word.startswith("--")}
         return hint(spelling[start:], long)
 
@@ -130,7 +143,9 @@ class Parser(argparse.ArgumentParser):
             key, dot, keys = setting.key.strip().partition(".")
             spelling = dashed(key.lstrip("-").lower())
             if (name := self._names.get(spelling)) is None:
-                problem = f"the unknown key {shown(setting.key)}; {self._hint(spelling, 2)}"
+                problem = (
+                    f"the unknown key {shown(setting.key)}; {self._hint(spelling, in_file=True)}"
+                )
                 raise OctavoError(f"{path} has {problem}")
             if dot:
                 value = setting.value
@@ -169,6 +184,8 @@ def _value(setting: Setting, spec: Flag) -> Any:
 def _dotted_value(path: str, word: str) -> Any:
     if path.endswith("+"):
         return word.split(",")
+    if word in ("True", "False"):  # as text, either would be true
+        return word == "True"
     for parse in (json.loads, values.integer(0, 2**63)):  # which takes 32K
         with suppress(ValueError, RecursionError):
             return parse(word)
