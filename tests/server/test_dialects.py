@@ -52,6 +52,10 @@ def test_a_conversation_gives_the_same_tokens_in_every_dialect(agent_server, see
     assert (said.cut, said.tokens[1]) == (True, 6)
 
 
+def test_a_tool_that_says_it_is_not_strict_is_shown_alike_in_every_dialect(agent_server):
+    everywhere(agent_server, QUESTION, tools=[CLOCK | {"strict": False}], most=1)
+
+
 def test_a_thought_a_text_and_calls_are_the_same_in_every_dialect(agent_server):
     fields = saying(agent_server, f"Look.{CALL}Then{CALL}") | thinking(agent_server)
     said = everywhere(agent_server, QUESTION, tools=[WEATHER], **fields)

@@ -63,7 +63,7 @@ class ClientTool(Open):
     name: ToolName
     description: str | None = None
     input_schema: dict[str, Any]
-    strict: bool = False
+    strict: bool | None = None
 
 
 class ToolChoice(Object):

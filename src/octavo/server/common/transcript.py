@@ -47,10 +47,13 @@ class Transcript:
 
 
 def tool(
-    name: str, description: str | None = None, schema: Json | None = None, strict: bool = False
+    name: str,
+    description: str | None = None,
+    schema: Json | None = None,
+    strict: bool | None = None,
 ) -> Json:
     function = {"name": name, "description": description, "parameters": schema}
-    return {"type": "function", "function": function | {"strict": strict or None}}
+    return {"type": "function", "function": function | {"strict": strict}}
 
 
 def answer_format(schema: Json) -> Json:

@@ -79,7 +79,7 @@ class FunctionTool(Open):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = False
+    strict: bool | None = None
 
 
 class NamedFunction(Object):
