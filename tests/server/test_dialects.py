@@ -328,6 +328,9 @@ def test_a_requests_id_is_in_its_answer_its_errors_and_the_log(agent_server, pat
     eventually(lambda: re.search(line, agent_server.log), 10)
     assert re.search(rf"Request {name}: prompt '.{{40}}'\.\.\.\n", agent_server.log)
     assert post({}, request_id="my %s")[0] == "my %s"
+    for unfit in ("é", "a" * 257):
+        name, answer = post({"X-Request-Id": unfit})
+        assert (len(name), answer["id"][-32:]) == (32, name)
     name, answer = post({"X-Request-Id": "first"}, request_id="second", top_p=7)
     assert name == answer["request_id"] == "first"
     assert f"Request first: /v1/{path} 400" in agent_server.log

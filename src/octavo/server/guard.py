@@ -26,7 +26,7 @@ class Guard:
         scope["trace"] = trace = Trace(error_form(scope["path"]))
         try:
             if scope["path"] not in self._open:
-                trace.rename(headers.get("x-request-id"), "X-Request-Id")
+                trace.rename(headers.get("x-request-id", ""))  # a proxy's may be anything
                 trace.owner = self._owner(headers) if self._keys else 0
         except RequestError as error:
             app = error_response(error, trace)

@@ -20,6 +20,7 @@ from octavo.server.common.answer import Context
 from octavo.server.common.model import ServedModel
 from octavo.server.common.parsers import settle_parsers
 from octavo.server.common.schemas import Body
+from octavo.server.core import limits
 from octavo.server.core.budget import Budget, Claim
 from octavo.server.core.dispatch import Dispatcher
 from octavo.server.core.metrics import Metrics
@@ -90,8 +91,10 @@ def _parse(context: Context, path: str, data: bytes | bytearray) -> tuple[Endpoi
     context.claim.hold({costs.BODY: (text := costs.of_text(data))})
     context.claim.hold({costs.BODY: text + costs.of_values(data)})
     fields = bodies.read_object(data)
-    if isinstance(given := fields.get("request_id"), str):
-        context.trace.rename(given, "request_id")
+    given = fields.get("request_id")
+    if given and isinstance(given, str) and not context.trace.rename(given):
+        most = f"at most {limits.REQUEST_ID} printable ASCII characters"
+        raise RequestError(f"request_id must be {most}, with no space at its ends.", "request_id")
     endpoint = endpoint_for(path, fields)
     body, size = bodies.validate(fields, endpoint.body), len(data)
     context.model.name_for(body)

@@ -28,13 +28,12 @@ class Trace:
         """OpenAI's clients read the first, and Anthropic's the second."""
         return [(name, self.id.encode()) for name in (b"x-request-id", b"request-id")]
 
-    def rename(self, given: str | None, param: str) -> None:
-        """The first id that the client gives holds."""
-        if given and not _ID.fullmatch(given):
-            most = f"at most {limits.REQUEST_ID} printable ASCII characters"
-            raise RequestError(f"{param} must be {most}, with no space at its ends.", param)
-        if given and self.id == self.nonce:
+    def rename(self, given: str) -> bool:
+        """Returns whether it is fit for a header and the log. The first that is holds."""
+        fit = bool(_ID.fullmatch(given))
+        if fit and self.id == self.nonce:
             self.id = given
+        return fit
 
     def refusal(self, error: RequestError) -> tuple[int, dict[str, Any]]:
         status, body = self._form(error)
