@@ -266,7 +266,7 @@ def user(part):
     ("path", "field", "value", "words"),
     [
         ("responses", "tools", [{"type": "web_search"}], "the tool 'web_search' at tools[0]"),
-        ("responses", "tool_choice", {"type": "file_search"}, "'file_search'"),
+        ("responses", "tool_choice", {"type": "file_search"}, "the choice 'file_search' at"),
         ("responses", "input", [{"type": "computer_call"}], "the item 'computer_call' at input[0]"),
         (
             "responses",
@@ -282,7 +282,7 @@ def user(part):
         ("messages", "tools", [{"type": "web_search_20250305"}], "the tool 'web_search_20250305'"),
         ("messages", "messages", user({"type": "image"}), "'image' at messages[0].content[0]"),
         ("messages", "thread", {"type": "create"}, "does not support the field thread"),
-        ("messages", "max_tokens", None, "needs the field max_tokens"),
+        ("messages", "max_tokens", None, "the request needs the field max_tokens"),
         ("messages", "stop_sequences", [""], "empty string"),
         ("messages", "tool_choice", {"type": "tool"}, "needs the field name"),
     ],

@@ -70,11 +70,16 @@ def _reword(error: ValidationError, fields: dict[str, Any]) -> RequestError:
     faults = error.errors(include_url=False)[:100]
     fault = max(
         (each for each in faults if each["loc"][0] == faults[0]["loc"][0]),
-        key=lambda each: (len(_path(fields, each["loc"])), not each["type"].endswith("_type")),
+        key=lambda each: (
+            len(_path(fields, each["loc"])),
+            each["type"] == "unsupported",
+            not each["type"].endswith("_type"),
+        ),
     )
     param, last = str(fault["loc"][0])[:80], str(fault["loc"][-1])[:80]
     where = "".join(_path(fields, fault["loc"])).lstrip(".")
     if fault["type"] == "missing":
+        where = "".join(_path(fields, fault["loc"][:-1])).lstrip(".")  # the field may be null
         return RequestError(f"{where or 'the request'} needs the field {last}.", param)
     if fault["type"] == "extra_forbidden":
         fix = "Use structured_outputs." if param.startswith("guided_") else "Leave it out."
