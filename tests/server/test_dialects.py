@@ -294,6 +294,16 @@ def test_what_is_missing_is_refused_by_name(agent_server, path, field, value, wo
     assert words in answer["error"]["message"]
 
 
+def test_a_bad_schema_has_the_same_error_beside_tools(agent_server):
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}
+    body = {"messages": HELLO, "response_format": form}
+    alone, beside = (
+        agent_server.ask("/v1/chat/completions", body | {"tools": tools})[1]["error"]
+        for tools in ([], [{"function": CLOCK}])
+    )
+    assert beside == alone
+
+
 def test_errors_have_their_dialects_form_also_within_a_stream(agent_server):
     asked = {"model": "", "messages": HELLO, "max_tokens": 9}
     with pytest.raises(anthropic.AuthenticationError) as refusal:

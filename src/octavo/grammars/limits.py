@@ -123,6 +123,8 @@ def invalid(problem: str) -> RequestError:
             "its tokenizer lacks, and rules that match nothing.",
             PARAM,
         )
+    # The lines around a schema may be of a grammar that was written for tools, not by the client.
+    problem = headline.partition("failed to compile JSON schema: ")[2] or problem
     gist = " ".join(problem.replace("<non-verbose/>", "").split())
     gist = gist if len(gist) <= 300 else f"{gist[:150]} ... {gist[-150:]}"
     return RequestError(f"the schema or grammar is not valid: {gist.rstrip('.')}.", PARAM)
