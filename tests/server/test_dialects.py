@@ -215,6 +215,19 @@ def test_a_response_is_only_for_its_key_and_until_it_is_deleted(agent_server):
         agent_server.client.responses.retrieve(unstored.id)
 
 
+def test_the_values_that_a_response_echoes_stay_claimed(smol_server):
+    def claimed(note):
+        eventually(smol_server.idle)
+        body = {"input": "a", "text": {"format": {"note": note}}, "stream": True}
+        body |= {"max_output_tokens": 4000, "ignore_eos": True}
+        with closing(smol_server.open("POST", "/v1/responses", body)):
+            eventually(lambda: smol_server.metric("num_requests_running"))
+            return smol_server.metric("request_memory_usage_perc")
+
+    values = [{}] * 10_000
+    assert claimed(values) > 5 * claimed(json.dumps(values))
+
+
 def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(agent_server):
     turns = [
         {"role": role, "content": f"{n} " * 100} for n in range(6) for role in ("user", "assistant")
@@ -276,6 +289,7 @@ def user(part):
         ),
         ("responses", "input", [{"type": "function_call"}], "input[0] needs the field call_id"),
         ("responses", "input", [], "input is empty"),
+        ("responses", "tools", [{"name": "a", "parameters": {"maximum": 1e999}}], "infinity"),
         ("responses", "background", True, "does not support the field background"),
         ("responses", "include", ["message.output_text.logprobs"], "/v1/chat/completions"),
         ("responses", "text", {"format": {"type": "json_schema", "schema": {"type": 1}}}, "schema"),

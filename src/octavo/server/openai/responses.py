@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from octavo.server.common import costs
 from octavo.server.common.answer import Context, Json, server_sent
 from octavo.server.common.blocks import Block, BlockAnswer, Step
 from octavo.server.common.reply import drop_oldest
@@ -34,14 +35,16 @@ class Response(BlockAnswer):
         echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         self._stores = body.store and bool(context.store.size)
         self._history = _encode(messages) if self._stores else b""
-        size = len(self._history) + len(_encode(echoed))
+        echo = _encode_echo(echoed)
+        size = len(self._history) + len(echo)
         if self._stores and size > context.store.size // 2:
             raise RequestError(
                 f"the conversation has {size} bytes, too many to store. Set store to false, or "
                 "raise --request-memory-bytes.",
                 "store",
             )
-        context.claim.hold({"store" if self._stores else "instructions": _COPIES * size})
+        held = _COPIES * size + costs.of_values(echo)
+        context.claim.hold({"store" if self._stores else "instructions": held})
         super().__init__(context, conversation)
         context.claim.hold({"previous_response_id": 0})
         self._repeated = size
@@ -154,4 +157,14 @@ def _part(block: Block) -> Json:
 
 
 def _encode(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _encode_echo(echoed: Json) -> bytes:
+    texts = []
+    for name, value in echoed.items():
+        try:
+            texts.append(_encode(value))
+        except ValueError:
+            raise RequestError(f"{name} holds NaN or infinity. Leave that out.", name) from None
+    return b",".join(texts)
