@@ -434,6 +434,25 @@ def test_a_step_carries_a_bounded_number_of_biases():
     assert max(rows for rows, _, _ in engine.backend.history) <= 2**20 // 2**17 + 1
 
 
+def test_requests_that_rank_the_vocabulary_take_turns_and_hold_up_no_other(monkeypatch):
+    monkeypatch.setattr("octavo.scheduling.pace._ENTRIES_OF_A_LOGPROB", 2**20 // 6)  # two a step
+    engine = engine_for(blocks=2000)
+    rankers = [
+        replace(request(str(name), [1], max_tokens=9), logprob_token_ids=frozenset([0]))
+        for name in range(8)
+    ]
+    for each in (*rankers, request("plain", [1], max_tokens=9)):
+        engine.add(each)
+    steps = []
+    while engine.busy:
+        steps.append([event.request_id for event in engine.step()])
+    assert sum(map(len, steps)) == 9 * 9
+    plain = [at for at, names in enumerate(steps) if "plain" in names]
+    assert plain == list(range(plain[0], plain[0] + 9))
+    assert max(len(set(names) - {"plain"}) for names in steps[plain[1] :]) <= 3
+    assert len({name for names in steps[plain[1] : plain[-1]] for name in names}) == 9
+
+
 def test_the_pool_reuses_touched_memory_first_and_evicts_the_longest_unused():
     pool = BlockPool(4)
     first, second, unnamed = (pool.allocate() for _ in range(3))

@@ -24,6 +24,8 @@ class Pace:
         self._per_position = 2 * queries / body
         self._per_logits_row = config.vocab_size * config.hidden_size / body
         self._vocab_size = config.vocab_size
+        self._ranking = _ENTRIES_OF_A_LOGPROB * config.vocab_size  # for `logprob_token_ids`
+        self.most_rankings = max(_STEP_ENTRIES // self._ranking, 1)  # in a step
         self._budget = plan.max_num_batched_tokens
         self._chunked = plan.chunked_prefill
         self._seconds = 0.0  # no aim
@@ -38,8 +40,8 @@ class Pace:
         request, params, scoring = sequence.request, sequence.request.params, sequence.scoring
         top = (params.prompt_logprobs if scoring else params.logprobs) or 0
         entries = _ENTRIES_OF_A_LOGPROB * (self._vocab_size if top < 0 else top)
-        entries += _ENTRIES_OF_A_LOGPROB * self._vocab_size * bool(request.logprob_token_ids)
         if not scoring:
+            entries += self._ranking * bool(request.logprob_token_ids)
             entries = (entries + len(params.logit_bias or ())) // pending
         share = entries / _STEP_ENTRIES
         if self._seconds:

@@ -1,19 +1,21 @@
 """Continuous batching under one token budget. There is no prefill phase and no decode phase:
 each step gives every sequence, in order, as many of its uncomputed tokens as the budget allows.
 
-Four rules keep one client from holding up the rest:
+Five rules keep one client from holding up the rest:
 
 - Requests that come together are a group, and its first unfinished sequence leads it. Within a
   priority, leaders go before all followers.
 - A waiting sequence of a better rank preempts, for a slot of `max_num_seqs` as for blocks.
 - A prompt that is too long for the step lets much shorter ones have half of it.
 - Short requests for a single token go out of turn, in a small step of their own.
+- Leaders that rank the whole vocabulary for `logprob_token_ids` take turns, a few in each step.
 
 Several steps may be in flight. They run in order, so a block that one of them uses may be freed,
 hit or handed out again at once.
 """
 
 import bisect
+import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -44,6 +46,7 @@ class _Schedule:
     reached: int = 0  # of the running sequences; only the rest may be preempted
     cuts: list[int] = field(default_factory=list)  # where `work` has only a part of a prompt
     admits: bool = True
+    rankers: list[Sequence] | None = None  # whose turn it is, once one has asked
 
     @property
     def longest(self) -> float:
@@ -165,6 +168,8 @@ class Scheduler:
             return
         start, size = sequence.num_computed_tokens, self._plan.block_size
         pending = len(sequence.tokens) + sequence.num_pending_tokens - start
+        if sequence.request.logprob_token_ids and pending == 1 and self._sits_out(step, sequence):
+            return
         if pending == 1 and 0 < start % size < size - 1:  # mostly, no block begins or ends
             step.budget -= self._weight(sequence, 1)
             sequence.num_computed_tokens += 1
@@ -172,6 +177,15 @@ class Scheduler:
             step.work.append(Work(sequence, start, start + 1))
         elif pending == 1 or len(sequence.tokens) <= step.longest:
             self._run(step, sequence, pending)
+
+    def _sits_out(self, step: _Schedule, sequence: Sequence) -> bool:
+        """The shortest answers go first. Followers pay by weight, and no step is left empty."""
+        if not (sequence.leads and step.work):
+            return False
+        if step.rankers is None:
+            rankers = (s for s in self.running if s.leads and s.request.logprob_token_ids)
+            step.rankers = heapq.nsmallest(self._pace.most_rankings, rankers, lambda s: s.generated)
+        return sequence not in step.rankers
 
     def _run(self, step: _Schedule, sequence: Sequence, pending: int) -> None:
         weight = self._weight(sequence, pending)
