@@ -52,6 +52,10 @@ def test_a_conversation_gives_the_same_tokens_in_every_dialect(agent_server, see
     assert (said.cut, said.tokens[1]) == (True, 6)
 
 
+def test_a_tool_that_says_it_is_not_strict_is_shown_alike_in_every_dialect(agent_server):
+    everywhere(agent_server, QUESTION, tools=[CLOCK | {"strict": False}], most=1)
+
+
 def test_a_thought_a_text_and_calls_are_the_same_in_every_dialect(agent_server):
     fields = saying(agent_server, f"Look.{CALL}Then{CALL}") | thinking(agent_server)
     said = everywhere(agent_server, QUESTION, tools=[WEATHER], **fields)
@@ -211,6 +215,19 @@ def test_a_response_is_only_for_its_key_and_until_it_is_deleted(agent_server):
         agent_server.client.responses.retrieve(unstored.id)
 
 
+def test_the_values_that_a_response_echoes_stay_claimed(smol_server):
+    def claimed(note):
+        eventually(smol_server.idle)
+        body = {"input": "a", "text": {"format": {"note": note}}, "stream": True}
+        body |= {"max_output_tokens": 4000, "ignore_eos": True}
+        with closing(smol_server.open("POST", "/v1/responses", body)):
+            eventually(lambda: smol_server.metric("num_requests_running"))
+            return smol_server.metric("request_memory_usage_perc")
+
+    values = [{}] * 10_000
+    assert claimed(values) > 5 * claimed(json.dumps(values))
+
+
 def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(agent_server):
     turns = [
         {"role": role, "content": f"{n} " * 100} for n in range(6) for role in ("user", "assistant")
@@ -262,7 +279,7 @@ def user(part):
     ("path", "field", "value", "words"),
     [
         ("responses", "tools", [{"type": "web_search"}], "the tool 'web_search' at tools[0]"),
-        ("responses", "tool_choice", {"type": "file_search"}, "'file_search'"),
+        ("responses", "tool_choice", {"type": "file_search"}, "the choice 'file_search' at"),
         ("responses", "input", [{"type": "computer_call"}], "the item 'computer_call' at input[0]"),
         (
             "responses",
@@ -272,13 +289,14 @@ def user(part):
         ),
         ("responses", "input", [{"type": "function_call"}], "input[0] needs the field call_id"),
         ("responses", "input", [], "input is empty"),
+        ("responses", "tools", [{"name": "a", "parameters": {"maximum": 1e999}}], "infinity"),
         ("responses", "background", True, "does not support the field background"),
         ("responses", "include", ["message.output_text.logprobs"], "/v1/chat/completions"),
         ("responses", "text", {"format": {"type": "json_schema", "schema": {"type": 1}}}, "schema"),
         ("messages", "tools", [{"type": "web_search_20250305"}], "the tool 'web_search_20250305'"),
         ("messages", "messages", user({"type": "image"}), "'image' at messages[0].content[0]"),
         ("messages", "thread", {"type": "create"}, "does not support the field thread"),
-        ("messages", "max_tokens", None, "needs the field max_tokens"),
+        ("messages", "max_tokens", None, "the request needs the field max_tokens"),
         ("messages", "stop_sequences", [""], "empty string"),
         ("messages", "tool_choice", {"type": "tool"}, "needs the field name"),
     ],
@@ -288,6 +306,16 @@ def test_what_is_missing_is_refused_by_name(agent_server, path, field, value, wo
     status, answer = agent_server.ask(f"/v1/{path}", body | {field: value, "stream": True})
     assert (status, answer["error"]["param"]) == (400, field)
     assert words in answer["error"]["message"]
+
+
+def test_a_bad_schema_has_the_same_error_beside_tools(agent_server):
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}
+    body = {"messages": HELLO, "response_format": form}
+    alone, beside = (
+        agent_server.ask("/v1/chat/completions", body | {"tools": tools})[1]["error"]
+        for tools in ([], [{"function": CLOCK}])
+    )
+    assert beside == alone
 
 
 def test_errors_have_their_dialects_form_also_within_a_stream(agent_server):
@@ -324,6 +352,9 @@ def test_a_requests_id_is_in_its_answer_its_errors_and_the_log(agent_server, pat
     eventually(lambda: re.search(line, agent_server.log), 10)
     assert re.search(rf"Request {name}: prompt '.{{40}}'\.\.\.\n", agent_server.log)
     assert post({}, request_id="my %s")[0] == "my %s"
+    for unfit in ("é", "a" * 257):
+        name, answer = post({"X-Request-Id": unfit})
+        assert (len(name), answer["id"][-32:]) == (32, name)
     name, answer = post({"X-Request-Id": "first"}, request_id="second", top_p=7)
     assert name == answer["request_id"] == "first"
     assert f"Request first: /v1/{path} 400" in agent_server.log
