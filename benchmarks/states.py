@@ -5,6 +5,7 @@ import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from octavo.backends.cpu.backend import CpuBackend
 from octavo.checkpoint.tensors import open_weights
 from octavo.graph.sharding import lower
 from octavo.planning.prepare import prepare
-from octavo.spec.batch import Batch, Segment
+from octavo.spec.batch import Backend, Batch, SamplerOutput, Segment
 from octavo.spec.options import EngineOptions
 from octavo.spec.rank import Rank
 
@@ -23,7 +24,6 @@ FLAGS |= {"max_model_len": 17408, "kv_cache_dtype": "fp8"}
 LAYERS = range(3)  # those before the first attention
 CHUNK, DECODES = 256, 32
 POSITIONS = (1024, 4096, 16384)
-LOADS = {"one stream": (1, 128, 192), "a batch": (16, 128, 96)}  # requests, tokens in and out
 
 
 def spread(values: list[float], digits: int) -> str:
@@ -62,24 +62,45 @@ def growth(rounds: int) -> None:
 
 
 def snapshots(rounds: int) -> None:
-    """Every prompt is new, so the snapshots are never of use."""
-    with (
-        octavo.LLM(MODEL, **FLAGS) as taking,
-        octavo.LLM(MODEL, **FLAGS, enable_prefix_caching=False) as plain,
-    ):
-        rng = random.Random(0)
-        for name, (requests, tokens_in, tokens_out) in LOADS.items():
-            params = octavo.SamplingParams(temperature=0, max_tokens=tokens_out, ignore_eos=True)
-            ratios = []
-            for number in range(rounds):
-                prompts = [rng.choices(range(40_000), k=tokens_in) for _ in range(requests)]
-                seconds = {}
-                for llm in (taking, plain)[:: 1 if number % 2 else -1]:
-                    began = time.perf_counter()
-                    llm.generate(prompts, params, use_tqdm=False)
-                    seconds[llm] = time.perf_counter() - began
-                ratios.append(seconds[taking] / seconds[plain])
-            print(f"{name}, time with snapshots over that without: {spread(ratios, 3)}")
+    """Answers take the most snapshots for their work. The steps that take one alternate with those
+    that do not, which cancels the machine's changes of speed."""
+    rng = random.Random(0)
+    params = octavo.SamplingParams(temperature=0, max_tokens=144, ignore_eos=True)
+    for requests in (1, 8):
+        with octavo.LLM(MODEL, **FLAGS) as llm:
+            steps, shares = _timed(llm._offline.engine.backend), []
+            for _ in range(1 + rounds):
+                prompts = [rng.choices(range(40_000), k=96) for _ in range(requests)]
+                llm.reset_prefix_cache()
+                steps.clear()
+                llm.generate(prompts, params, use_tqdm=False)
+                (_, first), *decodes = steps
+                seconds = [each for each, _ in decodes]
+                extra = [
+                    each - statistics.median(seconds[max(at - 3, 0) : at + 4])
+                    for at, (each, taken) in enumerate(decodes)
+                    if taken
+                ]
+                # A prompt's snapshot is the same copy.
+                cost = statistics.mean(extra) * (len(extra) + bool(first))
+                shares.append(100 * cost / sum(each for each, _ in steps))
+        print(
+            f"{requests} x (96 + 144), snapshots' share of the time in %: {spread(shares[1:], 2)}; "
+            f"{shares[0]:.2f} while their memory is new"
+        )
+
+
+def _timed(backend: Backend) -> list[tuple[float, bool]]:
+    """A list that gets each step's seconds, and whether it took snapshots."""
+    steps, submit = [], backend.submit
+
+    def timed(batch: Batch) -> Callable[[], list[SamplerOutput]]:
+        began, handle = time.perf_counter(), submit(batch)
+        steps.append((time.perf_counter() - began, any(each.snapshots for each in batch.states)))
+        return handle
+
+    backend.submit = timed
+    return steps
 
 
 if __name__ == "__main__":

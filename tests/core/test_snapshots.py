@@ -203,6 +203,13 @@ def test_no_snapshot_is_taken_that_nobody_could_use():
     assert engine.backend.snapshots == short.backend.snapshots == 0
 
 
+def test_a_long_answer_keeps_two_snapshots_so_that_its_end_may_be_cut_off():
+    engine = engine_for()
+    whole, _ = answer(engine, text(10), 48 * 8 + 3 - 10)
+    assert len(engine.backend.states) == 3
+    assert answer(engine, [*whole[:-6], (whole[-6] + 1) % 3, *text(9)])[1] == 48 * 7
+
+
 def test_a_preempted_sequence_resumes_from_its_last_snapshot():
     engine = engine_for(max_num_seqs=1, by_priority=True)
     engine.add(request("long", text(200), 300))

@@ -7,7 +7,7 @@ from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.weights import Packer
 from octavo.spec.batch import Segment
 from octavo.spec.formats import Encoding, LayerFormat, cache_sides
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import Part, Weight
 
 

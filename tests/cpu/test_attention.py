@@ -10,7 +10,7 @@ from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.formats import Encoding, cache_sides
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 
 
 def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, scales=None):

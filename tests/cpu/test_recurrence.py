@@ -8,7 +8,7 @@ from octavo.backends.reference import recurrence
 from octavo.spec.batch import Batch, Segment, StateSlots
 from octavo.spec.cache import StateGroup
 from octavo.spec.formats import Encoding
-from octavo.spec.ops import RecurrenceSpec, StateSpec
+from octavo.spec.layers import RecurrenceSpec, StateSpec
 
 TOKENS, TAPS, SLOTS = 40, 4, 4
 SPECS = [RecurrenceSpec(4, 2, 128, 128), RecurrenceSpec(3, 1, 7, 33), RecurrenceSpec(1, 1, 1, 1)]

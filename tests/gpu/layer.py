@@ -13,7 +13,7 @@ from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
 from octavo.models.blocks import Traced, attend, project_qkv
 from octavo.spec.formats import Encoding
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 
 RAGGED = [(33, 5, 1), (1, 17, 0)]
 

@@ -6,7 +6,8 @@ import random
 from gpu import rig
 
 from octavo.models.blocks import Traced
-from octavo.spec.ops import Activate, Activation, LayerSpec, RecurrenceSpec, Rope
+from octavo.spec.layers import LayerSpec, RecurrenceSpec
+from octavo.spec.ops import Activate, Activation, Rope
 from octavo.spec.weights import Role
 
 VOCAB = 37

@@ -16,7 +16,7 @@ from octavo import OctavoError, models
 from octavo.graph.builder import Builder
 from octavo.models.blocks import attend, project_qkv
 from octavo.models.registry import ARCHITECTURES, FAMILIES
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 
 TOKENS = random_tokens(90)
 

@@ -18,7 +18,7 @@ from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.cache import CacheGroup
 from octavo.spec.formats import Encoding
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 
 PAGES = 24
 # Start and length: decodes in one chunk and in three, and prefills that cross tiles and chunks.

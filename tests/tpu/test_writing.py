@@ -14,7 +14,7 @@ from octavo.backends.tpu import cache, packing, writing
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
 from octavo.spec.cache import CacheGroup
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 
 BLOCKS = 24
 

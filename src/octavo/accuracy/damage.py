@@ -10,7 +10,7 @@ from octavo.backends.arrays import NUMPY_TYPES, split_heads
 from octavo.backends.reference.cache import Store
 from octavo.spec.batch import INSPECTED_TOKENS, Backend, Batch, LogitsRequest, Segment
 from octavo.spec.formats import Encoding
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.plan import Plan
 
 

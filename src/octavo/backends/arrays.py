@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.spec.batch import MOST_SNAPSHOTS, Batch
 from octavo.spec.formats import Encoding
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import Quantized
 
 SAVES = MOST_SNAPSHOTS + 1  # of a segment's recurrent state

@@ -9,7 +9,7 @@ import numpy as np
 from octavo.backends.arrays import by_field, join_rows
 from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import ReadWeight, Split, Weight
 
 

@@ -12,7 +12,7 @@ from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph, Node
-from octavo.spec.ops import LayerSpec, StateSpec
+from octavo.spec.layers import LayerSpec, StateSpec
 from octavo.spec.plan import Plan, Tiles
 from octavo.spec.weights import Role, Weight
 

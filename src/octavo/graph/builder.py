@@ -8,7 +8,8 @@ from typing import Any
 
 from octavo.spec import ops
 from octavo.spec.graph import BEFORE_LAYERS, Graph, Node
-from octavo.spec.ops import Activate, Activation, LayerSpec, Op, RecurrenceSpec, Rope
+from octavo.spec.layers import LayerSpec, RecurrenceSpec
+from octavo.spec.ops import Activate, Activation, Op, Rope
 from octavo.spec.weights import Cut, Part, Role, Split, Weight
 
 Module = str | tuple[str, Cut]

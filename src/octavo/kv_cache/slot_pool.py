@@ -77,6 +77,13 @@ class SlotPool:
             if slot not in self._users:
                 bisect.insort(self._unused, self._snapshots[slot])
 
+    def drop(self, block_hash: bytes) -> None:
+        """Empties a snapshot's slot, which then spares the touching of new memory."""
+        if (slot := self.lookup(block_hash)) is not None and slot not in self._users:
+            self._unlist(slot)
+            del self._snapshots[slot], self._by_hash[block_hash]
+            self._empty.append(slot)
+
     def publish(self, slot: int, block_hash: bytes, saves: int, branch: bool) -> None:
         """Makes a snapshot of a slot that is in use, unless an equal one is known."""
         if self._by_hash.setdefault(block_hash, slot) == slot:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from octavo.graph.builder import Builder, Module, Value
 from octavo.spec.errors import shown
 from octavo.spec.fields import REQUIRED, Fields
-from octavo.spec.ops import Activation, LayerSpec, Rope
+from octavo.spec.layers import LayerSpec
+from octavo.spec.ops import Activation, Rope
 from octavo.spec.weights import Role
 
 MOST_LAYERS = 4096

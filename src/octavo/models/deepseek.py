@@ -8,7 +8,7 @@ from octavo.models.blocks import Decoder, Traced
 from octavo.models.mixtures import deepseek_feed, drafting_layers, only
 from octavo.models.rope import make_rope, rope_settings, yarn_growth
 from octavo.spec.fields import Fields
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import Role
 
 _LARGEST = 512  # of a latent, and of the parts of a head

@@ -11,7 +11,8 @@ from octavo.models.gemma import DEFAULTS
 from octavo.models.rope import make_rope
 from octavo.spec.errors import shown
 from octavo.spec.fields import REQUIRED, Fields
-from octavo.spec.ops import LayerSpec, Rope
+from octavo.spec.layers import LayerSpec
+from octavo.spec.ops import Rope
 from octavo.spec.weights import Role
 
 _ROPES = {

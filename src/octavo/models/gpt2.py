@@ -6,7 +6,7 @@ from typing import Any
 from octavo.graph.builder import Builder
 from octavo.models.blocks import MOST_LAYERS, Traced, attend, mlp, project_qkv
 from octavo.spec.fields import Fields
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import Role
 
 _CONV1D: dict[str, Any] = {"bias": True, "transposed": True}

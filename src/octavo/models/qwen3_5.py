@@ -18,7 +18,8 @@ from octavo.models.recurrent import (
 )
 from octavo.models.rope import read_rope
 from octavo.spec.fields import Fields
-from octavo.spec.ops import Activation, RecurrenceSpec
+from octavo.spec.layers import RecurrenceSpec
+from octavo.spec.ops import Activation
 from octavo.spec.weights import Role
 
 _DEFAULTS: dict[str, Any] = {"max_position_embeddings": 32768, "head_dim": 256}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from octavo.graph.builder import Builder, Value, cuts
 from octavo.spec.errors import shown
 from octavo.spec.fields import Fields
-from octavo.spec.ops import Activation, RecurrenceSpec
+from octavo.spec.layers import RecurrenceSpec
+from octavo.spec.ops import Activation
 from octavo.spec.weights import Role
 
 ATTENTION, RECURRENT = "full_attention", "linear_attention"

@@ -3,7 +3,7 @@
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.ops import RecurrenceSpec
+from octavo.spec.layers import RecurrenceSpec
 from octavo.spec.options import MOST_RANKS, EngineOptions
 
 

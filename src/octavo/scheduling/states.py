@@ -42,7 +42,8 @@ class _Running:
     planned: list[_Planned]  # the snapshots within its known tokens
     anchor: int  # the position of the last of those, or of its hit
     rolling: int | None  # and that of the answer's next one
-    latest: tuple[bytes, ...] = ()  # the answer's last one
+    # Its last one, and the one before, in case the next turn cuts off the answer's end.
+    latest: tuple[bytes, ...] = ()
 
 
 class States:
@@ -115,7 +116,9 @@ class States:
             own.rolling = at + self._period
             if self.pool.affords(next_one.saves) or any(map(self._is_cached, own.latest)):
                 due.append(next_one)
-                own.latest = (next_one.block_hash,)
+                for block_hash in own.latest[1:]:
+                    self.pool.drop(block_hash)
+                own.latest = (next_one.block_hash, *own.latest[:1])
         snapshots = []
         for each in due:
             if not self.pool.free or self._is_cached(each.block_hash):

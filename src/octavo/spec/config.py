@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from octavo.spec.formats import Encoding
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.profile import Profile
 from octavo.spec.weights import Quantization
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from octavo.spec import values
 
 if TYPE_CHECKING:
-    from octavo.spec.ops import LayerSpec
+    from octavo.spec.layers import LayerSpec
 
 GROUP = 32  # values that share a scale in a 4-bit cache; a head's last group takes the rest too
 INT4_DIVISORS = (6.9, 7.2, 7.5, 7.8, 8.1, 8.4, 8.7, 9.0)  # the stretches that its search tries

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from octavo.spec.layers import LayerSpec, StateSpec
 from octavo.spec.ops import (
     AllReduce,
     Attention,
     Convolution,
-    LayerSpec,
     Matmul,
     Op,
     Recurrence,
     Rope,
-    StateSpec,
     weights_of,
 )
 from octavo.spec.weights import Weight

@@ -3,11 +3,10 @@
 `backends/reference/ops.py` defines what a family can trace. The passes in `graph/` add the rest.
 """
 
-import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
+from octavo.spec.layers import LayerSpec, RecurrenceSpec
 from octavo.spec.weights import Weight
 
 MOST_EXPERTS = 1024
@@ -23,77 +22,6 @@ class Activation(Enum):
     QUICK_GELU = "quick_gelu"  # x * sigmoid(QUICK_GELU_SLOPE * x)
     RELU = "relu"
     RELU2 = "relu2"  # its square
-
-
-class LayerSpec(NamedTuple):
-    """A layer's attention.
-
-    In latent attention, the one KV head's value is the latent, and its key has only the `rope_size`
-    channels that RoPE turns. A head has a query for each of the two, and their scores add up.
-    """
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float  # on q·k
-    window: int | None = None  # the tokens that a query sees, with its own
-    softcap: float | None = None  # on the scores
-    rope_size: int = 0  # if it is latent
-
-    @property
-    def sizes(self) -> tuple[int, int]:
-        """Of a key and of a value."""
-        return self.rope_size or self.head_size, self.head_size
-
-    @property
-    def sections(self) -> tuple[int, ...]:
-        """The widths of Q, K and V, and then of any queries for the latent."""
-        key, value = self.sizes
-        usual = self.heads * key, self.kv_heads * key, self.kv_heads * value
-        return (*usual, self.heads * value) if self.rope_size else usual
-
-    @property
-    def width(self) -> int:
-        """Of the result."""
-        return self.heads * self.head_size
-
-    @property
-    def unit(self) -> int:
-        """Divides every head's vector."""
-        return math.gcd(*self.sizes)
-
-    def shard(self, ranks: int) -> "LayerSpec":
-        return self._replace(heads=self.heads // ranks, kv_heads=max(self.kv_heads // ranks, 1))
-
-
-class RecurrenceSpec(NamedTuple):
-    """Each head keeps a matrix of `value_size` by `key_size`. Neighbours share Q and K."""
-
-    heads: int
-    key_heads: int
-    key_size: int
-    value_size: int
-
-    @property
-    def sections(self) -> tuple[int, int, int]:
-        """The widths of Q, K and V."""
-        keys = self.key_heads * self.key_size
-        return keys, keys, self.heads * self.value_size
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        return self.key_size, self.key_size, self.value_size
-
-    def shard(self, ranks: int) -> "RecurrenceSpec":
-        return self._replace(heads=self.heads // ranks, key_heads=max(self.key_heads // ranks, 1))
-
-
-class StateSpec(NamedTuple):
-    """What a recurrent layer keeps of a sequence."""
-
-    history: int  # the last inputs of its convolution
-    channels: int
-    recurrence: RecurrenceSpec | None
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ ENGINE = _TOKENIZER | table(
 SERVER = table(
     {
         INERT: """
-        --max-log-len=X --enable-log-outputs --enable-log-deltas --log-error-stack
+        --enable-log-outputs --enable-log-deltas --log-error-stack
         --disable-access-log-for-endpoints=X --enable-request-id-headers
         --enable-server-load-tracking --enable-tokenizer-info-endpoint --disable-fastapi-docs
         --enable-offline-docs --api-server-count,-asc=X --disable-frontend-multiprocessing
@@ -183,13 +183,11 @@ SERVER = table(
         --trust-request-chat-template
         """,
         Feature("another way to render chats"): """
-        --chat-template-content-format=auto --exclude-tools-when-tool-choice-none
         --tool-strict-level=auto --anthropic-disabled-thinking-effort=auto
         """,
         Feature("another form for all answers"): """
-        --response-role=assistant --return-tokens-as-token-ids --enable-force-include-usage
-        --enable-per-request-metrics --sse-keep-alive-interval=0 --fingerprint-mode=full
-        --fingerprint-value=X
+        --response-role=assistant --enable-per-request-metrics --sse-keep-alive-interval=0
+        --fingerprint-mode=full --fingerprint-value=X
         """,
         Feature("CORS rules beyond origins", "Set them in a proxy."): """
         --allow-credentials --allowed-methods=["*"] --allowed-headers=["*"]

@@ -12,7 +12,7 @@ from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec, StateSpec
+from octavo.spec.layers import LayerSpec, StateSpec
 from octavo.spec.weights import Role, Weight, WeightFormat
 
 SIDE = 16  # of the micro-tiles that weights, keys and values are stored in

@@ -12,7 +12,7 @@ from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import GROUP, Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.plan import Tiles, format_bytes
 from octavo.spec.weights import Weight, WeightFormat
 

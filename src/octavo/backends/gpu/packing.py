@@ -9,7 +9,7 @@ from octavo.backends.arrays import flatten, flatten_states, ragged
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.batch import NULL_BLOCK, Batch
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Tensor
 

@@ -12,6 +12,7 @@ from octavo.backends.gpu.packing import StepInputs
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.spec import ops
 from octavo.spec.cache import StateGroup
+from octavo.spec.layers import RecurrenceSpec, StateSpec
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Tensor
 
@@ -20,7 +21,7 @@ _CELLS = 4096  # of a state, for a program
 
 
 class LayerStates:
-    def __init__(self, runtime: Runtime, plan: Plan, spec: ops.StateSpec) -> None:
+    def __init__(self, runtime: Runtime, plan: Plan, spec: StateSpec) -> None:
         group = cast(StateGroup, plan.states)
         heads, _, keys, values = spec.recurrence or (0, 0, 0, 0)
         self._runtime, dtype = runtime, TORCH_TYPES[group.dtype]
@@ -50,9 +51,7 @@ class LayerStates:
             )
         return out
 
-    def recur(
-        self, step: StepInputs, spec: ops.RecurrenceSpec, qkv: Tensor, *others: Tensor
-    ) -> Tensor:
+    def recur(self, step: StepInputs, spec: RecurrenceSpec, qkv: Tensor, *others: Tensor) -> Tensor:
         """`others` are the gates and the operation's weights."""
         out, keys = self._runtime.empty(len(qkv), spec.sections[2]), layout.padded(spec.key_size)
         values = min(layout.padded(spec.value_size), _CELLS // keys)

@@ -7,7 +7,7 @@ from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import Weight
 
 tiles = sizes.no_tiles

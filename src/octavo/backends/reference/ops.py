@@ -13,7 +13,8 @@ from octavo.backends.reference.recurrence import State, convolve, recur
 from octavo.spec import ops
 from octavo.spec.batch import Batch
 from octavo.spec.graph import Node
-from octavo.spec.ops import Activation, LayerSpec
+from octavo.spec.layers import LayerSpec
+from octavo.spec.ops import Activation
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Role, Weight
 

@@ -9,7 +9,8 @@ from numpy import ndarray as Array  # noqa: N812
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.spec.batch import Batch
 from octavo.spec.cache import StateGroup
-from octavo.spec.ops import L2_EPSILON, RecurrenceSpec, StateSpec
+from octavo.spec.layers import RecurrenceSpec, StateSpec
+from octavo.spec.ops import L2_EPSILON
 
 
 class State(NamedTuple):

@@ -25,7 +25,7 @@ from octavo.backends.tpu.encoding import rotate
 from octavo.backends.tpu.pages import LANES, SUBLANES, Page
 from octavo.backends.tpu.words import iota
 from octavo.spec.formats import Encoding
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.plan import Plan, Tiles
 
 NAME = "ragged_paged_attention"

@@ -13,7 +13,7 @@ from octavo.backends.sizes import round_up
 from octavo.backends.tpu import layout
 from octavo.backends.tpu.pages import Page, pages_of
 from octavo.spec.batch import CacheReport
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 from octavo.spec.plan import Plan
 
 

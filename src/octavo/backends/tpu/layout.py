@@ -17,7 +17,7 @@ from octavo.spec.devices import KIB, MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
-from octavo.spec.ops import LayerSpec, RecurrenceSpec, StateSpec
+from octavo.spec.layers import LayerSpec, RecurrenceSpec, StateSpec
 from octavo.spec.plan import Plan, Tiles, format_bytes
 from octavo.spec.weights import Weight
 

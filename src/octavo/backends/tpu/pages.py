@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from octavo.backends.sizes import Specs, round_up
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
-from octavo.spec.ops import LayerSpec
+from octavo.spec.layers import LayerSpec
 
 LANES = 128
 SUBLANES = 16  # of bfloat16

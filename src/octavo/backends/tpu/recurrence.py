@@ -17,6 +17,7 @@ from jax.experimental.pallas import tpu as pltpu
 from octavo.backends.tpu import layout
 from octavo.backends.tpu.words import iota
 from octavo.spec import ops
+from octavo.spec.layers import RecurrenceSpec
 
 NAME = "ragged_recurrence"
 CARRIED, ZEROS, LOADED = range(3)  # where a piece's state comes from
@@ -69,7 +70,7 @@ def convolve(
 
 
 def recur(
-    spec: ops.RecurrenceSpec,
+    spec: RecurrenceSpec,
     qkv: Array,
     gates: Array,
     vectors: tuple[Array, Array, Array | None],

@@ -10,7 +10,7 @@ from octavo.backends.tpu import layout
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.recurrence import CARRIED, LOADED, ZEROS, Pieces, Windows
 from octavo.spec.batch import Batch
-from octavo.spec.ops import StateSpec
+from octavo.spec.layers import StateSpec
 from octavo.spec.plan import Plan
 
 
