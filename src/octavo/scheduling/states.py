@@ -167,7 +167,7 @@ class States:
         """Where the last branch up to a position is, and the snapshots since then."""
         if position > sequence.num_computed_tokens:  # its own, which is yet to be taken
             return position, ()
-        earlier = []
+        earlier: list[bytes] = []
         for end in range(position, 0, -self._size):
             if (slot := self.pool.lookup(block_hash := self._hash(sequence, end))) is not None:
                 if self.pool.at_branch(slot):
