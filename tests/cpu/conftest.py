@@ -71,11 +71,12 @@ class Rig:
         """An array that holds the operand's values after each run."""
         seen, tile = np.zeros((count, operand.width), np.float32), self.native.TILE_ROWS
         values = self.memory[id(operand)].view(ml_dtypes.bfloat16 if operand.paired else np.float32)
-        padded = layout.round_up(operand.width, 16)
+        chunk = operand.chunk_bytes // values.itemsize
+        padded = layout.round_up(operand.width, chunk)
 
         def copy(rows):
             tiles = values[: layout.round_up(rows, tile) * padded].reshape(
-                -1, padded // 16, tile, 16
+                -1, padded // chunk, tile, chunk
             )
             seen[:rows] = tiles.swapaxes(1, 2).reshape(-1, padded)[:rows, : seen.shape[1]]
 

@@ -103,7 +103,7 @@ def cpu(isa: str = "auto") -> Device:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Rounded down: threads beyond the quota get the whole pool throttled.
     threads = max(int(min(cores or 1, cgroups.cores(ROOT) or float("inf"))), 1)
-    bf16 = isa in ("auto", "avx512bf16") and "avx512_bf16" in cpu_fact("flags").split()
+    bf16 = isa in ("auto", "amx", "avx512bf16") and "avx512_bf16" in cpu_fact("flags").split()
     l2 = sysfs.text(ROOT / "sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
     return Device(
         name="cpu",

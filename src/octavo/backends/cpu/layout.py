@@ -18,7 +18,7 @@ from octavo.spec.weights import Role, Weight, WeightFormat
 SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
 _SLICE = 768  # the most columns that share a unit in fixed point
-_TILE_ROWS = 12  # a multiple of every instruction set's
+_TILE_ROWS = 48  # a multiple of every instruction set's
 _GROUP_ROWS, _GROUPS_PER_THREAD = 192, 8  # the most, for experts
 _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
@@ -84,7 +84,9 @@ def weight_bytes(weight: Weight, dtype: Encoding) -> int:
         return 4 * rows
     format, width = weight.format, round_up(weight.columns, SIDE)
     if format is None:
-        return rows * (width * dtype.bits // 8 + (dtype is Encoding.BFLOAT16) * _units(width))
+        if dtype is not Encoding.BFLOAT16:
+            return rows * width * dtype.bits // 8
+        return rows * max(2 * width + _units(width), 2 * round_up(width, PANEL))  # AMX pads more
     _, width, run = runs(weight.columns, format)
     exact = dtype is Encoding.FLOAT32
     header = (4 if exact or format.codes is Encoding.E4M3 else 2) + 2 * format.zero_points

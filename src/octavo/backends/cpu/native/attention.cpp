@@ -4,6 +4,7 @@
 #include "attention.h"
 
 #include "activations.h"
+#include "amx.h"
 #include "latent.h"
 
 namespace OCTAVO_ISA {
@@ -44,6 +45,8 @@ struct Job {
   Partial partial(float* all, int64_t index) const {
     return {all + index * shape.partial_size, shape.partial_size - kSide};
   }
+  bool on_amx() const { return kHasAmx && cache.k.format.paired; }
+  int leaf_unit() const { return on_amx() ? 2 : 1; }  // AMX sums two leaves' values at a time
   int queries(const AttentionTask& task) const { return (task.stop - task.start) * shape.group; }
   int position(const AttentionTask& task, int query) const {
     return task.start + query / shape.group;
@@ -72,28 +75,37 @@ struct Span {
 
   void find(const Job& job, const AttentionTask& task, int index) {
     const Cache& cache = job.cache;
-    start = std::max(index * kSpan, job.shape.first_seen(task.start) / kSide * kSide);
-    count = ceil_div(std::min((index + 1) * kSpan, task.stop) - start, kSide);
+    const int first = job.shape.first_seen(task.start), unit = job.leaf_unit();
+    start = std::max(index * kSpan, first - first % (unit * kSide));
+    count = round_up(ceil_div(std::min((index + 1) * kSpan, task.stop) - start, kSide), unit);
+    // The half of a pair that no query sees repeats the other half.
     for (int i = 0; i < count; ++i)
-      leaves[i] = cache.leaf(*task.segment, task.head, start + i * kSide);
+      leaves[i] = cache.leaf(*task.segment, task.head,
+                             std::clamp(start + i * kSide, first, task.stop - 1));
   }
 };
 
 // The keys or the values of a span, as the matmuls read them.
 struct MicroTiles {
   Format format;
+  int pitch;
   Leaves leaves;
   alignas(kLine) float scales[kSpan];  // if each token has one
 
   // A few queries decode the cache as they read it. More share one decoded copy, at `to`.
   MicroTiles(const Side& side, bool keys, const Span& span, int queries, char* to)
       : format(side.format) {
-    const bool fused = queries <= kFusedRows && format.encoding != Encoding::kInt4;
-    const bool copied = !fused && format.encoding != format.plain().encoding;
+    const bool amx = kHasAmx && format.paired;
+    const bool fused = queries <= (amx ? kRows : kFusedRows) && format.encoding != Encoding::kInt4;
+    const int together = amx && !keys ? 2 : 1;  // leaves whose copied micro-tiles alternate
+    const bool copied = !fused && (format.encoding != format.plain().encoding || together > 1);
     if (copied) format = format.plain();
-    for (int i = 0; i < span.count; ++i, to += side.microtiles * microtile_bytes(format.encoding)) {
-      if (copied) decode(side, keys, span.leaves[i], to);
-      leaves[i] = copied ? to : span.leaves[i] + side.codes_at;
+    const int bytes = microtile_bytes(format.encoding);
+    pitch = copied ? together * bytes : bytes;
+    for (int i = 0; i < span.count; ++i) {
+      char* copy = to + ((i & -together) * side.microtiles + (i & (together - 1))) * bytes;
+      if (copied) decode(side, keys, span.leaves[i], copy, pitch);
+      leaves[i] = copied ? copy : span.leaves[i] + side.codes_at;
     }
     std::fill(leaves.begin() + span.count, leaves.end(), leaves[span.count - 1]);
     for (int i = 0, count = side.scaled_by_token() * span.count; i < count; ++i) {
@@ -111,7 +123,7 @@ struct Latent {
 
   void fill(const MicroTiles& values, int microtiles, int count, char* to) {
     for (int i = 0; i < count; ++i, to += microtiles * microtile_bytes(values.format.encoding))
-      transpose(queries.paired, values.leaves[i], microtiles, to), leaves[i] = to;
+      transpose(queries.paired(), values.leaves[i], values.pitch, microtiles, to), leaves[i] = to;
     std::fill(leaves.begin() + count, leaves.end(), leaves[count - 1]);
   }
 };
@@ -119,7 +131,7 @@ struct Latent {
 // Turns one query's scores into weights, and notes their highest score and their sum.
 template <bool Paired, bool Scaled>
 void softmax(const float* scores, int leaves, const float* scales, char* weights, Partial result) {
-  const Operand operand{nullptr, 0, 0, Paired};
+  const Operand operand{weights, 1, kSpan, Paired ? Encoding::kBfloat16 : Encoding::kFloat32};
   Vec most[kParts];
   for (Vec& each : most) each = splat(-kInfinity);
   for (int leaf = 0; leaf < leaves; ++leaf)
@@ -128,12 +140,12 @@ void softmax(const float* scores, int leaves, const float* scales, char* weights
   for (int p = 1; p < kParts; ++p) most[0] = max(most[0], most[p]);
   const float highest = result.most() = max_of(most[0]);
   Vec total{};
-  for (int leaf = 0; leaf < leaves; ++leaf, weights += operand.microtile_bytes()) {
+  for (int leaf = 0; leaf < leaves; ++leaf) {
     for (int i = 0; i < kSide; i += kLanes) {
       Vec weight = exp2<Paired>(load(scores + leaf * kSide + i) - highest);
       total += weight;
       if constexpr (Scaled) weight *= load(scales + leaf * kSide + i);
-      operand.put(weights + i * (Paired ? 2 : 4), weight);
+      operand.put(operand.at(0, leaf * kSide + i), weight);
     }
   }
   result.total() = sum_of(total);
@@ -144,23 +156,25 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
                  const Span& span, const MicroTiles& keys, const MicroTiles& values,
                  const Latent& latent, Fetcher& fetcher, float* results) {
   const Cache& cache = job.cache;
-  const int low = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0) / kSide;
+  const int unit = job.leaf_unit();
+  const int unseen = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0);
+  const int low = unseen / kSide & -unit;
   const int reach = job.position(task, first + rows - 1) + 1 - span.start;
-  const int count = std::min(ceil_div(std::max(reach, 0), kSide), span.count) - low;
+  const int count = std::min(round_up(ceil_div(std::max(reach, 0), kSide), unit), span.count) - low;
   for (int r = 0; r < rows; ++r) job.partial(results, r).most() = -kInfinity;
   if (count <= 0) return;
 
   alignas(kLine) float scores[kRows * kScoreStride];
   alignas(kLine) char weight_bytes[kRows * kSpan * sizeof(float)];
-  const Operand weights{weight_bytes, kRows, kSpan, queries.paired};
+  const Operand weights{weight_bytes, kRows, kSpan, queries.type};
   score(keys.format, rows,
-        {queries.at(first, 0), &keys.leaves[low], count, cache.k.microtiles, scores, kScoreStride,
+        {queries.at(first, 0), &keys.leaves[low], count, cache.k.microtiles, keys.pitch, scores, kScoreStride,
          fetcher});
   alignas(kLine) float latent_scores[kRows * kScoreStride];
   if (cache.latent)
     score(values.format, rows,
           {latent.queries.at(first, 0), &latent.leaves[low], count, cache.v.microtiles,
-           latent_scores, kScoreStride, fetcher});
+           microtile_bytes(values.format.encoding), latent_scores, kScoreStride, fetcher});
 
   const int origin = span.start + low * kSide, size = count * kSide;
   const int scaled_keys = cache.k.scaled_by_token() * size;
@@ -180,14 +194,14 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
     std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
     std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
   }
-  const auto weigh_row = queries.paired
+  const auto weigh_row = queries.paired()
                              ? (scaled ? softmax<kHasPairs, true> : softmax<kHasPairs, false>)
                              : (scaled ? softmax<false, true> : softmax<false, false>);
   for (int r = 0; r < rows; ++r)
     weigh_row(scores + r * kScoreStride, count, value_scales, weights.at(r, 0),
               job.partial(results, r));
   weigh(values.format, rows,
-        {weights.data, &values.leaves[low], count, cache.v.microtiles, results,
+        {weights.data, &values.leaves[low], count, cache.v.microtiles, values.pitch, results,
          job.shape.partial_size, fetcher});
 }
 
@@ -204,14 +218,15 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
   thread_local Scratch query_memory, latent_memory, result_memory, decoded_memory;
   // The queries for one side of the cache, scaled for their dot products with its codes.
   auto prepare = [&](const Side& side, Scratch& memory, auto read) {
-    const Operand to{memory.get<char>(Operand::bytes(count, side.size, paired)), count, side.size,
-                     paired};
+    const Operand to{memory.get<char>(Operand::room(count, side.size)), count, side.size,
+                     side.format.plain().encoding};
     for (int query = 0; query < count; ++query) {
       alignas(kLine) float x[kMaxHeadSize];
       (job.heads.*read)(job.row(task, query), job.head(task, query), x);
       if (side.rotated()) hadamard(x, side.size);
       for (int i = 0; i < side.microtiles * kSide; i += kLanes)
         to.put(to.at(query, i), load(x + i) * (job.scale * kLog2E * side.factor(task.head)));
+      to.clear_padding(query);
     }
     return to;
   };
@@ -225,6 +240,7 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
   char* decoded = decoded_memory.get<char>(key_bytes + (value_bytes << cache.latent));
   for (int query = 0; query < count; ++query) job.partial(merged, query).most() = -kInfinity;
 
+  Tiles tiles;
   for (int done = 0; task.first_span + done <= task.last_span; ++done) {
     Span &span = spans[done % 2], &next = spans[1 - done % 2];
     next.count = 0;
@@ -241,6 +257,7 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
       latent.fill(values, cache.v.microtiles, span.count, decoded + key_bytes + value_bytes);
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
+      if (job.on_amx()) tiles.set_rows(rows);
       float* results = latest;
       if (split)
         results =

@@ -9,6 +9,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bytes.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -34,6 +35,9 @@ char* claim(const Memory& memory, std::initializer_list<int> sizes,
 
 bool pairs(Encoding dtype) { return kHasPairs && dtype == Encoding::kBfloat16; }
 
+// What activations are kept in.
+Encoding input_type(Encoding dtype) { return pairs(dtype) ? dtype : Encoding::kFloat32; }
+
 template <class Array>
 std::span<const typename Array::Scalar> view(const std::optional<Array>& x) {
   if (!x) return {};
@@ -43,10 +47,16 @@ std::span<const typename Array::Scalar> view(const std::optional<Array>& x) {
 Matrix plain_matrix(Encoding dtype, int outputs, int inputs, bool gated) {
   require(dtype <= Encoding::kFloat16, "no matrix has this type");
   const bool fixed = kPrefersFixed && dtype == Encoding::kBfloat16;
-  return {nullptr, {dtype, pairs(dtype)}, outputs, inputs, gated, fixed, inputs};
+  const Encoding compute = fixed ? Encoding::kInt16 : input_type(dtype);
+  return {nullptr, {dtype, pairs(dtype)}, outputs, inputs, gated, compute, fixed, inputs};
 }
 
-// With float32 activations it is multiplied exactly, and else in fixed point.
+Encoding quantized_compute(Encoding dtype, Encoding codes, int run) {
+  if (dtype == Encoding::kFloat32) return dtype;
+  if (kHasAmx) return Encoding::kBfloat16;
+  return multiplies_bytes(codes) && run % 2 == 0 ? Encoding::kInt8 : Encoding::kInt16;
+}
+
 Matrix quantized_matrix(Encoding dtype, int outputs, int inputs, bool gated, Encoding codes,
                         int run, bool zero_points, std::span<const int> order) {
   require(codes == Encoding::kInt4 || codes == Encoding::kInt8 ||
@@ -55,11 +65,10 @@ Matrix quantized_matrix(Encoding dtype, int outputs, int inputs, bool gated, Enc
   require(order.size() <= 1 << 30 && std::ranges::all_of(order, [=](int i) { return i < inputs; }),
           "an order is out of range");
   const int width = order.empty() ? inputs : int(order.size());
-  const Matrix matrix{nullptr,     {codes, false},
-                      outputs,     inputs,
-                      gated,       dtype != Encoding::kFloat32,
-                      width,       run,
-                      zero_points, order.empty() ? nullptr : order.data()};
+  const Encoding compute = quantized_compute(dtype, codes, run);
+  const bool staged = compute != input_type(dtype) || !order.empty();
+  Matrix matrix{nullptr, {codes, false}, outputs, inputs, gated, compute, staged, width, run};
+  matrix.zero_points = zero_points, matrix.order = order.empty() ? nullptr : order.data();
   require(run > 0 && 8 % run == 0 && width <= 1 << 30 && matrix.depth() % run == 0,
           "runs do not divide the matrix");
   return matrix;
@@ -88,15 +97,14 @@ void bind_buffers(nb::module_& m) {
       .def(
           "__init__",
           [](Operand* self, Memory memory, int rows, int width, Encoding dtype) {
-            // In fixed point, the units lie in the half that the integers leave.
-            char* data = claim(memory, {rows, width},
-                               [&] { return Operand::bytes(rows, width, pairs(dtype)); });
-            const bool fixed = dtype == Encoding::kInt16;
-            new (self) Operand{data, rows, width, fixed || pairs(dtype), fixed};
+            const bool integers = dtype == Encoding::kInt16 || dtype == Encoding::kInt8;
+            char* data = claim(memory, {rows, width}, [&] { return Operand::room(rows, width); });
+            new (self) Operand{data, rows, width, integers ? dtype : input_type(dtype)};
           },
           memory, "rows"_a, "width"_a, "dtype"_a, keep)
       .def_ro("width", &Operand::width)
-      .def_ro("paired", &Operand::paired);
+      .def_prop_ro("paired", &Operand::paired)
+      .def_prop_ro("chunk_bytes", &Operand::chunk_bytes);
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
@@ -117,9 +125,10 @@ void bind_buffers(nb::module_& m) {
           "zero_points"_a, "order"_a.noconvert().none(), keep, nb::keep_alive<1, 10>())
       .def_prop_ro("results", &Matrix::results)
       .def_ro("width", &Matrix::width)
+      .def_ro("compute", &Matrix::compute)
       // The type of the operand that `stage` must make for it, if any.
       .def_prop_ro("staged", [](const Matrix& w) {
-        return w.staged() ? std::optional(w.unpacked().encoding) : std::nullopt;
+        return w.staged ? std::optional(w.compute) : std::nullopt;
       });
   nb::class_<Cache>(m, "Cache")
       .def(

@@ -100,9 +100,9 @@ void put(const Side& side, int head, float* x, int slot, char* leaf) {
 }
 
 template <bool Key, bool Paired>
-void decode_int4(const Side& side, const char* leaf, char* to) {
+void decode_int4(const Side& side, const char* leaf, char* to, int pitch) {
   using Plain = typename MicroTile<Encoding::kBfloat16, Paired>::Plain;
-  for (int microtile = 0; microtile < side.microtiles; ++microtile, to += Plain::kBytes) {
+  for (int microtile = 0; microtile < side.microtiles; ++microtile, to += pitch) {
     const char* words = leaf + side.codes_at + microtile * microtile_bytes(Encoding::kInt4);
     float scales[kSide];
     for (int i = 0; i < kSide; i += kLanes) {
@@ -179,21 +179,14 @@ void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache&
   });
 }
 
-void decode(const Side& side, bool keys, const char* leaf, char* to) {
+void decode(const Side& side, bool keys, const char* leaf, char* to, int pitch) {
   if (side.format.encoding == Encoding::kInt4) {
     if (kHasPairs && side.format.paired)
-      return (keys ? decode_int4<true, kHasPairs> : decode_int4<false, kHasPairs>)(side, leaf, to);
-    return (keys ? decode_int4<true, false> : decode_int4<false, false>)(side, leaf, to);
+      return (keys ? decode_int4<true, kHasPairs> : decode_int4<false, kHasPairs>)(side, leaf, to, pitch);
+    return (keys ? decode_int4<true, false> : decode_int4<false, false>)(side, leaf, to, pitch);
   }
-  side.format.visit([from = leaf + side.codes_at, microtiles = side.microtiles, to]<class S>(S) {
-    for (int step = 0; step < microtiles * S::kSteps; step += S::kBurst) {
-      for (int part = 0; part < kParts; ++part) {
-        Vec x[S::kBurst];
-        S::read(from, step, part, x);
-        for (int i = 0; i < S::kBurst; ++i)
-          store(to + ((step + i) * kParts + part) * sizeof(Vec), x[i]);
-      }
-    }
+  side.format.visit([=, from = leaf + side.codes_at, microtiles = side.microtiles]<class S>(S) {
+    for (int i = 0; i < microtiles; ++i) S::decode(from + i * S::kBytes, to + i * pitch);
   });
 }
 

@@ -62,7 +62,7 @@ struct Cache {
 
 void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache);
 
-// Decodes a leaf's keys or values into `side.format.plain()`.
-void decode(const Side& side, bool keys, const char* leaf, char* to);
+// Decodes a leaf's keys or values into micro-tiles of `side.format.plain()`, `pitch` bytes apart.
+void decode(const Side& side, bool keys, const char* leaf, char* to, int pitch);
 
 }  // namespace OCTAVO_ISA

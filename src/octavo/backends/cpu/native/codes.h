@@ -24,7 +24,8 @@ alignas(kLine) constexpr std::array<int8_t, kLine> kE2M1Table = [] {
 // Reads `kLanes` outputs of a run.
 template <Encoding E, bool Zeros>
 struct Codes {
-  static constexpr bool kFloat = E == Encoding::kE4M3;
+  static constexpr Encoding kEncoding = E;
+  static constexpr bool kFloat = E == Encoding::kE4M3, kZeros = Zeros;
   static constexpr int kBits = value_bits(E), kPairBytes = 2 * microtile_bytes(E);
 
   // Where an integer code is: the byte at which its depth's words start, and its lowest bit.

@@ -86,7 +86,7 @@ void convert(Pool& pool, int rows, Rows x, Operand out) {
 }
 
 void convert(Pool& pool, int rows, Operand x, Rows out) {
-  fill_rows(pool, rows, out, [=](int row, int i) { return x.get(x.at(row, i), 0); });
+  fill_rows(pool, rows, out, [=](int row, int i) { return x.get(x.at(row, i)); });
 }
 
 }  // namespace OCTAVO_ISA

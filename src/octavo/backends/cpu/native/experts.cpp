@@ -4,8 +4,6 @@
 
 #include <numeric>
 
-#include "fixed.h"
-
 namespace OCTAVO_ISA {
 namespace {
 
@@ -44,22 +42,22 @@ void run_groups(Pool& pool, std::span<const Group> groups, const int* tokens, Op
   const Matrix &up = experts.up.matrices[0], &down = experts.down.matrices[0];
   size_t tiles = 0;
   for (const Group& each : groups) tiles += ceil_div(each.rows, kRows);
-  auto room = [](int rows, int width) { return Operand::bytes(rows, width, false); };
+  const auto room = Operand::room;
   thread_local Scratch scratch;
   char* next =
       scratch.get<char>(tiles * (room(1, up.width) + room(1, down.inputs) + room(1, down.width)));
-  auto operand = [&](int rows, int width, bool fixed) {
+  auto operand = [&](int rows, int width, Encoding type) {
     char* data = std::exchange(next, next + room(rows, width));
-    return Operand{data, rows, width, fixed || x.paired, fixed};
+    return Operand{data, rows, width, type};
   };
 
   const int count = int(groups.size()), grain = ceil_div(2 * kRows * count, int(tiles) * 2);
   std::vector<Matmul> ups, downs;
   std::vector<Operand> hidden;
   for (auto [expert, _, rows] : groups) {
-    ups.push_back(experts.up.times(expert, rows, operand(rows, up.width, up.fixed)));
-    hidden.push_back(operand(rows, down.inputs, false));
-    const Operand in = down.staged() ? operand(rows, down.width, down.fixed) : hidden.back();
+    ups.push_back(experts.up.times(expert, rows, operand(rows, up.width, up.compute)));
+    hidden.push_back(operand(rows, down.inputs, x.type));
+    const Operand in = down.staged ? operand(rows, down.width, down.compute) : hidden.back();
     downs.push_back(experts.down.times(expert, rows, in));
   }
   pool.run(count, grain, [&](int i) {
@@ -68,7 +66,7 @@ void run_groups(Pool& pool, std::span<const Group> groups, const int* tokens, Op
   });
   each_task(pool, ups,
             [&](int i, MatmulTask task) { expand(ups[i], task, experts.gate, hidden[i]); });
-  pool.run(count * down.staged(), grain, [&](int i) {
+  pool.run(count * down.staged, grain, [&](int i) {
     for (int row = 0; row < groups[i].rows; ++row)
       stage_row(hidden[i], row, downs[i].w, downs[i].x, row);
   });

@@ -38,7 +38,4 @@ INLINE float fixed_unit(const float* x, int count) {
                     [x](int microtile, int at) { return load(x + microtile * kSide + at); });
 }
 
-// Copies a row into the form that `w` multiplies: in its order, and in fixed point if it is.
-void stage_row(Operand x, int from, const Matrix& w, Operand out, int row);
-
 }  // namespace OCTAVO_ISA

@@ -1,7 +1,5 @@
 #include "latent.h"
 
-#include "fixed.h"
-
 namespace OCTAVO_ISA {
 namespace {
 
@@ -45,10 +43,10 @@ void transpose_microtile(const char* from, char* to) {
 
 }  // namespace
 
-void transpose(bool paired, const char* from, int microtiles, char* to) {
+void transpose(bool paired, const char* from, int pitch, int microtiles, char* to) {
   const auto each = paired ? transpose_microtile<kHasPairs> : transpose_microtile<false>;
   const int bytes = kSide * kSide * (paired ? 2 : 4);
-  for (int i = 0; i < microtiles; ++i) each(from + i * bytes, to + i * bytes);
+  for (int i = 0; i < microtiles; ++i) each(from + i * pitch, to + i * bytes);
 }
 
 void multiply_heads(Pool& pool, int rows, Rows x, std::span<const Matrix> matrices, Rows out) {
@@ -58,10 +56,10 @@ void multiply_heads(Pool& pool, int rows, Rows x, std::span<const Matrix> matric
     const int head = index / blocks, top = index % blocks * block;
     const Matrix& w = matrices[head];
     const int count = std::min(block, rows - top), padded = round_up(w.inputs, kSide);
-    const size_t room = Operand::bytes(count, w.inputs, false);
+    const size_t room = Operand::room(count, w.inputs);
     thread_local Scratch operands, sums, line;
-    const Operand plain{operands.get<char>(2 * room), count, w.inputs, !w.fixed && w.format.paired};
-    const Operand fixed{plain.data + room, count, w.inputs, true, true};
+    const Operand plain{operands.get<char>(2 * room), count, w.inputs, w.fixed() ? Encoding::kFloat32 : w.compute};
+    const Operand fixed{plain.data + room, count, w.inputs, Encoding::kInt16};
     const int stride = w.panels() * kPanel;
     const Rows own{sums.get<float>(size_t(count) * stride), count, w.outputs, stride};
     float* values = line.get<float>(padded);
@@ -69,10 +67,11 @@ void multiply_heads(Pool& pool, int rows, Rows x, std::span<const Matrix> matric
       const float* from = x.row(top + row) + head * w.inputs;
       std::fill(std::copy_n(from, w.inputs, values), values + padded, 0.0f);
       plain.write(row, 0, values, padded);
-      if (w.fixed) stage_row(plain, row, w, fixed, row);
+      plain.clear_padding(row);
+      if (w.fixed()) stage_row(plain, row, w, fixed, row);
     }
     thread_local Pool alone(1);
-    const Matmul matmul{count, w.fixed ? fixed : plain, w, nullptr};
+    const Matmul matmul{count, w.fixed() ? fixed : plain, w, nullptr};
     each_task(alone, {&matmul, 1}, [&](int, MatmulTask task) { linear(matmul, task, own, false); });
     for (int row = 0; row < count; ++row) {
       std::copy_n(own.row(row), w.outputs, out.row(top + row) + head * w.outputs);

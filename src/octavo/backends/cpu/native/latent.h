@@ -10,6 +10,6 @@ void multiply_heads(Pool& pool, int rows, Rows x, std::span<const Matrix> matric
 
 // Turns plain micro-tiles of values, whose columns are channels, into those of keys, whose columns
 // are tokens.
-void transpose(bool paired, const char* from, int microtiles, char* to);
+void transpose(bool paired, const char* from, int pitch, int microtiles, char* to);
 
 }  // namespace OCTAVO_ISA

@@ -2,16 +2,17 @@
 
 #include <cmath>
 
+#include "amx_matmul.h"
+#include "bytes.h"
 #include "codes.h"
+#include "multipliers.h"
 #include "slice.h"
 
 namespace OCTAVO_ISA {
 namespace {
 
-// For each row of each panel, calls fetch(row, panel), then makes the sums, then calls
-// finish(row, panel, sums).
 template <class Fetch, class Finish>
-void blocked_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
+void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
                     const Finish& finish) {
   const Operand& x = matmul.x;
   const Matrix& w = matmul.w;
@@ -19,8 +20,11 @@ void blocked_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
   const int depth = w.depth(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
   const int block = block_rows(rows), tiles = std::min(rows, block) / kRows;
-  const Kernel packed = packed_kernel(w, rows), whole = plain_kernel(w, kRows, tiles);
-  const Kernel last = packed ? packed : plain_kernel(w, (rows - 1) % kRows + 1, tiles);
+  const bool bytes = w.compute == Encoding::kInt8;
+  const int rest = (rows - 1) % kRows + 1;
+  const Kernel packed = bytes ? byte_kernel(w, rest) : packed_kernel(w, rows);
+  const Kernel whole = bytes ? byte_kernel(w, kRows) : plain_kernel(w, kRows, tiles);
+  const Kernel last = packed ? packed : plain_kernel(w, rest, tiles);
   auto weights = [&](int panel, int index) {
     return w.data + panel * panel_bytes + index * slice_bytes;
   };
@@ -47,8 +51,8 @@ void blocked_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
       const int count = std::min(kRows, bottom - row), done = to == depth ? count : 0;
       slice.ahead.bytes = ceil_div(next.bytes * count, bottom - top);
       for (int r = 0; r < done; ++r) fetch(row + r, panel);
-      slice.operand = x.at(row, from * kSide);
-      if (w.fixed) slice.units = x.units(index) + row;
+      slice.operand = bytes ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
+      if (w.fixed()) slice.units = x.units(index) + row;
       if (slice_depth < depth) slice.sums = sums + (row - top) * kPanel;
       (row + kRows < rows ? whole : last)(slice);
       for (int r = 0; r < done; ++r) finish(row + r, panel, slice.sums + r * kPanel);
@@ -73,10 +77,32 @@ void blocked_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
   }
 }
 
+// For each row of each panel, calls fetch(row, panel), then makes the sums, then calls
+// finish(row, panel, sums), where sums(i) gives a vector of them.
+template <class Fetch, class Finish>
+INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, Finish finish) {
+  const Matrix& w = matmul.w;
+  const size_t pitch = w.panel_bytes();
+  const char* units = w.multipliers() ? panel_units(w, w.data) : nullptr;
+  auto fetch_all = [=, top = task[0]](int row, int panel) {
+    if (units && row == top) prefetch(units + panel * pitch, kPanel * 4);
+    fetch(row, panel);
+  };
+  auto finish_scaled = [=](int row, int panel, const float* sums) {
+    finish(row, panel, [=](int i) {
+      return units ? load(sums + i) * load(units + panel * pitch + i * 4) : load(sums + i);
+    });
+  };
+#ifdef __AMX_BF16__
+  if (w.compute == Encoding::kBfloat16) return amx_matmul(matmul, task, fetch_all, finish_scaled);
+#endif
+  vector_matmul(matmul, task, fetch_all, finish_scaled);
+}
+
 INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
 
-INLINE Vec biased(const float* sums, const float* bias, int column) {
-  return bias ? load(sums) + load(bias + column) : load(sums);
+INLINE Vec biased(Vec sums, const float* bias, int column) {
+  return bias ? sums + load(bias + column) : sums;
 }
 
 }  // namespace
@@ -86,10 +112,10 @@ void linear(const Matmul& matmul, MatmulTask task, Rows out, bool add) {
   auto fetch = [=](int row, int panel) {
     prefetch(out.row(row) + panel * kPanel, kPanel * sizeof(float));
   };
-  blocked_matmul(matmul, task, fetch, [=](int row, int panel, const float* sums) {
+  blocked_matmul(matmul, task, fetch, [=](int row, int panel, auto sums) {
     float* to = out.row(row) + panel * kPanel;
     UNROLLED (int i = 0; i < kPanel; i += kLanes) {
-      Vec y = biased(sums + i, bias, panel * kPanel + i);
+      Vec y = biased(sums(i), bias, panel * kPanel + i);
       store(to + i, add ? load(to + i) + y : y);
     }
   });
@@ -100,17 +126,18 @@ void expand(const Matmul& matmul, MatmulTask task, Gate gate, Operand out) {
   const bool gated = matmul.w.gated;
   const int step = gated ? kSide : kPanel, padded = round_up(out.width, kSide);
   auto fetch = [=](int row, int panel) { prefetch(out.at(row, panel * step), kLine); };
-  blocked_matmul(matmul, task, fetch, [=](int row, int panel, const float* sums) {
+  blocked_matmul(matmul, task, fetch, [=](int row, int panel, auto sums) {
     for (int i = 0, column = panel * step; i < step && column < padded;
          i += kLanes, column += kLanes) {
-      Vec y = biased(sums + i, bias, column);
+      Vec y = biased(sums(i), bias, column);
       y = activate(gate.activation, limit ? at_most(y, limit) : y);
       if (gated) {
-        const Vec up = biased(sums + kSide + i, bias, padded + column);
+        const Vec up = biased(sums(kSide + i), bias, padded + column);
         y *= limit ? 1 - at_most(-at_most(up, limit), limit) : up;
       }
       out.put(out.at(row, column), y);
     }
+    if (panel == 0) out.clear_padding(row);
   });
 }
 

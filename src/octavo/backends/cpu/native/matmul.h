@@ -22,6 +22,9 @@ struct Gate {
   float limit;
 };
 
+// Copies a row into the form that `w` multiplies: in its order, and of its type.
+void stage_row(Operand x, int from, const Matrix& w, Operand out, int row);
+
 void linear(const Matmul& matmul, MatmulTask task, Rows out, bool add);
 void expand(const Matmul& matmul, MatmulTask task, Gate gate, Operand out);
 

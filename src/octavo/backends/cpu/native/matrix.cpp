@@ -1,24 +1,11 @@
 #include "codes.h"
 #include "fixed.h"
+#include "multipliers.h"
 
 namespace OCTAVO_ISA {
 namespace {
 
 constexpr int kMostSliceValues = kSliceBytes / kPanel / 2;
-
-// Where a row is stored.
-struct Place {
-  char* panel;
-  int column;
-
-  Place(const Matrix& w, int row) {
-    const int result = row % w.results();
-    const int output =
-        w.gated ? result / kSide * kPanel + row / w.results() * kSide + row % w.results() % kSide
-                : row;
-    panel = w.data + output / kPanel * w.panel_bytes(), column = output % kPanel;
-  }
-};
 
 // Calls f(slice, start, count) for each slice of a panel, with the columns that it covers.
 template <class F>
@@ -103,11 +90,11 @@ void fill_quantized(const Matrix& w, Place place, QuantizedRows row) {
   each_slice(w, place.panel, [&](char* to, int, int count) {
     float scales[kMostSliceValues / kSide];
     for (int run = 0; run < count / size; ++run) scales[run] = row.scales[run] * w.format.factor();
-    const float unit = w.fixed ? quantized_unit<C>(w, row, count, scales) : 1;
-    if (w.fixed) store(to + column * 4, unit);
+    const float unit = w.fixed() ? quantized_unit<C>(w, row, count, scales) : 1;
+    if (w.fixed()) store(to + column * 4, unit);
     to += w.units_bytes();
     for (int run = 0; run < count / size; ++run, row.codes += size, ++row.scales) {
-      const float scale = !w.fixed ? scales[run] : unit > 0 ? scales[run] / unit : 0;
+      const float scale = !w.fixed() ? scales[run] : unit > 0 ? scales[run] / unit : 0;
       const int zero = row.zeros ? *row.zeros++ : 0;
       if (w.float_scales()) {
         store(to + column * 4, scale);
@@ -143,7 +130,7 @@ void unpack_runs(const Matrix& w, const char* from, int depth, char* to) {
 
 // Reads a row of one slice. Vectors run across outputs, so most of each goes unused.
 void read_row(const Matrix& w, const char* slice, int column, int count, float* out) {
-  const float unit = w.fixed ? load<float>(slice + column * 4) : 1;
+  const float unit = w.fixed() ? load<float>(slice + column * 4) : 1;
   const char* from = slice + w.units_bytes();
   auto put_pair = [&](uint32_t pair) {
     *out++ = int16_t(pair) * unit;
@@ -159,12 +146,12 @@ void read_row(const Matrix& w, const char* slice, int column, int count, float* 
     for (int done = 0; done < count; done += w.run * kSide) {
       typename C::Fixed fixed;
       typename C::Exact exact;
-      w.fixed ? fixed.start(from, first) : exact.start(from, first);
+      w.fixed() ? fixed.start(from, first) : exact.start(from, first);
       from += w.header_bytes();
       for (int microtile = 0; microtile < w.run; ++microtile, from += C::kPairBytes) {
-        for (int i = 0; w.fixed && i < kSide / 2; ++i)
+        for (int i = 0; w.fixed() && i < kSide / 2; ++i)
           put_pair(Bits(fixed.read(from, i, first))[lane]);
-        for (int i = 0; !w.fixed && i < kSide; ++i) *out++ = exact.read(from, i, first)[lane];
+        for (int i = 0; !w.fixed() && i < kSide; ++i) *out++ = exact.read(from, i, first)[lane];
       }
     }
   });
@@ -176,7 +163,7 @@ void Matrix::fill(Pool& pool, int first, int count, const char* rows) const {
   pool.run(count, 2 * kPanel, [&](int i) {
     const Place place(*this, first + i);
     const char* from = rows + size_t(i) * inputs * value_bits(format.encoding) / 8;
-    if (fixed) return fill_fixed(*this, place, from);
+    if (fixed()) return fill_fixed(*this, place, from);
     format.visit<Encoding::kFloat16>([&, size = inputs]<class S>(S) {
       auto* to = first_code<S>(place.panel, place.column);
       for (int k = 0; k < size; k += kSide, to += kSide * kPanel)
@@ -191,16 +178,17 @@ void Matrix::fill(Pool& pool, int first, int count, QuantizedRows rows) const {
   visit_codes(*this, [&]<class C>(C) {
     pool.run(count, 2 * kPanel, [&](int i) {
       const size_t runs = size_t(i) * depth() / run;
-      fill_quantized<C>(*this, Place(*this, first + i),
-                        {rows.codes + size_t(i) * depth() * kSide, rows.scales + runs,
-                         rows.zeros ? rows.zeros + runs : nullptr});
+      const QuantizedRows row{rows.codes + size_t(i) * depth() * kSide, rows.scales + runs,
+                              rows.zeros ? rows.zeros + runs : nullptr};
+      (multipliers() ? fill_with_multipliers : fill_quantized<C>)(*this, Place(*this, first + i), row);
     });
   });
 }
 
 void Matrix::add_row(int row, float* to) const {
   const Place place(*this, row);
-  if (fixed || run) {
+  if (multipliers()) return add_with_multipliers(*this, place, to);
+  if (fixed() || run) {
     return each_slice(*this, place.panel, [&](const char* slice, int start, int count) {
       float x[kMostSliceValues];
       read_row(*this, slice, place.column, count, x);
@@ -226,7 +214,7 @@ void unpack(const Matrix& w, const char* slice, int depth, char* to) {
   const int units = w.units_bytes();
   std::memcpy(to, slice, units);
   visit_codes(w, [&]<class C>(C) {
-    (w.fixed ? unpack_runs<C, typename C::Fixed, kSide / 2>
+    (w.fixed() ? unpack_runs<C, typename C::Fixed, kSide / 2>
              : unpack_runs<C, typename C::Exact, kSide>)(w, slice + units, depth, to + units);
   });
 }

@@ -23,12 +23,14 @@ struct QuantizedRows {
 // A plain slice is two columns of micro-tiles whose steps alternate. A quantized one is runs of one
 // to eight such pairs of micro-tiles, each after a header with its scales; see codes.h. In fixed
 // point (see fixed.h), a slice starts with a float for each output, the worth of its integers.
+// With multipliers (see multipliers.h), the panel ends with such units.
 struct Matrix {
   char* data;
   Format format;  // of the stored numbers
   int outputs, inputs;
   bool gated;
-  bool fixed;
+  Encoding compute;  // what it is multiplied in, and so the type of its operand
+  bool staged;       // its input needs a copy in another form
   int width;    // of a stored row; `inputs` unless there is an order
   int run = 0;  // micro-tiles of depth that share a scale, if it is quantized
   bool zero_points = false;
@@ -36,27 +38,31 @@ struct Matrix {
 
   int results() const { return gated ? outputs / 2 : outputs; }
   int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
-  bool staged() const { return fixed || order; }  // its input needs a copy in another form
-  int depth() const { return ceil_div(width, kSide); }
+  bool fixed() const { return compute == Encoding::kInt16; }
+  bool multipliers() const { return run && !fixed() && compute != Encoding::kFloat32; }
+  int depth() const {
+    return round_up(ceil_div(width, kSide), kHasAmx && format.paired ? 2 : 1);
+  }
 
   // What the inner loop multiplies by, once a quantized slice is unpacked.
   Format unpacked() const {
-    return fixed ? Format{Encoding::kInt16, true}
-           : run ? Format{Encoding::kFloat32, false}
-                 : format;
+    return run || fixed() ? Format{compute, compute != Encoding::kFloat32} : format;
   }
   int slice_depth() const {
     const int slices = ceil_div(depth(), kSliceBytes / (2 * microtile_bytes(unpacked().encoding)));
-    return round_up(ceil_div(depth(), slices), run || fixed ? 8 : 1);
+    return round_up(ceil_div(depth(), slices), run || fixed() ? 8 : 1);
   }
-  bool float_scales() const { return !fixed || format.encoding == Encoding::kE4M3; }
+  bool float_scales() const {
+    return compute == Encoding::kFloat32 || (fixed() && format.encoding == Encoding::kE4M3);
+  }
   int header_bytes() const { return kPanel * ((float_scales() ? 4 : 2) + 2 * zero_points); }
-  int units_bytes() const { return fixed ? kPanel * 4 : 0; }
+  int units_bytes() const { return fixed() ? kPanel * 4 : 0; }
   size_t slice_bytes(int microtiles) const {
     return units_bytes() + size_t(microtiles) * 2 * microtile_bytes(format.encoding) +
            (run ? size_t(microtiles / run) * header_bytes() : 0);
   }
   size_t panel_bytes() const {
+    if (multipliers()) return slice_bytes(depth()) + kPanel * 4;
     return slice_bytes(depth()) + size_t(ceil_div(depth(), slice_depth()) - 1) * units_bytes();
   }
   size_t bytes() const { return panels() * panel_bytes(); }
@@ -66,6 +72,19 @@ struct Matrix {
   void fill(Pool& pool, int first, int count, QuantizedRows rows) const;
 
   void add_row(int row, float* to) const;
+};
+
+// Where a row is stored.
+struct Place {
+  char* panel;
+  int column;
+
+  Place(const Matrix& w, int row) {
+    const int result = row % w.results();
+    const int output =
+        w.gated ? result / kSide * kPanel + row / w.results() * kSide + result % kSide : row;
+    panel = w.data + output / kPanel * w.panel_bytes(), column = output % kPanel;
+  }
 };
 
 }  // namespace OCTAVO_ISA

@@ -144,6 +144,18 @@ struct MicroTile {
     }
   }
 
+  // Writes it as `Plain`.
+  static INLINE void decode(const char* microtile, char* __restrict to) {
+    UNROLLED (int step = 0; step < kSteps; step += kBurst) {
+      UNROLLED (int part = 0; part < kParts; ++part) {
+        Vec x[kBurst];
+        read(microtile, step, part, x);
+        UNROLLED (int i = 0; i < kBurst; ++i)
+          store(to + ((step + i) * kParts + part) * sizeof(Vec), x[i]);
+      }
+    }
+  }
+
   static INLINE Bits dot(Vec a, Vec b, Bits sum) { return add_pairs(Bits(a), Bits(b), sum); }
 
   static INLINE Vec dot(Vec a, Vec b, Vec sum) {
@@ -163,21 +175,21 @@ struct Format {
   Encoding encoding;
   bool paired;
 
-  // Calls f(Square<...>{}). Plain weights have only the encodings up to float16, and int4 has no
+  // Calls f(MicroTile<...>{}). Plain weights have only the encodings up to float16, and int4 has no
   // such micro-tile.
-  template <Encoding Last = Encoding::kInt8, class F>
+  template <Encoding Last = Encoding::kInt8, bool Pairs = true, class F>
   INLINE void visit(F&& f) const {
     if constexpr (Last != Encoding::kFloat32) {
       const Encoding codes = encoding == Encoding::kScaledE4M3 ? Encoding::kE4M3 : encoding;
-      if (codes != Last) return visit<static_cast<Encoding>(static_cast<int>(Last) - 1)>(f);
+      if (codes != Last) return visit<static_cast<Encoding>(static_cast<int>(Last) - 1), Pairs>(f);
     }
-    if constexpr (kHasPairs && fits_bfloat16(Last)) {
+    if constexpr (Pairs && kHasPairs && fits_bfloat16(Last)) {
       if (paired) return f(MicroTile<Last, true>{});
     }
     f(MicroTile<Last, false>{});
   }
 
-  // What the results of `Square::read` must be multiplied by.
+  // What the results of `MicroTile::read` must be multiplied by.
   float factor() const {
     const bool e4m3 = encoding == Encoding::kE4M3 || encoding == Encoding::kScaledE4M3;
     return e4m3 && !paired ? kE4M3Factor : 1;

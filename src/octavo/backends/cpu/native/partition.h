@@ -7,8 +7,8 @@
 namespace OCTAVO_ISA {
 
 // A task's share of the operand, a slice of one panel and its sums stay in a level 2 cache.
-constexpr int kTaskRows = kLanes > 8 ? 192 : 96;
-constexpr int kTaskPanels = 8;  // at that many rows
+constexpr int kTaskRows = kHasAmx ? 256 : kLanes > 8 ? 192 : 96;
+constexpr int kTaskPanels = kHasAmx ? 16 : 8;  // at that many rows
 
 // The rows and the panels of a task, each as start and stop.
 using MatmulTask = std::array<int, 4>;

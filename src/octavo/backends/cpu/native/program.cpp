@@ -12,19 +12,17 @@ const float* checked(Vector vector, int size, bool optional = true) {
 
 void check_matmul(const Operand& x, const Matrix& w, int out_width) {
   require(x.width == w.width && out_width == w.results(), "a matmul's shapes do not match");
-  require(x.paired == w.unpacked().paired && x.fixed == w.fixed,
-          "an operand was made for weights of another type");
+  require(x.type == w.compute, "an operand was made for weights of another type");
 }
 
-Stack checked_stack(std::vector<Matrix> matrices, Vector biases, bool paired) {
+Stack checked_stack(std::vector<Matrix> matrices, Vector biases, Encoding input) {
   const Matrix& w = matrices[0];
   auto form = [](const Matrix& m) {
-    return std::tuple(m.outputs, m.inputs, m.width, m.gated, m.fixed, m.staged(),
-                      m.unpacked().paired);
+    return std::tuple(m.outputs, m.inputs, m.width, m.gated, m.compute, m.staged);
   };
   require(std::ranges::all_of(matrices, [&](const Matrix& m) { return form(m) == form(w); }),
           "experts differ in shape or type");
-  require(w.fixed || w.unpacked().paired == paired,
+  require(w.staged || w.compute == input,
           "an operand was made for weights of another type");
   const size_t pitch = biases.size() / matrices.size();
   checked(biases.first(biases.empty() ? 0 : std::max<size_t>(pitch, 1)), w.panels() * kPanel);
@@ -101,7 +99,7 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
 }
 
 void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out) {
-  require(x.width == out.width && !out.fixed, "a norm's shapes do not match");
+  require(x.width == out.width && out.floating(), "a norm's shapes do not match");
   const Norm norm{checked(weight, x.stride, false), checked(bias, x.stride), x.width, epsilon, {}};
   record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, norm, out); });
 }
@@ -117,7 +115,7 @@ void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, 
 }
 
 void Program::stage(Operand x, Matrix w, Operand out) {
-  require(x.width == w.inputs && !x.fixed && w.staged() && x.data != out.data,
+  require(x.width == w.inputs && x.floating() && w.staged && x.data != out.data,
           "a matmul's shapes do not match");
   check_matmul(out, w, w.results());
   record({x.capacity, out.capacity}, [=, this] {
@@ -162,12 +160,12 @@ void Program::route(Rows logits, Router router, Vector bias, Vector expert_scale
 
 void Program::mix(Operand x, Rows routes, std::vector<Matrix> up, Vector up_bias, Gate gate,
                   std::vector<Matrix> down, Vector down_bias, Rows results, Rows out) {
-  require(!up.empty() && up.size() == down.size() && routes.width % 2 == 0 && !x.fixed &&
+  require(!up.empty() && up.size() == down.size() && routes.width % 2 == 0 && x.floating() &&
               up[0].inputs == x.width && up[0].results() == down[0].inputs && !down[0].gated &&
               down[0].outputs == out.width && results.width == out.width,
           "the experts' shapes do not match");
-  const Experts experts{checked_stack(std::move(up), up_bias, x.paired),
-                        checked_stack(std::move(down), down_bias, x.paired), gate};
+  const Experts experts{checked_stack(std::move(up), up_bias, x.type),
+                        checked_stack(std::move(down), down_bias, x.type), gate};
   record({x.capacity, routes.capacity, results.capacity / (routes.width / 2), out.capacity},
          [=, this] { OCTAVO_ISA::mix(pool_, rows_, x, routes, experts, results, out); });
 }
@@ -214,8 +212,7 @@ void Program::multiply_heads(Rows x, std::vector<Matrix> matrices, Rows out) {
   require(heads && x.width == heads * matrices[0].inputs && !matrices[0].run &&
               out.width == heads * matrices[0].outputs && !matrices[0].gated,
           "a matmul's shapes do not match");
-  const bool paired = matrices[0].format.paired;
-  const Stack stack = checked_stack(std::move(matrices), {}, paired);
+  const Stack stack = checked_stack(matrices, {}, matrices[0].compute);
   record({x.capacity, out.capacity},
          [=, this] { OCTAVO_ISA::multiply_heads(pool_, rows_, x, stack.matrices, out); });
 }
@@ -329,7 +326,7 @@ void Program::record_select(Buffer x, Buffer out) {
 void Program::select(Rows x, Rows out) { record_select(x, out); }
 
 void Program::select(Operand x, Operand out) {
-  require(x.paired == out.paired, "operands differ in type");
+  require(x.type == out.type, "operands differ in type");
   record_select(x, out);
 }
 

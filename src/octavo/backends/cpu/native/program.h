@@ -11,7 +11,6 @@
 #include "attention.h"
 #include "elementwise.h"
 #include "experts.h"
-#include "fixed.h"
 #include "latent.h"
 #include "recurrence.h"
 #include "rows.h"

@@ -22,7 +22,9 @@
 namespace OCTAVO_ISA {
 
 // kRows is how many rows a matmul keeps in registers, and kAccumulators how many vectors.
-#if defined(__AVX512F__)
+#if defined(__AMX_BF16__)
+constexpr int kLanes = 16, kRows = 16, kAccumulators = 24;
+#elif defined(__AVX512F__)
 constexpr int kLanes = 16, kRows = 12, kAccumulators = 24;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRows = 6, kAccumulators = 12;
@@ -36,6 +38,12 @@ constexpr int kLanes = 4, kRows = 2, kAccumulators = 8;
 constexpr bool kHasPairs = true;  // one instruction multiplies and adds two bfloat16 a lane
 #else
 constexpr bool kHasPairs = false;
+#endif
+
+#ifdef __AMX_BF16__
+constexpr bool kHasAmx = true;  // and it multiplies all bfloat16, since its sums round differently
+#else
+constexpr bool kHasAmx = false;
 #endif
 
 // Whether 16-bit integers multiply faster than floats, so that bfloat16 weights become them.
@@ -231,6 +239,59 @@ INLINE Bits multiply_high(Bits a, Bits b) {
 }
 
 #endif
+
+// add_quads adds the products of a lane's four unsigned bytes and four signed ones to its sum. That
+// has 32 bits if quads are wide. Else it is a pair, each for two of the products, which may wrap.
+#if defined(__AVX2__) && !defined(__AMX_BF16__)
+
+constexpr bool kHasQuads = true;
+#ifdef __AVX512VNNI__
+constexpr bool kHasWideQuads = true;
+#else
+constexpr bool kHasWideQuads = false;
+#endif
+
+INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
+#if defined(OCTAVO_EMULATE_AVX512)
+  return kHasWideQuads ? Bits(emulated::dpbusd(sum, a, b))
+                       : Bits(Halves(sum) + Halves(emulated::maddubs(a, b)));
+#elif defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  Bits products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+v"(sum), "=&v"(products)
+               : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+
+#else
+
+constexpr bool kHasQuads = false, kHasWideQuads = false;
+Bits add_quads(Bits a, Bits b, Bits sum);
+
+#endif
+
+INLINE Bits multiply_pairs(Bits a, Bits b) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return add_pairs(a, b, Bits{});
+#endif
+}
+
+// Of whole numbers.
+INLINE Chars to_chars(Vec x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts = __m128i(to_fixed(x));
+  return Chars(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+#else
+  return __builtin_convertvector(Ints(x + kRounder), Chars);
+#endif
+}
 
 INLINE Vec from_bfloat16(Shorts x) { return Vec(Bits(widen(x)) << 16); }
 

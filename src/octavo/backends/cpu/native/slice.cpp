@@ -7,25 +7,6 @@ namespace {
 
 constexpr int kPackedRows = std::min(kRows, 4);
 
-// Spreads a tile's fetches evenly over so many calls.
-class Streams {
- public:
-  Streams(Ahead ahead, int calls) : stride_(ceil_div(ahead.bytes * kStreams, calls)) {
-    for (int i = 0; i < kStreams; ++i) at_[i] = ahead.start + i * ahead.pitch;
-  }
-
-  INLINE void fetch() {
-    const char* line = at_[0];
-    __builtin_prefetch(line, 0, 2);
-    UNROLLED (int i = 1; i < kStreams; ++i) at_[i - 1] = at_[i];
-    at_[kStreams - 1] = line + stride_;
-  }
-
- private:
-  const char* at_[kStreams];
-  ptrdiff_t stride_;
-};
-
 // Adds integer sums, for the outputs from `column` on, to the slice's floats.
 template <int R, int V>
 INLINE void add_fixed(const Slice& slice, int column, const Bits (&sums)[R][V]) {
@@ -133,16 +114,18 @@ Kernel plain_kernel(const Matrix& w, int rows, int tiles) {
         tiles * kStreams * kLine >= 2 * S::kBytes;  // a line a stream and micro-tile
     if (rows == kRows && crowded) kernel = multiply<S, kRows, true>;
   };
-  w.fixed ? choose(MicroTile<Encoding::kInt16, true>{})
-          : w.unpacked().visit<Encoding::kFloat16>(choose);
+  if constexpr (!kHasAmx) {
+    if (w.fixed()) return choose(MicroTile<Encoding::kInt16, true>{}), kernel;
+  }
+  w.unpacked().visit<Encoding::kFloat16, !kHasAmx>(choose);
   return kernel;
 }
 
 Kernel packed_kernel(const Matrix& w, int rows) {
   Kernel kernel = nullptr;
-  if (!w.run || !w.fixed || rows > kPackedRows) return kernel;
+  if (!w.run || !w.fixed() || rows > kPackedRows) return kernel;
   visit_codes(w, [&]<class C>(C) {
-    with_rows<kPackedRows>(rows, [&](auto r) { kernel = multiply_packed<C, r()>; });
+    if constexpr (!kHasAmx) with_rows<kPackedRows>(rows, [&](auto r) { kernel = multiply_packed<C, r()>; });
   });
   return kernel;
 }

@@ -11,6 +11,25 @@ struct Ahead {
   int bytes, pitch;   // of each stream, and between them
 };
 
+// Spreads a tile's fetches evenly over so many calls.
+class Streams {
+ public:
+  Streams(Ahead ahead, int calls) : stride_(ceil_div(ahead.bytes * kStreams, calls)) {
+    for (int i = 0; i < kStreams; ++i) at_[i] = ahead.start + i * ahead.pitch;
+  }
+
+  INLINE void fetch() {
+    const char* line = at_[0];
+    __builtin_prefetch(line, 0, 2);
+    UNROLLED (int i = 1; i < kStreams; ++i) at_[i - 1] = at_[i];
+    at_[kStreams - 1] = line + stride_;
+  }
+
+ private:
+  const char* at_[kStreams];
+  ptrdiff_t stride_;
+};
+
 // Some of the depth of one panel, for one tile of rows.
 struct Slice {
   const Matrix& matrix;

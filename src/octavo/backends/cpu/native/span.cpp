@@ -54,13 +54,19 @@ constexpr int kMostRows = std::is_same_v<S, typename S::Plain> ? kRows : kFusedR
 }  // namespace
 
 void score(Format format, int rows, const SpanMatmul& matmul) {
-  format.visit([&]<class S>(S) {
+  if constexpr (kHasAmx) {
+    if (format.paired) return amx_score(format, matmul);
+  }
+  format.visit<Encoding::kInt8, !kHasAmx>([&]<class S>(S) {
     with_rows<kMostRows<S>>(rows, [&](auto r) { score_tile<S, r()>(matmul); });
   });
 }
 
 void weigh(Format format, int rows, const SpanMatmul& matmul) {
-  format.visit([&]<class S>(S) {
+  if constexpr (kHasAmx) {
+    if (format.paired) return amx_weigh(format, matmul);
+  }
+  format.visit<Encoding::kInt8, !kHasAmx>([&]<class S>(S) {
     with_rows<kMostRows<S>>(rows, [&](auto r) { weigh_tile<S, r()>(matmul); });
   });
 }

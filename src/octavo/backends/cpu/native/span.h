@@ -47,7 +47,7 @@ class Fetcher {
 struct SpanMatmul {
   const char* operand;        // queries, or the weights from the first leaf on
   const char* const* leaves;  // `count` of them
-  int count, microtiles;
+  int count, microtiles, pitch;  // `pitch` is the bytes from one of a leaf's to the next
   float* out;
   int stride;
   Fetcher& fetcher;
@@ -58,5 +58,9 @@ void score(Format format, int rows, const SpanMatmul& matmul);
 
 // Weighted values: out[query][channel], padded to kWidestTile micro-tiles.
 void weigh(Format format, int rows, const SpanMatmul& matmul);
+
+// The same for paired formats on AMX, whose tiles have the rows. Leaves come in pairs.
+void amx_score(Format format, const SpanMatmul& matmul);
+void amx_weigh(Format format, const SpanMatmul& matmul);
 
 }  // namespace OCTAVO_ISA

@@ -17,43 +17,56 @@ struct Rows {
   void clear_padding(int index) const { std::fill(row(index) + width, row(index) + stride, 0.0f); }
 };
 
-// The left side of a matmul, as [row / kRows][depth / 16][row % kRows][depth % 16], so that a
-// tile finds its rows at fixed offsets. bfloat16 if `paired`, else float32. In fixed point it is
-// pairs of 16-bit integers, followed by their units as [slice][row].
+// The left side of a matmul, as [row / kRows][chunk][row % kRows][depth in the chunk], so that a
+// tile finds its rows at fixed offsets. A chunk is 16 of depth, or on AMX a line. In fixed point
+// the integers are followed by their units, as [slice][row]. Bytes have a layout of their own.
 struct Operand {
   char* data;
   int capacity, width;
-  bool paired, fixed = false;
+  Encoding type;  // float32, bfloat16, int16 or int8
 
-  static size_t bytes(int rows, int width, bool paired) {
-    return size_t(round_up(rows, kRows)) * round_up(width, kSide) * (paired ? 2 : 4);
+  bool paired() const { return type != Encoding::kFloat32; }
+  bool floating() const { return type <= Encoding::kBfloat16; }
+  unsigned chunk_bytes() const { return kHasAmx || !paired() ? kLine : kLine / 2; }
+  unsigned chunks() const { return ceil_div(width, kHasAmx && paired() ? 2 * kSide : kSide); }
+  size_t bytes() const { return size_t(round_up(capacity, kRows)) * chunks() * chunk_bytes(); }
+
+  // Enough for any type.
+  static size_t room(int rows, int width) {
+    return Operand{nullptr, rows, width, Encoding::kFloat32}.bytes();
   }
-  int microtile_bytes() const { return kRows * kSide * (paired ? 2 : 4); }
 
   INLINE char* at(unsigned row, unsigned depth) const {
-    size_t microtile = size_t(row / kRows) * ceil_div(width, kSide) + depth / kSide;
-    return data + (((microtile * kRows + row % kRows) * kSide + depth % kSide) << (paired ? 1 : 2));
+    const unsigned size = kHasAmx && paired() ? 2 * kSide : kSide;
+    const size_t chunk = size_t(row / kRows) * chunks() + depth / size;
+    return data + (((chunk * kRows + row % kRows) * size + depth % size) << (paired() ? 1 : 2));
   }
 
   float* units(int slice) const {
-    return reinterpret_cast<float*>(data + bytes(capacity, width, true)) + size_t(slice) * capacity;
+    return reinterpret_cast<float*>(data + bytes()) + size_t(slice) * capacity;
   }
 
-  INLINE Vec get(const char* row, int depth) const {
-    return kHasPairs && paired ? from_bfloat16(load<Shorts>(row + depth * 2))
-                               : load(row + depth * 4);
+  INLINE Vec get(const char* from) const {
+    return kHasPairs && paired() ? from_bfloat16(load<Shorts>(from)) : load(from);
   }
 
   INLINE void put(char* to, Vec x) const {
 #ifdef __AVX512BF16__
-    if (paired) return store(to, _mm512_cvtneps_pbh(x));
+    if (paired()) return store(to, _mm512_cvtneps_pbh(x));
 #endif
     store(to, x);
   }
 
+  // Zeroes the half of a chunk that a row may leave unwritten, in memory that was used before.
+  INLINE void clear_padding(int row) const {
+    const int end = round_up(width, kSide);
+    if (kHasAmx && paired() && end % (2 * kSide)) store(at(row, end), Shorts{});
+  }
+
   void copy(int row, const Operand& x, int from) const {
-    for (int depth = 0; depth < width; depth += kSide)
-      std::memcpy(at(row, depth), x.at(from, depth), microtile_bytes() / kRows);
+    const size_t pitch = kRows * chunk_bytes();
+    for (size_t i = 0; i < chunks() * pitch; i += pitch)
+      std::memcpy(at(row, 0) + i, x.at(from, 0) + i, chunk_bytes());
   }
 
   // Writes `count` values from any depth. `from` must be readable to the end of its last vector.
@@ -65,7 +78,7 @@ struct Operand {
       }
       char values[sizeof(Vec)];
       put(values, load(from + i));
-      for (int j = 0, size = paired ? 2 : 4; j < std::min(kLanes, count - i); ++j)
+      for (int j = 0, size = paired() ? 2 : 4; j < std::min(kLanes, count - i); ++j)
         std::memcpy(at(row, depth + i + j), values + j * size, size);
     }
   }
