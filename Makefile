@@ -12,10 +12,10 @@ AREAS = test-accuracy test-gpu test-graph test-models test-planning test-ranks t
 .PHONY: $(AREAS)
 .PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served costs stress harness clients
 
-run: $(VENV)/.octavo
+run: $(VENV)/.native
 	$(BIN)/octavo generate $(MODEL) "$(PROMPT)" --chat --kv-cache-dtype fp8 --temperature 0
 
-serve: $(VENV)/.octavo
+serve: $(VENV)/.native
 	$(BIN)/octavo serve $(MODEL) --kv-cache-dtype fp8
 
 # libtpu is not to be had everywhere. Without it, the tests that compile for TPUs are skipped.
@@ -33,7 +33,7 @@ test-tpu: $(VENV)/.group-tpu
 test-avx512: $(VENV)/.octavo $(VENV)/.group-test
 	$(BIN)/pip install --no-deps --upgrade --target build/emulated . \
 		-C build-dir=build/emulate -C cmake.define.OCTAVO_EMULATE_AVX512=ON
-	PYTHONPATH=build/emulated:$(SITE) $(BIN)/python -S -m pytest -q tests/cpu -k avx512
+	PYTHONPATH=build/emulated:$(SITE) $(BIN)/python -S -m pytest -q tests/cpu -k "avx512 or amx"
 
 test-neon: $(VENV)/.pip
 	tests/cpu/neon.sh $(BIN)/python -k neon
@@ -85,9 +85,14 @@ $(VENV)/.pip:
 	$(BIN)/pip install --quiet "pip>=25.1"
 	touch $@
 
+# Running needs only this processor's kernels. Tests take every instruction set.
+$(VENV)/.native: $(VENV)/.pip pyproject.toml CMakeLists.txt $(NATIVE)
+	$(BIN)/pip install --editable . -C cmake.define.OCTAVO_NATIVE=ON -C build-dir=build/native
+	touch $@
+
 $(VENV)/.octavo: $(VENV)/.pip pyproject.toml CMakeLists.txt $(NATIVE)
 	$(BIN)/pip install --editable .
-	touch $@
+	touch $@ $(VENV)/.native
 
 $(VENV)/.group-%: $(VENV)/.pip pyproject.toml
 	$(BIN)/pip install --quiet --group $*

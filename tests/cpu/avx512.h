@@ -1,4 +1,4 @@
-// The AVX-512 instructions that the kernels use, written out after Intel's pseudocode, so that
+// The AVX-512 and AMX instructions that the kernels use, written after Intel's pseudocode, so that
 // `make test-avx512` checks those kernels on a processor that has only AVX2.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 namespace emulated {
 
@@ -56,6 +57,16 @@ inline Ints madd(Shorts a, Shorts b) {
   return lanes<Ints>(
       [&](int i) { return int32_t(int64_t(a[2 * i]) * b[2 * i] + a[2 * i + 1] * b[2 * i + 1]); });
 }
+inline Shorts maddubs(Bytes a, Bytes b) {
+  return lanes<Shorts>([&](int i) {
+    const int sum = a[2 * i] * int8_t(b[2 * i]) + a[2 * i + 1] * int8_t(b[2 * i + 1]);
+    return int16_t(sum < -32768 ? -32768 : sum > 32767 ? 32767 : sum);
+  });
+}
+inline Ints dpbusd(Ints sum, Bytes a, Bytes b) {
+  for (int i = 0; i < 64; ++i) sum[i / 4] += a[i] * int8_t(b[i]);
+  return sum;
+}
 inline Floats dpbf16(Floats sum, Shorts a, Shorts b) {
   return lanes<Floats>([&](int i) {
     const float odd = std::fma(bfloat16(a[2 * i + 1]), bfloat16(b[2 * i + 1]), flushed(sum[i]));
@@ -79,12 +90,63 @@ inline Bytes interleave(Bytes a, Bytes b, int from) {
   return lanes<Bytes>([&](int i) { return (i % 2 ? b : a)[i / 16 * 16 + from + i % 16 / 2]; });
 }
 
+inline thread_local Shorts tiles[8][16];
+inline thread_local uint8_t tile_rows[16];
+inline thread_local uint16_t tile_bytes[16];
+
 }  // namespace emulated
+
+template <int T, bool Once = false>
+void load_tile(const void* from, size_t pitch) {
+  if (!emulated::tile_rows[T]) __builtin_trap();
+  for (int row = 0; row < emulated::tile_rows[T]; ++row)
+    std::memcpy(&emulated::tiles[T][row], static_cast<const char*>(from) + row * pitch, emulated::tile_bytes[T]);
+}
+template <int T>
+void store_tile(void* to, size_t pitch) {
+  for (int row = 0; row < emulated::tile_rows[T]; ++row)
+    std::memcpy(static_cast<char*>(to) + row * pitch, &emulated::tiles[T][row], 64);
+}
+template <int Sums, int Left, int Right>
+void multiply_tiles() {
+  using namespace emulated;
+  for (int row = 0; row < tile_rows[Sums]; ++row) {
+    tiles[Sums][row] = Shorts(lanes<Floats>([&](int column) {
+      float halves[2] = {};
+      for (int i = 0; i < 32; ++i)
+        halves[i % 2] = std::fma(bfloat16(tiles[Left][row][i]),
+                                 bfloat16(tiles[Right][i / 2][2 * column + i % 2]), halves[i % 2]);
+      return flushed(Floats(tiles[Sums][row])[column] + (halves[0] + halves[1]));
+    }));
+  }
+}
+template <int Sums, int Left, int Right>
+void multiply_byte_tiles() {
+  using namespace emulated;
+  for (int row = 0; row < tile_rows[Sums]; ++row) {
+    tiles[Sums][row] = Shorts(lanes<Ints>([&](int column) {
+      int sum = Ints(tiles[Sums][row])[column];
+      for (int i = 0; i < tile_bytes[Left]; ++i)
+        sum += int8_t(Bytes(tiles[Left][row])[i]) * int8_t(Bytes(tiles[Right][i / 4])[4 * column + i % 4]);
+      return sum;
+    }));
+  }
+}
+inline void clear_sums() { std::memset(emulated::tiles, 0, 4 * sizeof emulated::tiles[0]); }
+inline void configure_tiles(const void* config) {
+  std::memset(emulated::tiles, 0, sizeof emulated::tiles);
+  std::memcpy(emulated::tile_bytes, static_cast<const char*>(config) + 16, 32);
+  std::memcpy(emulated::tile_rows, static_cast<const char*>(config) + 48, 16);
+}
+inline void release_tiles() { std::memset(emulated::tile_rows, 0, 16); }
 
 #define __AVX512F__ 1
 #define OCTAVO_EMULATE_AVX512
 #ifdef OCTAVO_EMULATE_VNNI
 #define __AVX512VNNI__ 1  // only now, or the header above would want the real ones
+#endif
+#ifdef OCTAVO_EMULATE_AMX
+#define __AMX_BF16__ 1
 #endif
 #define AS(type, x) emulated::type(x)
 #define CONVERT(from, to, x) \
@@ -104,6 +166,8 @@ inline Bytes interleave(Bytes a, Bytes b, int from) {
 #define _mm512_set1_epi8(x) __m512i(emulated::Bytes{} + uint8_t(x))
 #define _mm512_mulhrs_epi16(a, b) emulated::mulhrs(AS(Shorts, a), AS(Shorts, b))
 #define _mm512_madd_epi16(a, b) emulated::madd(AS(Shorts, a), AS(Shorts, b))
+#define _mm512_maddubs_epi16(a, b) emulated::maddubs(AS(Bytes, a), AS(Bytes, b))
+#define _mm512_dpbusd_epi32(sum, a, b) emulated::dpbusd(AS(Ints, sum), AS(Bytes, a), AS(Bytes, b))
 #define _mm512_dpbf16_ps(sum, a, b) emulated::dpbf16(sum, AS(Shorts, a), AS(Shorts, b))
 #define _mm512_shuffle_epi8(a, b) emulated::shuffle(AS(Bytes, a), AS(Bytes, b))
 #define _mm512_unpacklo_epi8(a, b) emulated::interleave(AS(Bytes, a), AS(Bytes, b), 0)

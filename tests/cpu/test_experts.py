@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from cpu.test_matmul import normed, random_quantized
+from cpu.test_matmul import as_multiplied, normed, random_quantized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES
@@ -84,15 +84,20 @@ def test_experts_match_numpy_and_each_row_stands_alone(rig, format, dtype, rows,
         )
         seen = r.watch(operand, len(x))
         r.run(len(x))
-        return seen, result, operand.paired
+        staged = r.matrix(downs[1], False, format).compute.name
+        return seen, result, operand.paired or staged == "INT8"
 
-    seen, result, paired = mix(rig(dtype, threads=threads), x, logits)
+    seen, result, hidden_in_8_bits = mix(rig(dtype, threads=threads), x, logits)
     chosen, shares = np.split(reference.route(Route(2), logits), 2, axis=1)
     chosen = chosen.astype(int)
-    wide = np.einsum("tkoi,ti->tko", up[chosen], seen).reshape(2 * rows, -1)
+    inputs = np.array([seen] * count)
+    for i in range(1, count if format else 0):
+        inputs[i] = as_multiplied(rig(dtype), seen, ups[i], format)
+    inputs = inputs[chosen, np.arange(rows)[:, None]]
+    wide = np.einsum("tkoi,tki->tko", up[chosen], inputs).reshape(2 * rows, -1)
     hidden = reference.activate(gate, wide).reshape(rows, 2, -1)
     each = np.einsum("tkoi,tki->tko", down[chosen], hidden) + bias[chosen]
     wanted = np.einsum("tko,tk->to", each, shares)
-    tolerance = 1e-5 if dtype == "float32" else 2**-7 if paired else 2e-3
+    tolerance = 1e-5 if dtype == "float32" else 2**-7 if hidden_in_8_bits else 2e-3
     np.testing.assert_allclose(result, wanted, atol=tolerance * np.abs(wanted).max(), rtol=0)
     np.testing.assert_array_equal(mix(rig(dtype), x[-1:], logits[-1:])[1], result[-1:])

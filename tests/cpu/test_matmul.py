@@ -19,6 +19,7 @@ ACTIVATIONS = {
     "QUICK_GELU": lambda x: x / (1 + np.exp(-1.702 * x)),
     "RELU": lambda x: x.clip(0),
 }
+CODES = [Encoding.INT4, Encoding.INT8, Encoding.E4M3, Encoding.E2M1]
 
 
 def normed(r, x):
@@ -81,7 +82,23 @@ def random_quantized(rng, format, outputs, inputs):
     )
 
 
-@pytest.mark.parametrize("codes", [Encoding.INT4, Encoding.INT8, Encoding.E4M3, Encoding.E2M1])
+def in_bytes(x, group, order):
+    """Each 32 of a group's inputs, in the order of its columns, share a scale."""
+    x, order = x.copy(), np.arange(x.shape[1]) if order is None else order
+    for columns in np.split(order, range(group, len(order), group)):
+        for part in np.split(columns, range(32, len(columns), 32)):
+            peak = np.abs(x[:, part]).max(1, keepdims=True)
+            x[:, part] = np.rint(x[:, part] * (127 / peak)) * peak / 127
+    return x
+
+
+def as_multiplied(r, x, packed, format):
+    """The input, rounded if the matrix is multiplied in bytes."""
+    compute = r.matrix(packed, format=format).compute.name
+    return in_bytes(x, format.group, packed.order) if compute == "INT8" else x
+
+
+@pytest.mark.parametrize("codes", CODES)
 @settings(max_examples=40)
 @example(dtype="bfloat16", rows=205, inputs=51, outputs=51, group=48, zeros=True, reordered=False)
 @given(
@@ -108,6 +125,7 @@ def test_quantized_matmuls_and_lookups_match_numpy(
         np.abs(weight),
         np.abs(packed.scales).max(1, keepdims=True) * 2 ** (codes.bits - 1) / inputs**0.5,
     )
+    seen = as_multiplied(rig(dtype), seen, packed, format)
     assert (np.abs(result - seen @ weight.T) <= share * fixed_point_error(seen, sized)).all()
     _, alone = multiply(rig(dtype), x[-1:], packed, nothing[0], nothing[-1:], format)
     np.testing.assert_array_equal(alone, result[-1:])
@@ -119,23 +137,49 @@ def test_quantized_matmuls_and_lookups_match_numpy(
     assert (np.abs(found - weight) <= share * fixed_point_error(np.eye(inputs), sized).T).all()
 
 
-@pytest.mark.parametrize("format", [None, WeightFormat(Encoding.INT8, 32, Encoding.FLOAT32)])
+@pytest.mark.parametrize("codes", CODES)
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 4096), (19, 96), (300, 4096)])
+def test_what_needs_no_rounding_gets_none(rig, codes, rows, inputs):
+    """Bytes hold these inputs, and multipliers these scales."""
+    rng, r = np.random.default_rng(0), rig("bfloat16", threads=2)
+    format = WeightFormat(codes, 64, Encoding.FLOAT32, codes in (Encoding.INT4, Encoding.INT8))
+    packed = random_quantized(rng, format, 70, inputs)
+    packed.scales[:] = rng.choice([-1, 1 / 4, 1 / 64], packed.scales.shape)
+    x = rng.integers(-127, 128, (rows, inputs))
+    x[:, ::32] = 127
+    operand, matrix = r.operand(rows, inputs), r.matrix(packed, format=format)
+    out, result = r.rows(np.zeros((rows, 70)))
+    r.program.convert(r.rows(x)[0], operand)
+    r.program.linear(r.staged(operand, matrix, rows), matrix, None, out)
+    r.run(rows)
+    weight = dequantize(packed, format).astype(np.float64)
+    share = 1 if matrix.compute.name == "INT16" else 0.002
+    assert (np.abs(result - x @ weight.T) <= share * fixed_point_error(x, weight)).all()
+
+
+@pytest.mark.parametrize("codes", [None, Encoding.INT4, Encoding.INT8, Encoding.E2M1])
 @pytest.mark.parametrize("inputs", [1, 2, 768, 3000])
-def test_the_largest_sums_do_not_overflow(rig, format, inputs):
+def test_the_largest_sums_do_not_overflow(rig, codes, inputs):
     """Parallel vectors, which is where the Cauchy-Schwarz bound is reached."""
     x = np.outer([1, -1], np.ones(inputs))
-    weight = x * 127
+    largest = {Encoding.INT4: 7, Encoding.E2M1: 6}.get(codes, 127)
+    weight, format = x * largest, codes and WeightFormat(codes, 32, Encoding.FLOAT32)
     if format:
-        weight = Quantized(np.int8(weight), np.ones((2, format.groups(inputs)), "f"))
+        scales = np.ones((2, format.groups(inputs)), "f")
+        weight = Quantized(weight.astype(NUMPY_TYPES[codes]), scales)
     _, result = multiply(rig("bfloat16"), x, weight, np.zeros(2), np.zeros((2, 2)), format)
-    np.testing.assert_allclose(result, 127 * x @ x.T, rtol=1e-3)
+    np.testing.assert_allclose(result, largest * x @ x.T, rtol=1e-3)
 
 
+@pytest.mark.parametrize("format", [None, WeightFormat(Encoding.INT4, 32, Encoding.FLOAT32)])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_weight_or_an_input_that_is_not_finite_shows_in_the_result(rig, bad):
+def test_a_weight_or_an_input_that_is_not_finite_shows_in_the_result(rig, bad, format):
     x, weight = np.ones((2, 40)), np.ones((2, 40))
     x[1, 7] = weight[1, 33] = bad
-    _, result = multiply(rig("bfloat16"), x, weight, np.zeros(2), np.zeros((2, 2)))
+    if format:
+        weight = Quantized(np.ones((2, 64), np.int8), np.float32([[1, 1], [1, bad]]))
+        x = np.pad(x, ((0, 0), (0, 24)))
+    _, result = multiply(rig("bfloat16"), x, weight, np.zeros(2), np.zeros((2, 2)), format)
     assert np.isfinite(result).tolist() == [[True, False], [False, False]]
 
 

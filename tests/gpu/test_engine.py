@@ -18,7 +18,7 @@ def device(chip):
 
 @pytest.fixture
 def support():
-    for module in ("transformers", "octavo.backends.cpu._portable"):
+    for module in ("transformers", "octavo.backends.cpu._detect"):
         pytest.importorskip(module)
     support = pytest.importorskip("support")
     cached = pytest.importorskip("huggingface_hub").try_to_load_from_cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import mmap
 from typing import Any
 
@@ -14,17 +15,31 @@ _HUGE_PAGE = 2 * 2**20
 
 
 def supported() -> list[str]:
-    """This processor's instruction sets, the fastest first."""
-    return list(load("portable").supported())
+    """The instruction sets that are built and that this processor runs, the fastest first."""
+    return [isa for isa in _module("detect").supported() if importlib.util.find_spec(_name(isa))]
 
 
 def load(isa: str) -> Any:
-    if isa != "portable" and isa not in (available := supported()):
+    available, runs = supported(), _module("detect").supported()
+    if isa == "auto":
+        return _module((available or runs)[0])
+    if isa not in available:
+        choices = f"Choose from {', '.join(['auto', *available])}"
         raise OctavoError(
-            f"this processor cannot run --cpu-isa {isa}. Choose from auto, {', '.join(available)}."
+            f"the kernels for --cpu-isa {isa} are not built. {choices}, or install Octavo with pip."
+            if isa in runs
+            else f"this processor cannot run --cpu-isa {isa}. {choices}."
         )
+    return _module(isa)
+
+
+def _name(module: str) -> str:
+    return f"octavo.backends.cpu._{module}"
+
+
+def _module(name: str) -> Any:
     try:
-        return importlib.import_module(f"octavo.backends.cpu._{isa}")
+        return importlib.import_module(_name(name))
     except ImportError as error:
         raise OctavoError(
             f"the CPU kernels are not built ({error}). Install Octavo with pip, which builds them."

@@ -2,25 +2,11 @@
 // depth, are its right side as they are. Each result depends only on its row and its column.
 #pragma once
 
-#include "microtile.h"
+#include "simd.h"
 
 namespace OCTAVO_ISA {
 
-constexpr int kTileBytes = kSide * kLine;
-
-// Quantized weights are scaled in float16 on their way to bfloat16. Codes are multiplied by the
-// first of these and multipliers by the second, to use its range.
-constexpr float amx_code_factor(Encoding codes) {
-  return codes == Encoding::kE4M3 ? 1 / kE4M3Factor : codes == Encoding::kInt8 ? 256 : 4096;
-}
-constexpr float amx_multiplier_factor(Encoding codes) {
-  return codes == Encoding::kE4M3 ? 1 : 0x1p-14f;
-}
-
-// What such weights end up too large by: the exponent's bias changes too.
-constexpr float amx_gain(Encoding codes) {
-  return amx_code_factor(codes) * amx_multiplier_factor(codes) * 0x1p16f;
-}
+constexpr int kTileBytes = 16 * kLine;
 
 #ifdef __AMX_BF16__
 
@@ -39,6 +25,10 @@ template <int Sums, int Left, int Right>
 INLINE void multiply_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
 }
+template <int Sums, int Left, int Right>
+INLINE void multiply_byte_tiles() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
+}
 INLINE void clear_sums() { asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3"); }
 INLINE void configure_tiles(const void* config) {
   asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory");
@@ -56,20 +46,22 @@ class Tiles {
     if (rows_) release_tiles();
   }
 
-  // Of the sums and the left sides.
-  INLINE void set_rows(int rows) {
-    if (rows != rows_) configure(rows_ = rows);
+  // Rows are those of the sums and the left sides. The depth may not change.
+  INLINE void shape(int rows, int depth_bytes = kLine) {
+    if (rows != rows_) configure(rows_ = rows, depth_bytes);
   }
 
  private:
-  static NOINLINE void configure(int rows) {
+  static NOINLINE void configure(int rows, int depth_bytes) {
     struct alignas(kLine) {
       uint8_t palette = 1, reserved[15] = {};
       uint16_t bytes[16] = {};
       uint8_t rows[16] = {};
     } config;
-    for (int tile = 0; tile < 8; ++tile)
-      config.bytes[tile] = kLine, config.rows[tile] = uint8_t(tile < 6 ? rows : kSide);
+    for (int tile = 0; tile < 8; ++tile) {
+      config.bytes[tile] = uint16_t(tile / 2 == 2 ? depth_bytes : kLine);
+      config.rows[tile] = uint8_t(tile < 6 ? rows : depth_bytes / 4);
+    }
     configure_tiles(&config);
   }
 
@@ -79,7 +71,7 @@ class Tiles {
 #else
 
 struct Tiles {
-  void set_rows(int) {}
+  void shape(int, int = 0) {}
 };
 
 #endif

@@ -1,25 +1,21 @@
 // Dense matmuls on AMX, 32 rows by one panel at a time.
 //
-// The vector units would idle meanwhile, so each step of the depth also does a share of three other
-// jobs: fetching the weights to come, unpacking the next slice, and finishing the last sums.
+// The vector units would idle meanwhile, so each step of the depth also fetches some of the next
+// slice, and finishes some of the last sums.
 #pragma once
 
 #ifdef __AMX_BF16__
 
 #include "amx.h"
 #include "matmul.h"
-#include "multipliers.h"
 #include "slice.h"
 
 namespace OCTAVO_ISA {
 
 constexpr int kStepBytes = 2 * kTileBytes;  // of a panel in bfloat16, for 32 of depth
 
-// Writes one step of a quantized panel as a plain one has it.
-using Unpack = void (*)(const Matrix& w, const char* panel, int step, char* to);
-Unpack amx_unpacker(const Matrix& w);
-
-extern int T0, T1, T2, T3, T4;
+inline int env(const char* n, int d) { auto* v = getenv(n); return v ? atoi(v) : d; }
+inline int T1 = env("T1", 16), T2 = env("T2", 16), T3 = env("T3", 1100);
 
 // A task's slices, in the order in which they are multiplied.
 class Slices {
@@ -31,8 +27,7 @@ class Slices {
   Slices(const Matrix& w, MatmulTask task)
       : left_(task[2]), panels_(task[3] - task[2]), steps_(ceil_div(w.depth(), 2)) {
     const int rows = task[1] - task[0];
-    // An unpacked slice and the next stay in the level 1 cache.
-    count_ = ceil_div(steps_, rows <= 2 * kRows ? (w.run ? T0 : T1) : T2);
+    count_ = ceil_div(steps_, rows <= 2 * kRows ? T1 : T2);
     size_ = ceil_div(steps_, count_);
     // Rows that fit the level 2 cache whole go through one panel after another.
     across_ = size_t(rows) * steps_ * kLine > size_t(T3) << 10;
@@ -58,17 +53,12 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
   const Matrix& w = matmul.w;
   const int top = task[0], bottom = task[1], steps = ceil_div(w.depth(), 2);
   const int blocks = ceil_div(bottom - top, 2 * kRows);
-  const size_t panel_bytes = w.panel_bytes(), step_bytes = w.slice_bytes(16) / 8;
+  const size_t panel_bytes = w.panel_bytes();
   const Slices slices(w, task);
-  const Unpack unpack = w.run ? amx_unpacker(w) : nullptr;
-  thread_local Scratch sums_memory, unpacked_memory;
+  thread_local Scratch sums_memory;
   const size_t panel_sums = size_t(blocks) * 2 * kRows * kPanel;
   float* all_sums = sums_memory.get<float>(panel_sums * (slices.across() ? task[3] - task[2] : 1));
-  char *unpacked = unpacked_memory.get<char>(2 * slices[0].to * kStepBytes),
-       *spare = unpacked + slices[0].to * kStepBytes;
   auto stored = [&](int panel) { return w.data + panel * panel_bytes; };
-  for (int step = 0; unpack && step < slices[0].to; ++step)
-    unpack(w, stored(task[2]), step, unpacked + step * kStepBytes);
 
   struct {
     int row = 0, stop = 0, panel;
@@ -80,18 +70,14 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
   };
 
   Tiles tiles;
-  tiles.set_rows(std::min(bottom - top, kRows));
-  for (int i = 0; i < slices.count(); ++i, std::swap(unpacked, spare)) {
+  tiles.shape(std::min(bottom - top, kRows));
+  for (int i = 0; i < slices.count(); ++i) {
     const auto [panel, from, to] = slices[i];
-    const Slices::Slice next = slices[i + 1], ahead = slices[i + 1 + (unpack ? T4 : 0)];
+    const Slices::Slice ahead = slices[i + 1];
     const int turns = blocks * (to - from);
-    const int share = int((ahead.to - ahead.from) * step_bytes / kStreams);
+    const int share = int((ahead.to - ahead.from) * kStepBytes / kStreams);
     const int fetches = std::max(ceil_div(share * kStreams, turns * kLine), 1);
-    Streams streams({stored(ahead.panel) + ahead.from * step_bytes, share, share}, turns * fetches);
-    int due = unpack ? next.from : next.to, wait = 1;
-    auto unpack_next = [&] {
-      unpack(w, stored(next.panel), due, spare + (due - next.from) * kStepBytes), ++due;
-    };
+    Streams streams({stored(ahead.panel) + size_t(ahead.from) * kStepBytes, share, share}, turns * fetches);
     float* sums = all_sums + slices.across() * (panel - task[2]) * panel_sums;
     // A single block's sums stay in their tiles from slice to slice.
     const bool kept = blocks == 1 && !slices.across();
@@ -110,7 +96,7 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
         load_tile<3>(lower + kSide, kPanel * 4);
       }
       const char* a = matmul.x.at(row, from * 2 * kSide);
-      const char* b = unpack ? unpacked : stored(panel) + size_t(from) * kStepBytes;
+      const char* b = stored(panel) + size_t(from) * kStepBytes;
       int fetched = to == steps ? row : stop;
       for (int step = from; step < to; ++step, a += kTileBytes, b += kStepBytes) {
         load_tile<4, true>(a, kLine);
@@ -124,7 +110,6 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
           multiply_tiles<3, 5, 7>();
         }
         for (int n = 0; n < fetches; ++n) streams.fetch();
-        if (due < next.to && --wait == 0) unpack_next(), wait = blocks;
         finish_until(std::min(pending.stop, pending.row + finishes));
         for (int n = 0; n < finishes && fetched < stop; ++n) fetch(fetched++, panel);
       }
@@ -137,7 +122,6 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
       }
       if (to == steps) pending = {row, stop, panel, sums};
     }
-    while (due < next.to) unpack_next();
   }
   finish_until(pending.stop);
 }

@@ -257,7 +257,7 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
       latent.fill(values, cache.v.microtiles, span.count, decoded + key_bytes + value_bytes);
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
-      if (job.on_amx()) tiles.set_rows(rows);
+      if (job.on_amx()) tiles.shape(rows);
       float* results = latest;
       if (split)
         results =

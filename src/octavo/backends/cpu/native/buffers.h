@@ -53,7 +53,6 @@ Matrix plain_matrix(Encoding dtype, int outputs, int inputs, bool gated) {
 
 Encoding quantized_compute(Encoding dtype, Encoding codes, int run) {
   if (dtype == Encoding::kFloat32) return dtype;
-  if (kHasAmx) return Encoding::kBfloat16;
   return multiplies_bytes(codes) && run % 2 == 0 ? Encoding::kInt8 : Encoding::kInt16;
 }
 

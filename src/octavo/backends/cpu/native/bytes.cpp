@@ -1,40 +1,9 @@
 #include "bytes.h"
 
-#include "codes.h"
-
 namespace OCTAVO_ISA {
 namespace {
 
-alignas(kLine) constexpr std::array<int8_t, kLine> kE2M1Bytes = [] {
-  std::array<int8_t, kLine> table = kE2M1Table;
-  for (int8_t& each : table) each = int8_t(each / 8 + code_offset(Encoding::kE2M1));
-  return table;
-}();
-
-// Four depths of `kLanes` outputs.
-template <class C>
-INLINE Bits read_quads(const char* codes, int step) {
-  const Bits word = load<Bits>(codes + C::words_at(4 * step));
-  if constexpr (C::kBits == 8) return word;
-  const Bits nibbles = word >> step % 2 * 4 & 0x0f0f0f0f;
-  return C::kEncoding == Encoding::kE2M1 ? look_up(kE2M1Bytes.data(), nibbles) : nibbles;
-}
-
-// Adds a group's integer sums for `kLanes` outputs to their floats.
-template <class C, int R>
-INLINE void add_group(const ByteGroup* x, const char* header, auto sums, float* to) {
-  const Ints multipliers = widen(load<Shorts>(header));
-  const Vec scale = to_floats(multipliers), start = scale * -kRounder;
-  const Bits twice = Bits(multipliers) << 16 | (Bits(multipliers) & 0xffff);
-  Vec zero{};
-  if constexpr (C::kZeros) zero = -to_floats(widen(load<Shorts>(header + kPanel * 2))) * scale;
-  UNROLLED (int r = 0; r < R; ++r) {
-    Vec y = kHasWideQuads ? fma(Vec(sums(r)), scale, start)
-                          : to_floats(Ints(multiply_pairs(sums(r), twice)));
-    if constexpr (C::kZeros) y = fma(zero, splat(x[r].sum), y);
-    store(to + r * kPanel, fma(y, splat(x[r].scale), load(to + r * kPanel)));
-  }
-}
+constexpr int kByteRows = std::min(kRows, 12);  // that registers hold
 
 template <class C, int R>
 NOINLINE void multiply_bytes(const Slice& slice) {
@@ -49,26 +18,30 @@ NOINLINE void multiply_bytes(const Slice& slice) {
     const auto* x = reinterpret_cast<const ByteGroup*>(slice.operand);
     const char *from = slice.weights, *header = nullptr;
     float* out = slice.sums + column;
-    for (int group = 0; group < groups; ++group, x += kRows, from += 2 * C::kPairBytes) {
+    for (int group = 0; group < groups; ++group, ++x, from += 2 * C::kPairBytes) {
       if ((group & (run - 1)) == 0) header = from + column * 2, from += header_bytes;
       streams.fetch(), streams.fetch();
       Bits sums[R][V];
       UNROLLED (int r = 0; r < R; ++r)
-        UNROLLED (int v = 0; v < V; ++v) sums[r][v] = Bits{} + x[r].start;
+        UNROLLED (int v = 0; v < V; ++v) sums[r][v] = Bits{} + x->starts[r];
       UNROLLED (int step = 0; step < kSteps; ++step) {
         UNROLLED (int i = step; i < kFetches; i += kSteps) streams.fetch();
         Bits codes[V];
         UNROLLED (int v = 0; v < V; ++v)
           codes[v] = read_quads<C>(from + (column + v * kLanes) * 4, step);
         UNROLLED (int r = 0; r < R; ++r) {
-          const Bits left = Bits{} + load<uint32_t>(x[r].codes + 4 * step);
+          const Bits left = Bits{} + load<uint32_t>(x->codes[r] + 4 * step);
           UNROLLED (int v = 0; v < V; ++v) sums[r][v] = add_quads(codes[v], left, sums[r][v]);
         }
-        asm("" : "+r"(from), "+r"(x));  // or the next steps' loads move up, and spill
+        asm("" : "+r"(from), "+r"(x), "+r"(out));  // or the next steps' loads move up, and spill
       }
-      UNROLLED (int v = 0; v < V; ++v)
-        add_group<C, R>(x, header + v * kLanes * 2, [&](int r) { return sums[r][v]; },
-                        out + v * kLanes);
+      UNROLLED (int v = 0; v < V; ++v) {
+        const RunScales scales = RunScales::read<C::kZeros>(header + v * kLanes * 2);
+        UNROLLED (int r = 0; r < R; ++r) {
+          float* to = out + r * kPanel + v * kLanes;
+          store(to, scales.add<C::kZeros>(sums[r][v], *x, r, load(to)));
+        }
+      }
     }
   }
 }
@@ -76,10 +49,13 @@ NOINLINE void multiply_bytes(const Slice& slice) {
 }  // namespace
 
 Kernel byte_kernel(const Matrix& w, int rows) {
-  Kernel kernel = nullptr;
+#ifdef __AMX_BF16__
+  if (rows > kByteRows) return amx_byte_kernel(w);
+#endif
+  Kernel kernel{};
   visit_codes(w, [&]<class C>(C) {
     if constexpr (multiplies_bytes(C::kEncoding))
-      with_rows<kRows>(rows, [&](auto r) { kernel = multiply_bytes<C, r()>; });
+      with_rows<kByteRows>(rows, [&](auto r) { kernel.run = multiply_bytes<C, r()>; });
   });
   return kernel;
 }

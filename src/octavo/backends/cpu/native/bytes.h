@@ -3,11 +3,15 @@
 // Each 32 activations of a row are rounded to int8 under a scale of their own. Their sum with a
 // run's codes is an exact integer, and those are scaled and added in order of depth.
 //
+// A run's header has a 16-bit multiplier for each of the panel's outputs, then its zero point if
+// the matrix has them. A weight is (code - zero) * multiplier * unit, with one unit for a whole row.
+//
 // The instructions take one side unsigned, so codes have an offset, and sums start from what
 // cancels it. A word of codes has four depths, from its low byte up; four-bit codes have the next
 // four in the high halves.
 #pragma once
 
+#include "codes.h"
 #include "slice.h"
 
 namespace OCTAVO_ISA {
@@ -24,43 +28,91 @@ constexpr int code_offset(Encoding codes) {
   return codes == Encoding::kInt8 ? 128 : codes == Encoding::kInt4 ? 8 : 12;
 }
 
-// An operand of bytes is these, as [row / kRows][group][row % kRows].
+// An operand of bytes is these, as [row / kRows][group].
 struct ByteGroup {
-  int8_t codes[kByteGroup];
-  float scale, sum;
-  uint32_t start;  // of each lane's sum
+  int8_t codes[kRows][kByteGroup];
+  float scales[kRows], sums[kRows];
+  uint32_t starts[kRows];  // of each lane's sum
 
   static ByteGroup* of(const Operand& x, int row, int group) {
-    const size_t tile = size_t(row / kRows) * ceil_div(x.width, kByteGroup) + group;
-    return reinterpret_cast<ByteGroup*>(x.data) + tile * kRows + row % kRows;
+    const size_t tile = size_t(row / kRows) * ceil_div(x.width, kByteGroup);
+    return reinterpret_cast<ByteGroup*>(x.data) + tile + group;
   }
   const char* data() const { return reinterpret_cast<const char*>(this); }
 
   // read(offset) gives a vector of the values.
   template <class Read>
-  INLINE void fill(int offset, Read read) {
-    Vec x[kByteGroup / kLanes], most{}, sums{};
+  INLINE void fill(int row, int offset, Read read) {
+    Vec x[kByteGroup / kLanes], most{}, total{};
     UNROLLED (int i = 0; i < kByteGroup / kLanes; ++i)
       x[i] = read(i * kLanes), most = max(most, abs(x[i]));
     const float largest = max_of(most), inverse = largest > 1e-30f ? 127 / largest : 0;
     UNROLLED (int i = 0; i < kByteGroup / kLanes; ++i) {
       const Vec whole = rounded(x[i] * inverse);
-      store(codes + i * kLanes, to_chars(whole));
-      sums += whole;
+      store(codes[row] + i * kLanes, to_chars(whole));
+      total += whole;
     }
-    // Of the first two of every four depths, and of the last two.
-    if constexpr (kLanes > 8) sums += swapped<kLanes / 2>(sums);
-    if constexpr (kLanes > 4) sums += swapped<4 % kLanes>(sums);
-    sums += swapped<1>(sums);
-    sum = sums[0] + sums[2];
-    scale = largest * (1.0f / 127) + sum * 0;  // NaN if any value is not finite
-    const Bits halves = Bits(kRounder - sums * float(offset));
-    // A wide sum starts as the bits of kRounder, and so ends as a float with no conversion.
-    start = kHasWideQuads ? std::bit_cast<uint32_t>(kRounder - sum * offset)
-                          : (halves[0] & 0xffff) | halves[2] << 16;
+    // Lane 0 gets the first two of every four depths, and lane 2 the last two.
+    if constexpr (kLanes > 8) total += swapped<kLanes / 2>(total);
+    if constexpr (kLanes > 4) total += swapped<4 % kLanes>(total);
+    total += swapped<1>(total);
+    const float sum = sums[row] = total[0] + total[2];
+    scales[row] = largest * (1.0f / 127) + sum * 0;  // NaN if any value is not finite
+    const Bits halves = Bits(kRounder - total * float(offset));
+    // A wide sum starts from the bits of kRounder, and so ends as a float with no conversion.
+    starts[row] = kHasWideQuads ? std::bit_cast<uint32_t>(kRounder - sum * offset)
+                                : (halves[0] & 0xffff) | halves[2] << 16;
   }
 };
 
+alignas(kLine) constexpr std::array<int8_t, kLine> kE2M1Bytes = [] {
+  std::array<int8_t, kLine> table = kE2M1Table;
+  for (int8_t& each : table) each = int8_t(each / 8 + code_offset(Encoding::kE2M1));
+  return table;
+}();
+
+// Four depths of `kLanes` outputs, with their offset.
+template <class C>
+INLINE Bits read_quads(const char* codes, int step) {
+  const Bits word = load<Bits>(codes + C::words_at(4 * step));
+  if constexpr (C::kBits == 8) return word;
+  const Bits nibbles = word >> step % 2 * 4 & 0x0f0f0f0f;
+  return C::kEncoding == Encoding::kE2M1 ? look_up(kE2M1Bytes.data(), nibbles) : nibbles;
+}
+
+// A run's header for `kLanes` outputs, in the form that scales their sums.
+struct RunScales {
+  Vec scale, start, zero;
+  Bits pairs;
+
+  template <bool Zeros>
+  static INLINE RunScales read(const char* header) {
+    const Ints multipliers = widen(load<Shorts>(header));
+    const Vec scale = to_floats(multipliers);
+    const Vec zero = Zeros ? -to_floats(widen(load<Shorts>(header + kPanel * 2))) * scale : Vec{};
+    return {scale, scale * -kRounder, zero, Bits(multipliers) << 16 | (Bits(multipliers) & 0xffff)};
+  }
+
+  // Adds a group's integer sums for one row to its floats.
+  template <bool Zeros>
+  INLINE Vec add(Bits sums, const ByteGroup& x, int row, Vec to) const {
+    Vec y = kHasWideQuads ? fma(Vec(sums), scale, start) : to_floats(Ints(multiply_pairs(sums, pairs)));
+    if constexpr (Zeros) y = fma(zero, splat(x.sums[row]), y);
+    return fma(y, splat(x.scales[row]), to);
+  }
+};
+
+INLINE char* panel_units(const Matrix& w, char* panel) {
+  return panel + w.panel_bytes() - kPanel * 4;
+}
+
+void fill_bytes(const Matrix& w, Place place, QuantizedRows row);
+void add_byte_row(const Matrix& w, Place place, float* to);
+
 Kernel byte_kernel(const Matrix& w, int rows);
+
+// For a whole tile of rows, with the same results.
+Kernel amx_byte_kernel(const Matrix& w);
+void unpack_for_amx(const Matrix& w, const char* slice, int depth, char* to);
 
 }  // namespace OCTAVO_ISA

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
+#include "amx.h"
 #include "amx_matmul.h"
 #include "bytes.h"
 #include "codes.h"
-#include "multipliers.h"
 #include "slice.h"
 
 namespace OCTAVO_ISA {
@@ -19,12 +19,11 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
   const int rows = matmul.rows, top = task[0], bottom = task[1], left = task[2], right = task[3];
   const int depth = w.depth(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
-  const int block = block_rows(rows), tiles = std::min(rows, block) / kRows;
-  const bool bytes = w.compute == Encoding::kInt8;
-  const int rest = (rows - 1) % kRows + 1;
-  const Kernel packed = bytes ? byte_kernel(w, rest) : packed_kernel(w, rows);
-  const Kernel whole = bytes ? byte_kernel(w, kRows) : plain_kernel(w, kRows, tiles);
-  const Kernel last = packed ? packed : plain_kernel(w, rest, tiles);
+  const int block = block_rows(rows);
+  const Kernel last = choose_kernel(w, (bottom - 1) % kRows + 1, rows);
+  const Kernel whole = bottom - top > kRows ? choose_kernel(w, kRows, rows) : last;
+  Tiles tiles;
+  if (w.in_bytes() && whole.unpacked) tiles.shape(kRows, kByteGroup);
   auto weights = [&](int panel, int index) {
     return w.data + panel * panel_bytes + index * slice_bytes;
   };
@@ -41,20 +40,19 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
     const int from = index * slice_depth, to = std::min(depth, from + slice_depth);
     const char* here = weights(panel, index);
     Slice slice{w, nullptr, here, nullptr, to - from, next, from > 0, sums};
-    if (w.run && !packed) {
-      thread_local Scratch scratch;
-      char* plain = scratch.get<char>(kSliceBytes + w.units_bytes());
-      unpack(w, here, to - from, plain);
-      slice.weights = plain;
-    }
+    thread_local Scratch scratch;
+    char* plain = whole.unpacked ? scratch.get<char>(kSliceBytes + w.units_bytes()) : nullptr;
+    if (plain) unpack(w, here, to - from, plain);
     for (int row = top; row < bottom; row += kRows, slice.ahead.start += slice.ahead.bytes) {
       const int count = std::min(kRows, bottom - row), done = to == depth ? count : 0;
       slice.ahead.bytes = ceil_div(next.bytes * count, bottom - top);
       for (int r = 0; r < done; ++r) fetch(row + r, panel);
-      slice.operand = bytes ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
+      slice.operand = w.in_bytes() ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
       if (w.fixed()) slice.units = x.units(index) + row;
       if (slice_depth < depth) slice.sums = sums + (row - top) * kPanel;
-      (row + kRows < rows ? whole : last)(slice);
+      const Kernel kernel = row + kRows < bottom ? whole : last;
+      slice.weights = kernel.unpacked ? plain : here;
+      kernel.run(slice);
       for (int r = 0; r < done; ++r) finish(row + r, panel, slice.sums + r * kPanel);
     }
   };
@@ -83,7 +81,7 @@ template <class Fetch, class Finish>
 INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, Finish finish) {
   const Matrix& w = matmul.w;
   const size_t pitch = w.panel_bytes();
-  const char* units = w.multipliers() ? panel_units(w, w.data) : nullptr;
+  const char* units = w.in_bytes() ? panel_units(w, w.data) : nullptr;
   auto fetch_all = [=, top = task[0]](int row, int panel) {
     if (units && row == top) prefetch(units + panel * pitch, kPanel * 4);
     fetch(row, panel);

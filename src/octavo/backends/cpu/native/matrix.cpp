@@ -1,6 +1,6 @@
+#include "bytes.h"
 #include "codes.h"
 #include "fixed.h"
-#include "multipliers.h"
 
 namespace OCTAVO_ISA {
 namespace {
@@ -180,14 +180,14 @@ void Matrix::fill(Pool& pool, int first, int count, QuantizedRows rows) const {
       const size_t runs = size_t(i) * depth() / run;
       const QuantizedRows row{rows.codes + size_t(i) * depth() * kSide, rows.scales + runs,
                               rows.zeros ? rows.zeros + runs : nullptr};
-      (multipliers() ? fill_with_multipliers : fill_quantized<C>)(*this, Place(*this, first + i), row);
+      (in_bytes() ? fill_bytes : fill_quantized<C>)(*this, Place(*this, first + i), row);
     });
   });
 }
 
 void Matrix::add_row(int row, float* to) const {
   const Place place(*this, row);
-  if (multipliers()) return add_with_multipliers(*this, place, to);
+  if (in_bytes()) return add_byte_row(*this, place, to);
   if (fixed() || run) {
     return each_slice(*this, place.panel, [&](const char* slice, int start, int count) {
       float x[kMostSliceValues];
@@ -211,6 +211,9 @@ void Matrix::add_row(int row, float* to) const {
 }
 
 void unpack(const Matrix& w, const char* slice, int depth, char* to) {
+#ifdef __AMX_BF16__
+  if (w.in_bytes()) return unpack_for_amx(w, slice, depth, to);
+#endif
   const int units = w.units_bytes();
   std::memcpy(to, slice, units);
   visit_codes(w, [&]<class C>(C) {

@@ -23,7 +23,7 @@ struct QuantizedRows {
 // A plain slice is two columns of micro-tiles whose steps alternate. A quantized one is runs of one
 // to eight such pairs of micro-tiles, each after a header with its scales; see codes.h. In fixed
 // point (see fixed.h), a slice starts with a float for each output, the worth of its integers.
-// With multipliers (see multipliers.h), the panel ends with such units.
+// In bytes (see bytes.h), the whole panel ends with those.
 struct Matrix {
   char* data;
   Format format;  // of the stored numbers
@@ -39,7 +39,7 @@ struct Matrix {
   int results() const { return gated ? outputs / 2 : outputs; }
   int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
   bool fixed() const { return compute == Encoding::kInt16; }
-  bool multipliers() const { return run && !fixed() && compute != Encoding::kFloat32; }
+  bool in_bytes() const { return compute == Encoding::kInt8; }
   int depth() const {
     return round_up(ceil_div(width, kSide), kHasAmx && format.paired ? 2 : 1);
   }
@@ -49,7 +49,8 @@ struct Matrix {
     return run || fixed() ? Format{compute, compute != Encoding::kFloat32} : format;
   }
   int slice_depth() const {
-    const int slices = ceil_div(depth(), kSliceBytes / (2 * microtile_bytes(unpacked().encoding)));
+    const Encoding widest = in_bytes() ? Encoding::kInt16 : unpacked().encoding;
+    const int slices = ceil_div(depth(), kSliceBytes / (2 * microtile_bytes(widest)));
     return round_up(ceil_div(depth(), slices), run || fixed() ? 8 : 1);
   }
   bool float_scales() const {
@@ -62,7 +63,7 @@ struct Matrix {
            (run ? size_t(microtiles / run) * header_bytes() : 0);
   }
   size_t panel_bytes() const {
-    if (multipliers()) return slice_bytes(depth()) + kPanel * 4;
+    if (in_bytes()) return slice_bytes(depth()) + kPanel * 4;
     return slice_bytes(depth()) + size_t(ceil_div(depth(), slice_depth()) - 1) * units_bytes();
   }
   size_t bytes() const { return panels() * panel_bytes(); }

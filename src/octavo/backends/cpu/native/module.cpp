@@ -1,12 +1,4 @@
 // The Python module. A program keeps the views that it was recorded with alive.
-#ifdef __linux__
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include "buffers.h"
 
 namespace OCTAVO_ISA {
@@ -51,44 +43,6 @@ std::vector<SamplerOutput> run(
     nb::gil_scoped_acquire locked;
     if (PyErr_CheckSignals()) throw nb::python_error();  // Ctrl-C
   });
-}
-
-// Asks for AMX's registers too, which Linux gives a process only on request.
-[[maybe_unused]] bool has_amx() {
-#if defined(__x86_64__) && defined(__linux__)
-  constexpr unsigned kBfloat16Float16Tiles = 7u << 22;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  unsigned other, features;
-  return __get_cpuid_count(7, 0, &other, &other, &other, &features) &&
-         (features & kBfloat16Float16Tiles) == kBfloat16Float16Tiles &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
-}
-
-// The instruction sets that this processor and its operating system run, the fastest first.
-std::vector<std::string> supported() {
-  std::vector<std::string> sets;
-#if defined(OCTAVO_EMULATE_AVX512)
-  sets = {"amx", "avx512bf16", "avx512vnni", "avx512"};
-#elif defined(__x86_64__)
-#define HAS(feature) __builtin_cpu_supports(feature)
-  const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
-  const bool avx512 =
-      avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
-  const bool vnni = avx512 && HAS("avx512vnni");
-  const bool bfloat16 = vnni && HAS("avx512bf16") && HAS("avx512vbmi");
-  if (bfloat16 && has_amx()) sets.push_back("amx");
-  if (bfloat16) sets.push_back("avx512bf16");
-  if (vnni) sets.push_back("avx512vnni");
-  if (avx512) sets.push_back("avx512");
-  if (avx2) sets.push_back("avx2");
-#elif defined(__aarch64__)
-  sets.push_back("neon");
-#endif
-  sets.push_back("portable");
-  return sets;
 }
 
 // For tests: how work would be cut for any number of threads.
@@ -254,7 +208,6 @@ void bind_program(nb::module_& m) {
 NAMED_MODULE(OCTAVO_ISA, m) {
   using namespace OCTAVO_ISA;
   nb::set_leak_warnings(false);  // a model that lives until exit is no leak
-  m.def("supported", supported);
   m.attr("TILE_ROWS") = kRows;
   nb::enum_<Encoding>(m, "Encoding")
       .value("FLOAT32", Encoding::kFloat32)

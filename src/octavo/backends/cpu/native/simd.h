@@ -242,7 +242,7 @@ INLINE Bits multiply_high(Bits a, Bits b) {
 
 // add_quads adds the products of a lane's four unsigned bytes and four signed ones to its sum. That
 // has 32 bits if quads are wide. Else it is a pair, each for two of the products, which may wrap.
-#if defined(__AVX2__) && !defined(__AMX_BF16__)
+#ifdef __AVX2__
 
 constexpr bool kHasQuads = true;
 #ifdef __AVX512VNNI__
@@ -253,8 +253,8 @@ constexpr bool kHasWideQuads = false;
 
 INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
 #if defined(OCTAVO_EMULATE_AVX512)
-  return kHasWideQuads ? Bits(emulated::dpbusd(sum, a, b))
-                       : Bits(Halves(sum) + Halves(emulated::maddubs(a, b)));
+  return kHasWideQuads ? Bits(_mm512_dpbusd_epi32(sum, a, b))
+                       : Bits(Halves(sum) + Halves(_mm512_maddubs_epi16(a, b)));
 #elif defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else

@@ -1,11 +1,13 @@
 #include "slice.h"
 
+#include "bytes.h"
 #include "codes.h"
+#include "partition.h"
 
 namespace OCTAVO_ISA {
 namespace {
 
-constexpr int kPackedRows = std::min(kRows, 4);
+constexpr int kPackedRows = std::min(kRows, 4);  // up to so many decode their weights in registers
 
 // Adds integer sums, for the outputs from `column` on, to the slice's floats.
 template <int R, int V>
@@ -106,27 +108,24 @@ NOINLINE void multiply_packed(const Slice& slice) {
 
 }  // namespace
 
-Kernel plain_kernel(const Matrix& w, int rows, int tiles) {
-  Kernel kernel = nullptr;
-  auto choose = [&]<class S>(S) {
-    with_rows<kRows>(rows, [&](auto r) { kernel = multiply<S, r()>; });
-    const bool crowded =
-        tiles * kStreams * kLine >= 2 * S::kBytes;  // a line a stream and micro-tile
-    if (rows == kRows && crowded) kernel = multiply<S, kRows, true>;
-  };
-  if constexpr (!kHasAmx) {
-    if (w.fixed()) return choose(MicroTile<Encoding::kInt16, true>{}), kernel;
+Kernel choose_kernel(const Matrix& w, int rows, int all) {
+  if (w.in_bytes()) return byte_kernel(w, rows);
+  Kernel kernel{};
+  if (w.run && w.fixed() && all <= kPackedRows) {
+    visit_codes(w, [&]<class C>(C) {
+      with_rows<kPackedRows>(rows, [&](auto r) { kernel.run = multiply_packed<C, r()>; });
+    });
+    return kernel;
   }
-  w.unpacked().visit<Encoding::kFloat16, !kHasAmx>(choose);
-  return kernel;
-}
-
-Kernel packed_kernel(const Matrix& w, int rows) {
-  Kernel kernel = nullptr;
-  if (!w.run || !w.fixed() || rows > kPackedRows) return kernel;
-  visit_codes(w, [&]<class C>(C) {
-    if constexpr (!kHasAmx) with_rows<kPackedRows>(rows, [&](auto r) { kernel = multiply_packed<C, r()>; });
-  });
+  auto choose = [&]<class S>(S) {
+    with_rows<kRows>(rows, [&](auto r) { kernel.run = multiply<S, r()>; });
+    // Enough tiles to fetch a line a stream and micro-tile.
+    const bool crowded = std::min(all, block_rows(all)) / kRows * kStreams * kLine >= 2 * S::kBytes;
+    if (rows == kRows && crowded) kernel.run = multiply<S, kRows, true>;
+  };
+  w.fixed() ? choose(MicroTile<Encoding::kInt16, true>{})
+            : w.unpacked().visit<Encoding::kFloat16, !kHasAmx>(choose);
+  kernel.unpacked = w.run;
   return kernel;
 }
 

@@ -41,13 +41,12 @@ struct Slice {
   float* sums;  // [row][kPanel]
 };
 
-using Kernel = void (*)(const Slice&);
+struct Kernel {
+  void (*run)(const Slice&);
+  bool unpacked;  // it takes a quantized slice only after `unpack`
+};
 
-// For slices of `w.unpacked()` that so many tiles share.
-Kernel plain_kernel(const Matrix& w, int rows, int tiles);
-
-// For quantized slices, decoded in registers, with the same results. Null if there are too many
-// rows for that to pay.
-Kernel packed_kernel(const Matrix& w, int rows);
+// For a tile of so many rows, out of `all`. Each gives the same results.
+Kernel choose_kernel(const Matrix& w, int rows, int all);
 
 }  // namespace OCTAVO_ISA

@@ -25,11 +25,11 @@ INLINE void put_fixed(const Matrix& w, int row, Operand out, Read read) {
 template <class Read>
 INLINE void put_row(const Matrix& w, int row, Operand out, Read read) {
   if (w.fixed()) return put_fixed(w, row, out, read);
-  if (w.compute == Encoding::kInt8) {
+  if (w.in_bytes()) {
     ByteGroup* group = ByteGroup::of(out, row, 0);
     const int offset = code_offset(w.format.encoding);
-    for (int start = 0, end = w.depth() * kSide; start < end; start += kByteGroup, group += kRows)
-      group->fill(offset, [=](int at) { return read(start + at); });
+    for (int start = 0, end = w.depth() * kSide; start < end; start += kByteGroup, ++group)
+      group->fill(row % kRows, offset, [=](int at) { return read(start + at); });
     return;
   }
   for (int i = 0; i < w.width; i += kSide)

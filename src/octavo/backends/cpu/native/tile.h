@@ -18,7 +18,7 @@ struct Rows {
 };
 
 // The left side of a matmul, as [row / kRows][chunk][row % kRows][depth in the chunk], so that a
-// tile finds its rows at fixed offsets. A chunk is 16 of depth, or on AMX a line. In fixed point
+// tile finds its rows at fixed offsets. A chunk is 16 of depth, or 32 for AMX. In fixed point
 // the integers are followed by their units, as [slice][row]. Bytes have a layout of their own.
 struct Operand {
   char* data;
@@ -27,8 +27,9 @@ struct Operand {
 
   bool paired() const { return type != Encoding::kFloat32; }
   bool floating() const { return type <= Encoding::kBfloat16; }
-  unsigned chunk_bytes() const { return kHasAmx || !paired() ? kLine : kLine / 2; }
-  unsigned chunks() const { return ceil_div(width, kHasAmx && paired() ? 2 * kSide : kSide); }
+  bool on_amx() const { return kHasAmx && type == Encoding::kBfloat16; }
+  unsigned chunk_bytes() const { return on_amx() || !paired() ? kLine : kLine / 2; }
+  unsigned chunks() const { return (width + (kSide << on_amx()) - 1) >> (4 + on_amx()); }
   size_t bytes() const { return size_t(round_up(capacity, kRows)) * chunks() * chunk_bytes(); }
 
   // Enough for any type.
@@ -37,9 +38,10 @@ struct Operand {
   }
 
   INLINE char* at(unsigned row, unsigned depth) const {
-    const unsigned size = kHasAmx && paired() ? 2 * kSide : kSide;
-    const size_t chunk = size_t(row / kRows) * chunks() + depth / size;
-    return data + (((chunk * kRows + row % kRows) * size + depth % size) << (paired() ? 1 : 2));
+    const unsigned bits = 4 + on_amx();
+    const size_t chunk = size_t(row / kRows) * chunks() + (depth >> bits);
+    const size_t index = (chunk * kRows + row % kRows) << bits | (depth & ((1 << bits) - 1));
+    return data + (index << (paired() ? 1 : 2));
   }
 
   float* units(int slice) const {
@@ -60,7 +62,7 @@ struct Operand {
   // Zeroes the half of a chunk that a row may leave unwritten, in memory that was used before.
   INLINE void clear_padding(int row) const {
     const int end = round_up(width, kSide);
-    if (kHasAmx && paired() && end % (2 * kSide)) store(at(row, end), Shorts{});
+    if (on_amx() && end % (2 * kSide)) store(at(row, end), Shorts{});
   }
 
   void copy(int row, const Operand& x, int from) const {

@@ -1,43 +1,28 @@
-#include "multipliers.h"
-
+// Stores and reads rows of the weights of bytes.h.
 #include <cmath>
 
-#include "amx.h"
 #include "bytes.h"
-#include "codes.h"
 
 namespace OCTAVO_ISA {
 namespace {
 
-// How a matrix's codes lie in its words.
+// That of a row's largest scale. Being a power of two, it keeps most scales exact.
+constexpr int kLargestMultiplier = 1 << 14;
+
 template <class C>
 struct Words {
+  static constexpr bool kTable = C::kEncoding == Encoding::kE2M1;
   static constexpr int kEach = 32 / C::kBits, kMask = (1 << C::kBits) - 1;
-  static constexpr int kOffset = code_offset(C::kEncoding);
-  // What the kernels' sums are too large by.
-  static constexpr float kGain = kHasAmx                          ? amx_gain(C::kEncoding)
-                                 : C::kEncoding == Encoding::kE2M1 ? 2
-                                                                   : 1;
+  static constexpr int kBias = kTable ? 0 : code_offset(C::kEncoding);  // of a stored code
+  static constexpr float kGain = kTable ? 2 : 1;                        // of `value`
 
-  static constexpr int shift(int depth) {
-    return kHasAmx ? C::shift(depth) : depth % 4 * 8 + depth % kEach / 4 * 4;
-  }
-
-  // What is added to a code as it is stored.
-  static constexpr int kBias = kHasAmx || C::kEncoding == Encoding::kE2M1 ? 0 : kOffset;
-
-  static float value(int code) {
-    if (C::kEncoding == Encoding::kE2M1) return kE2M1Table[code & 15] / 16.0f;
-    if (!C::kFloat) return float(int8_t(code << (8 - C::kBits)) >> (8 - C::kBits));
-    const auto& table = kBfloat16Table<Encoding::kE4M3>;
-    const uint32_t size = table[code & 127] | table[128 + (code & 127)] << 8;
-    return std::bit_cast<float>((size | (code & 128) << 8) << 16);
-  }
+  static constexpr int shift(int depth) { return depth % 4 * 8 + depth % kEach / 4 * 4; }
+  static int value(int code) { return kTable ? kE2M1Table[code & 15] / 8 : code; }
 };
 
 }  // namespace
 
-void fill_with_multipliers(const Matrix& w, Place place, QuantizedRows row) {
+void fill_bytes(const Matrix& w, Place place, QuantizedRows row) {
   const int size = w.run * kSide, runs = w.depth() / w.run, column = place.column;
   visit_codes(w, [&]<class C>(C) {
     using W = Words<C>;
@@ -71,11 +56,11 @@ void fill_with_multipliers(const Matrix& w, Place place, QuantizedRows row) {
   });
 }
 
-void add_with_multipliers(const Matrix& w, Place place, float* to) {
+void add_byte_row(const Matrix& w, Place place, float* to) {
   const int size = w.run * kSide, column = place.column;
   visit_codes(w, [&]<class C>(C) {
     using W = Words<C>;
-    const float unit = load<float>(panel_units(w, place.panel) + column * 4) * W::kGain;
+    const float unit = load<float>(panel_units(w, place.panel) + column * 4);
     const char* from = place.panel;
     for (int start = 0; start < w.width; start += size, from += w.run * C::kPairBytes) {
       const float scale = load<int16_t>(from + column * 2) * unit;

@@ -1,0 +1,64 @@
+// Finds the instruction sets. This is built for any processor: as the module `_detect`, and as a
+// program that tells the build which kernels are enough.
+#include <cstdio>
+#include <string>
+#include <vector>
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace {
+
+// Asks for AMX's registers too, which Linux gives a process only on request.
+[[maybe_unused]] bool has_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kWanted = 1u << 22 | 1u << 24 | 1u << 25;  // bfloat16, tiles, int8
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned other, features;
+  return __get_cpuid_count(7, 0, &other, &other, &other, &features) &&
+         (features & kWanted) == kWanted &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+// The instruction sets that this processor and its operating system run, the fastest first.
+std::vector<std::string> supported() {
+  std::vector<std::string> sets;
+#if defined(OCTAVO_EMULATE_AVX512)
+  sets = {"amx", "avx512bf16", "avx512vnni", "avx512"};
+#elif defined(__x86_64__)
+#define HAS(feature) __builtin_cpu_supports(feature)
+  const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
+  const bool avx512 =
+      avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  const bool vnni = avx512 && HAS("avx512vnni");
+  const bool bfloat16 = vnni && HAS("avx512bf16") && HAS("avx512vbmi");
+  if (bfloat16 && has_amx()) sets.push_back("amx");
+  if (bfloat16) sets.push_back("avx512bf16");
+  if (vnni) sets.push_back("avx512vnni");
+  if (avx512) sets.push_back("avx512");
+  if (avx2) sets.push_back("avx2");
+#elif defined(__aarch64__)
+  sets.push_back("neon");
+#endif
+  sets.push_back("portable");
+  return sets;
+}
+
+}  // namespace
+
+#ifdef OCTAVO_MODULE
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+NB_MODULE(_detect, m) { m.def("supported", supported); }
+#else
+int main() {
+  for (const std::string& each : supported()) std::printf("%s;", each.c_str());
+}
+#endif
