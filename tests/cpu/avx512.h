@@ -100,7 +100,8 @@ template <int T, bool Once = false>
 void load_tile(const void* from, size_t pitch) {
   if (!emulated::tile_rows[T]) __builtin_trap();
   for (int row = 0; row < emulated::tile_rows[T]; ++row)
-    std::memcpy(&emulated::tiles[T][row], static_cast<const char*>(from) + row * pitch, emulated::tile_bytes[T]);
+    std::memcpy(&emulated::tiles[T][row], static_cast<const char*>(from) + row * pitch,
+                emulated::tile_bytes[T]);
 }
 template <int T>
 void store_tile(void* to, size_t pitch) {
@@ -127,7 +128,8 @@ void multiply_byte_tiles() {
     tiles[Sums][row] = Shorts(lanes<Ints>([&](int column) {
       int sum = Ints(tiles[Sums][row])[column];
       for (int i = 0; i < tile_bytes[Left]; ++i)
-        sum += int8_t(Bytes(tiles[Left][row])[i]) * int8_t(Bytes(tiles[Right][i / 4])[4 * column + i % 4]);
+        sum += int8_t(Bytes(tiles[Left][row])[i]) *
+               int8_t(Bytes(tiles[Right][i / 4])[4 * column + i % 4]);
       return sum;
     }));
   }
@@ -163,6 +165,7 @@ inline void release_tiles() { std::memset(emulated::tile_rows, 0, 16); }
 #define _mm512_cvtepi8_epi32(x) CONVERT(int8_t, int32_t, x)
 #define _mm512_cvtepi16_epi32(x) CONVERT(int16_t, int32_t, x)
 #define _mm512_cvtepi32_epi16(x) CONVERT(int32_t, int16_t, x)
+#define _mm512_cvtepi32_epi8(x) CONVERT(int32_t, int8_t, x)
 #define _mm512_set1_epi8(x) __m512i(emulated::Bytes{} + uint8_t(x))
 #define _mm512_mulhrs_epi16(a, b) emulated::mulhrs(AS(Shorts, a), AS(Shorts, b))
 #define _mm512_madd_epi16(a, b) emulated::madd(AS(Shorts, a), AS(Shorts, b))

@@ -19,7 +19,7 @@ SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
 _SLICE = 768  # the most columns that share a unit in fixed point
 _TILE_ROWS = 48  # a multiple of every instruction set's
-_GROUP_ROWS, _GROUPS_PER_THREAD = 192, 8  # the most, for experts
+_GROUP_ROWS, _GROUPS_PER_THREAD = 256, 8  # the most, for experts
 _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
 _SPLIT_ATTENTION_BYTES = 2**20  # of long contexts' partial results, for each of 16 threads or more
@@ -143,7 +143,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
     touched += (buffer_bytes(tokens, 2 * len(each.frequencies)) for each in graph.ropes)
     latent = any(spec.rope_size for spec in graph.specs.values())
-    scratch = device.threads * ((2**22 if latent else 2**20) + 8 * graph.output.width)
+    scratch = device.threads * ((9 if latent else 3) * 2**19 + 8 * graph.output.width)
     scratch += max(device.threads, 16) * _SPLIT_ATTENTION_BYTES
     return sum(map(resident_bytes, touched)) + scratch
 

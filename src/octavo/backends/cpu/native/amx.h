@@ -14,8 +14,10 @@ constexpr int kTileBytes = 16 * kLine;
 #ifndef OCTAVO_EMULATE_AVX512
 template <int T, bool Once = false>
 INLINE void load_tile(const void* from, size_t pitch) {
-  if (Once) asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(from), "r"(pitch), "n"(T) : "memory");
-  else asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(from), "r"(pitch), "n"(T) : "memory");
+  if (Once)
+    asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(from), "r"(pitch), "n"(T) : "memory");
+  else
+    asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(from), "r"(pitch), "n"(T) : "memory");
 }
 template <int T>
 INLINE void store_tile(void* to, size_t pitch) {
@@ -29,7 +31,9 @@ template <int Sums, int Left, int Right>
 INLINE void multiply_byte_tiles() {
   asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(Sums), "n"(Left), "n"(Right));
 }
-INLINE void clear_sums() { asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3"); }
+INLINE void clear_sums() {
+  asm volatile("tilezero %tmm0; tilezero %tmm1; tilezero %tmm2; tilezero %tmm3");
+}
 INLINE void configure_tiles(const void* config) {
   asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory");
 }

@@ -1,5 +1,5 @@
 // The matmuls of bytes.h on AMX. It sums one group at a time, and the vector units scale those
-// sums two groups behind it.
+// sums behind it.
 #ifdef __AMX_BF16__
 
 #include "amx.h"
@@ -15,39 +15,57 @@ struct Unpacked {
 };
 static_assert(sizeof(Unpacked) <= kByteGroup * kSide * 2, "a slice must fit kSliceBytes");
 
+const Vec kStart = Vec{} + kRounder;
+
+// Groups alternate between two sets of tiles, since tiles are not renamed.
+template <int Set>
+INLINE void start_group(const ByteGroup* x, const Unpacked* w) {
+  load_tile<Set>(&kStart, 0);
+  load_tile<4 + Set>(x->codes, kByteGroup);
+  load_tile<6 + Set>(w->codes, kLine);
+  multiply_byte_tiles<Set, 4 + Set, 6 + Set>();
+}
+
+// Each group fetches `ahead.bytes` of two streams.
 template <bool Zeros>
-NOINLINE void multiply_on_amx(const Slice& slice) {
-  const int groups = slice.depth / 2;
-  const auto* x = reinterpret_cast<const ByteGroup*>(slice.operand);
-  const Vec start = splat(kRounder);
-  Bits done[4][kRows];
-  const int fetches = ceil_div(slice.ahead.bytes * kStreams, slice.depth * kLine) | 1;
-  Streams streams(slice.ahead, slice.depth * fetches);
-  for (int half = 0; half < 2; ++half) {
-    const auto* w = reinterpret_cast<const Unpacked*>(slice.weights) + half * groups;
-    float* out = slice.sums + half * kSide;
-    Vec sums[kRows];
-    UNROLLED (int r = 0; r < kRows; ++r) sums[r] = slice.resume ? load(out + r * kPanel) : Vec{};
-    // Turns alternate between two sets of tiles, since tiles are not renamed.
-    auto turn = [&]<int Set>(int group) __attribute__((always_inline)) {
-      if (group < groups) {
-        load_tile<Set>(&start, 0);
-        load_tile<4 + Set>(x[group].codes, kByteGroup);
-        load_tile<6 + Set>(w[group].codes, kLine);
-        multiply_byte_tiles<Set, 4 + Set, 6 + Set>();
-        for (int i = 0; i < fetches; ++i) streams.fetch();
-      }
-      if (group >= 1 && group <= groups) store_tile<1 - Set>(done[(group - 1) & 3], kLine);
-      if (group < 2 || group >= groups + 2) return;
-      const RunScales scales = w[group - 2].scales;
-      const Bits* own = done[(group - 2) & 3];
-      UNROLLED (int r = 0; r < kRows; ++r)
-        sums[r] = scales.add<Zeros>(own[r], x[group - 2], r, sums[r]);
-    };
-    for (int group = 0; group < groups + 2; group += 2)
-      turn.template operator()<0>(group), turn.template operator()<1>(group + 1);
-    UNROLLED (int r = 0; r < kRows; ++r) store(out + r * kPanel, sums[r]);
+NOINLINE void multiply_half(const ByteGroup* x, const Unpacked* w, int groups, bool resume,
+                            float* out, Ahead ahead) {
+  Bits done[2][kRows];
+  Vec sums[kRows];
+  auto scale = [&](int group, const Bits* own) __attribute__((always_inline)) {
+    const RunScales scales = w[group].scales;
+    UNROLLED (int r = 0; r < kRows; ++r) sums[r] = scales.add<Zeros>(own[r], x[group], r, sums[r]);
+    for (int at = 0; at < ahead.bytes; at += kLine) {
+      __builtin_prefetch(ahead.start + at, 0, 2);
+      __builtin_prefetch(ahead.start + ahead.pitch + at, 0, 2);
+    }
+    ahead.start += ahead.bytes;
+  };
+  start_group<0>(x, w);
+  if (groups > 1) start_group<1>(x + 1, w + 1);
+  UNROLLED (int r = 0; r < kRows; ++r) sums[r] = resume ? load(out + r * kPanel) : Vec{};
+  store_tile<0>(done[0], kLine);
+  for (; groups > 1; groups -= 2, x += 2, w += 2) {
+    if (groups > 2) start_group<0>(x + 2, w + 2);
+    store_tile<1>(done[1], kLine);
+    scale(0, done[0]);
+    if (groups > 3) start_group<1>(x + 3, w + 3);
+    store_tile<0>(done[0], kLine);
+    scale(1, done[1]);
   }
+  if (groups) scale(0, done[0]);
+  UNROLLED (int r = 0; r < kRows; ++r) store(out + r * kPanel, sums[r]);
+}
+
+template <bool Zeros>
+void multiply_on_amx(const Slice& slice) {
+  const int groups = slice.depth / 2, each = ceil_div(slice.ahead.bytes, groups);
+  const auto* x = reinterpret_cast<const ByteGroup*>(slice.operand);
+  const auto* w = reinterpret_cast<const Unpacked*>(slice.weights);
+  for (int half = 0; half < 2; ++half)
+    multiply_half<Zeros>(
+        x, w + half * groups, groups, slice.resume, slice.sums + half * kSide,
+        {slice.ahead.start + half * 2 * slice.ahead.pitch, each, slice.ahead.pitch});
 }
 
 }  // namespace

@@ -34,7 +34,9 @@ INLINE void multiply(const SpanMatmul& p, int groups, int depth, bool whole, Sou
       } else if (!last || group + 1 < groups) {
         decode(group + last, last ? 0 : step + 1, side ^ 1);
       }
-      auto right = [&](int tile) { return whole ? source(group, step, tile, 0) : decoded[side][tile]; };
+      auto right = [&](int tile) {
+        return whole ? source(group, step, tile, 0) : decoded[side][tile];
+      };
       load_tile<4>(p.operand + step * kTileBytes, kLine);
       load_tile<6>(right(0), kLine);
       multiply_tiles<0, 4, 6>();

@@ -80,8 +80,8 @@ struct Span {
     count = round_up(ceil_div(std::min((index + 1) * kSpan, task.stop) - start, kSide), unit);
     // The half of a pair that no query sees repeats the other half.
     for (int i = 0; i < count; ++i)
-      leaves[i] = cache.leaf(*task.segment, task.head,
-                             std::clamp(start + i * kSide, first, task.stop - 1));
+      leaves[i] =
+          cache.leaf(*task.segment, task.head, std::clamp(start + i * kSide, first, task.stop - 1));
   }
 };
 
@@ -168,8 +168,8 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
   alignas(kLine) char weight_bytes[kRows * kSpan * sizeof(float)];
   const Operand weights{weight_bytes, kRows, kSpan, queries.type};
   score(keys.format, rows,
-        {queries.at(first, 0), &keys.leaves[low], count, cache.k.microtiles, keys.pitch, scores, kScoreStride,
-         fetcher});
+        {queries.at(first, 0), &keys.leaves[low], count, cache.k.microtiles, keys.pitch, scores,
+         kScoreStride, fetcher});
   alignas(kLine) float latent_scores[kRows * kScoreStride];
   if (cache.latent)
     score(values.format, rows,

@@ -4,7 +4,8 @@
 // run's codes is an exact integer, and those are scaled and added in order of depth.
 //
 // A run's header has a 16-bit multiplier for each of the panel's outputs, then its zero point if
-// the matrix has them. A weight is (code - zero) * multiplier * unit, with one unit for a whole row.
+// the matrix has them. A weight is (code - zero) * multiplier * unit, with one unit for a whole
+// row.
 //
 // The instructions take one side unsigned, so codes have an offset, and sums start from what
 // cancels it. A word of codes has four depths, from its low byte up; four-bit codes have the next
@@ -46,7 +47,7 @@ struct ByteGroup {
     Vec x[kByteGroup / kLanes], most{}, total{};
     UNROLLED (int i = 0; i < kByteGroup / kLanes; ++i)
       x[i] = read(i * kLanes), most = max(most, abs(x[i]));
-    const float largest = max_of(most), inverse = largest > 1e-30f ? 127 / largest : 0;
+    const float largest = max_of(most), inverse = 127 / std::max(largest, 1e-30f);
     UNROLLED (int i = 0; i < kByteGroup / kLanes; ++i) {
       const Vec whole = rounded(x[i] * inverse);
       store(codes[row] + i * kLanes, to_chars(whole));
@@ -96,7 +97,8 @@ struct RunScales {
   // Adds a group's integer sums for one row to its floats.
   template <bool Zeros>
   INLINE Vec add(Bits sums, const ByteGroup& x, int row, Vec to) const {
-    Vec y = kHasWideQuads ? fma(Vec(sums), scale, start) : to_floats(Ints(multiply_pairs(sums, pairs)));
+    Vec y =
+        kHasWideQuads ? fma(Vec(sums), scale, start) : to_floats(Ints(multiply_pairs(sums, pairs)));
     if constexpr (Zeros) y = fma(zero, splat(x.sums[row]), y);
     return fma(y, splat(x.scales[row]), to);
   }

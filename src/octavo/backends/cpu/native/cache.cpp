@@ -182,7 +182,8 @@ void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache&
 void decode(const Side& side, bool keys, const char* leaf, char* to, int pitch) {
   if (side.format.encoding == Encoding::kInt4) {
     if (kHasPairs && side.format.paired)
-      return (keys ? decode_int4<true, kHasPairs> : decode_int4<false, kHasPairs>)(side, leaf, to, pitch);
+      return (keys ? decode_int4<true, kHasPairs> : decode_int4<false, kHasPairs>)(side, leaf, to,
+                                                                                   pitch);
     return (keys ? decode_int4<true, false> : decode_int4<false, false>)(side, leaf, to, pitch);
   }
   side.format.visit([=, from = leaf + side.codes_at, microtiles = side.microtiles]<class S>(S) {

@@ -58,7 +58,8 @@ void multiply_heads(Pool& pool, int rows, Rows x, std::span<const Matrix> matric
     const int count = std::min(block, rows - top), padded = round_up(w.inputs, kSide);
     const size_t room = Operand::room(count, w.inputs);
     thread_local Scratch operands, sums, line;
-    const Operand plain{operands.get<char>(2 * room), count, w.inputs, w.fixed() ? Encoding::kFloat32 : w.compute};
+    const Operand plain{operands.get<char>(2 * room), count, w.inputs,
+                        w.fixed() ? Encoding::kFloat32 : w.compute};
     const Operand fixed{plain.data + room, count, w.inputs, Encoding::kInt16};
     const int stride = w.panels() * kPanel;
     const Rows own{sums.get<float>(size_t(count) * stride), count, w.outputs, stride};

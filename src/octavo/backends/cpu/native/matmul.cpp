@@ -13,7 +13,7 @@ namespace {
 
 template <class Fetch, class Finish>
 void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
-                    const Finish& finish) {
+                   const Finish& finish) {
   const Operand& x = matmul.x;
   const Matrix& w = matmul.w;
   const int rows = matmul.rows, top = task[0], bottom = task[1], left = task[2], right = task[3];
@@ -47,7 +47,8 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
       const int count = std::min(kRows, bottom - row), done = to == depth ? count : 0;
       slice.ahead.bytes = ceil_div(next.bytes * count, bottom - top);
       for (int r = 0; r < done; ++r) fetch(row + r, panel);
-      slice.operand = w.in_bytes() ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
+      slice.operand =
+          w.in_bytes() ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
       if (w.fixed()) slice.units = x.units(index) + row;
       if (slice_depth < depth) slice.sums = sums + (row - top) * kPanel;
       const Kernel kernel = row + kRows < bottom ? whole : last;

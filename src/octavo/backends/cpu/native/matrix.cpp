@@ -218,7 +218,7 @@ void unpack(const Matrix& w, const char* slice, int depth, char* to) {
   std::memcpy(to, slice, units);
   visit_codes(w, [&]<class C>(C) {
     (w.fixed() ? unpack_runs<C, typename C::Fixed, kSide / 2>
-             : unpack_runs<C, typename C::Exact, kSide>)(w, slice + units, depth, to + units);
+               : unpack_runs<C, typename C::Exact, kSide>)(w, slice + units, depth, to + units);
   });
 }
 

@@ -31,8 +31,8 @@ struct Matrix {
   bool gated;
   Encoding compute;  // what it is multiplied in, and so the type of its operand
   bool staged;       // its input needs a copy in another form
-  int width;    // of a stored row; `inputs` unless there is an order
-  int run = 0;  // micro-tiles of depth that share a scale, if it is quantized
+  int width;         // of a stored row; `inputs` unless there is an order
+  int run = 0;       // micro-tiles of depth that share a scale, if it is quantized
   bool zero_points = false;
   const int* order = nullptr;  // for each stored column its input, or -1 for padding
 
@@ -40,9 +40,7 @@ struct Matrix {
   int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
   bool fixed() const { return compute == Encoding::kInt16; }
   bool in_bytes() const { return compute == Encoding::kInt8; }
-  int depth() const {
-    return round_up(ceil_div(width, kSide), kHasAmx && format.paired ? 2 : 1);
-  }
+  int depth() const { return round_up(ceil_div(width, kSide), kHasAmx && format.paired ? 2 : 1); }
 
   // What the inner loop multiplies by, once a quantized slice is unpacked.
   Format unpacked() const {

@@ -22,8 +22,7 @@ Stack checked_stack(std::vector<Matrix> matrices, Vector biases, Encoding input)
   };
   require(std::ranges::all_of(matrices, [&](const Matrix& m) { return form(m) == form(w); }),
           "experts differ in shape or type");
-  require(w.staged || w.compute == input,
-          "an operand was made for weights of another type");
+  require(w.staged || w.compute == input, "an operand was made for weights of another type");
   const size_t pitch = biases.size() / matrices.size();
   checked(biases.first(biases.empty() ? 0 : std::max<size_t>(pitch, 1)), w.panels() * kPanel);
   return {std::move(matrices), biases.empty() ? nullptr : biases.data(), pitch};

@@ -285,7 +285,9 @@ INLINE Bits multiply_pairs(Bits a, Bits b) {
 
 // Of whole numbers.
 INLINE Chars to_chars(Vec x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return Chars(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x)));
+#elif defined(__AVX2__)
   const __m128i shorts = __m128i(to_fixed(x));
   return Chars(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 #else

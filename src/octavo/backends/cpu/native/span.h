@@ -45,8 +45,8 @@ class Fetcher {
 };
 
 struct SpanMatmul {
-  const char* operand;        // queries, or the weights from the first leaf on
-  const char* const* leaves;  // `count` of them
+  const char* operand;           // queries, or the weights from the first leaf on
+  const char* const* leaves;     // `count` of them
   int count, microtiles, pitch;  // `pitch` is the bytes from one of a leaf's to the next
   float* out;
   int stride;
