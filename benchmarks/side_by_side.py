@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from contest.chart import draw
-from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, in_four_bits, peers
+from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, peers, quantized
 from contest.install import Folder, log
 from contest.limits import cores, measure_rates, processor
 from contest.processes import Engines
@@ -54,13 +54,10 @@ def compete(args: argparse.Namespace, results: Results) -> None:
     if "avx2" in args.variants and "avx512.float" not in rates:
         log("The avx2 variant is left out: this processor has no AVX-512 for it to forgo.")
         everyone = [each for each in everyone if each.isa != "avx2"]
-    fields = {name: [each for each in everyone if each.runs(name)] for name in WORKLOADS}
-    wanted = args.workloads or [n for n, w in WORKLOADS.items() if w.trial or fields[n][1:]]
-    fields = {
-        name: list(filter(None, map(in_four_bits, field))) if WORKLOADS[name].four_bits else field
-        for name, field in fields.items()
-        if name in wanted
-    }
+    fields = {}
+    for name in (each for each in WORKLOADS if each in (args.workloads or WORKLOADS)):
+        field, bits = [each for each in everyone if each.runs(name)], WORKLOADS[name].bits
+        fields[name] = [new for who in field if (new := quantized(who, bits) if bits < 16 else who)]
 
     for name, field in fields.items():
         for who in field:
@@ -78,7 +75,7 @@ def compete(args: argparse.Namespace, results: Results) -> None:
         for name, field in fields.items():
             workload = WORKLOADS[name]
             if args.smoke:
-                workload = workload._replace(size=TINY, trial=workload.trial and TINY)
+                workload = workload._replace(size=TINY, trial=TINY)
             log(f"{name}: {workload.size}")
             if workload.model != model:
                 engines.close_all()

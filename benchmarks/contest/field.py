@@ -22,8 +22,8 @@ class Size(NamedTuple):
 class Workload(NamedTuple):
     model: str
     size: Size
-    trial: Size | None  # on the small model, it chooses each peer's settings; None for no peers
-    four_bits: bool = False  # everyone's weights
+    trial: Size  # on the small model, it chooses each peer's settings
+    bits: int = 16  # of everyone's weights
 
 
 WORKLOADS = {
@@ -32,13 +32,18 @@ WORKLOADS = {
     "batch": Workload(SMALL, Size(16, 1024, 100), Size(4, 256, 16)),
     "long": Workload(SMALL, Size(4, 4096, 256), Size(1, 1024, 48)),
     "1B": Workload(LARGE, Size(4, 1024, 100), Size(4, 256, 16)),
-    "1B-decode": Workload(LARGE, Size(1, 4, 48), None),
+    "int4-prompt": Workload(LARGE, Size(1, 512, 1), Size(4, 256, 16), bits=4),
+    "int4-single": Workload(LARGE, Size(1, 4, 48), Size(1, 8, 48), bits=4),
+    "int4-streams": Workload(LARGE, Size(12, 4, 32), Size(32, 12, 12), bits=4),
+    "int8-prompt": Workload(LARGE, Size(1, 512, 1), Size(4, 256, 16), bits=8),
+    "int8-single": Workload(LARGE, Size(1, 4, 48), Size(1, 8, 48), bits=8),
+    "int8-streams": Workload(LARGE, Size(12, 4, 32), Size(32, 12, 12), bits=8),
     "hybrid": Workload(HYBRID, Size(1, 32, 128), Size(1, 8, 48)),
     "hybrid-batch": Workload(HYBRID, Size(16, 128, 32), Size(32, 12, 12)),
     "moe": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48)),
     "moe-batch": Workload(MIXTURE, Size(16, 64, 32), Size(32, 12, 12)),
-    "moe-int4": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48), four_bits=True),
-    "moe-batch-int4": Workload(MIXTURE, Size(16, 64, 32), Size(32, 12, 12), four_bits=True),
+    "moe-int4": Workload(MIXTURE, Size(1, 32, 128), Size(1, 8, 48), bits=4),
+    "moe-batch-int4": Workload(MIXTURE, Size(16, 64, 32), Size(32, 12, 12), bits=4),
 }
 
 
@@ -56,8 +61,6 @@ class Contestant(NamedTuple):
         return self.engine != "octavo" and not self.workloads
 
     def runs(self, workload: str) -> bool:
-        if self.is_peer:
-            return WORKLOADS[workload].trial is not None
         return not self.workloads or workload in self.workloads
 
 
@@ -79,11 +82,6 @@ VARIANTS = {
             "Octavo, int8 weights", "octavo", _octavo(quantization="int8"), ("single", "batch"), 8.5
         ),
         Contestant("llama.cpp, Q8_0", "llama.cpp", _llama("q8_0"), ("single",), 8.5),
-    ],
-    "int4": [
-        Contestant(
-            "Octavo, int4 weights", "octavo", _octavo(quantization="int4"), ("1B-decode",), 4.5
-        )
     ],
     "avx2": [
         Contestant(
@@ -114,14 +112,14 @@ def peers(rates: Mapping[str, float]) -> list[Contestant]:
     ]
 
 
-def in_four_bits(who: Contestant) -> Contestant | None:
+def quantized(who: Contestant, bits: int) -> Contestant | None:
     """vLLM cannot quantize at load on a CPU."""
     changes = {
-        "octavo": {"quantization": "int4"},
-        "openvino": {"weights": "int4"},
-        "llama.cpp": {"weights": "q4_0"},
+        "octavo": {"quantization": f"int{bits}"},
+        "openvino": {"weights": f"int{bits}"},
+        "llama.cpp": {"weights": f"q{bits}_0"},
     }
     if who.engine not in changes:
         return None
     candidates = {str(new): new for new in (each | changes[who.engine] for each in who.candidates)}
-    return who._replace(candidates=list(candidates.values()), weight_bits=4.5)
+    return who._replace(candidates=list(candidates.values()), weight_bits=bits + 0.5)

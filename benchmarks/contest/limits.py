@@ -20,14 +20,15 @@ _CELL_FLOPS = 6  # of a recurrent state, for a token
 
 class Peaks(NamedTuple):
     bandwidth: float  # bytes read a second
-    products: float  # FLOP/s of the best instruction for 16-bit weights, integer ones included
+    products: float  # FLOP/s of the best instruction for such weights, integer ones included
     attention: float  # of the best floating-point one
 
     @classmethod
-    def of(cls, rates: Mapping[str, float], isa: str = "auto") -> "Peaks":
+    def of(cls, rates: Mapping[str, float], isa: str = "auto", quantized: bool = False) -> "Peaks":
         sets = _SETS[: _SETS.index(isa) + 1] if isa in _SETS else _SETS
         floats = max(rates.get(f"{each}.float", 0) for each in sets)
-        integers = max(rates.get(f"{each}.int16", 0) for each in sets)
+        kinds = ("int16", "int8") if quantized else ("int16",)
+        integers = max(rates.get(f"{each}.{kind}", 0) for each in sets for kind in kinds)
         return cls(rates["bandwidth"], max(floats, integers), floats)
 
 

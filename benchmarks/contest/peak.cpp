@@ -1,6 +1,8 @@
 // Prints this machine's read bandwidth in bytes a second, and the FLOP/s of each instruction that
-// can multiply bfloat16 weights. The one argument is the count of threads.
+// can multiply weights. The one argument is the count of threads.
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -85,6 +87,26 @@ void report_bandwidth() {
   std::printf("bandwidth %.4g\n", size / seconds);
 }
 
+#ifdef __AMX_BF16__
+// Tiles of zeros would flatter it, since they draw less power.
+void report_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData)) return;
+  static unsigned char config[64] = {1}, values[1024];
+  for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+  for (unsigned char& each : values) each = 0x3c + std::rand() % 4;
+  const double seconds = best_seconds(100, [](int) {
+    asm volatile("ldtilecfg (%0); tileloadd (%1,%2), %%tmm4; tileloadd (%1,%2), %%tmm5"
+                 :
+                 : "r"(config), "r"(values), "r"(64L)
+                 : "memory");
+    for (long turn = 0; turn < kTurns / 10; ++turn)
+      asm volatile(".irp i,0,1,2,3; tdpbf16ps %tmm5, %tmm4, %tmm\\i; .endr");
+  });
+  std::printf("amx.float %.4g\n", 2.0 * 16 * 16 * 32 * 4 * (kTurns / 10) * threads / seconds);
+}
+#endif
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -97,6 +119,9 @@ int main(int count, char** arguments) {
   report<__m256i>("avx2.int16", 2, [](__m256i sum, __m256i x) {
     return _mm256_add_epi32(sum, _mm256_madd_epi16(x, x));
   });
+  report<__m256i>("avx2.int8", 4, [](__m256i sum, __m256i x) {
+    return _mm256_add_epi16(sum, _mm256_maddubs_epi16(x, x));
+  });
 #endif
 #ifdef __AVX512BW__
   report<__m512>("avx512.float", 1,
@@ -104,12 +129,22 @@ int main(int count, char** arguments) {
   report<__m512i>("avx512.int16", 2, [](__m512i sum, __m512i x) {
     return _mm512_add_epi32(sum, _mm512_madd_epi16(x, x));
   });
+  report<__m512i>("avx512.int8", 4, [](__m512i sum, __m512i x) {
+    return _mm512_add_epi16(sum, _mm512_maddubs_epi16(x, x));
+  });
 #endif
 #ifdef __AVX512VNNI__
   report<__m512i>("avx512vnni.int16", 2, [](__m512i sum, __m512i x) {
     asm("vpdpwssd %1, %1, %0" : "+v"(sum) : "v"(x));  // the intrinsic makes GCC spill
     return sum;
   });
+  report<__m512i>("avx512vnni.int8", 4, [](__m512i sum, __m512i x) {
+    asm("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x));
+    return sum;
+  });
+#endif
+#ifdef __AMX_BF16__
+  report_amx();
 #endif
 #ifdef __AVX512BF16__
   report<__m512>("avx512bf16.float", 2, [](__m512 sum, __m512 x) {

@@ -27,10 +27,10 @@ class Referee:
         if self.keep_trials and self._file.exists():
             self._trials = json.loads(self._file.read_text())
 
-    def choose(self, who: Contestant, trial: Size | None) -> tuple[float, Settings]:
+    def choose(self, who: Contestant, trial: Size) -> tuple[float, Settings]:
         """The fastest settings, with their seconds. Each is timed once on a machine."""
         best = math.inf, who.candidates[0]
-        if who.engine == "octavo" or trial is None:
+        if who.engine == "octavo":
             return best
         for settings in who.candidates:
             setup = Setup(who.engine, SMALL, settings)
@@ -65,7 +65,8 @@ class Referee:
             rates = measure_rates()
             race.rates = {key: max(rate, race.rates.get(key, 0)) for key, rate in rates.items()}
             for who in contestants:
-                costs, peaks = Costs(config, who.weight_bits), Peaks.of(race.rates, who.isa)
+                costs = Costs(config, who.weight_bits)
+                peaks = Peaks.of(race.rates, who.isa, quantized=who.weight_bits < 16)
                 entries[who.name].limit = costs.limit(peaks, *workload.size)
             for who in order:
                 entry = entries[who.name]
