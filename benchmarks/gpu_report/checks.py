@@ -29,7 +29,20 @@ _WEIGHTS = {
 }
 _SMALL = {"head_dim": 20, "num_hidden_layers": 2, "sliding_window": 5}
 _SMALL |= {"num_experts_per_tok": 2, "moe_intermediate_size": 40, "num_local_experts": 6}
+_HYBRID = _SMALL | {"layer_types": ["linear_attention", "full_attention"], "num_experts": 6}
+_DELTA = _HYBRID | {"head_dim": 24, "linear_key_head_dim": 20, "linear_value_head_dim": 35}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LFM2 = _HYBRID | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}
 _SETTINGS = {
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], _DELTA),
+    **dict.fromkeys(["lfm2", "lfm2_moe"], _LFM2),
+    "deepseek_v3": _SMALL
+    | {"n_group": 3, "topk_group": 2, "first_k_dense_replace": 1, "num_key_value_heads": 6}
+    | {"kv_lora_rank": 44, "q_lora_rank": 37, "qk_nope_head_dim": 21, "qk_rope_head_dim": 20},
+    "granitemoehybrid": _HYBRID | {"mamba_n_heads": 6, "mamba_d_state": 19},
+    "nemotron_h": _SMALL
+    | {"num_hidden_layers": 4, "hybrid_override_pattern": "M*E-", "n_routed_experts": 6}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 11, "ssm_state_size": 33, "n_groups": 2},
     "gpt2": {},
     "glm4_moe": _SMALL | {"n_group": 3, "topk_group": 2},
     "gemma4_text": _SMALL

@@ -159,7 +159,7 @@ def test_a_config_means_what_it_does_to_transformers(copy, family, config, named
         ({"per_layer_config": {"0": {"hidden_act": "relu"}}}, "per_layer_config"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"rope_parameters": {"full_attention": LINEAR}}, "full_attention"),
-        ({"hidden_act": "relu2"}, "relu2"),
+        ({"hidden_act": "mish"}, "mish"),
     ],
 )
 def test_arithmetic_that_octavo_lacks_is_refused_by_name(copy, config, named):
