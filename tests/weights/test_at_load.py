@@ -17,6 +17,7 @@ from weights.made import EXACT, config_of, edit_tensors, matrices
 from octavo.backends.reference.weights import dequantize
 from octavo.checkpoint.rounding import quantize
 from octavo.engine.offline import OfflineEngine
+from octavo.graph.sharding import weight_table
 from octavo.planning.prepare import prepare
 from octavo.spec.batch import INSPECTED_TOKENS, Batch, LogitsRequest, Segment
 from octavo.spec.formats import Encoding
@@ -33,10 +34,10 @@ SCHEMES = [
 ]
 
 
-def rounded(values, codes, group=32):
+def rounded(values, codes, group=32, importance=None):
     scales = Encoding.FLOAT32 if codes is Encoding.E4M3 else Encoding.BFLOAT16
     format = WeightFormat(codes, group, scales)
-    return dequantize(quantize(values, format), format)
+    return dequantize(quantize(values, format, importance), format)
 
 
 @given(
@@ -72,6 +73,17 @@ def test_the_search_of_int4_beats_scaling_by_the_largest_value():
     assert error < 0.93 * np.square(plain - values).mean()
 
 
+def test_the_search_of_int4_favours_the_important_columns():
+    values = np.random.default_rng(0).normal(size=(3000, 75)).astype(np.float32)
+    important = np.isin(np.arange(75), (3, 40, 70))
+    even, weighted = (
+        np.square(rounded(values, Encoding.INT4, importance=each) - values).mean(axis=0)
+        for each in (None, np.where(important, 16, 1).astype(np.float32))
+    )
+    assert (weighted[important] < 0.6 * even[important]).all()
+    assert weighted[~important].mean() < 1.3 * even[~important].mean()
+
+
 @pytest.mark.parametrize("codes", [Encoding.INT8, Encoding.INT4, Encoding.E4M3])
 def test_zeros_stay_zeros_and_a_broken_group_stays_broken_and_alone(codes):
     values = np.ones((5, 64), np.float32)
@@ -84,7 +96,7 @@ def test_zeros_stay_zeros_and_a_broken_group_stays_broken_and_alone(codes):
     assert np.argwhere(broken).tolist() == [[2, 0], [3, 1]]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["int8", "fp8"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_logprobs_are_transformers_on_the_rounded_weights(random_model, tmp_path, family, method):
     import torch
@@ -103,6 +115,40 @@ def test_logprobs_are_transformers_on_the_rounded_weights(random_model, tmp_path
     edit_tensors(folder, round_them)
     ours = score(load(random_model(family), quantization=method, **EXACT | SMALL), TOKENS)
     np.testing.assert_allclose(ours, transformers_score(folder, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_int4_logprobs_are_transformers_on_the_weights_as_read(random_model, tmp_path, family):
+    """Balancing changes norms and biases too, and `test_balance.py` checks it."""
+    import torch
+
+    model = random_model(family)
+    config = config_of(model, "int4")
+    read = matrices(model, config)
+
+    def replace_them(tensors):
+        names = {config.naming.source(key): key for key in tensors}
+        for weight in weight_table(config):
+            rows = torch.tensor(read[weight.key]).split([part.rows for part in weight.parts])
+            for part, own in zip(weight.parts, rows, strict=True):
+                tensors[names.pop(part.source)].copy_(own.T if weight.transposed else own)
+        assert not names
+
+    folder = shutil.copytree(model, tmp_path / "rounded")
+    edit_tensors(folder, replace_them)
+    ours = score(load(model, quantization="int4", **EXACT | SMALL), TOKENS)
+    np.testing.assert_allclose(ours, transformers_score(folder, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int4_keeps_the_head_in_8_bits_and_a_table_that_is_only_looked_up_in_4(random_model, tied):
+    model = random_model(tie_word_embeddings=tied)
+    stored, read = (matrices(model, config_of(model, method)) for method in (None, "int4"))
+    head, table = (Encoding.INT8, 64), (Encoding.INT4, 32)
+    formats = {"embed_tokens": head} if tied else {"embed_tokens": table, "lm_head": head}
+    for module, format in formats.items():
+        key = None, f"{module}.weight"
+        np.testing.assert_equal(read[key], rounded(stored[key], *format))
 
 
 @pytest.mark.parametrize("cache", FORMATS)
@@ -171,7 +217,7 @@ def float32_logprobs():
     [
         ("int8", 0.003),
         pytest.param("fp8", 0.03, marks=pytest.mark.exhaustive),
-        pytest.param("int4", 0.35, marks=pytest.mark.exhaustive),
+        pytest.param("int4", 0.12, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
@@ -195,6 +241,11 @@ def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
     divergence = (expected.exp() * (expected - torch.cat(logits).log_softmax(-1))).sum(-1).mean()
     print(f"{method}: {divergence:.5f} nats in {offline_engine.plan.weights_bytes / 2**20:.1f} MiB")
     assert 0 < divergence <= most
+
+
+def test_smollm2_in_int4_takes_at_most_86_mib():
+    _, plan = prepare(EngineOptions(model=SMOL, device="cpu", quantization="int4"))
+    assert plan.weights_bytes <= 86 * 2**20
 
 
 LOADING = """

@@ -21,7 +21,7 @@ class Dummy:
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
         if weight.columns is None:
-            return np.full(len(rows), (weight.role is Role.NORM) - weight.offset, np.float32)
+            return np.full(len(rows), weight.role is Role.NORM, np.float32)
         dtype = np.dtype(ml_dtypes.bfloat16)
         return self._noise(weight.tensor(part), rows, weight.columns, -_LARGEST, _LARGEST, dtype)
 

@@ -16,20 +16,31 @@ _INT4_PEAKS = (7.4, 8.1, 8.8)  # the codes that the search tries for a group's l
 _E4M3_MAX = 448
 
 
-def quantize(values: np.ndarray, format: WeightFormat) -> Quantized:
-    """Symmetric. A group that holds NaN or infinity gets such a scale."""
+def quantize(
+    values: np.ndarray, format: WeightFormat, importance: np.ndarray | None = None
+) -> Quantized:
+    """Symmetric. A group that holds NaN or infinity gets such a scale.
+
+    The search of int4 weighs each column's squared error by its `importance`.
+    """
     rows, columns = values.shape
     if padding := -columns % format.group:
         values = np.pad(values, ((0, 0), (0, padding)))
     groups = values.reshape(-1, format.group)
     codes = np.empty(groups.shape, NUMPY_TYPES[format.codes])
     scales = np.empty(len(groups), NUMPY_TYPES[format.scales])
-    step = max(_VALUES_AT_A_TIME // format.group, 1)
+    rows_at_a_time = max(_VALUES_AT_A_TIME // values.shape[1], 1)
+    step = rows_at_a_time * format.groups(columns)
+    rounder = _int8 if format.codes is Encoding.INT8 else _e4m3
+    if format.codes is Encoding.INT4:
+        row = np.ones(columns, np.float32) if importance is None else importance
+        weights = np.tile(np.pad(row, (0, padding)).reshape(-1, format.group).T, rows_at_a_time)
+        rounder = functools.partial(_int4, weights=weights)
 
     def round_span(start: int) -> None:
         span = slice(start, start + step)
         with np.errstate(all="ignore"):
-            _ROUNDERS[format.codes](groups[span].astype(np.float32), codes[span], scales[span])
+            rounder(groups[span].astype(np.float32, copy=False), codes[span], scales[span])
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ThreadPoolExecutor(min(cores or 1, _MOST_THREADS)) as pool:
@@ -45,7 +56,7 @@ def _int8(groups: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
     codes[:] = _rounded(groups, scales.astype(np.float32)[:, None], -127, 127)
 
 
-def _int4(groups: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
+def _int4(groups: np.ndarray, codes: np.ndarray, scales: np.ndarray, weights: np.ndarray) -> None:
     """The largest value goes to the longer, negative side. Least squares then fit the scale."""
     x = np.ascontiguousarray(groups.T)  # so that the many passes run along a long axis
     high, low = x.max(axis=0), x.min(axis=0)
@@ -53,8 +64,9 @@ def _int4(groups: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
     best, best_gain = -peak / 8, np.zeros_like(peak)
     for code in _INT4_PEAKS:
         tried = _rounded(x, -peak / code, -8, 7)
-        overlap = np.einsum("ij,ij->j", tried, x)
-        scale = overlap / np.einsum("ij,ij->j", tried, tried)
+        weighted = tried * weights[:, : len(groups)]
+        overlap = np.einsum("ij,ij->j", weighted, x)
+        scale = overlap / np.einsum("ij,ij->j", weighted, tried)
         gain = scale * overlap  # by how much the squared error is below that of all zeros
         best, best_gain = np.where(gain > best_gain, scale, best), np.fmax(gain, best_gain)
     scales[:] = best
@@ -83,6 +95,3 @@ def _rounded(x: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarr
 def _inverse(scales: np.ndarray) -> np.ndarray:
     inverse = 1 / scales
     return np.where(np.isfinite(inverse), inverse, 0)
-
-
-_ROUNDERS = {Encoding.INT8: _int8, Encoding.INT4: _int4, Encoding.E4M3: _e4m3}

@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES, join_rows
 from octavo.backends.reference.weights import dequantize
+from octavo.checkpoint.balance import Balance
 from octavo.checkpoint.dummy import Dummy
 from octavo.checkpoint.experts import Stacks
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
@@ -47,21 +48,26 @@ class _Parts:
                     tensors.setdefault(part.source, tensors.pop(alias))
                 (self._matrix if part.source in self._packed else self._tensor)(weight, part)
         warn_of_leftovers(self._files, source.unread_weights())
+        self._balance = Balance(config, self._stored)
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
-        array = self._tensor(weight, part).array()
-        array = array.T if weight.transposed else array.ravel() if weight.taps else array
-        return array[self._stacks.place(weight, part).cut.place(rows)]
+        return self._balance.read(weight, part, rows)
 
     def quantized(
         self, weight: Weight, part: Part, format: WeightFormat, rows: np.ndarray
     ) -> Quantized:
         if part.source in self._packed:
             return self._matrix(weight, part).read(self._stacks.place(weight, part).cut.place(rows))
-        return quantize(self.plain(weight, part, rows), format)
+        return quantize(self.plain(weight, part, rows), format, self._balance.importance(weight))
 
     def order(self, weight: Weight, part: Part) -> np.ndarray | None:
         return self._matrix(weight, part).order
+
+    def _stored(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
+        array = self._tensor(weight, part).array()
+        array = array.T if weight.transposed else array.ravel() if weight.taps else array
+        values: np.ndarray = array[self._stacks.place(weight, part).cut.place(rows)]
+        return values.astype(np.float32) + weight.offset if weight.offset else values
 
     def _tensor(self, weight: Weight, part: Part) -> Stored:
         name, cut = self._stacks.place(weight, part)
@@ -124,8 +130,7 @@ class _Reader:
     def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> Any:
         stored, format = self._formats.get(part.source), weight.format
         if stored is None or (self._at_load and weight.role is Role.GATES):
-            plain = self._parts.plain(weight, part, rows)
-            return plain.astype(np.float32) + weight.offset if weight.offset else plain
+            return self._parts.plain(weight, part, rows)
         piece = self._parts.quantized(weight, part, stored, rows)
         if format is None:
             return dequantize(piece, stored)

@@ -17,6 +17,7 @@ from octavo.spec.weights import Packing, Quantization, Role, Split, Storage, Wei
 AT_LOAD = {"int8": Encoding.INT8, "int4": Encoding.INT4, "fp8": Encoding.E4M3}
 
 _GROUP_AT_LOAD = 32
+_HEAD_GROUP = 64  # of the 8-bit head of a 4-bit model
 _PLAIN_AT_LOAD = (Role.POSITIONS, Role.ROUTER, Role.GATES, Role.LATENT)
 _SMALLEST_GROUP = 16  # that regrouping may make; below it the scales undo the saving
 _MOST_PADDING = 128  # columns of a rank's MLP
@@ -32,17 +33,25 @@ def with_formats(config: ModelConfig, method: str | None = None, ranks: int = 1)
 @lru_cache(maxsize=8)  # planning asks again for each setting that it tries
 def _scheme(config: ModelConfig, method: str | None, ranks: int) -> Quantization:
     table = weight_table(replace(config, quantization=None))
-    return _choose(config.quantization or _at_load(str(method), table), table, ranks)
+    return _choose(config.quantization or _at_load(str(method), table, config.tied), table, ranks)
 
 
-def _at_load(method: str, table: list[Weight]) -> Quantization:
-    """Integers take the token table and the head too. FP8, with one scale a row, leaves them."""
-    codes = AT_LOAD[method]
+def _at_load(method: str, table: list[Weight], tied: bool) -> Quantization:
+    """Integers take the token table and the head too. FP8, with one scale a row, leaves them.
+
+    In 4 bits a head can cost as much accuracy as all the layers, so it gets 8. A table that is only
+    looked up costs little.
+    """
+    codes, head = AT_LOAD[method], Role.TOKENS if tied else Role.HEAD
     storage: dict[str, Storage] = {}
     for weight in table:
         if weight.columns is None or weight.role in _PLAIN_AT_LOAD:
             continue
-        if codes is not Encoding.E4M3:
+        if codes is Encoding.INT4 and weight.role is head:
+            format = WeightFormat(
+                Encoding.INT8, min(_HEAD_GROUP, weight.columns), Encoding.BFLOAT16
+            )
+        elif codes is not Encoding.E4M3:
             format = WeightFormat(codes, min(_GROUP_AT_LOAD, weight.columns), Encoding.BFLOAT16)
         elif weight.layer is not None:
             format = WeightFormat(codes, weight.columns, Encoding.FLOAT32)
