@@ -139,11 +139,17 @@ def test_the_check_finds_a_latent_that_fp8_clips(model, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("name", ["nemotron_h"])
-def test_quantizing_at_load_leaves_the_time_steps_as_they_are(model):
-    source, plan = prepare(EngineOptions(str(model), device="cpu", quantization="int4"))
-    gates = next(each for each in weight_table(plan.config) if each.role is Role.GATES)
-    stored = load_file(model / "model.safetensors")["backbone.layers.0.mixer.in_proj.weight"]
-    assert open_weights(source, plan.config, False)(gates, 0, 8).tolist() == stored[-8:].tolist()
+@pytest.mark.parametrize(("method", "tolerance"), [("int8", 0), ("int4", 1e-6)])
+def test_quantizing_at_load_does_not_round_the_time_steps(model, method, tolerance):
+    """int4 moves a factor for each column from the norm before them."""
+    source, plan = prepare(EngineOptions(str(model), device="cpu", quantization=method))
+    table, read = weight_table(plan.config), open_weights(source, plan.config, False)
+    norm, gates = (next(w for w in table if w.role is role) for role in (Role.NORM, Role.GATES))
+    stored = load_file(model / "model.safetensors")
+    expected = stored["backbone.layers.0.mixer.in_proj.weight"][-8:]
+    expected = expected * stored["backbone.layers.0.norm.weight"]
+    found = read(gates, 0, 8) * read(norm, 0, norm.rows)
+    np.testing.assert_allclose(found, expected, rtol=tolerance)
 
 
 def _block_fp8(weight):

@@ -1,5 +1,6 @@
 """`--quantization int8`, `int4` and `fp8`, and made-up weights."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FORMATS, SMOL, greedy, load, random_tokens, score, transformers_score
+from support import FORMATS, GRANITE, SMOL, greedy, load, random_tokens, score, transformers_score
 from weights.made import EXACT, config_of, edit_tensors, matrices
 
 from octavo.backends.reference.weights import dequantize
@@ -200,32 +201,34 @@ def test_a_broken_row_fails_only_the_requests_that_meet_it(random_model, tmp_pat
     assert [each.outputs[0].finish_reason for each in outputs] == ["error", "length"]
 
 
-@pytest.fixture(scope="module")
-def float32_logprobs():
+@functools.lru_cache(maxsize=1)
+def float32_logprobs(model):
     import torch
     import transformers
 
     text = files("octavo.accuracy").joinpath("evaluation.txt").read_text()
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(text[:9000]).input_ids[:1024]
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(text[:9000]).input_ids[:1024]
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
         return tokens, oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
 
 @pytest.mark.parametrize(
-    ("method", "most"),
+    ("model", "method", "most"),
     [
-        ("int8", 0.003),
-        pytest.param("fp8", 0.03, marks=pytest.mark.exhaustive),
-        pytest.param("int4", 0.12, marks=pytest.mark.exhaustive),
+        (SMOL, "int8", 0.003),
+        pytest.param(SMOL, "fp8", 0.03, marks=pytest.mark.exhaustive),
+        pytest.param(SMOL, "int4", 0.12, marks=pytest.mark.exhaustive),
+        pytest.param(SMOL.replace("135M", "360M"), "int4", 0.09, marks=pytest.mark.exhaustive),
+        pytest.param(GRANITE, "int4", 0.09, marks=pytest.mark.exhaustive),
     ],
 )
-def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
+def test_the_divergence_from_float32(model, method, most):
     import torch
 
-    tokens, expected = float32_logprobs
+    tokens, expected = float32_logprobs(model)
     offline_engine = OfflineEngine(
-        EngineOptions(model=SMOL, quantization=method, kv_cache_memory_bytes="32M")
+        EngineOptions(model=model, quantization=method, kv_cache_memory_bytes="64M")
     )
     offline_engine.start()
     blocks, size = (
@@ -239,7 +242,8 @@ def test_the_divergence_of_smollm2_from_float32(float32_logprobs, method, most):
         )
         logits.append(torch.tensor(offline_engine.engine.backend.inspect(batch).logits))
     divergence = (expected.exp() * (expected - torch.cat(logits).log_softmax(-1))).sum(-1).mean()
-    print(f"{method}: {divergence:.5f} nats in {offline_engine.plan.weights_bytes / 2**20:.1f} MiB")
+    mib = offline_engine.plan.weights_bytes / 2**20
+    print(f"{model} in {method}: {divergence:.5f} nats in {mib:.1f} MiB")
     assert 0 < divergence <= most
 
 

@@ -67,15 +67,16 @@ def test_small_weights_on_large_inputs_keep_their_precision(
             tensors[f"model.layers.0.{reader}.weight"][:, ::4] /= 4
 
     def error():
-        """Of the product of the two, which balancing keeps, in the skewed columns."""
         exact, rounded = (product(matrices(folder, config_of(folder, m))) for m in (None, "int4"))
         return np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
 
     def product(weights):
+        """The skewed columns times their inputs' sizes, whatever the scale of each row."""
         first = weights[0, f"{writer.replace('up_proj', 'gate_proj')}.weight"]
         second = weights[0, f"{readers[0]}.weight"]
         sizes = np.linalg.norm(first.reshape(len(first), -1)[-second.shape[1] :], axis=1)
-        return (second * sizes)[:, ::4]
+        rows = second * sizes
+        return (rows / np.linalg.norm(rows, axis=1, keepdims=True))[:, ::4]
 
     folder = edited(random_model(), tmp_path, skew)
     balanced = error()

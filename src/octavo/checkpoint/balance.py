@@ -1,8 +1,8 @@
 """Balances the columns of matrices before they are rounded to 4 bits, with no calibration.
 
 Training leaves small weights in the columns whose inputs are large. A group's scale would round
-those to almost nothing, although their errors count most. So each column is scaled to the size of
-the others, and the weight that writes its input is divided to match.
+those to almost nothing, although their errors count most. So a small column is scaled up, and the
+weight that writes its input is scaled down to match.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,8 @@ from octavo.spec.weights import Part, Weight
 
 ReadPart = Callable[[Weight, Part, np.ndarray], np.ndarray]  # gives a copy of those rows
 
-_SIZES = (1 / 4, 2)  # of a column beside the average; one may also be small because it is unused
+# The sizes that count, of a column beside the average. One may also be small because it is unused.
+_SMALLEST, _LARGEST = 1 / 4, 2
 _VALUES_AT_A_TIME = 2**20
 
 
@@ -61,18 +62,18 @@ class Balance:
         return self._measured(link, weight.expert if link.by_expert else None)
 
     def _measure(self, link: Link, expert: int | None) -> np.ndarray:
-        """Each row has scales of its own, so a value's size is taken relative to its row."""
         total = np.zeros(link.readers[0].columns or 0, np.float32)
         for guide in _guides(link):
             for member in guide.members if expert is None else [replace(guide, expert=expert)]:
                 for rows in self._last_section(member):
                     total += _relative_sizes(rows)
         sizes = total / total.mean() if total.any() else total + 1
-        factors: np.ndarray = 1 / np.clip(sizes, *_SIZES)
+        # At least 1, so that no activation grows towards float16's limit.
+        factors: np.ndarray = _LARGEST / np.clip(sizes, _SMALLEST, _LARGEST)
         return factors
 
     def _last_section(self, weight: Weight) -> Iterator[np.ndarray]:
-        """V or the MLP's linear half. Q, K and gates use a large input as a bias, and hide it."""
+        """V, or a gated MLP's linear half. These tell the inputs' sizes better than the others."""
         part, step = weight.parts[-1], _VALUES_AT_A_TIME // (weight.columns or 1) + 1
         for start in range(part.rows - weight.sections[-1], part.rows, step):
             yield self._read(weight, part, np.arange(start, min(start + step, part.rows)))
@@ -83,7 +84,7 @@ def _guides(link: Link) -> list[Weight]:
 
 
 def _relative_sizes(rows: np.ndarray) -> np.ndarray:
-    """Adds up magnitudes, each as a share of its row's. Empty or broken rows have no say."""
+    """Each row has scales of its own, so each has an equal say, unless it is empty or broken."""
     sizes = rows.astype(np.float32)
     np.abs(sizes, out=sizes)
     with np.errstate(all="ignore"):

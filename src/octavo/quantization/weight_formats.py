@@ -48,9 +48,8 @@ def _at_load(method: str, table: list[Weight], tied: bool) -> Quantization:
         if weight.columns is None or weight.role in _PLAIN_AT_LOAD:
             continue
         if codes is Encoding.INT4 and weight.role is head:
-            format = WeightFormat(
-                Encoding.INT8, min(_HEAD_GROUP, weight.columns), Encoding.BFLOAT16
-            )
+            group = min(_HEAD_GROUP, weight.columns)
+            format = WeightFormat(Encoding.INT8, group, Encoding.BFLOAT16)
         elif codes is not Encoding.E4M3:
             format = WeightFormat(codes, min(_GROUP_AT_LOAD, weight.columns), Encoding.BFLOAT16)
         elif weight.layer is not None:
