@@ -58,15 +58,17 @@ def _int8(groups: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
 
 def _int4(groups: np.ndarray, codes: np.ndarray, scales: np.ndarray, weights: np.ndarray) -> None:
     """The largest value goes to the longer, negative side. Least squares then fit the scale."""
-    x = np.ascontiguousarray(groups.T)  # so that the many passes run along a long axis
+    x = groups.T.copy()  # so that the many passes run along a long axis
     high, low = x.max(axis=0), x.min(axis=0)
     peak = np.where(high > -low, high, low)
     best, best_gain = -peak / 8, np.zeros_like(peak)
+    weights = weights[:, : len(groups)]
+    weighted, tried = x * weights, np.empty_like(x)
+    x *= _inverse(-peak)
     for code in _INT4_PEAKS:
-        tried = _rounded(x, -peak / code, -8, 7)
-        weighted = tried * weights[:, : len(groups)]
-        overlap = np.einsum("ij,ij->j", weighted, x)
-        scale = overlap / np.einsum("ij,ij->j", weighted, tried)
+        np.rint(np.multiply(x, code, out=tried), out=tried).clip(-8, 7, out=tried)
+        overlap = np.einsum("ij,ij->j", tried, weighted)
+        scale = overlap / np.einsum("ij,ij->j", np.square(tried, out=tried), weights)
         gain = scale * overlap  # by how much the squared error is below that of all zeros
         best, best_gain = np.where(gain > best_gain, scale, best), np.fmax(gain, best_gain)
     scales[:] = best
