@@ -216,7 +216,8 @@ def float32_logprobs(model):
 @pytest.mark.parametrize(
     ("model", "method", "most"),
     [
-        (SMOL, "int8", 0.003),
+        pytest.param(SMOL, "int8 float32", 0.003, marks=pytest.mark.exhaustive),
+        (SMOL, "int8", 0.0014 + 0.003),  # the weights' share, and that of rounding activations
         pytest.param(SMOL, "fp8", 0.03, marks=pytest.mark.exhaustive),
         pytest.param(SMOL, "int4", 0.12, marks=pytest.mark.exhaustive),
         pytest.param(SMOL.replace("135M", "360M"), "int4", 0.09, marks=pytest.mark.exhaustive),
@@ -227,8 +228,11 @@ def test_the_divergence_from_float32(model, method, most):
     import torch
 
     tokens, expected = float32_logprobs(model)
+    method, _, dtype = method.partition(" ")
     offline_engine = OfflineEngine(
-        EngineOptions(model=model, quantization=method, kv_cache_memory_bytes="64M")
+        EngineOptions(
+            model=model, quantization=method, dtype=dtype or "auto", kv_cache_memory_bytes="64M"
+        )
     )
     offline_engine.start()
     blocks, size = (

@@ -57,13 +57,24 @@ def with_near_ties_reversed(name, monkeypatch):
     return scores(FIXTURES / name, device="reference", **EXACT)
 
 
-@pytest.mark.parametrize("name", MOSTLY_DENSE)
-def test_in_16_bits_they_differ_only_by_its_rounding(name, monkeypatch):
-    ours = scores(FIXTURES / name, kv_cache_dtype="float32")
+def errors_in_16_bits(name, monkeypatch, **flags):
+    ours = scores(FIXTURES / name, kv_cache_dtype="float32", **flags)
     error = np.abs(ours - expected(name)["logprobs"])
     if name in MIXTURES:  # of one layer, so a tie that rounding reverses moves only its own token
         error = np.minimum(error, np.abs(ours - with_near_ties_reversed(name, monkeypatch)))
-    assert error.max() < 0.03
+    return error
+
+
+@pytest.mark.parametrize("name", MOSTLY_DENSE)
+def test_in_16_bits_they_differ_only_by_its_rounding(name, monkeypatch):
+    """`portable` multiplies no bytes."""
+    assert errors_in_16_bits(name, monkeypatch, cpu_isa="portable").max() < 0.03
+
+
+@pytest.mark.parametrize("name", MOSTLY_DENSE)
+def test_rounding_activations_to_bytes_costs_under_0_003_nats(name, monkeypatch):
+    """Half of the mean square of the logprobs' errors estimates the KL."""
+    assert np.square(errors_in_16_bits(name, monkeypatch)).mean() / 2 < 0.003
 
 
 @pytest.mark.parametrize("name", few(NAMES, "gptq-int4-act-order"))
