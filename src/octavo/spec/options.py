@@ -16,7 +16,16 @@ from octavo.spec.values import Secret, boolean, choice, integer, json_object, po
 LONGEST_THAT_FITS = -1
 MOST_RANKS = 1024
 # The fastest first.
-INSTRUCTION_SETS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avx2", "neon", "portable")
+INSTRUCTION_SETS = (
+    "amx",
+    "avx512bf16",
+    "avx512vnni",
+    "avx512",
+    "avx2",
+    "neondot",
+    "neon",
+    "portable",
+)
 
 
 def _length(value: Any) -> int:

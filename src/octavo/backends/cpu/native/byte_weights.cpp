@@ -17,7 +17,7 @@ struct Words {
   static constexpr float kGain = kTable ? 2 : 1;                        // of `value`
 
   static constexpr int shift(int depth) { return depth % 4 * 8 + depth % kEach / 4 * 4; }
-  static int value(int code) { return kTable ? kE2M1Table[code & 15] / 8 : code; }
+  static int value(int code) { return kTable ? kE2M1Table[code & 15] / 8 : int8_t(code); }
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 // the matrix has them. A weight is (code - zero) * multiplier * unit, with one unit for a whole
 // row.
 //
-// The instructions take one side unsigned, so codes have an offset, and sums start from what
+// x86's instructions take one side unsigned, so codes have an offset, and sums start from what
 // cancels it. A word of codes has four depths, from its low byte up; four-bit codes have the next
 // four in the high halves.
 #pragma once
@@ -19,14 +19,15 @@ namespace OCTAVO_ISA {
 
 constexpr int kByteGroup = 2 * kSide;
 
-// Without VNNI, sums have 16 bits, which only four-bit codes stay within.
+// Without VNNI or `sdot`, sums have 16 bits, which only four-bit codes stay within.
 constexpr bool multiplies_bytes(Encoding codes) {
   return codes == Encoding::kInt8 ? kHasWideQuads : kHasQuads && codes != Encoding::kE4M3;
 }
 
 // E2M1 is looked up as twice its value.
 constexpr int code_offset(Encoding codes) {
-  return codes == Encoding::kInt8 ? 128 : codes == Encoding::kInt4 ? 8 : 12;
+  if (codes == Encoding::kInt8) return kSignedQuads ? 0 : 128;
+  return codes == Encoding::kInt4 ? 8 : 12;
 }
 
 // An operand of bytes is these, as [row / kRows][group].

@@ -7,6 +7,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace {
@@ -43,6 +45,11 @@ std::vector<std::string> supported() {
   if (avx512) sets.push_back("avx512");
   if (avx2) sets.push_back("avx2");
 #elif defined(__aarch64__)
+#ifdef __linux__
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back("neondot");
+#elif defined(__APPLE__)
+  sets.push_back("neondot");
+#endif
   sets.push_back("neon");
 #endif
   sets.push_back("portable");

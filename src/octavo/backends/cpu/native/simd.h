@@ -242,6 +242,13 @@ INLINE Bits multiply_high(Bits a, Bits b) {
 
 // add_quads adds the products of a lane's four unsigned bytes and four signed ones to its sum. That
 // has 32 bits if quads are wide. Else it is a pair, each for two of the products, which may wrap.
+// On Arm both sides are signed.
+#ifdef OCTAVO_NEON
+constexpr bool kSignedQuads = true;
+#else
+constexpr bool kSignedQuads = false;
+#endif
+
 #ifdef __AVX2__
 
 constexpr bool kHasQuads = true;
@@ -264,6 +271,13 @@ INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
                : "v"(a), "v"(b));
 #endif
   return sum;
+}
+
+#elif defined(OCTAVO_NEON) && defined(__ARM_FEATURE_DOTPROD)
+
+constexpr bool kHasQuads = true, kHasWideQuads = true;
+INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
+  return Bits(vdotq_s32(Ints(sum), int8x16_t(a), int8x16_t(b)));
 }
 
 #else
