@@ -79,6 +79,9 @@ inline Vector<uint16_t, 16> to_bfloat16(Floats x) {
     return x[i] != x[i] ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   });
 }
+inline Shorts both_to_bfloat16(Floats high, Floats low) {
+  return lanes<Shorts>([&](int i) { return int16_t(to_bfloat16(i < 16 ? low : high)[i % 16]); });
+}
 inline Bytes lookup(Bytes low, Bytes index, Bytes high) {
   return lanes<Bytes>([&](int i) { return (index[i] & 64 ? high : low)[index[i] & 63]; });
 }
@@ -159,6 +162,7 @@ inline void release_tiles() { std::memset(emulated::tile_rows, 0, 16); }
 #define _mm512_scalef_ps emulated::scalef
 #define _mm512_cvtps_epi32 emulated::nearest
 #define _mm512_cvtneps_pbh emulated::to_bfloat16
+#define _mm512_cvtne2ps_pbh emulated::both_to_bfloat16
 #define _mm512_cmp_ps_mask(a, b, how) emulated::at_least(a, b)
 #define _mm512_reduce_ps(x, how) emulated::fraction(x)
 #define _mm512_cvtph_ps(x) emulated::from_halves((emulated::Vector<uint16_t, 16>)(x))

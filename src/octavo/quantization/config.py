@@ -28,8 +28,8 @@ _MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".
 _TABLES = (Role.TOKENS, Role.LAYER_TOKENS)
 _HEAD = "lm_head.weight"
 _AN_EXPERT = re.compile(r"experts\W+\d")  # by its number, in a name or a pattern
-_ON_GPUS = "does so only on a GPU that multiplies them in 8 bits, and is more accurate elsewhere"
-_NEVER = "does not, which is more accurate"
+_ON_GPUS = "follows that scheme only on a GPU that multiplies them in 8 bits"
+_NEVER = "does not follow that scheme, which is more accurate"
 
 
 def read_quantization(fields: Fields, config: ModelConfig, model: str) -> ModelConfig:

@@ -140,12 +140,19 @@ void softmax(const float* scores, int leaves, const float* scales, char* weights
   for (int p = 1; p < kParts; ++p) most[0] = max(most[0], most[p]);
   const float highest = result.most() = max_of(most[0]);
   Vec total{};
-  for (int leaf = 0; leaf < leaves; ++leaf) {
-    for (int i = 0; i < kSide; i += kLanes) {
-      Vec weight = exp2<Paired>(load(scores + leaf * kSide + i) - highest);
-      total += weight;
-      if constexpr (Scaled) weight *= load(scales + leaf * kSide + i);
-      operand.put(operand.at(0, leaf * kSide + i), weight);
+  auto weight = [&](int token) {
+    const Vec own = exp2<Paired>(load(scores + token) - highest);
+    total += own;
+    return Scaled ? own * load(scales + token) : own;
+  };
+  constexpr int kChunk = kHasAmx && Paired ? 2 * kSide : kSide;
+  for (int at = 0; at < leaves * kSide; at += kChunk, weights += kRows * operand.chunk_bytes()) {
+    if constexpr (kChunk > kSide) {
+      const Vec first = weight(at);
+      store(weights, to_bfloat16(first, weight(at + kSide)));
+    } else {
+      UNROLLED (int i = 0; i < kSide; i += kLanes)
+        operand.put(weights + i * (Paired ? 2 : 4), weight(at + i));
     }
   }
   result.total() = sum_of(total);
@@ -222,6 +229,8 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
                      side.format.plain().encoding};
     for (int query = 0; query < count; ++query) {
       alignas(kLine) float x[kMaxHeadSize];
+      const int later = std::min(query + kRows, count - 1);
+      job.heads.fetch(job.row(task, later), job.head(task, later));
       (job.heads.*read)(job.row(task, query), job.head(task, query), x);
       if (side.rotated()) hadamard(x, side.size);
       for (int i = 0; i < side.microtiles * kSide; i += kLanes)
@@ -238,7 +247,6 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
   const size_t channel_bytes = kSpan * (paired ? 2 : 4), value_bytes = channel_bytes * width;
   const size_t key_bytes = channel_bytes * cache.k.microtiles * kSide;
   char* decoded = decoded_memory.get<char>(key_bytes + (value_bytes << cache.latent));
-  for (int query = 0; query < count; ++query) job.partial(merged, query).most() = -kInfinity;
 
   Tiles tiles;
   for (int done = 0; task.first_span + done <= task.last_span; ++done) {
@@ -258,13 +266,13 @@ void run_task(const Job& job, const AttentionTask& task, bool cold,
     for (int first = 0; first < count; first += kRows) {
       const int rows = std::min(kRows, count - first);
       if (job.on_amx()) tiles.shape(rows);
-      float* results = latest;
+      float* results = done ? latest : job.partial(merged, first).sums;
       if (split)
         results =
             job.partial(job.split_results + task.partials, int64_t(done) * count + first).sums;
 
       attend_tile(job, task, queries, first, rows, span, keys, values, latent, fetcher, results);
-      for (int r = 0; !split && r < rows; ++r)
+      for (int r = 0; done && !split && r < rows; ++r)
         job.partial(merged, first + r).merge(job.partial(latest, r));
     }
     fetcher.finish();

@@ -170,6 +170,9 @@ void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache&
       if (start % kSide == 0) std::memset(leaf, 0, cache.leaf_bytes);
       for (int position = start; position < stop; ++position) {
         const int row = segment->row + position - segment->start, slot = position % kSide;
+        if (position + 2 < stop) heads.fetch(row + 2, heads.query_heads + head);
+        if (position + 2 < stop && !cache.latent)
+          heads.fetch(row + 2, heads.query_heads + cache.heads + head);
         heads.key(row, head, x);
         put<true>(cache.k, head, x, slot, leaf);
         heads.value(row, head, x);

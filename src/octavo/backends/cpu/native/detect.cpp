@@ -3,12 +3,13 @@
 #include <cstdio>
 #include <string>
 #include <vector>
-#if defined(__x86_64__) && defined(__linux__)
+#ifdef __x86_64__
 #include <cpuid.h>
+#endif
+#ifdef __linux__
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #endif
 
 namespace {
@@ -34,7 +35,9 @@ std::vector<std::string> supported() {
   sets = {"amx", "avx512bf16", "avx512vnni", "avx512"};
 #elif defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
-  const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
+  unsigned other, features = 0;  // older Clang has no name for F16C
+  __get_cpuid(1, &other, &other, &features, &other);
+  const bool avx2 = HAS("avx2") && HAS("fma") && features & bit_F16C;
   const bool avx512 =
       avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
   const bool vnni = avx512 && HAS("avx512vnni");

@@ -29,6 +29,12 @@ struct Heads {
   // Returns its size.
   int read(int row, int index, float* out) const;
 
+  // Prefetches a head, if it and those before it have the keys' size.
+  void fetch(int row, int index) const {
+    for (int i = 0; i < key_size; i += kLine / 4)
+      __builtin_prefetch(qkv.row(row) + index * key_size + i);
+  }
+
   void query(int row, int head, float* out) const { read(row, head, out); }
   void key(int row, int head, float* out) const { read(row, query_heads + head, out); }
   void value(int row, int head, float* out) const { key(row, kv_heads + head, out); }

@@ -309,6 +309,12 @@ INLINE Chars to_chars(Vec x) {
 #endif
 }
 
+#ifdef __AVX512BF16__
+INLINE Bits to_bfloat16(Vec first, Vec second) { return Bits(_mm512_cvtne2ps_pbh(second, first)); }
+#else
+Bits to_bfloat16(Vec first, Vec second);
+#endif
+
 INLINE Vec from_bfloat16(Shorts x) { return Vec(Bits(widen(x)) << 16); }
 
 template <int Step = kLanes / 2>
