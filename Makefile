@@ -87,6 +87,7 @@ $(VENV)/.pip:
 
 # Running needs only this processor's kernels. Tests take every instruction set.
 $(VENV)/.native: $(VENV)/.pip pyproject.toml CMakeLists.txt $(NATIVE)
+	rm -f $(VENV)/.octavo
 	$(BIN)/pip install --editable . -C cmake.define.OCTAVO_NATIVE=ON -C build-dir=build/native
 	touch $@
 

@@ -1,12 +1,16 @@
 """The extension refuses what would make a kernel read or write out of bounds."""
 
 import os
+import re
 import signal
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from octavo.backends.cpu import kernels
 from octavo.spec.batch import LogitsRequest, Penalties, SamplingMetadata, Segment
+from octavo.spec.errors import OctavoError
 
 
 @pytest.fixture
@@ -126,3 +130,28 @@ def test_a_signal_cuts_a_long_step_short(rig):
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert total.max() < 5000
+
+
+@pytest.mark.parametrize(
+    ("isa", "built", "granted", "outcome"),
+    [
+        ("auto", ["amx", "avx2"], True, "^amx$"),
+        ("auto", ["amx", "avx2"], False, "^avx2$"),
+        ("avx2", ["amx", "avx2"], None, "^avx2$"),
+        ("amx", ["amx", "avx2"], False, "Linux refused AMX.*Choose from auto, avx2"),
+        ("auto", ["amx"], False, "Linux refused AMX.*Install Octavo"),
+        ("avx2", ["amx"], None, "avx2 are not built. Choose from auto, amx"),
+        ("auto", [], None, "not built. Install Octavo"),
+        ("neon", ["avx2"], None, "cannot run --cpu-isa neon"),
+    ],
+)
+def test_an_instruction_set_is_chosen_or_refused(monkeypatch, isa, built, granted, outcome):
+    detect = Mock(supported=lambda: ["amx", "avx2"], request_amx=Mock(return_value=granted))
+    monkeypatch.setattr(kernels, "_module", lambda _: detect)
+    monkeypatch.setattr(kernels, "supported", built.copy)
+    try:
+        said = kernels.choose(isa)
+    except OctavoError as error:
+        said = str(error)
+    assert re.search(outcome, said)
+    assert detect.request_amx.called == (granted is not None)

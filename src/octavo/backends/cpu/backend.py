@@ -21,10 +21,10 @@ class CpuBackend:
 
     def __init__(self, plan: Plan, rank: Rank) -> None:
         device = plan.device
-        self._native = kernels.load(device.isa)
-        isa = self._native.__name__.rpartition("._")[2]
+        isa = kernels.choose(device.isa)
         self.description = f"the CPU ({isa}, {device.threads} threads)"
         self._plan, self._rank = plan, rank
+        self._native = kernels.load(isa)
         self._program = self._native.Program(device.threads)
         self._weights: dict[tuple[int | None, str], Tensor] = {}
         self._graph = layout.program(plan.config, plan.tensor_parallel, rank.layers)

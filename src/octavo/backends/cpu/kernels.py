@@ -12,6 +12,7 @@ from octavo.spec.errors import OctavoError
 from octavo.spec.plan import format_bytes
 
 _HUGE_PAGE = 2 * 2**20
+_INSTALL = "Install Octavo with pip, which builds the kernels of every instruction set"
 
 
 def supported() -> list[str]:
@@ -19,18 +20,25 @@ def supported() -> list[str]:
     return [isa for isa in _module("detect").supported() if importlib.util.find_spec(_name(isa))]
 
 
+def choose(isa: str) -> str:
+    """Resolves --cpu-isa, and readies the process for it."""
+    detect, available = _module("detect"), supported()
+    for each in available:
+        if isa in ("auto", each) and (each != "amx" or detect.request_amx()):
+            return each
+    if isa not in ("auto", *detect.supported()):
+        problem = f"this processor cannot run --cpu-isa {isa}"
+    elif "amx" in available and isa in ("auto", "amx"):
+        problem = "Linux refused AMX to this process, as it does if a signal stack is too small"
+        available.remove("amx")
+    else:
+        problem = f"the kernels for --cpu-isa {isa} are not built"
+    choices = f"Choose from auto, {', '.join(available)}"
+    raise OctavoError(f"{problem}. {choices if available else _INSTALL}.")
+
+
 def load(isa: str) -> Any:
-    available, runs = supported(), _module("detect").supported()
-    if isa == "auto":
-        return _module((available or runs)[0])
-    if isa not in available:
-        choices = f"Choose from {', '.join(['auto', *available])}"
-        raise OctavoError(
-            f"the kernels for --cpu-isa {isa} are not built. {choices}, or install Octavo with pip."
-            if isa in runs
-            else f"this processor cannot run --cpu-isa {isa}. {choices}."
-        )
-    return _module(isa)
+    return _module(choose(isa))
 
 
 def _name(module: str) -> str:
@@ -41,9 +49,7 @@ def _module(name: str) -> Any:
     try:
         return importlib.import_module(_name(name))
     except ImportError as error:
-        raise OctavoError(
-            f"the CPU kernels are not built ({error}). Install Octavo with pip, which builds them."
-        ) from None
+        raise OctavoError(f"the CPU kernels are not built ({error}). {_INSTALL}.") from None
 
 
 def allocate(size: int) -> np.ndarray:

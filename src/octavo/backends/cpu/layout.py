@@ -126,9 +126,10 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     results, sorted_rows, factors = {}, 0, 0
     for node in graph:
         op, selected = node.op, buffers[node.id][0].selected
-        # Before a matmul in fixed point, its input is copied into one more buffer.
+        # Before a matmul of integers, its input is copied into one more buffer.
         if isinstance(op, ops.Matmul) and (op.weight.format or fixed):
-            staged.add((rows[selected], op.weight.columns or 0, selected))
+            codes = op.weight.format and op.weight.format.codes  # which may decide its type
+            staged.add((rows[selected], op.weight.columns or 0, selected, codes))
         elif isinstance(op, ops.Recurrence):
             factors = 16 * tokens * op.spec.heads
         elif isinstance(op, ops.AllGather):
@@ -139,7 +140,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
             )
             sorted_rows = max(sorted_rows, _sorted_bytes(op, rows[selected], device.threads))
     touched += (*results.values(), sorted_rows, factors)
-    copies = (buffer_bytes(count, width) for count, width, _ in staged)
+    copies = (buffer_bytes(count, width) for count, width, *_ in staged)
     touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
     touched += (buffer_bytes(tokens, 2 * len(each.frequencies)) for each in graph.ropes)
     latent = any(spec.rope_size for spec in graph.specs.values())

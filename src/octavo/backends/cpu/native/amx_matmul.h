@@ -76,11 +76,11 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
   const Schedule schedule(bottom - top, panels, steps);
   // A lone block's sums are kept in their tiles from slice to slice.
   const bool across = schedule.across, kept = blocks == 1 && !across;
-  thread_local Scratch scratch;
-  float* all_sums = scratch.get<float>(size_t(blocks) * kBlockSums * (across ? panels : 1));
+  float* all_sums = task_sums(size_t(blocks) * kBlockSums * (across ? panels : 1));
   auto weights = [&, pitch = matmul.w.panel_bytes()](Schedule::Piece piece) {
     return matmul.w.data + (left + piece.panel) * pitch + size_t(piece.from) * kStepBytes;
   };
+  // Any slice's steps finish a whole block, so its sums are free again when the next are stored.
   struct {
     int row, stop, panel;
     const float* sums;

@@ -6,7 +6,7 @@
 namespace OCTAVO_ISA {
 namespace {
 
-// That of a row's largest scale. Being a power of two, it keeps most scales exact.
+// That of a row's largest scale; the others are off by up to 2^-15 of it. MXFP4's stay exact.
 constexpr int kLargestMultiplier = 1 << 14;
 
 template <class C>

@@ -1,5 +1,5 @@
 // Finds the instruction sets. This is built for any processor: as the module `_detect`, and as a
-// program that tells the build which kernels are enough.
+// program that tells the build which kernels are the fastest here.
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -14,19 +14,26 @@
 
 namespace {
 
-// Asks for AMX's registers too, which Linux gives a process only on request.
-[[maybe_unused]] bool has_amx() {
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__linux__) && !defined(OCTAVO_EMULATE_AVX512)
+constexpr int kGetSupported = 0x1021, kRequestPermission = 0x1023, kTileData = 18;
+
+bool has_amx() {
   constexpr unsigned kWanted = 1u << 22 | 1u << 24 | 1u << 25;  // bfloat16, tiles, int8
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  unsigned other, features;
-  return __get_cpuid_count(7, 0, &other, &other, &other, &features) &&
-         (features & kWanted) == kWanted &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
+  unsigned other, features = 0;
+  unsigned long states = 0;
+  __get_cpuid_count(7, 0, &other, &other, &other, &features);
+  syscall(SYS_arch_prctl, kGetSupported, &states);
+  return (features & kWanted) == kWanted && states >> kTileData & 1;
 }
+
+// Linux gives a process the tiles only on request, and then wants larger signal stacks of it.
+[[maybe_unused]] bool request_amx() {
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#else
+[[maybe_unused]] bool has_amx() { return false; }
+[[maybe_unused]] bool request_amx() { return true; }
+#endif
 
 // The instruction sets that this processor and its operating system run, the fastest first.
 std::vector<std::string> supported() {
@@ -66,9 +73,10 @@ std::vector<std::string> supported() {
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-NB_MODULE(_detect, m) { m.def("supported", supported); }
-#else
-int main() {
-  for (const std::string& each : supported()) std::printf("%s;", each.c_str());
+NB_MODULE(_detect, m) {
+  m.def("supported", supported);
+  m.def("request_amx", request_amx);
 }
+#else
+int main() { std::printf("%s", supported()[0].c_str()); }
 #endif

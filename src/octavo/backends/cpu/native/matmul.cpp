@@ -11,6 +11,8 @@
 namespace OCTAVO_ISA {
 namespace {
 
+thread_local Scratch slice_memory, sums_memory;
+
 template <class Fetch, class Finish>
 void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
                    const Finish& finish) {
@@ -40,8 +42,7 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
     const int from = index * slice_depth, to = std::min(depth, from + slice_depth);
     const char* here = weights(panel, index);
     Slice slice{w, nullptr, here, nullptr, to - from, next, from > 0, sums};
-    thread_local Scratch scratch;
-    char* plain = whole.unpacked ? scratch.get<char>(kSliceBytes + w.units_bytes()) : nullptr;
+    char* plain = whole.unpacked ? slice_memory.get<char>(kSliceBytes + w.units_bytes()) : nullptr;
     if (plain) unpack(w, here, to - from, plain);
     for (int row = top; row < bottom; row += kRows, slice.ahead.start += slice.ahead.bytes) {
       const int count = std::min(kRows, bottom - row), done = to == depth ? count : 0;
@@ -59,8 +60,7 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
   };
 
   const int slices = ceil_div(depth, slice_depth);
-  thread_local Scratch scratch;
-  float* sums = scratch.get<float>(kTaskRows * kTaskPanels * kPanel);
+  float* sums = task_sums(kTaskRows * kTaskPanels * kPanel);
   // Many rows take a slice across all panels. Few fit the cache whole, and read in order.
   const int band = rows <= kRows ? 1 : right - left;
   for (int first = left; first < right; first += band) {
@@ -105,6 +105,8 @@ INLINE Vec biased(Vec sums, const float* bias, int column) {
 }
 
 }  // namespace
+
+float* task_sums(size_t count) { return sums_memory.get<float>(count); }
 
 void linear(const Matmul& matmul, MatmulTask task, Rows out, bool add) {
   const float* bias = matmul.bias;

@@ -22,6 +22,9 @@ struct Gate {
   float limit;
 };
 
+// A thread's room for the sums of its task.
+float* task_sums(size_t count);
+
 // Copies a row into the form that `w` multiplies: in its order, and of its type.
 void stage_row(Operand x, int from, const Matrix& w, Operand out, int row);
 

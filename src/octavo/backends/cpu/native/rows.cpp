@@ -6,7 +6,7 @@ namespace OCTAVO_ISA {
 namespace {
 
 // Rows in a task: whole tiles, so that no two threads write one cache line of an operand.
-constexpr int kGrain = 24;
+constexpr int kGrain = round_up(24, kRows);
 
 // Calls put(offset, values) up to a multiple of 16. `from` is padded with zeros that far.
 template <class Put>
