@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from octavo.planning.prepare import prepare
+from octavo.spec.options import EngineOptions
+
 GIB = 2**30
 V1_UNLIMITED = 9223372036854771712
 V2 = {"proc/self/cgroup": "0::/pods/ours"}
@@ -70,6 +73,60 @@ def test_threads_follow_the_cpu_quota(octavo, model, machine, files, threads):
     machine(files)
     assert octavo.plan(model("gpt2"))["threads"] == threads
     assert octavo.plan(model("gpt2"), "--cpu-threads", 5)["threads"] == 5
+
+
+def topology(nodes=1, siblings=lambda cpu: f"{cpu % 8},{cpu % 8 + 8}"):
+    """Eight cores of two threads each."""
+    files = {}
+    for cpu in range(16):
+        folder = f"sys/devices/system/cpu/cpu{cpu}"
+        files[f"{folder}/topology/thread_siblings_list"] = siblings(cpu)
+        files[f"{folder}/node{cpu % 8 * nodes // 8}/cpulist"] = ""
+    return files
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "threads"),
+    [
+        (topology(), range(16), 8),
+        (topology(nodes=2), range(16), 8),
+        (topology(siblings=lambda cpu: f"{cpu & ~1}-{cpu | 1}"), range(6), 3),
+        (topology(siblings=lambda cpu: f"{cpu & ~1}-{cpu | 1}" if cpu < 8 else cpu), range(16), 12),
+        (topology(), [0, 8, 9, 10], 3),
+        (topology() | cgroup(V2, pods__ours__cpu_max="1200000 100000"), range(16), 8),
+        (topology() | cgroup(V2, pods__ours__cpu_max="600000 100000"), range(16), 6),
+        (topology(siblings=lambda cpu: "garbled"), range(16), 16),
+    ],
+    ids=["all", "nodes", "ranges", "hybrid", "affinity", "wide quota", "quota", "garbled"],
+)
+def test_a_thread_for_each_physical_core(
+    octavo, model, machine, monkeypatch, files, allowed, threads
+):
+    machine(files)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: allowed)
+    assert octavo.plan(model("gpt2"))["threads"] == threads
+    assert octavo.plan(model("gpt2"), "--cpu-threads", 16)["threads"] == 16
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes", "flags", "advice"),
+    [
+        ("1b", 2, {}, "2 NUMA nodes. Pass -tp 2 "),
+        ("1b", 4, {}, "4 NUMA nodes. Pass -tp 4 "),
+        ("gpt2", 8, {}, "8 NUMA nodes. Pass -tp 4 "),  # of 12 heads
+        ("135m", 2, {}, "numactl --interleave=all"),  # of 9
+        ("1b", 1, {"cpu_threads": 16}, None),
+        ("1b", 2, {"cpu_threads": 4}, None),
+        ("1b", 2, {"tensor_parallel_size": 2}, None),
+        ("1b", 2, {"device": "reference"}, None),
+    ],
+)
+def test_threads_on_several_numa_nodes_bring_advice(
+    model, machine, caplog, shape, nodes, flags, advice
+):
+    machine(topology(nodes))
+    prepare(EngineOptions(model=model(shape), **flags))
+    assert advice in caplog.text if advice else "NUMA" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,20 @@ def test_the_threads_of_a_core_stay_together(tmp_path, monkeypatch):
         (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 4, 5, 6, 7})
     assert cores.usable(tmp_path) == ((0, 4, 1, 5), (2, 6, 7))
+    assert cores.siblings(tmp_path) == {4, 5, 6}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "threads", "each"),
+    [(4, None, 2), (8, None, 2), (2, None, 1), (8, 8, 4)],
+    ids=["children", "Ray counts threads", "a quota", "asked for"],
+)
+def test_each_rank_gets_a_numa_node_and_a_thread_for_each_physical_core(cpus, threads, each):
+    numa = ((0, 4, 1, 5), (2, 6, 3, 7))
+    sent = messages.encode(Hello(1, "x", numa, (), frozenset(range(4, 8))))
+    hellos = [msgspec.msgpack.decode(sent, type=Hello)] * 2
+    placements = placement.place(plan_for(LLAMA), [Node("a", "host", cpus)] * 2, hellos, threads)
+    assert placements == [Placement(node, each) for node in numa]
 
 
 @pytest.mark.parametrize(

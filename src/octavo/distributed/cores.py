@@ -1,27 +1,43 @@
-"""Shares a machine's cores among its ranks."""
+"""Finds a machine's cores, and shares them among its ranks."""
 
 import os
 from itertools import pairwise
 from pathlib import Path
 
-Nodes = tuple[tuple[int, ...], ...]  # the cores of each NUMA node
+Nodes = tuple[tuple[int, ...], ...]  # the cores of each NUMA node, as Linux numbers them
+
+CPUS = "sys/devices/system/cpu"
+_ROOTED = Path("/", CPUS)
 
 
-def usable(cpus: Path = Path("/sys/devices/system/cpu")) -> Nodes:
+def usable(cpus: Path = _ROOTED) -> Nodes:
     """The cores that this process may use. The threads of one physical core are neighbours."""
-
-    def physical(core: int) -> tuple[int, int]:
-        try:
-            siblings = (cpus / f"cpu{core}/topology/thread_siblings_list").read_text()
-            return int(siblings.replace("-", ",").split(",")[0]), core
-        except (OSError, ValueError):
-            return core, core
-
     nodes: dict[str, list[int]] = {}
-    for core in sorted(os.sched_getaffinity(0), key=physical):
+    for _, core in _by_physical_core(cpus):
         node = next((each.name for each in (cpus / f"cpu{core}").glob("node[0-9]*")), "")
         nodes.setdefault(node, []).append(core)
     return tuple(map(tuple, nodes.values()))
+
+
+def siblings(cpus: Path = _ROOTED) -> frozenset[int]:
+    """The usable cores that are only a further hardware thread of another."""
+    pairs = pairwise(_by_physical_core(cpus))
+    return frozenset(core for (before, _), (physical, core) in pairs if physical == before)
+
+
+def _by_physical_core(cpus: Path) -> list[tuple[int, int]]:
+    """Each usable core, after the number of its physical core's first thread."""
+
+    def physical(core: int) -> int:
+        try:
+            threads = (cpus / f"cpu{core}/topology/thread_siblings_list").read_text()
+            return int(threads.replace("-", ",").split(",")[0])
+        except (OSError, ValueError):
+            return core
+
+    linux = hasattr(os, "sched_getaffinity")
+    allowed = os.sched_getaffinity(0) if linux else range(os.cpu_count() or 1)
+    return sorted((physical(core), core) for core in allowed)
 
 
 def share(nodes: Nodes, ranks: int) -> list[tuple[int, ...]]:

@@ -71,6 +71,7 @@ class Hello(_Message):
     machine: str  # tells whose cores are the same
     cores: tuple[tuple[int, ...], ...]  # that it may use, by NUMA node
     gpus: tuple[str, ...]  # that its launcher gave it
+    siblings: frozenset[int] = frozenset()  # the cores that are a further thread of another
 
 
 class Heartbeat(_Message):

@@ -65,5 +65,6 @@ def _on_cores(nodes: list[Node], hellos: list[Hello], threads: int | None) -> li
             continue
         for index, own in zip(ranks, cores.share(numa, len(ranks)), strict=True):
             allowed = (threads or nodes[index].cpus) // neighbours[nodes[index]]
-            placements[index] = Placement(own, max(min(allowed, len(own)), 1))
+            most = len(own if threads else set(own) - hellos[index].siblings)
+            placements[index] = Placement(own, max(min(allowed, most), 1))
     return placements

@@ -143,7 +143,7 @@ def serve(channel: ControlChannel, index: int, gpus: tuple[str, ...] = ()) -> No
     with channel.activity.phase(Phase.GREET):
         boot = Path("/proc/sys/kernel/random/boot_id")
         machine = boot.read_text() if boot.exists() else socket.gethostname()
-        channel.send(Hello(os.getpid(), machine, cores.usable(), gpus))
+        channel.send(Hello(os.getpid(), machine, cores.usable(), gpus, cores.siblings()))
     worker = None
     try:
         while True:

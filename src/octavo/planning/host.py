@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from octavo.distributed import cores
 from octavo.planning import accelerators, cgroups, sysfs
 from octavo.planning.visibility import UnusableError
 from octavo.spec import values
@@ -100,9 +101,8 @@ def cpu(isa: str = "auto") -> Device:
         free = min(free, group.free)
         if group.limit < memory:
             memory, limit = group.limit, "the cgroup limit"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Rounded down: threads beyond the quota get the whole pool throttled.
-    threads = max(int(min(cores or 1, cgroups.cores(ROOT) or float("inf"))), 1)
+    threads = max(int(min(sum(physical_cores()), cgroups.cores(ROOT) or float("inf"))), 1)
     bf16 = isa in ("auto", "avx512bf16") and "avx512_bf16" in cpu_fact("flags").split()
     l2 = sysfs.text(ROOT / "sys/devices/system/cpu/cpu0/cache/index2/size").removesuffix("K")
     return Device(
@@ -117,6 +117,12 @@ def cpu(isa: str = "auto") -> Device:
         limit=limit,
         torch_bytes=_torch_bytes(),
     )
+
+
+def physical_cores() -> list[int]:
+    """How many this process may use on each NUMA node. A core's threads share its vector units."""
+    siblings = cores.siblings(ROOT / cores.CPUS)
+    return [len(set(node) - siblings) for node in cores.usable(ROOT / cores.CPUS)]
 
 
 def cpu_fact(name: str) -> str:

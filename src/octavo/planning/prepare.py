@@ -1,8 +1,12 @@
 """From options to a plan that can run on this machine."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 from octavo.checkpoint.source import Source
+from octavo.console import log
 from octavo.planning import accelerators, host, report
-from octavo.planning.inputs import gather
+from octavo.planning.inputs import Inputs, gather
 from octavo.planning.planner import make_plan
 from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError
@@ -22,7 +26,24 @@ def prepare(options: EngineOptions) -> tuple[Source, Plan]:
         )
     _check_gpus(options, plan)
     report.log_notices(options, plan)
+    _advise_ranks(inputs, plan)
     return source, plan
+
+
+def _advise_ranks(inputs: Inputs, plan: Plan) -> None:
+    """One process reads most of its weights from other NUMA nodes, and a rank from its own."""
+    here = inputs.options.distributed_executor_backend == "mp"
+    if plan.device.backend != "cpu" or plan.ranks > 1 or not here:
+        return
+    nodes = host.physical_cores()
+    if len(nodes) == 1 or plan.device.threads <= max(nodes):
+        return
+    advice = "Start it under `numactl --interleave=all` to spread the weights over them"
+    for size in (each for each in range(2, len(nodes) + 1) if len(nodes) % each == 0):
+        with suppress(OctavoError):  # the largest that the model can be cut for, and that fits
+            make_plan(*inputs._replace(options=replace(inputs.options, tensor_parallel_size=size)))
+            advice = f"Pass -tp {size} to keep each rank's weights beside its cores"
+    log.info("The threads span %d NUMA nodes. %s.", len(nodes), advice)
 
 
 def _check_gpus(options: EngineOptions, plan: Plan) -> None:

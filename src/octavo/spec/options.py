@@ -92,7 +92,7 @@ class EngineOptions(Flags):
     interpret: bool = flag(
         False, boolean, "run a GPU's or TPU's plan and kernels on the CPU, slowly"
     )
-    cpu_threads: int | None = flag(None, integer(1, 1024), "default: every core that may be used")
+    cpu_threads: int | None = flag(None, integer(1, 1024), "default: one for each physical core")
     cpu_isa: str = flag(
         "auto",
         choice(["auto", *INSTRUCTION_SETS]),
