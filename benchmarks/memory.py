@@ -24,6 +24,8 @@ def peak() -> int:
 def main() -> None:
     [options] = Parser("memory.py", __doc__, EngineOptions).read(sys.argv[1:])
     offline_engine = OfflineEngine(options)
+    if tokenizer := offline_engine.frontend.tokenizer:
+        tokenizer.hf.encode("")  # as `get_tokenizer()` does, which the plan allows for
     offline_engine.start()
     plan, rng = offline_engine.plan, random.Random(0)
 

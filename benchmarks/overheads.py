@@ -45,10 +45,9 @@ SAMPLED = {
     "presence_penalty": 0.1,
     "frequency_penalty": 0.1,
 }
-# Prints the time of the first token. A plain install has no PyTorch for Transformers to import.
+# Prints the time of the first token.
 FIRST_TOKEN = """
 import json, sys, time
-sys.modules["torch"] = sys.modules["jax"] = None
 from octavo import LLM, SamplingParams
 prompt, flags = json.loads(sys.argv[1])
 LLM(**flags).generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)

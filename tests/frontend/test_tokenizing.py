@@ -144,4 +144,4 @@ def test_a_full_temporary_folder_costs_nothing_or_one_line(folder, monkeypatch):
     assert load_both(folder)[0].encode("a")
     monkeypatch.setattr(tempfile, "mkdtemp", full)
     with pytest.raises(OctavoError, match=r"^cannot .*No space left on device.*TMPDIR.*\Z"):
-        load_both(folder)
+        load_both(folder)[0].hf.encode("a")

@@ -49,7 +49,7 @@ def read_windows(
 def _lead(tokenizer: Tokenizer | None) -> list[int]:
     """A model that was trained with a start token needs it in every window."""
     first = tokenizer.encode("")[:1] if tokenizer else []
-    return first if tokenizer and first == [tokenizer.hf.bos_token_id] else []
+    return first if tokenizer and first == [tokenizer.token_for("bos_token")] else []
 
 
 def _documents(path: str | Path) -> Iterator[tuple[str, Any]]:

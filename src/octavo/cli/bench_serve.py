@@ -140,7 +140,7 @@ def _bodies(
     model = own.model if own.model and own.model != card["id"] else card.get("root") or card["id"]
     source = Source(own.tokenizer or model)
     tokenizer = Tokenizer(source.name, source.find_all(FILES))
-    vocabulary = [token for token in range(len(tokenizer.hf)) if token not in tokenizer.special]
+    vocabulary = [token for token in range(tokenizer.size) if token not in tokenizer.special]
     max_length = card.get("max_model_len") or 2**31
     common: dict[str, Any] = {"model": card["id"]}
     common |= {"ignore_eos": True} if own.ignore_eos else {}

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ahocorasick_rs import AhoCorasick, MatchKind
+from tokenizers import AddedToken, Tokenizer
 
 from octavo.frontend.formats import MARKERS
 
@@ -22,10 +23,10 @@ _STRIDE = 2**16  # characters searched at once
 class Controls:
     """The special tokens, and the other added tags that have a meaning in a chat."""
 
-    def __init__(self, hf: Any, template: str) -> None:
-        self._hf = hf
-        self._added = hf.added_tokens_decoder
-        special = set(hf.all_special_ids)
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.added_tokens_decoder
+        special = set(tokenizer.all_special_ids)
         self.ids: dict[str, int] = {
             text: token
             for token, added in self._added.items()
@@ -53,7 +54,7 @@ class Controls:
     @functools.cached_property
     def folded(self) -> bool:
         """Whether a normalizer can turn other text, such as full-width signs, into a control."""
-        normalizer = self._hf.is_fast and self._hf.backend_tokenizer.normalizer
+        normalizer = self._tokenizer.is_fast and self._tokenizer.backend_tokenizer.normalizer
         probe = "\uff1cA"
         folds = normalizer and probe not in normalizer.normalize_str(probe)
         return bool(folds) and any(self._added[token].normalized for token in self.ids.values())
@@ -70,7 +71,10 @@ class Controls:
         """For a tokenizer that is written in Python, and so has no twin."""
         parts = re.split(f"<{self._secret}([0-9]+)>", aliased)
         plain = functools.partial(
-            self._hf.encode, add_special_tokens=False, split_special_tokens=True, verbose=False
+            self._tokenizer.encode,
+            add_special_tokens=False,
+            split_special_tokens=True,
+            verbose=False,
         )
         pieces = ([int(part)] if index % 2 else plain(part) for index, part in enumerate(parts))
         return [token for piece in pieces for token in piece]
@@ -78,9 +82,7 @@ class Controls:
     @functools.cached_property
     def _twin(self) -> tuple[Any, dict[Any, list[int]]]:
         """It shares the vocabulary, so it takes little memory."""
-        from tokenizers import AddedToken, Tokenizer
-
-        original = self._hf.backend_tokenizer
+        original = self._tokenizer.backend_tokenizer
         twin = Tokenizer(original.model)
         twin.normalizer, twin.pre_tokenizer = original.normalizer, original.pre_tokenizer
         added = {
@@ -93,7 +95,8 @@ class Controls:
         }
         twin.add_tokens(list(added.values()))
         # Some vocabularies also hold a control token as an ordinary piece.
-        unknown = getattr(original.model, "unk_token", self._hf.unk_token)
+        roles = self._tokenizer.special_tokens_map
+        unknown = getattr(original.model, "unk_token", roles.get("unk_token"))
         meanings = {
             token: [piece.id for letter in text for piece in original.model.tokenize(letter)]
             for text, token in self.ids.items()

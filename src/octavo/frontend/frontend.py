@@ -4,6 +4,7 @@ from typing import Any
 
 from octavo.checkpoint.source import Source
 from octavo.frontend import tokenizer
+from octavo.frontend.direct import TEMPLATES
 from octavo.frontend.input_processor import InputProcessor
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.files import read_json
@@ -32,9 +33,9 @@ class Frontend:
             eos.append(text.get("eos_token_id"))
         if not options.skip_tokenizer_init:
             source = source.of_tokenizer(options)
-            files = source.find_all(tokenizer.FILES) + source.find_folder(tokenizer.TEMPLATES)
+            files = source.find_all(tokenizer.FILES) + source.find_folder(TEMPLATES)
             self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
-            eos.append(self.tokenizer.hf.eos_token_id)
+            eos.append(self.tokenizer.token_for("eos_token"))
         ids = [each for ids in eos for each in (ids if isinstance(ids, list) else [ids])]
         self.input_processor = InputProcessor(
             options, plan, self.tokenizer, [i for i in ids if type(i) is int]

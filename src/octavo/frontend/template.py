@@ -13,6 +13,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from octavo.frontend import sandbox
 from octavo.frontend.controls import Controls
 from octavo.frontend.formats import HARMONY, MARKERS, THOUGHTS
 from octavo.frontend.history import changes_for
@@ -44,10 +45,10 @@ class ChatPrompt(str):
 
 
 class Template:
-    def __init__(self, hf: Any, source: str, content_format: str, trusting: bool) -> None:
+    def __init__(self, tokenizer: Any, source: str, content_format: str, trusting: bool) -> None:
         """With `trusting`, the text of messages may make control tokens."""
-        self._hf, self._source, self._trusting = hf, source, trusting
-        self._controls = Controls(hf, source)
+        self._tokenizer, self._source, self._trusting = tokenizer, source, trusting
+        self._controls = Controls(tokenizer, source)
         self._changes = changes_for(source)
         tokens = self._controls.ids
         bracketed = [each for each in tokens if not (each[0].isalnum() or each[-1].isalnum())]
@@ -134,11 +135,12 @@ class Template:
         return _unmark(self._apply(hidden, settings), marks)
 
     def _apply(self, messages: list[Any], settings: dict[str, Any]) -> str:
-        settings = settings | {"chat_template": self._source, "tokenize": False}
+        variables = self._tokenizer.special_tokens_map | settings
+        variables.pop("chat_template", None)
         if self._as_parts:
             messages = list(map(_with_parts, messages))
         try:
-            return str(self._hf.apply_chat_template(messages, **settings))
+            return sandbox.render(self._source, messages, variables)
         except Exception as error:  # a template can raise anything
             raise RequestError(
                 f"the chat template failed: {first_line(error)}.", "messages"

@@ -1,19 +1,21 @@
-"""Transformers' tokenizer and chat templates, and the bytes behind each token."""
+"""A model's tokenizer and chat templates, and the bytes behind each token."""
 
 import functools
-import os
 import re
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
+from octavo.frontend import direct, pretrained, sandbox
+from octavo.frontend.direct import DirectTokenizer
 from octavo.frontend.template import ChatPrompt, Template
 from octavo.frontend.windows import BYTES_PER_ID, Reserve, Windows
 from octavo.spec.errors import OctavoError, RequestError, first_line
-from octavo.spec.files import read_json, read_text
+from octavo.spec.files import read_json
 
 _PROCESSOR_TEMPLATE = "chat_template.json"  # of a model that also has a vision tower
 FILES = (
@@ -28,8 +30,8 @@ FILES = (
     "tokenizer.model",
     "config.json",
 )
-TEMPLATES = "additional_chat_templates"  # a folder of named ones, such as tool_use.jinja
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "chat_template")
 _LONGEST_IN_PYTHON = 2**21  # characters
 
 # Byte-level BPE writes a printable byte as itself, and the others, in order, from U+0100 on.
@@ -41,42 +43,46 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, name: str, files: list[Path], allow_control_tokens: bool = False) -> None:
-        """`files` are those of `FILES` that the model has, and those in `TEMPLATES`."""
-        fix = "Pass --tokenizer with one that works, or --skip-tokenizer-init to use token ids."
+        """`files` are those of `FILES` that the model has, and those in `direct.TEMPLATES`."""
         if not any(file.name in _VOCABULARIES for file in files):
-            raise OctavoError(f"{name} has no tokenizer. {fix}")
-        # Without this, Transformers advises users to install PyTorch.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        kinds = (read_json(file).get("model_type") for file in files if file.name == "config.json")
-        # Mistral Small 3.1 was published with a wrong pattern for splitting words.
-        settings = {"fix_mistral_regex": True} if "mistral3" in kinds else {}
-        with _clean_folder(files) as folder:
-            from transformers import AutoTokenizer
-
-            try:
-                self.hf: Any = AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=False, **settings
-                )
-            except Exception as error:
-                problem = first_line(error).replace(folder, name)
-                if "tiktoken" in problem:  # Transformers' last guess at the file's format
-                    problem = "tokenizer.model is not a SentencePiece model"
-                raise OctavoError(
-                    f"cannot load the tokenizer of {name} ({problem}). {fix}"
-                ) from None
-        self.hf.name_or_path = name
+            raise OctavoError(f"{name} has no tokenizer. {pretrained.FIX}")
+        self._name, self._files, self._trusting = name, files, allow_control_tokens
+        loaded = direct.load(files)
+        self._use(pretrained.load(name, files) if loaded is None else loaded)
         for file in files:
-            if file.name == _PROCESSOR_TEMPLATE and not self.hf.chat_template:
-                self.hf.chat_template = read_json(file).get("chat_template")
-        added = self.hf.added_tokens_decoder
-        self.special = {*self.hf.all_special_ids, *(i for i in added if added[i].special)}
+            if file.name == _PROCESSOR_TEMPLATE and not self._inner.chat_template:
+                self._inner.chat_template = read_json(file).get("chat_template")
+        added = self._inner.added_tokens_decoder
+        self.special = {*self._inner.all_special_ids, *(i for i in added if added[i].special)}
         self._added: dict[str, int] = {added[i].content: i for i in added}
-        self.encode("")  # the first call settles the padding, which threads could not share
         self._bytes: dict[int, bytes] = {}
         self.content_format = "auto"  # how templates get a message's content
+
+    def _use(self, inner: Any) -> None:
+        self._inner = inner
         self._template = functools.lru_cache(maxsize=8)(
-            functools.partial(Template, self.hf, trusting=allow_control_tokens)
+            functools.partial(Template, inner, trusting=self._trusting)
         )
+
+    @property
+    def hf(self) -> Any:
+        """Transformers' tokenizer. It does the work from then on, as its caller may change it."""
+        if isinstance(self._inner, DirectTokenizer):
+            hf = pretrained.load(self._name, self._files)
+            hf.chat_template = self._inner.chat_template
+            self._use(hf)
+        return self._inner
+
+    @property
+    def size(self) -> int:
+        return len(self._inner)
+
+    def info(self) -> dict[str, Any]:
+        """Its class in Transformers, its tokens by their roles, and its settings."""
+        inner = self._inner
+        name = inner.class_name if isinstance(inner, DirectTokenizer) else type(inner).__name__
+        settings = {key: getattr(inner, key, None) for key in _SETTINGS}
+        return {"tokenizer_class": name, **inner.special_tokens_map, **settings}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_within(text, sys.maxsize, add_special_tokens) or []
@@ -111,8 +117,8 @@ class Tokenizer:
         """The tokens that the tokenizer puts before and after a text."""
         if not wanted:
             return [], []
-        framed = self.hf("a", return_special_tokens_mask=True)
-        ids, added = framed["input_ids"], framed["special_tokens_mask"]
+        framed = self._encoding("a", framed=True)
+        ids, added = framed.ids, framed.special_tokens_mask
         start = added.index(0) if 0 in added else len(ids)
         return ids[:start], ids[start + added.count(0) :]
 
@@ -121,7 +127,7 @@ class Tokenizer:
     ) -> list[int] | None:
         reserve = reserve or _unlimited
         controls, text = (isinstance(text, ChatPrompt) and text.aliased) or (None, text)
-        if not self.hf.is_fast:  # it gives no offsets, by which windows are joined
+        if not self._inner.is_fast:  # it gives no offsets, by which windows are joined
             if len(text) > _LONGEST_IN_PYTHON:
                 raise RequestError(
                     f"this tokenizer takes at most {_LONGEST_IN_PYTHON} characters. Shorten the "
@@ -129,19 +135,39 @@ class Tokenizer:
                     "prompt",
                 )
             reserve(8 * BYTES_PER_ID * len(text))
-            return controls.encode_in_python(text) if controls else self._plain(text)["input_ids"]
+            return controls.encode_in_python(text) if controls else self._plain(text).ids
         if not controls:
-            return read(Windows(text, lambda part: self._plain(part).encodings[0], reserve))
+            return read(Windows(text, self._plain, reserve))
         ids = read(Windows(text, controls.encode, reserve))
         return ids and controls.restore(ids)
 
     def _plain(self, text: str) -> Any:
-        return self.hf(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return self._encoding(text, framed=False)
+
+    def _encoding(self, text: str, framed: bool) -> Any:
+        """An `Encoding`, or from a tokenizer that is written in Python, what there is of one."""
+        inner = self._inner
+        if isinstance(inner, DirectTokenizer):
+            return inner.backend_tokenizer.encode_batch([text], add_special_tokens=framed)[0]
+        masks = {"return_attention_mask": False, "return_special_tokens_mask": framed}
+        found = inner(text, add_special_tokens=framed, verbose=False, **masks)
+        if inner.is_fast:
+            return found.encodings[0]
+        return SimpleNamespace(ids=found["input_ids"], **found)
 
     def decode(self, tokens: list[int]) -> str:
-        if self.hf.is_fast:  # for a batch, it releases the GIL
-            return str(self.hf.backend_tokenizer.decode_batch([tokens], False)[0])
-        return str(self.hf.decode(tokens, clean_up_tokenization_spaces=False))
+        if self._inner.is_fast:  # for a batch, it releases the GIL
+            return str(self._inner.backend_tokenizer.decode_batch([tokens], False)[0])
+        return str(self._inner.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def piece(self, token: int) -> str | None:
+        """A token as its vocabulary spells it. A model may have ids beyond its tokenizer's."""
+        return self._inner.convert_ids_to_tokens(token)
+
+    def token_for(self, role: str) -> int | None:
+        """The id of the token with a role such as `eos_token`."""
+        piece = self._inner.special_tokens_map.get(role)
+        return None if piece is None else self._inner.convert_tokens_to_ids(piece)
 
     def added_token(self, text: str) -> int | None:
         """The id of a tag such as `<think>`, if the tokenizer has one token for it."""
@@ -149,7 +175,7 @@ class Tokenizer:
 
     def definition(self) -> str:
         """The text of a `tokenizer.json`, or nothing for a tokenizer that is written in Python."""
-        backend = getattr(self.hf, "backend_tokenizer", None)
+        backend = getattr(self._inner, "backend_tokenizer", None)
         return backend.to_str() if backend else ""
 
     def token_bytes(self, token: int) -> bytes:
@@ -159,38 +185,33 @@ class Tokenizer:
         return self._bytes[token]
 
     def _find_bytes(self, token: int) -> bytes:
-        piece = self.hf.convert_ids_to_tokens(token)
-        if piece is None:  # a model's vocabulary may be padded beyond its tokenizer's
+        if (piece := self.piece(token)) is None:
             return b""
         # Decoders treat a text's first token differently, so decode it after itself.
-        once, twice = (
-            self.hf.decode([token] * count, clean_up_tokenization_spaces=False) for count in (1, 2)
-        )
+        once, twice = self.decode([token]), self.decode([token, token])
         if "\ufffd" in once:
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
             if all(character in _BYTE_OF for character in piece):
                 return bytes(_BYTE_OF[character] for character in piece)
-        return str(twice[len(once) :]).encode()
+        return twice[len(once) :].encode()
 
     def templates(self) -> str:
         """The text of all its chat templates."""
-        given = self.hf.chat_template or ""
+        given = self._inner.chat_template or ""
         return "\n".join(map(str, given.values())) if isinstance(given, dict) else str(given)
 
     def use_template(self, template: str) -> None:
         """Replaces the model's chat template."""
-        from jinja2 import TemplateSyntaxError
-
-        self.hf.chat_template = template
+        self._inner.chat_template = template
         try:
-            self.hf.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+            sandbox.compiled(template)
         except TemplateSyntaxError as error:
             raise OctavoError(
                 f"line {error.lineno} of the chat template is not valid Jinja: {first_line(error)}."
             ) from None
-        except Exception:  # it may rightly refuse this conversation
-            return
+        except (SyntaxError, RecursionError) as error:  # of the Python that it is compiled to
+            raise OctavoError(f"the chat template is not valid: {first_line(error)}.") from None
 
     def render_chat(
         self,
@@ -201,50 +222,37 @@ class Tokenizer:
         reserve: Reserve | None = None,
         **settings: Any,
     ) -> ChatPrompt:
-        """Applies the chat template, in Transformers' sandbox.
+        """Applies the chat template.
 
         `template_kwargs` win over `defaults`, which are the operator's and may hold control tokens.
         """
         trusted = {**settings, **(defaults or {})}
         variables = {"tools": trusted.pop("tools", None), **(template_kwargs or {})}
         chosen = variables.pop("chat_template", None) or trusted.get("chat_template") or None
-        if not chosen and not self.hf.chat_template:
-            raise RequestError(
-                f"{self.hf.name_or_path} has no chat template. Pass one, or use a chat model.",
-                "chat_template",
-            )
-        try:
-            source = self.hf.get_chat_template(chosen, variables["tools"])
-        except ValueError as error:
-            raise RequestError(f"{first_line(error)}.", "chat_template") from None
+        source = self._choose(chosen, variables["tools"] is not None)
         if not isinstance(source, str):
             raise RequestError("chat_template must be text.", "chat_template")
         template = self._template(source, self.content_format)
         return template.render(messages, variables, trusted, reserve or _unlimited)
 
-
-@contextmanager
-def _clean_folder(files: list[Path]) -> Iterator[str]:
-    """Transformers rejects a byte-order mark, and should see no code. Links take no space."""
-    with ExitStack() as stack:
-        try:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            Path(folder, TEMPLATES).mkdir()
-            for file in files:
-                named = file.parent.name == TEMPLATES
-                clean = Path(folder, TEMPLATES if named else "", file.name)
-                text = file.suffix in (".json", ".jinja", ".txt")
-                data = read_text(file).encode() if text else None
-                if data is None or data == file.read_bytes():
-                    clean.symlink_to(file.resolve())
-                else:
-                    clean.write_bytes(data)
-        except OSError as error:
-            raise OctavoError(
-                f"cannot make a temporary folder for the tokenizer: {error.strerror}. Free some "
-                "space, or set TMPDIR to another folder."
-            ) from None
-        yield folder
+    def _choose(self, chosen: Any, with_tools: bool) -> Any:
+        """`chosen` is a template, or the name of one of the model's."""
+        own = self._inner.chat_template
+        named = own if isinstance(own, dict) else {}
+        if chosen:
+            return named.get(chosen, chosen) if isinstance(chosen, str) else chosen
+        if not own:
+            raise RequestError(
+                f"{self._name} has no chat template. Pass one, or use a chat model.",
+                "chat_template",
+            )
+        name = "tool_use" if with_tools and "tool_use" in named else "default"
+        if named and name not in named:
+            raise RequestError(
+                f"{self._name} has no default chat template. Choose from {', '.join(named)}.",
+                "chat_template",
+            )
+        return named.get(name, own)
 
 
 def _unlimited(size: int) -> None:

@@ -10,8 +10,6 @@ from octavo.server.core.encoding import Later
 from octavo.server.openai.schemas import DetokenizeBody, TokenizeBody
 from octavo.spec.errors import RequestError, shown
 
-_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "chat_template")
-
 
 def tokenize(context: Context, body: TokenizeBody) -> Json:
     model, claim = context.model, context.claim
@@ -21,7 +19,7 @@ def tokenize(context: Context, body: TokenizeBody) -> Json:
     text = model.render(body.messages, body, claim) if body.messages else body.prompt or ""
     special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
     tokens = model.encode(text, special, claim, "messages" if body.messages else "prompt")
-    pieces = map(tokenizer.hf.convert_ids_to_tokens, tokens)
+    pieces = map(tokenizer.piece, tokens)
     return {
         "count": len(tokens),
         "max_model_len": model.max_length,
@@ -48,6 +46,4 @@ def detokenize(context: Context, body: DetokenizeBody) -> Json:
 
 
 def tokenizer_info(model: ServedModel) -> Json:
-    hf = model.input_processor.tokenizer("/tokenizer_info").hf
-    settings = {name: getattr(hf, name, None) for name in _SETTINGS}
-    return {"tokenizer_class": type(hf).__name__, **hf.special_tokens_map, **settings}
+    return model.input_processor.tokenizer("/tokenizer_info").info()
