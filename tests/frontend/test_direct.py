@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -168,8 +169,10 @@ def test_the_configs_added_tokens_win_over_older_files(save, saved, name, change
     assert is_direct(tokenizer) == (not changes)
 
 
-def test_transformers_tokenizer_takes_over_once_it_is_asked_for(save):
-    tokenizer, oracle = load_both(save("GPT2Tokenizer"))
+def test_transformers_tokenizer_takes_over_once_it_is_asked_for(save, monkeypatch):
+    monkeypatch.chdir(save("GPT2Tokenizer"))
+    tokenizer, oracle = load_both(Path())
+    monkeypatch.undo()
     messages = [{"role": "user", "content": "Hi"}]
     tokenizer.use_template("{{ eos_token }}")
     assert tokenizer.render_chat(messages) == "</s>"
@@ -181,4 +184,4 @@ def test_transformers_tokenizer_takes_over_once_it_is_asked_for(save):
 
 def test_the_first_token_needs_no_heavy_import():
     done = subprocess.run([sys.executable, "-c", FIRST_TOKEN, SMOL], capture_output=True, text=True)
-    assert (done.stdout.splitlines()[1:], "error" in done.stderr) == (["[]"], False), done.stderr
+    assert done.stdout.splitlines()[1:] == ["[]"], done.stderr

@@ -46,7 +46,8 @@ class Tokenizer:
         """`files` are those of `FILES` that the model has, and those in `direct.TEMPLATES`."""
         if not any(file.name in _VOCABULARIES for file in files):
             raise OctavoError(f"{name} has no tokenizer. {pretrained.FIX}")
-        self._name, self._files, self._trusting = name, files, allow_control_tokens
+        self._name, self._trusting = name, allow_control_tokens
+        self._files = [file.absolute() for file in files]  # `hf` may come after a chdir
         loaded = direct.load(files)
         self._use(pretrained.load(name, files) if loaded is None else loaded)
         for file in files:
@@ -188,7 +189,12 @@ class Tokenizer:
         if (piece := self.piece(token)) is None:
             return b""
         # Decoders treat a text's first token differently, so decode it after itself.
-        once, twice = self.decode([token]), self.decode([token, token])
+        decode: Any = self.decode
+        if self._inner.is_fast:  # too little work to give up the GIL for
+            decode = functools.partial(
+                self._inner.backend_tokenizer.decode, skip_special_tokens=False
+            )
+        once, twice = decode([token]), decode([token, token])
         if "\ufffd" in once:
             if re.fullmatch("<0x[0-9A-F]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
