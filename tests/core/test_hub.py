@@ -152,6 +152,18 @@ def test_a_cached_model_that_is_gated_answers_as_before(hub):
     assert load(NAME).generate("token_1", greedy())[0].outputs == before
 
 
+@pytest.mark.parametrize(("names_commit", "requests"), [(True, 1), (False, 3)])
+def test_a_warm_start_follows_a_redirect_only_for_its_commit(hub, caplog, names_commit, requests):
+    before = fetched()
+    moved = {"Location": "/new/name/resolve/main/config.json"}
+    moved |= {"X-Repo-Commit": hub.commit} if names_commit else {}
+    hub.asked.clear()
+    hub.fails = lambda verb, path: NAME in path and (307, moved)
+    assert fetched() == before
+    assert len(hub.asked) == requests
+    assert "WARNING" not in caplog.text
+
+
 def test_a_warm_start_asks_once_and_a_pinned_one_never(hub, caplog):
     fetched()
     hub.asked.clear()

@@ -6,10 +6,11 @@ from concurrent.futures import Future
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn, TypeVar
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, get_token_to_send  # type: ignore[attr-defined]
 
 from octavo.checkpoint.folder import CONFIG, weight_names
 from octavo.checkpoint.snapshots import COMMIT, Snapshot
@@ -120,7 +121,11 @@ class Repository:
 
     def _probe(self, cached: Snapshot, revision: str) -> str:
         """Asks for a file that is known to exist, so that even a 404 is a failure."""
-        return self._look(CONFIG if cached.has(CONFIG) else cached.names()[0], revision, _SECONDS)
+        file = CONFIG if cached.has(CONFIG) else cached.names()[0]
+        url = constants.HUGGINGFACE_CO_URL_TEMPLATE.format(
+            repo_id=self._id, revision=quote(revision, safe=""), filename=quote(file)
+        )
+        return _commit_at(url, self._token) or self._look(file, revision, _SECONDS)
 
     def _update(self, old: Snapshot, new: Snapshot) -> None:
         """The revision moves on only when the new commit is as complete as the old."""
@@ -200,10 +205,7 @@ class Repository:
         """The commit that has a file. One request, with no retry."""
         url = hub.hf_hub_url(self._id, file, revision=revision)
         metadata = partial(hub.get_hf_file_metadata, token=self._token)
-        commit = _within(seconds, lambda: metadata(url, timeout=seconds)).commit_hash
-        if not commit or not COMMIT.fullmatch(commit):
-            raise ValueError("its answer names no commit")
-        return commit
+        return _checked(_within(seconds, lambda: metadata(url, timeout=seconds)).commit_hash)
 
     def _fetch(self, file: str) -> Path:
         """The client retries for minutes, so a whole cache first tries its requests once."""
@@ -241,6 +243,34 @@ class Repository:
                 "Check the name and the network and try again, or pass a folder"
             )
         raise OctavoError(f"cannot load {self.name}: {problem}.") from None
+
+
+def _commit_at(url: str, token: str | bool | None) -> str | None:
+    """The commit that the hub's first answer names, or None if the model has moved.
+
+    Every start asks this. The client's way imports its downloader, and makes further requests.
+    """
+
+    def ask() -> Any:
+        secret = get_token_to_send(token)
+        headers = {"Authorization": f"Bearer {secret}"} if secret else {}
+        return hub.get_session().head(
+            url, headers=headers, timeout=_SECONDS, follow_redirects=False
+        )
+
+    response = _within(_SECONDS, ask)
+    commit = response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+    if not response.is_redirect:
+        hub.hf_raise_for_status(response)
+    elif not commit:
+        return None
+    return _checked(commit)
+
+
+def _checked(commit: str | None) -> str:
+    if not commit or not COMMIT.fullmatch(commit):
+        raise ValueError("its answer names no commit")
+    return commit
 
 
 def _peek(url: str, seconds: float, token: str | bool | None) -> None:

@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
 from octavo.frontend.windows import Reserve
 from octavo.spec.errors import RequestError
 
@@ -123,6 +121,8 @@ def _copy(call: Mapping[str, Any]) -> dict[str, Any]:
 
 def _arguments(text: str) -> Any:
     """What there is of arguments that were cut off. What a model miswrote stays text."""
+    from pydantic_core import from_json  # slow to import
+
     try:
         value = from_json(text or "{}", allow_partial="trailing-strings")
     except (ValueError, TypeError):  # the second is for a lone surrogate
