@@ -158,9 +158,10 @@ def test_a_warm_start_follows_a_redirect_only_for_its_commit(hub, caplog, names_
     moved = {"Location": "/new/name/resolve/main/config.json"}
     moved |= {"X-Repo-Commit": hub.commit} if names_commit else {}
     hub.asked.clear()
+    hub.tokens.clear()
     hub.fails = lambda verb, path: NAME in path and (307, moved)
-    assert fetched() == before
-    assert len(hub.asked) == requests
+    assert fetched(token="hf_s3cret") == before
+    assert (len(hub.asked), hub.tokens) == (requests, {"Bearer hf_s3cret"})
     assert "WARNING" not in caplog.text
 
 
