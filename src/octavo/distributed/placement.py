@@ -63,6 +63,10 @@ def _on_cores(nodes: list[Node], hellos: list[Hello], threads: int | None) -> li
                 nodes[ranks[0]].host,
             )
             continue
+        siblings = hellos[ranks[0]].siblings
+        physical = tuple(tuple(core for core in node if core not in siblings) for node in numa)
+        if not threads and len(ranks) <= sum(map(len, physical)):
+            numa = physical
         for index, own in zip(ranks, cores.share(numa, len(ranks)), strict=True):
             allowed = (threads or nodes[index].cpus) // neighbours[nodes[index]]
             placements[index] = Placement(own, max(min(allowed, len(own)), 1))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from octavo import grammars
 from octavo.engine.client import EngineClient
+from octavo.frontend import pretrained
 from octavo.frontend.frontend import Frontend
 from octavo.planning.prepare import prepare
 from octavo.server.common import bodies, costs
@@ -120,6 +121,8 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
     template = api.read_template()
     source, plan = prepare(options)
     frontend = Frontend(options, source, plan)
+    if frontend.tokenizer:
+        pretrained.renderer()  # so that the first chat does not wait for its import
     if template:
         frontend.input_processor.tokenizer("--chat-template").use_template(template)
     if frontend.tokenizer:
