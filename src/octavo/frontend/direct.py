@@ -160,7 +160,7 @@ class _File(msgspec.Struct):
 
 
 def _in_order(text: str) -> bool:
-    """A class numbers the added tokens in the order of their ids, and the file's reader as listed."""
+    """A class numbers added tokens by their ids, and `tokenizers` as they are listed."""
     ids = [each.id for each in msgspec.json.decode(text, type=_File).added_tokens]
     return ids == sorted(set(ids))
 
