@@ -118,7 +118,10 @@ def test_modules_left_unquantized_stay_in_16_bits(octavo, model):
 
 @pytest.mark.parametrize("device", ["cpu", "h100", "tpu-v6e"])
 @pytest.mark.parametrize("shape", ["135m", "1b", "8b", "gpt2"])
-def test_int8_and_int4_take_at_most_55_and_30_percent(octavo, model, request, shape, device):
+def test_int8_and_int4_take_at_most_55_and_30_percent(
+    octavo, model, shapes, request, shape, device
+):
+    """The head of int4 counts as int8."""
     if (shape, device) == ("135m", "tpu-v6e"):
         request.applymarker(pytest.mark.xfail(reason="576 rows are padded to 640: int8 is 55.1%"))
     flags = (model(shape), "--device", device, "--max-model-len", 1024)
@@ -126,7 +129,9 @@ def test_int8_and_int4_take_at_most_55_and_30_percent(octavo, model, request, sh
         octavo.plan(*flags, "-q", method)["weights_bytes"] for method in ("none", "int8", "int4")
     )
     assert 0.5 * plain < int8 <= 0.55 * plain
-    assert 0.25 * plain < int4 <= 0.3 * plain
+    config = shapes[shape]
+    head = 2 * config["vocab_size"] * config.get("hidden_size", config.get("n_embd"))
+    assert 0.25 * plain < int4 <= 0.3 * (plain - head) + 0.55 * head
 
 
 def test_a_ranks_share_of_the_mlp_is_padded_to_whole_groups(octavo, model):

@@ -89,7 +89,12 @@ def test_so_they_do_at_published_sizes(tmp_path, size, scheme, ranks):
 
 @pytest.mark.parametrize("method", few(["int8", "int4", "fp8"], "int4"))
 @pytest.mark.parametrize("name", few(["mixtral", "mixtral, fused", "gpt_oss"], "mixtral"))
-def test_experts_are_rounded_at_load_and_routers_are_not(random_model, tmp_path, name, method):
+def test_experts_are_rounded_at_load_and_routers_are_not(
+    random_model, tmp_path, monkeypatch, name, method
+):
+    """Without the balancing of int4, which has tests of its own."""
+    monkeypatch.setattr("octavo.checkpoint.balance.links", lambda graph: [])
+
     def round_them(tensors):
         for key, tensor in tensors.items():
             if tensor.ndim == 1 or re.search(r"bias$|(gate|router)\.weight", key):
@@ -99,11 +104,14 @@ def test_experts_are_rounded_at_load_and_routers_are_not(random_model, tmp_path,
             for rows in tensor if tensor.ndim == 3 else [tensor]:
                 rows = rows.T if name == "gpt_oss" and tensor.ndim == 3 else rows
                 group = rows.shape[1] if fp8 else 32
-                rows.copy_(torch.tensor(rounded(rows.numpy(), codes, group)))
+                format = (Encoding.INT8, 64) if method == "int4" and key == head else (codes, group)
+                rows.copy_(torch.tensor(rounded(rows.numpy(), *format)))
 
     fp8 = method == "fp8"
     codes = Encoding.E4M3 if fp8 else Encoding(method)
     model = random_model(MODELS[name][0], **MODELS[name][1])
+    tied = json.loads((model / "config.json").read_text())["tie_word_embeddings"]
+    head = "model.embed_tokens.weight" if tied else "lm_head.weight"
     edit_tensors(folder := shutil.copytree(model, tmp_path / "rounded"), round_them)
     ours = score(load(model, quantization=method, kv_cache_memory_bytes="8M", **EXACT), TOKENS)
     np.testing.assert_allclose(ours, transformers_score(folder, TOKENS), atol=1e-4)
