@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from octavo import models
 from octavo.backends.arrays import NUMPY_TYPES
 from octavo.spec.devices import CHIPS
 from octavo.spec.formats import Encoding
@@ -129,8 +130,8 @@ def test_int8_and_int4_take_at_most_55_and_30_percent(
         octavo.plan(*flags, "-q", method)["weights_bytes"] for method in ("none", "int8", "int4")
     )
     assert 0.5 * plain < int8 <= 0.55 * plain
-    config = shapes[shape]
-    head = 2 * config["vocab_size"] * config.get("hidden_size", config.get("n_embd"))
+    config = models.read_config(shapes[shape], shape)
+    head = 2 * config.vocab_size * config.hidden_size
     assert 0.25 * plain < int4 <= 0.3 * (plain - head) + 0.55 * head
 
 
