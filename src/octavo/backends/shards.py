@@ -1,13 +1,15 @@
 """Reads one tensor rank's share of each weight, and joins the ranks' heads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from octavo.backends.arrays import by_field, join_rows
-from octavo.graph.sharding import weight_table
+from octavo.graph.sharding import lower, weight_table
+from octavo.spec import ops
+from octavo.spec.adapters import Factors
 from octavo.spec.config import ModelConfig
 from octavo.spec.layers import LayerSpec
 from octavo.spec.weights import ReadWeight, Split, Weight
@@ -29,23 +31,13 @@ class ShardReader:
         return join_rows(list(self._rows(weight, whole, start, stop)))
 
     def _rows(self, weight: Weight, whole: Weight, start: int, stop: int) -> Iterator[Any]:
-        for first, count, end in self._runs(weight, whole):
+        for first, count, end in _runs(weight, whole, self._ranks, self._tensor):
             low, high = first + max(start, 0), first + min(stop, count)
             start, stop = start - count, stop - count
             if low < min(high, end):
                 yield self._read(whole, low, min(high, end))
             if (padding := high - max(low, end)) > 0:
                 yield _zeros(self._read(whole, 0, 1), padding)
-
-    def _runs(self, weight: Weight, whole: Weight) -> Iterator[tuple[int, int, int]]:
-        """The share as runs of the whole's rows: the first, how many, and where padding begins."""
-        end = 0
-        for own, rows, size in zip(weight.sections, whole.sections, whole.head_sizes, strict=True):
-            first = self._tensor * own
-            if weight.split is Split.HEADS:
-                first = self._tensor * (rows // size) // self._ranks * size
-            yield end + first, own, end + rows
-            end += rows
 
     def _columns(self, weight: Weight, whole: Weight, start: int, stop: int) -> Iterator[Any]:
         count, ranks = weight.columns or 1, self._ranks
@@ -66,6 +58,39 @@ class ShardReader:
             yield rows._replace(
                 codes=share(rows.codes, count), scales=share(rows.scales, groups), zeros=zeros
             )
+
+
+def share_factors(
+    config: ModelConfig, ranks: int, tensor: int, factors: Mapping[str, Factors]
+) -> Mapping[str, Factors]:
+    """A tensor rank's share of an adapter. Where ranks add up their results, its term of that."""
+    if ranks == 1:
+        return factors
+    sites, shares = lower(config, ranks, range(config.layers)).sites, {}
+    for site, (a, b) in factors.items():
+        weight = sites[site].weight
+        table = isinstance(sites[site], ops.Embed)
+        if table or weight.split is Split.COLUMNS:
+            count = weight.rows if table else weight.columns or 0
+            a = a[..., tensor * count :][..., :count]
+            a = np.pad(a, [(0, 0), (0, 0), (0, count - a.shape[2])])
+        elif weight.split:
+            runs = _runs(weight, config.graph.sites[site].weight, ranks, tensor)
+            parts = ((b[first : min(first + count, end)], count) for first, count, end in runs)
+            b = np.vstack([np.pad(rows, [(0, count - len(rows)), (0, 0)]) for rows, count in parts])
+        shares[site] = Factors(a, b)
+    return shares
+
+
+def _runs(weight: Weight, whole: Weight, ranks: int, tensor: int) -> Iterator[tuple[int, int, int]]:
+    """A share as runs of the whole's rows: the first, how many, and where padding begins."""
+    end = 0
+    for own, rows, size in zip(weight.sections, whole.sections, whole.head_sizes, strict=True):
+        first = tensor * own
+        if weight.split is Split.HEADS:
+            first = tensor * (rows // size) // ranks * size
+        yield end + first, own, end + rows
+        end += rows
 
 
 def join_heads(spec: LayerSpec, shares: list[np.ndarray]) -> np.ndarray:

@@ -14,7 +14,7 @@ from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph, Node
 from octavo.spec.layers import LayerSpec, StateSpec
 from octavo.spec.plan import Plan, Tiles
-from octavo.spec.weights import Role, Weight
+from octavo.spec.weights import Weight
 
 Specs = Mapping[int, LayerSpec]
 Piece = tuple[Hashable, int]  # a kind of memory, and its bytes
@@ -42,6 +42,9 @@ class Layout(Protocol):
 
     def weights_bytes(self, table: list[Weight], dtype: Encoding) -> int: ...
 
+    def adapters_bytes(self, graph: Graph, dtype: Encoding) -> int:
+        """All the slots of its sites."""
+
     def working_bytes(
         self, graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device
     ) -> int:
@@ -58,6 +61,7 @@ class Arrangement(NamedTuple):
     offsets: dict[int, list[int]]  # of a layer's pieces, each in bytes of its own kind
     sizes: Counter[Hashable]  # of a block, by kind
     layer_bytes: dict[int, int]
+    scratch: bool = False  # an encoder's layers all overlie each other
 
     @property
     def block_bytes(self) -> int:
@@ -65,7 +69,7 @@ class Arrangement(NamedTuple):
 
     @property
     def lone(self) -> bool:
-        return len(set(self.group_of.values())) == 1
+        return len(set(self.group_of.values())) == 1 and not self.scratch
 
     @property
     def regions(self) -> list[int]:
@@ -83,15 +87,18 @@ class Arrangement(NamedTuple):
 
 def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -> Arrangement:
     """`pieces` are those of the layers that a rank has."""
-    found = Arrangement({}, {}, Counter(), {i: sum(n for _, n in pieces[i]) for i in pieces})
+    layer_bytes = {i: sum(n for _, n in pieces[i]) for i in pieces}
+    found = Arrangement({}, {}, Counter(), layer_bytes, groups[0].scratch)
     for index, group in enumerate(groups):
         used: Counter[Hashable] = Counter()
         for layer in filter(pieces.__contains__, group.layers):
             found.group_of[layer], found.offsets[layer] = index, []
+            if group.scratch:
+                used.clear()
             for kind, size in pieces[layer]:
                 found.offsets[layer].append(used[kind])
                 used[kind] += size
-        found.sizes.update(used - found.sizes)
+            found.sizes.update(used - found.sizes)
     return found
 
 
@@ -126,6 +133,15 @@ def plain_state_bytes(spec: StateSpec, dtype: Encoding) -> int:
     return 4 * spec.history * spec.channels + heads * keys * values * dtype.bits // 8
 
 
+def plain_adapters_bytes(graph: Graph, dtype: Encoding) -> int:
+    def values(op: ops.Matmul | ops.Embed) -> int:
+        weight, (_, slots, rank) = op.weight, op.lora or ("", 0, 0)
+        sections = len(weight.sections) if isinstance(op, ops.Matmul) else 1
+        return slots * rank * (weight.rows + sections * (weight.columns or 0))
+
+    return sum(map(values, graph.sites.values())) * dtype.bits // 8
+
+
 def plain_weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     return sum(plain_weight_bytes(weight, dtype) for weight in table)
 
@@ -140,11 +156,8 @@ def plain_weight_bytes(weight: Weight, dtype: Encoding) -> int:
 
 
 def cut_at_logits(graph: Graph) -> tuple[Graph, Graph]:
-    """Before the matmul with the head. The second part is empty in all stages but the last."""
-    for node in graph:
-        if isinstance(node.op, ops.Matmul) and node.op.weight.role in (Role.HEAD, Role.TOKENS):
-            return graph.cut(node.id)
-    return graph, Graph(())
+    """Before the matmul with the head. The second part is empty if there is none."""
+    return graph.cut(graph.head.id) if graph.head else (graph, Graph(()))
 
 
 def framework_widths(graph: Graph, attention: Callable[[LayerSpec], int]) -> tuple[int, int]:

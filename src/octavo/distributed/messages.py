@@ -42,6 +42,15 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     data: bytes
 
+    @classmethod
+    def of(cls, values: Any) -> "Array":
+        return cls(values.shape, values.astype("<f4").tobytes())
+
+    def values(self) -> Any:
+        import numpy as np  # which counts its cores, so a rank must have taken its own
+
+        return np.frombuffer(self.data, "<f4").reshape(self.shape).copy()
+
 
 class Phase(Enum):
     """Of start-up. The values go after "while" in a sentence."""
@@ -125,6 +134,12 @@ class Ready(Command):
 class Execute(Command):
     batch: Batch
     hold: bool  # until `Collect`, so that the next step can be submitted first
+    encodes: bool = False  # the answer has hidden states too
+
+
+class LoadAdapter(Command):
+    slot: int
+    factors: dict[str, tuple[Array, Array]]
 
 
 class Collect(Command):
@@ -152,7 +167,8 @@ def _graph(_: type, plain: Any) -> Graph:
 
 FROM_RANK = msgpack.Decoder(Hello | Heartbeat | Post | Answer | Failed)
 TO_RANK = msgpack.Decoder(
-    Post | Load | Measure | Allocate | Report | Ready | Execute | Collect | Inspect, dec_hook=_graph
+    Post | Load | Measure | Allocate | Report | Ready | Execute | Collect | Inspect | LoadAdapter,
+    dec_hook=_graph,
 )
 
 

@@ -3,11 +3,9 @@
 import atexit
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from octavo.backends.shards import join_heads
 from octavo.checkpoint.source import Source
@@ -17,7 +15,8 @@ from octavo.distributed import messages, placement, rendezvous, worker_group
 from octavo.distributed.children import Children
 from octavo.distributed.messages import Array, Model
 from octavo.distributed.worker import config_digest
-from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
+from octavo.spec.adapters import Factors
+from octavo.spec.batch import Batch, CacheReport, Encoded, Inspection, SamplerOutput
 from octavo.spec.formats import KVFormat, name_layers
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
@@ -64,17 +63,20 @@ class Ranks:
         self.overlaps = all(overlaps) and plan.pipeline_parallel == 1
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
-        workers, hold = self._workers, self.overlaps
-        ticket, wait = workers.ask(
-            messages.Execute, batch, hold, answer=list[SamplerOutput], ranks=self._speaker
-        )
+        return self._execute(batch, False, list[SamplerOutput])
 
-        def handle() -> list[SamplerOutput]:
-            if hold:
-                workers.tell(messages.Collect(ticket))
-            return wait()[0]
+    def encode(self, batch: Batch) -> Callable[[], Encoded]:
+        wait = self._execute(batch, True, tuple[list[SamplerOutput], Array])
+
+        def handle() -> Encoded:
+            sampled, hidden = wait()
+            return Encoded(sampled, hidden.values())
 
         return handle
+
+    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        arrays = {site: (Array.of(a), Array.of(b)) for site, (a, b) in factors.items()}
+        self._workers.tell(messages.LoadAdapter(0, slot, arrays))
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         parts = self._call(messages.Inspect, batch, heads, answer=tuple[Array | None, list[Array]])
@@ -82,8 +84,10 @@ class Ranks:
         specs = iter(self._plan.config.specs.values())
         for first in range(0, len(parts), width):
             layers = zip(*(layers for _, layers in parts[first : first + width]), strict=True)
-            joined += [join_heads(next(specs), list(map(_unpack, shares))) for shares in layers]
-        return Inspection(_unpack(parts[self._speaker[0]][0]), joined)
+            joined += [
+                join_heads(next(specs), list(map(Array.values, shares))) for shares in layers
+            ]
+        return Inspection(parts[self._speaker[0]][0].values(), joined)
 
     def cache_report(self) -> CacheReport:
         """With the bytes of the fullest rank."""
@@ -107,6 +111,19 @@ class Ranks:
 
     def close(self) -> None:
         self._workers.close()
+
+    def _execute(self, batch: Batch, encodes: bool, answer: Any) -> Callable[[], Any]:
+        workers, hold = self._workers, self.overlaps
+        ticket, wait = workers.ask(
+            messages.Execute, batch, hold, encodes, answer=answer, ranks=self._speaker
+        )
+
+        def handle() -> Any:
+            if hold:
+                workers.tell(messages.Collect(ticket))
+            return wait()[0]
+
+        return handle
 
     def _call(self, kind: type, *fields: Any, answer: Any = None) -> list[Any]:
         return self._workers.ask(kind, *fields, answer=answer)[1]()
@@ -148,7 +165,3 @@ def _model(options: EngineOptions, source: Source) -> Model:
     token = str(token) if token else token  # msgpack takes no subclass
     dummy = options.load_format == "dummy"
     return Model(name, revision, cache, dummy, config_digest(source), token)
-
-
-def _unpack(array: Array) -> np.ndarray:
-    return np.frombuffer(array.data, "<f4").reshape(array.shape).copy()

@@ -20,7 +20,8 @@ from octavo.console import log, tick
 from octavo.distributed import cores, gpu_variables, local, messages
 from octavo.distributed.channel import CommunicatorError, ControlChannel
 from octavo.distributed.messages import Answer, Array, Hello, Load, Phase, Placement
-from octavo.spec.batch import Backend, SamplerOutput
+from octavo.spec.adapters import Factors
+from octavo.spec.batch import Backend, Encoded, SamplerOutput
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.rank import Rank
@@ -38,7 +39,7 @@ class Worker:
     def __init__(self, channel: ControlChannel, index: int, load: Load) -> None:
         self._channel = channel
         self._patience: float | None = None  # once the engine is ready
-        self._held: dict[int, Callable[[], list[SamplerOutput]]] = {}
+        self._held: dict[int, Callable[[], list[SamplerOutput] | Encoded]] = {}
         placement, model = load.placements[index], load.model
         self._device = device = replace(load.plan.device, threads=placement.threads)
         self._on_gpu = not (device.is_host or load.plan.interpret)
@@ -56,15 +57,19 @@ class Worker:
         backend, phase = self.backend, self._channel.activity.phase
         value: Any = None
         match command:
-            case messages.Execute(ticket, batch, hold):
+            case messages.Execute(ticket, batch, hold, encodes):
                 with self._stepping():
-                    self._held[ticket] = backend.submit(batch)
+                    self._held[ticket] = backend.encode(batch) if encodes else backend.submit(batch)
                     # The engine has given up on any but the last two.
                     self._collect(list(self._held)[:-2] if hold else list(self._held))
                 return
             case messages.Collect(ticket):
                 with self._stepping():
                     self._collect([each for each in self._held if each <= ticket])
+                return
+            case messages.LoadAdapter(_, slot, factors):
+                arrays = {site: Factors(a.values(), b.values()) for site, (a, b) in factors.items()}
+                backend.load_adapter(slot, arrays)
                 return
             case messages.Measure():
                 with phase(Phase.MEASURE):
@@ -81,14 +86,16 @@ class Worker:
             case messages.Inspect(_, batch, heads):
                 with phase(Phase.INSPECT):
                     logits, layers = backend.inspect(batch, heads)
-                value = _array(logits) if self._speaks else None, list(map(_array, layers))
+                value = Array.of(logits) if self._speaks else None, list(map(Array.of, layers))
         self._channel.send(Answer(command.ticket, messages.encode(value)))
 
     def _collect(self, tickets: list[int]) -> None:
         for ticket in tickets:
-            sampled = self._held.pop(ticket)()
+            result: Any = self._held.pop(ticket)()
             if self._speaks:
-                self._channel.send(Answer(ticket, messages.encode(sampled)))
+                if isinstance(result, Encoded):
+                    result = result.sampled, Array.of(result.hidden)
+                self._channel.send(Answer(ticket, messages.encode(result)))
 
     def _stepping(self) -> AbstractContextManager[None]:
         if self._patience is None:
@@ -130,10 +137,6 @@ def _take(placement: Placement, device: Device) -> None:
     os.environ.update(gpu_variables.for_rank(device, placement))
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as planning counts them
     os.environ["OMP_NUM_THREADS"] = str(placement.threads)
-
-
-def _array(values: Any) -> Array:
-    return Array(values.shape, values.astype("<f4").tobytes())
 
 
 def serve(channel: ControlChannel, index: int, gpus: tuple[str, ...] = ()) -> NoReturn:

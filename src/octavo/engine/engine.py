@@ -23,14 +23,13 @@ from octavo.spec.batch import (
 )
 from octavo.spec.plan import Plan
 from octavo.spec.request import Event, Request
+from octavo.spec.speculation import Acceptance
 
 
 class _Flight(NamedTuple):
     """A step that has been submitted."""
 
-    handle: Callable[[], list[SamplerOutput]]
-    logits_requests: list[LogitsRequest]
-    owners: list[Sequence]  # of each logits request
+    collect: Callable[[], list[Event]]  # waits for it
     work: float  # as the pace counts it
 
 
@@ -40,6 +39,7 @@ class Engine:
         self.backend = backend
         self._pace = Pace(plan)
         self.scheduler = Scheduler(plan, self._pace)
+        self.acceptance = Acceptance()
         self._masks = Masks()
         self._open: dict[str, dict[int, Sequence]] = {}  # each request's unfinished choices
         self._sampling_states: dict[str, SamplingState] = {}
@@ -106,35 +106,57 @@ class Engine:
         while (room := self._depth - len(self._flights)) and (
             step := self.scheduler.schedule(room)
         ):
-            self._flights.append(self._submit(step))
+            work = self._pace.work(step)
+            self._flights.append(_Flight(self._submit(step, self._batch(step)), work))
         self._idle = not self._flights
         if self._idle:
             return []
-        handle, logits_requests, owners, work = self._flights.popleft()
+        collect, work = self._flights.popleft()
+        events = collect()
+        self._pace.learn(work, time.monotonic() - began)
+        return events
+
+    def _batch(self, step: list[Work]) -> Batch:
+        """With no requests for logits yet. Its adapters are loaded."""
+        batch = Batch()
+        for sequence, start, stop in step:
+            if stop > len(sequence.tokens):
+                batch.carried.append((len(batch.tokens), sequence.logits_index))
+                batch.tokens.append(0)
+            else:
+                batch.tokens += sequence.tokens[start:stop]
+            batch.segments.append(Segment(start, stop - start, sequence.block_tables))
+        if states := self.scheduler.states:
+            batch.states = [states.slots(*each) for each in step]
+        if self.plan.config.adapter_slots:
+            adapters = self.scheduler.adapters
+            while adapters.loads:
+                slot, adapter = adapters.loads.popitem()
+                self.backend.load_adapter(slot, adapter.factors)
+            if any(sequence.request.adapter for sequence, *_ in step):
+                batch.adapters = [adapters.slot(sequence.request.adapter) for sequence, *_ in step]
+        return batch
+
+    def _collect(
+        self, owners: list[Sequence], requests: list[LogitsRequest], outputs: list[SamplerOutput]
+    ) -> list[Event]:
         events = []
-        for sequence, wanted, sampled in zip(owners, logits_requests, handle(), strict=True):
+        for sequence, wanted, sampled in zip(owners, requests, outputs, strict=True):
             if sequence.finished:  # since the step was submitted
                 continue
             if isinstance(wanted.target, SamplingMetadata):
                 events.append(self._accept(sequence, wanted.target, sampled))
             elif sequence.prompt_scores is not None:
                 sequence.prompt_scores.append(sampled)
-        self._pace.learn(work, time.monotonic() - began)
         return events
 
-    def _submit(self, step: list[Work]) -> _Flight:
-        batch, work = Batch(), self._pace.work(step)
-        rows, logits_requests = batch.tokens, batch.logits_requests
+    def _submit(self, step: list[Work], batch: Batch) -> Callable[[], list[Event]]:
+        rows, logits_requests = 0, batch.logits_requests
         owners: list[Sequence] = []
         for sequence, start, stop in step:
             request, tokens = sequence.request, sequence.tokens
-            offset = len(rows) - start  # from a position to its row
-            if stop > len(tokens):
-                batch.carried.append((len(rows), sequence.logits_index))
-                rows.append(0)
-            else:
-                rows += tokens[start:stop]
-            batch.segments.append(Segment(start, stop - start, sequence.block_tables))
+            offset = rows - start  # from a position to its row
+            rows += stop - start
             if sequence.scoring:
                 positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
                 count = self._top(request.params.prompt_logprobs)
@@ -149,9 +171,8 @@ class Engine:
                 count = self._top(-1 if request.logprob_token_ids else request.params.logprobs)
                 logits_requests.append(LogitsRequest(offset + stop - 1, metadata, count))
                 owners.append(sequence)
-        if states := self.scheduler.states:
-            batch.states = [states.slots(*each) for each in step]
-        return _Flight(self.backend.submit(batch), logits_requests, owners, work)
+        handle = self.backend.submit(batch)
+        return lambda: self._collect(owners, logits_requests, handle())
 
     def _top(self, count: int | None) -> int | None:
         vocab_size = self.plan.config.vocab_size

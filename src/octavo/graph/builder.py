@@ -73,6 +73,9 @@ class Builder:
         split = _SPLITS.get(role)
         return self._add(ops.Embed(self._weight([module], (rows,), role, width, split=split)))
 
+    def input(self, width: int) -> Value:
+        return self._add(ops.Input(width))
+
     def norm(
         self,
         x: Value,

@@ -51,7 +51,7 @@ def _shard(config: ModelConfig, ranks: int) -> Graph:
             case ops.Embed() | ops.Norm() | ops.HeadMatmul() | ops.ScaleByWeight():
                 op = replace(op, weight=share(op.weight))
             case ops.Matmul(weight, bias):
-                op = ops.Matmul(share(weight, widths[0]), bias and share(bias))
+                op = replace(op, weight=share(weight, widths[0]), bias=bias and share(bias))
                 if weight.split in (Split.HEADS, Split.ROWS):
                     shares[node.id] = op.weight.sections
             case ops.Experts(up, up_bias, activation, down, down_bias, top):
@@ -107,7 +107,8 @@ def _with_collectives(graph: Graph, ranks: int, config: ModelConfig) -> Graph:
             node = node._replace(op=ops.AllReduce(), inputs=(spare,))
         nodes.append(node)
         spare += 2
-    if (last := graph.output).layer == config.layers:
+    if graph.head:
+        last = graph.output
         nodes.append(Node(spare, ops.AllGather(), (last.id,), config.vocab_size, last.layer))
     return Graph(nodes)
 

@@ -20,6 +20,8 @@ def make_groups(
     config: ModelConfig, layer_bytes: Mapping[int, int], block_bytes: Callable[[Groups], int]
 ) -> Groups:
     """The groups that take least for short sequences and for the longest, by the product."""
+    if config.encoder:
+        return (CacheGroup(None, tuple(config.specs), scratch=True),)
     kinds: dict[int | None, list[int]] = {}
     for layer, spec in config.specs.items():
         window = spec.window if (spec.window or 0) < config.max_length else None

@@ -70,6 +70,7 @@ class Budget:
     ) -> None:
         """`measured` is what a step took beside weights and cache, in place of the estimates."""
         self._options, self._device, self._dtype = options, device, dtype
+        self._encoder = config.encoder
         module = importlib.import_module(f"octavo.backends.{device.backend}.layout")
         self._layout = layout = cast(Layout, module)
         shards.check_sizes(options, config)
@@ -77,7 +78,9 @@ class Budget:
         stages = stage_layers(config, options.pipeline_parallel_size)
         self._graphs = [layout.program(config, width, layers) for layers in stages]
         self._weights = [
-            layout.weights_bytes(lower(config, width, layers).weights, dtype) for layers in stages
+            layout.weights_bytes(lower(config, width, layers).weights, dtype)
+            + layout.adapters_bytes(graph, dtype)
+            for layers, graph in zip(stages, self._graphs, strict=True)
         ]
         specs = {layer: spec.shard(width) for layer, spec in config.specs.items()}
         self._working: dict[tuple[int, int], list[int]] = {}
@@ -129,7 +132,7 @@ class Budget:
         """The most tokens and the most sequences in a step."""
         options, device = self._options, self._device
         usual, seqs = (8192, 1024) if self._long_steps else (2048, 128 if device.is_host else 256)
-        whole = 0 if options.enable_chunked_prefill else length
+        whole = 0 if options.enable_chunked_prefill and not self._encoder else length
         tokens = options.max_num_batched_tokens or max(whole, usual)
         return tokens, min(options.max_num_seqs or seqs, tokens)
 
@@ -174,6 +177,8 @@ class Budget:
 
     def asked_blocks(self) -> int | None:
         """The size of the cache, if the options fix it."""
+        if self._encoder:
+            return None
         size = self._options.kv_cache_memory_bytes
         by_bytes = None if size is None else self._within(size)
         override = self._options.num_gpu_blocks_override  # whose blocks have room for all layers
@@ -184,6 +189,10 @@ class Budget:
         if (asked := self.asked_blocks()) is not None:
             return asked if asked <= self.most_blocks(length) else 0
         most = self.most_blocks(length)
+        if self._encoder:  # what the steps in flight hold
+            tokens, seqs = self.step_size(length)
+            steps = max(self._options.pipeline_parallel_size, 1 if self._device.is_host else 2)
+            return min(most, steps * (tokens // self.block_size + seqs))
         if self._options.interpret:
             usual = _INTERPRETED_CACHE
         elif self._device.is_host and self._options.gpu_memory_utilization is None:

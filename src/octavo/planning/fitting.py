@@ -30,6 +30,8 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
             f"--interpret runs a chip's kernels on the CPU, and the device is {device.name}. "
             "Pass one, such as --device h100 or tpu-v6e, or leave --interpret out."
         )
+    if config.encoder:
+        options = replace(options, enable_prefix_caching=False, enable_chunked_prefill=False)
     config = replace(config, quantization=weights.quantization(options, config))
     dtype = weights.weights_dtype(options.dtype, config, device)
     cache = formats.cache_format(options, config, dtype, device)
@@ -83,6 +85,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         tiles=budget.tiles,
         interpret=options.interpret,
         eager=options.enforce_eager,
+        encodes=config.pooler is not None,
     )
 
 

@@ -6,7 +6,7 @@ from octavo import models
 from octavo.checkpoint.head import with_stored_head
 from octavo.checkpoint.source import Source
 from octavo.console import log
-from octavo.planning import host, profiles
+from octavo.planning import adapters, host, profiles, speculation
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.options import EngineOptions
@@ -33,9 +33,11 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
         log.warning("%s", warning)
     if profile:
         config = profiles.with_profile(options, config, profile)
+    config = adapters.with_room(options, config)
     device = _probe(options)
     if device.is_host:
         options = host.with_environment(options)
+    config = speculation.with_drafter(options, source, config, fresh)
     return source, Inputs(options, config, device)
 
 

@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.kv_cache.manager import KVCacheManager, Tables, held
+from octavo.scheduling.adapters import AdapterSlots
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.sequence import Prompt, Sequence
 from octavo.scheduling.states import States
@@ -61,6 +62,7 @@ class Scheduler:
         self.cache = KVCacheManager(plan)
         self.pool = self.cache.pool
         self.states = States(plan.states, plan) if plan.states else None
+        self.adapters = AdapterSlots(plan.config.adapter_slots)
         self.running: list[Sequence] = []  # in order
         self.preemptions = 0
         self._plan, self._most_running = plan, plan.most_running
@@ -81,7 +83,8 @@ class Scheduler:
             # Choices share their prompt by hitting each other's blocks, prefix caching or not.
             namespace = None
             if self._plan.prefix_caching:
-                namespace = f"salt {request.cache_salt}"
+                digest = request.adapter.digest.hex() if request.adapter else ""
+                namespace = f"{digest}salt {request.cache_salt}"
             elif request.params.n > 1:
                 namespace = f"request {next(self._arrivals)}"
             prompt = Prompt(request, namespace)
@@ -105,6 +108,8 @@ class Scheduler:
         """Plans one of `room` steps that may be submitted now, and counts it as computed."""
         if self.states:
             self.states.settle()
+        if self._plan.config.adapter_slots:
+            self.adapters.begin(each.request.adapter for each in self.running)
         while self._advanced:
             sequence = self._advanced.pop()
             if tables := sequence.block_tables:
@@ -170,6 +175,8 @@ class Scheduler:
         pending = len(sequence.tokens) + sequence.num_pending_tokens - start
         if sequence.request.logprob_token_ids and pending == 1 and self._sits_out(step, sequence):
             return
+        if sequence.request.adapter and not self.adapters.take(sequence.request.adapter):
+            return
         if pending == 1 and 0 < start % size < size - 1:  # mostly, no block begins or ends
             step.budget -= self._weight(sequence, 1)
             sequence.num_computed_tokens += 1
@@ -188,6 +195,8 @@ class Scheduler:
         return sequence not in step.rankers
 
     def _run(self, step: _Schedule, sequence: Sequence, pending: int) -> None:
+        if sequence.request.adapter and not self.adapters.take(sequence.request.adapter):
+            return
         weight = self._weight(sequence, pending)
         count, cost = pending, pending * weight
         if cost > step.budget and self._plan.chunked_prefill:

@@ -46,6 +46,7 @@ class Sequence:
         wanted = choice == 0 and request.params.prompt_logprobs is not None
         self.prompt_scores = Scores() if wanted else None
         self.scored = 0
+        self.hit_limit = len(request.prompt) + request.max_tokens  # a pooler needs the rows after
         self.shares = prompt.shares
         self._prompt_hashes = prompt.block_hashes
         self._own_hashes: list[bytes] = []
@@ -74,7 +75,7 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many tokens a prefix hit may cover: those whose logits nobody waits for."""
-        return self.scored if self.scoring else len(self.tokens) - 1
+        return self.scored if self.scoring else min(len(self.tokens) - 1, self.hit_limit)
 
     def forget(self) -> None:
         """Frees what has grown. A finished sequence stays in its group while its leader runs."""

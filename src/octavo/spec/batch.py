@@ -1,9 +1,10 @@
 """What a back end is given for one step, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from octavo.spec.adapters import Factors
 from octavo.spec.formats import KVFormat
 from octavo.spec.plan import Plan
 
@@ -81,10 +82,19 @@ class Batch:
     carried: list[tuple[int, int]] = field(default_factory=list)
     # For each segment, if the model is recurrent. A lone sequence may leave them out.
     states: list[StateSlots] = field(default_factory=list)
+    adapters: list[int] = field(default_factory=list)  # each segment's slot, if any has one
+    token_types: list[int] = field(default_factory=list)  # of each row, unless all are 0
+    inputs: bytes = b""  # if the graph has an `Input`: its rows, in float32. By default zeros.
+    hidden_rows: list[int] = field(default_factory=list)  # for `encode`, in rising order
 
     @property
     def state_slots(self) -> list[StateSlots]:
         return self.states or [StateSlots()] * len(self.segments)
+
+
+class Encoded(NamedTuple):
+    sampled: list[SamplerOutput]
+    hidden: Any  # a NumPy array of float32, [hidden rows, width], which the caller may keep
 
 
 class Inspection(NamedTuple):
@@ -123,6 +133,13 @@ class Backend(Protocol):
 
         The batch's lists may change once this returns. Steps run in the order of submission.
         """
+
+    def encode(self, batch: Batch) -> Callable[[], Encoded]:
+        """As `submit`, but it also gives hidden states. A model without a head has only this."""
+
+    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        """For the steps that are submitted after it. The factors are the whole model's, and the
+        sites that they lack add nothing. `allocate` leaves the slots as they are."""
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         """Runs a small step at once, and shows its insides. The requests' targets are not used."""

@@ -26,6 +26,7 @@ class CacheGroup(NamedTuple):
 
     window: int | None  # a sequence gives back the blocks that have left it
     layers: tuple[int, ...]
+    scratch: bool = False  # an encoder's: each layer writes over the one before
 
     def first_block(self, position: int, block_size: int) -> int:
         """The first entry of a block table that a query at this position reads."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from octavo.spec.formats import Encoding
 from octavo.spec.graph import Graph
 from octavo.spec.layers import LayerSpec
+from octavo.spec.pooling import Pooler
 from octavo.spec.profile import Profile
 from octavo.spec.weights import Quantization
 
@@ -33,7 +34,7 @@ class Naming(NamedTuple):
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: str
-    graph: Graph = field(repr=False)  # as it was traced: whole, unquantized and with a head
+    graph: Graph = field(repr=False)  # as it was traced: whole and unquantized
     naming: Naming
     stored_dtype: Encoding
     vocab_size: int
@@ -44,11 +45,18 @@ class ModelConfig:
     quantization: Quantization | None = None
     fp8_cache: bool = False  # the checkpoint was made for an FP8 cache, which `auto` then is
     cache_profile: Profile | None = None  # what --kv-cache-profile names, once it is read
+    pooler: Pooler | None = None  # then the graph has no head
+    adapter_slots: int = 0
     warnings: tuple[str, ...] = field(default=(), compare=False)  # about the checkpoint
 
     @property
     def specs(self) -> dict[int, LayerSpec]:
         return self.graph.specs
+
+    @property
+    def encoder(self) -> bool:
+        """Its keys and values last only through their layer, so all layers share one's room."""
+        return not all(spec.causal for spec in self.specs.values())
 
     @property
     def most_stages(self) -> int:

@@ -10,13 +10,14 @@ from octavo.spec.ops import (
     AllReduce,
     Attention,
     Convolution,
+    Embed,
     Matmul,
     Op,
     Recurrence,
     Rope,
     weights_of,
 )
-from octavo.spec.weights import Weight
+from octavo.spec.weights import Role, Weight
 
 BEFORE_LAYERS = -1
 
@@ -82,6 +83,18 @@ class Graph:
             for node in self
             if isinstance(node.op, Convolution)
         }
+
+    @cached_property
+    def head(self) -> Node | None:
+        """The matmul that gives logits. It takes the hidden states, or else they are the result."""
+        matmuls = ((node, node.op) for node in self if isinstance(node.op, Matmul))
+        return next((n for n, op in matmuls if op.weight.role in (Role.HEAD, Role.TOKENS)), None)
+
+    @cached_property
+    def sites(self) -> dict[str, Matmul | Embed]:
+        """The operations that have room for adapters."""
+        ops = (node.op for node in self)
+        return {op.lora.site: op for op in ops if isinstance(op, Matmul | Embed) and op.lora}
 
     @cached_property
     def ropes(self) -> list[Rope]:

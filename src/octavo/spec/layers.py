@@ -18,6 +18,8 @@ class LayerSpec(NamedTuple):
     window: int | None = None  # the tokens that a query sees, with its own
     softcap: float | None = None  # on the scores
     rope_size: int = 0  # if it is latent
+    # If not, a segment is a whole sequence, and a window reaches as far ahead as it does back.
+    causal: bool = True
 
     @property
     def sizes(self) -> tuple[int, int]:

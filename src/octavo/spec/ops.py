@@ -6,6 +6,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from octavo.spec.adapters import Lora
 from octavo.spec.layers import LayerSpec, RecurrenceSpec
 from octavo.spec.weights import Weight
 
@@ -26,9 +27,17 @@ class Activation(Enum):
 
 @dataclass(frozen=True)
 class Embed:
-    """Looks up each token or, in a table of positions, its position."""
+    """Looks up each token or, in a table of those, its position or its type."""
 
     weight: Weight
+    lora: Lora | None = None
+
+
+@dataclass(frozen=True)
+class Input:
+    """The rows that the batch brings: another model's hidden states."""
+
+    width: int
 
 
 @dataclass(frozen=True)
@@ -57,12 +66,14 @@ class Activate:
 class Matmul:
     """Fused, it may end in an activation, or add to a second input in place.
 
-    If ranks share the weight's columns, only the first adds the bias and that input.
+    If ranks share the weight's columns, only the first adds the bias and that input. Each adds its
+    share of a row's adapter, which comes before the activation.
     """
 
     weight: Weight
     bias: Weight | None
     activation: Activate | None = None
+    lora: Lora | None = None
 
 
 @dataclass(frozen=True)
@@ -251,7 +262,7 @@ class Receive:
 
 @dataclass(frozen=True)
 class Select:
-    """Keeps the rows whose logits are wanted."""
+    """Keeps the rows whose logits or hidden states are wanted."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +272,7 @@ class Convert:
 
 Op = (
     Embed
+    | Input
     | Norm
     | Activate
     | Matmul
@@ -288,7 +300,7 @@ Op = (
     | Convert
 )
 # These read the batch.
-NEED_EVERY_ROW = (Embed, Rope, Attention, Convolution, Recurrence, ScaleByPosition, Receive)
+NEED_EVERY_ROW = (Embed, Input, Rope, Attention, Convolution, Recurrence, ScaleByPosition, Receive)
 
 
 def weights_of(op: Op) -> list[Weight]:
@@ -307,6 +319,8 @@ def width_of(op: Op, inputs: list[int]) -> int:
     match op:
         case Embed(weight):
             return weight.columns or 0
+        case Input(width):
+            return width
         case Matmul(weight):
             return weight.rows
         case HeadMatmul(weight, transposed):

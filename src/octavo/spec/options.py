@@ -11,7 +11,17 @@ from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.flags import Flags, Table, flag, hint, sift
 from octavo.spec.formats import parse_cache_dtype, parse_dtype, parse_skip_layers
-from octavo.spec.values import Secret, boolean, choice, integer, json_object, positive, text
+from octavo.spec.values import (
+    Secret,
+    anything,
+    boolean,
+    choice,
+    integer,
+    json_object,
+    listed,
+    positive,
+    text,
+)
 
 LONGEST_THAT_FITS = -1
 MOST_RANKS = 1024
@@ -164,6 +174,30 @@ class EngineOptions(Flags):
     quantization: str | None = flag(
         None, _method, "int8, int4 or fp8 quantizes at load; default: the checkpoint's", "-q"
     )
+
+    runner: str = flag(
+        "auto", choice(["auto", "generate", "pooling"]), "auto, generate, or pooling"
+    )
+    convert: str = flag(
+        "auto",
+        choice(["auto", "none", "embed", "classify"]),
+        "what to make of a model that was saved for another task: embed or classify",
+    )
+    pooler_config: dict[str, Any] | None = flag(
+        None, json_object, "JSON with pooling_type, use_activation or dimensions"
+    )
+
+    enable_lora: bool = flag(False, boolean, "make room for LoRA adapters")
+    max_loras: int = flag(1, integer(1, 256), "most adapters in a step; more take turns")
+    max_lora_rank: int = flag(16, integer(1, 512), "the highest rank of an adapter")
+    max_cpu_loras: int | None = flag(
+        None, integer(1, 4096), "most adapters to keep in the host's memory"
+    )
+    lora_target_modules: tuple[str, ...] | None = flag(
+        None, listed(text), "the modules that adapters may change (default: all)", many=True
+    )
+
+    speculative_config: Any = flag(None, anything, "JSON with method and more, or none", "-sc")
 
     seed: int = flag(0, integer(-(2**63), 2**64 - 1), "seeds requests that bring no seed")
     max_logprobs: int = flag(20, integer(-1), "most logprobs for a position; -1 for no limit")

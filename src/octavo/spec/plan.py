@@ -71,6 +71,8 @@ class Plan:
     tiles: Tiles | None = None
     interpret: bool = False  # the device's kernels run on the CPU
     states: StateGroup | None = None
+    draft_tokens: int = 0  # the most that a sequence may have in a step, beside its next token
+    encodes: bool = False  # steps come through `encode`
 
     def scales(self, layer: int, tensor: int | None = None) -> LayerScales:
         """For all of a layer's KV heads, or for those of one rank in a tensor group."""

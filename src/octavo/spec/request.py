@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from octavo.spec.adapters import Adapter
 from octavo.spec.batch import SamplerOutput
+from octavo.spec.pooling import Pooling
 from octavo.spec.sampling import SamplingParams
 from octavo.spec.scores import Scores
 
@@ -49,10 +51,13 @@ class Request:
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     logprob_token_ids: frozenset[int] = frozenset()  # reported in place of the likeliest tokens
+    adapter: Adapter | None = None
+    prediction: Sequence[int] = ()  # what the client expects of the answer, to draft from
+    pooling: Pooling | None = None  # then `params` are the defaults, and `max_tokens` is 1
 
 
 class Event(NamedTuple):
-    """One more token of one choice."""
+    """One more token of one choice, which a step may give several of. Or a pooled result."""
 
     request_id: str
     choice: int
@@ -63,3 +68,4 @@ class Event(NamedTuple):
     prompt_scores: Scores | None = None  # with choice 0's first token
     not_finite: bool = False  # the error came from the logits, not from what the request bans
     problem: str | None = None  # or from a limit that its grammar has met
+    pooled: Any = None  # a NumPy array of float32. It comes with the reason stop, and no token.

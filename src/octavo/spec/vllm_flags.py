@@ -84,8 +84,8 @@ ENGINE = _TOKENIZER | table(
         --mm-device-do-normalize --disable-chunked-mm-input --enable-mm-processor-stats
         --ec-manager-config=X
 
-        --max-loras=X --max-lora-rank=X --max-cpu-loras=X --lora-dtype=X --fully-sharded-loras
-        --lora-target-modules=X... --enable-tower-connector-lora --specialize-active-lora
+        --lora-dtype=X --fully-sharded-loras
+        --enable-tower-connector-lora --specialize-active-lora
         --enable-mixed-moe-lora-format --enable-moe-shared-loras --max-lora-cls-labels=X
 
         --disable-log-stats --enable-log-requests --disable-log-requests --aggregate-engine-logging
@@ -95,11 +95,11 @@ ENGINE = _TOKENIZER | table(
         --per-request-spec-decode-metrics=X --jit-monitor-mode=X --jit-monitor-verbose
         """,
         _POOLING: """
-        --runner=auto|generate --convert=auto --task=auto|generate --pooler-config=X
+        --task=auto|generate
         """,
-        _LORA: "--enable-lora --default-mm-loras=X",
+        _LORA: "--default-mm-loras=X",
         Feature("speculative decoding"): """
-        --speculative-config,-sc=X --spec-method=X --spec-model=X --spec-tokens=X
+        --spec-method=X --spec-model=X --spec-tokens=X
         """,
         Feature("offloading"): "--cpu-offload-gb=0 --offload-group-size=0 --kv-offloading-size=0",
         Feature("a cache that other programs share"): """

@@ -110,6 +110,7 @@ class Role(Enum):
     TOKENS = auto()
     LAYER_TOKENS = auto()  # a second table, with a share for each layer
     POSITIONS = auto()
+    TOKEN_TYPES = auto()  # which text of a pair a token is in
     HEAD = auto()
     QKV = auto()  # or any other matrix that gives heads
     GATES = auto()  # of a recurrence; as small and sensitive as a router

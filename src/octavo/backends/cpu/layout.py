@@ -99,6 +99,9 @@ def _units(width: int) -> int:
     return 4 * -(-width // _SLICE)
 
 
+adapters_bytes = sizes.plain_adapters_bytes
+
+
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     return sum(weight_bytes(weight, dtype) for weight in table)
 

@@ -58,6 +58,9 @@ def chunks(columns: int, format: WeightFormat | None) -> Chunks:
     return Chunks(padded, depth, 16 if narrow else 32)
 
 
+adapters_bytes = sizes.plain_adapters_bytes
+
+
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     def padding(columns: int, format: WeightFormat) -> int:
         return (chunks(columns, format).padded - columns) * format.codes.bits // 8

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from octavo.backends.reference.ops import ReferenceOps
 from octavo.backends.reference.recurrence import State
 from octavo.backends.reference.weights import dequantize
 from octavo.graph.liveness import run
-from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
+from octavo.spec.adapters import Factors
+from octavo.spec.batch import Batch, CacheReport, Encoded, Inspection, SamplerOutput
 from octavo.spec.formats import LayerFormat
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
@@ -25,6 +26,7 @@ class ReferenceBackend:
     def __init__(self, plan: Plan, rank: Rank) -> None:
         self._plan = plan
         self._weights: dict[tuple[int | None, str], np.ndarray] = {}
+        self._adapters: dict[int, Mapping[str, Factors]] = {}
         self._graph = layout.program(plan.config, 1, rank.layers)
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
@@ -61,16 +63,24 @@ class ReferenceBackend:
         self._states = {layer: State.empty(spec, group) for layer, spec in states if group}
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
-        logits = self.inspect(batch).logits
-        sampled = [
-            sampling.sample(row, wanted)
-            for row, wanted in zip(logits, batch.logits_requests, strict=True)
-        ]
+        sampled, _ = self.encode(batch)()
         return lambda: sampled
 
+    def encode(self, batch: Batch) -> Callable[[], Encoded]:
+        result = run(self._graph, ops := self._ops(batch, False))
+        sampled = list(map(sampling.sample, result, batch.logits_requests))
+        hidden = ops.hidden if self._graph.head else result
+        return lambda: Encoded(sampled, hidden[len(sampled) :])
+
+    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        self._adapters[slot] = factors
+
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        ops = ReferenceOps(self._plan, self._weights, self._caches, self._states, batch, heads)
-        return Inspection(run(self._graph, ops), ops.heads)
+        return Inspection(run(self._graph, ops := self._ops(batch, heads)), ops.heads)
+
+    def _ops(self, batch: Batch, heads: bool) -> ReferenceOps:
+        held = self._weights, self._caches, self._states, self._adapters
+        return ReferenceOps(self._plan, *held, batch, heads)
 
     def cache_report(self) -> CacheReport:
         plan, caches = self._plan, {layer: sides for layer, (_, sides) in self._caches.items()}

@@ -33,6 +33,10 @@ def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     return sum(4 * weight.depth * weight.rows * (weight.columns or 1) for weight in table)
 
 
+def adapters_bytes(graph: Graph, dtype: Encoding) -> int:
+    return sizes.plain_adapters_bytes(graph, Encoding.FLOAT32)
+
+
 def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
     """An estimate: NumPy makes temporaries."""
     return 4 * tokens * sum(sizes.framework_widths(graph, lambda spec: sum(spec.sections)))

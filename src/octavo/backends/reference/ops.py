@@ -11,6 +11,7 @@ from octavo.backends.arrays import FlatBatch, flatten, split_heads
 from octavo.backends.reference.cache import Store
 from octavo.backends.reference.recurrence import State, convolve, recur
 from octavo.spec import ops
+from octavo.spec.adapters import NO_ADAPTER, Factors
 from octavo.spec.batch import Batch
 from octavo.spec.graph import Node
 from octavo.spec.layers import LayerSpec
@@ -37,15 +38,19 @@ class ReferenceOps:
         weights: Mapping[tuple[int | None, str], Array],
         caches: Mapping[int, tuple[int, Sequence[Store]]],
         states: Mapping[int, State],
+        adapters: Mapping[int, Mapping[str, Factors]],
         batch: Batch,
         watched: bool,
     ) -> None:
         """`caches` has each layer's group, and its keys and values."""
         self.heads: list[Array] = []  # each attention's Q, K and V, if they are watched
-        self._watched, self._states = watched, states
+        self.hidden: Any = None  # what the head took
+        self._watched, self._states, self._adapters = watched, states, adapters
         self._weights, self._caches, self._batch = weights, caches, batch
         self._block_size = plan.block_size
         self._flat = flatten(batch, plan.block_size, len(plan.groups))
+        slots = batch.adapters or [NO_ADAPTER] * len(batch.segments)
+        self._slots = np.repeat(slots, self._flat.lengths)  # for each row
 
     def __call__(self, node: Node, *inputs: Array) -> Array:
         return np.asarray(self._apply(node, *inputs), np.float32)
@@ -53,17 +58,25 @@ class ReferenceOps:
     def _apply(self, node: Node, x: Any = None, *others: Array) -> Any:
         w, positions = self._weights, self._flat.positions
         match op := node.op:
+            case ops.Embed(weight) if weight.role is Role.POSITIONS:
+                return w[weight.key][positions]
+            case ops.Embed(weight) if weight.role is Role.TOKEN_TYPES:
+                return w[weight.key][self._batch.token_types or [0] * len(positions)]
             case ops.Embed(weight):
-                return w[weight.key][
-                    positions if weight.role is Role.POSITIONS else self._batch.tokens
-                ]
+                tokens = np.array(self._batch.tokens)
+                return w[weight.key][tokens] + self._adapted(op, tokens, node.width)
+            case ops.Input(width):
+                values = self._batch.inputs or bytes(4 * len(positions) * width)
+                return np.frombuffer(values, np.float32).reshape(-1, width)
             case ops.Norm(weight, bias, epsilon):
                 y = x.reshape(-1, weight.rows)
                 y = y - y.mean(axis=1, keepdims=True) if bias else y
                 y = y / np.sqrt((y * y).mean(axis=1, keepdims=True) + epsilon) * w[weight.key]
                 return (y + w[bias.key] if bias else y).reshape(x.shape)
             case ops.Matmul(weight, bias):
-                return x @ w[weight.key].T + (w[bias.key] if bias else 0)
+                self.hidden = x
+                y = x @ w[weight.key].T + (w[bias.key] if bias else 0)
+                return y + self._adapted(op, x, node.width)
             case ops.HeadMatmul(weight, transposed):
                 matrices = w[weight.key].reshape(weight.heads, -1, weight.columns or 0)
                 matrices = matrices if transposed else matrices.swapaxes(1, 2)
@@ -111,8 +124,23 @@ class ReferenceOps:
             case ops.Concat():
                 return np.concatenate([x, *others], axis=1)
             case ops.Select():
-                return x[[each.row for each in self._batch.logits_requests]]
+                rows = [each.row for each in self._batch.logits_requests] + self._batch.hidden_rows
+                self._slots = self._slots[rows]
+                return x[rows]
         raise TypeError(f"no family can trace {op}")
+
+    def _adapted(self, op: ops.Matmul | ops.Embed, x: Array, width: int) -> Array:
+        """What each row's adapter adds. For a table, `x` has the tokens."""
+        out = np.zeros((len(x), width), np.float32)
+        for slot, adapter in self._adapters.items():
+            if op.lora and (factors := adapter.get(op.lora.site)):
+                rows, ends = self._slots == slot, np.cumsum(op.weight.sections)[:-1]
+                if isinstance(op, ops.Embed):
+                    out[rows] = factors.a[0].T[x[rows]] @ factors.b.T
+                else:
+                    pairs = zip(factors.a, np.split(factors.b, ends), strict=True)
+                    out[rows] = np.hstack([x[rows] @ a.T @ b.T for a, b in pairs])
+        return out
 
     def _experts(self, op: ops.Experts, x: Array, routes: Array) -> Array:
         def linear(x: Array, weight: Weight, bias: Weight | None) -> Any:
@@ -199,7 +227,9 @@ def attend(
             )
             if spec.softcap:
                 scores = spec.softcap * np.tanh(scores / spec.softcap)
-            scores = np.where((age >= 0) & (age < window), scores, -np.inf)
+            scores = np.where(
+                ((age >= 0) | (not spec.causal)) & (abs(age) < window), scores, -np.inf
+            )
             sink = -np.inf if sinks is None else sinks[head]
             top = np.maximum(scores.max(axis=1, keepdims=True), sink)
             weights = np.exp(scores - top)

@@ -173,6 +173,9 @@ def vmem_bytes(spec: LayerSpec, pages: tuple[Page, ...], tiles: Tiles, device: D
     return sum(map(buffers, pages)) + state + sinks + spills
 
 
+adapters_bytes = sizes.plain_adapters_bytes
+
+
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
     def size(weight: Weight) -> int:
         if not for_kernel(weight):
