@@ -14,6 +14,7 @@ import numpy as np
 from octavo.graph.links import Link, links
 from octavo.graph.sharding import lower
 from octavo.quantization.weight_formats import with_formats
+from octavo.spec.adapters import Factors
 from octavo.spec.config import ModelConfig
 from octavo.spec.formats import Encoding
 from octavo.spec.ops import MOST_EXPERTS
@@ -52,6 +53,16 @@ class Balance:
             values = values.astype(np.float32, copy=False)
             np.divide(values.T, factors[rows], out=values.T)
         return values
+
+    def adapt(self, weight: Weight, factors: Factors) -> Factors:
+        """An adapter's factors for the stored weight, as they must be for the balanced one."""
+        a, b = factors
+        if link := self._inputs.get(weight.key):
+            a = a * self._factors(link, weight)
+        if link := self._written.get(weight.key):
+            last = self._factors(link, weight)
+            b = b / np.pad(last, (len(b) - len(last), 0), constant_values=1)[:, None]
+        return Factors(a, b)
 
     def importance(self, weight: Weight) -> np.ndarray | None:
         """How much the squared error of each column counts, once it is balanced."""

@@ -2,13 +2,63 @@
 
 from dataclasses import replace
 
-from octavo.graph.adapters import with_adapters
+from octavo.backends.sizes import plain_adapters_bytes
+from octavo.graph.adapters import adaptable, with_adapters
 from octavo.spec.config import ModelConfig
+from octavo.spec.errors import OctavoError, shown, suggest
+from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
+from octavo.spec.plan import format_bytes
+from octavo.spec.weights import Weight
+
+# vLLM's names for what it fuses.
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def with_room(options: EngineOptions, config: ModelConfig) -> ModelConfig:
     if not options.enable_lora:
         return config
-    graph = with_adapters(config.graph, options.max_loras, options.max_lora_rank, lambda _: True)
-    return replace(config, graph=graph, adapter_slots=options.max_loras)
+    if _copies(options) < options.max_loras:
+        raise OctavoError(
+            f"--max-cpu-loras is {options.max_cpu_loras}, but a step may need {options.max_loras} "
+            "adapters. Raise it to --max-loras, or leave it out."
+        )
+    weights = [op.weight for op in adaptable(config.graph).values()]
+    names = options.lora_target_modules
+    wanted = {w for name in names for w in _named(name, weights, config)} if names else {*weights}
+    slots = options.max_loras
+    graph = with_adapters(config.graph, slots, options.max_lora_rank, wanted.__contains__)
+    return replace(config, graph=graph, adapter_slots=slots)
+
+
+def host_bytes(options: EngineOptions, config: ModelConfig) -> int:
+    """The most that the copies of --max-cpu-loras take in one process."""
+    if not config.adapter_slots:
+        return 0
+    each = plain_adapters_bytes(config.graph, Encoding.FLOAT32) // config.adapter_slots
+    return each * _copies(options)
+
+
+def describe(options: EngineOptions, config: ModelConfig) -> str:
+    return (
+        f"{config.adapter_slots} in a step, of rank {options.max_lora_rank} at most; the host "
+        f"keeps {_copies(options)} in up to {format_bytes(host_bytes(options, config))}"
+    )
+
+
+def _copies(options: EngineOptions) -> int:
+    return options.max_cpu_loras or options.max_loras
+
+
+def _named(name: str, weights: list[Weight], config: ModelConfig) -> list[Weight]:
+    """Those with a module whose name ends so. Modules that are fused have one site."""
+    names = name, *_FUSED.get(name, ())
+    endings = tuple("." + config.naming.source(f"{each}.weight") for each in names)
+    found = [w for w in weights if any(f".{part.source}".endswith(endings) for part in w.parts)]
+    if not found:
+        known = dict.fromkeys(part.source.split(".")[-2] for w in weights for part in w.parts)
+        raise OctavoError(
+            f"--lora-target-modules has {shown(name)}, which is no module of this model that "
+            f"takes adapters; {suggest(name, known)}"
+        )
+    return found
