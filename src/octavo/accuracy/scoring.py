@@ -14,6 +14,7 @@ from octavo.distributed.launch import launch
 from octavo.frontend.frontend import Frontend
 from octavo.planning.inputs import Inputs, gather
 from octavo.planning.planner import make_plan
+from octavo.planning.pooling import refuse_pooling
 from octavo.planning.prepare import prepare
 from octavo.spec.batch import INSPECTED_TOKENS, Backend, Remote
 from octavo.spec.cache import LEAST_SLOTS
@@ -41,6 +42,7 @@ class Subject:
 
     def __init__(self, options: EngineOptions, text: str, most_tokens: int) -> None:
         self.source, self.inputs = gather(options)
+        refuse_pooling(self.inputs.config, options.model)
         config, asked = self.inputs.config, options.max_model_len
         length = min(WINDOW, config.max_length) if asked in (None, LONGEST_THAT_FITS) else asked
         # A step holds what can be inspected, and the cache one window, whatever serving would take.

@@ -1,6 +1,7 @@
 """The tensors in a model's safetensors files."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from octavo.checkpoint.folder import SINGLE
 from octavo.checkpoint.header import read_header
 from octavo.checkpoint.source import Source
 from octavo.spec.config import Naming
@@ -15,6 +17,7 @@ from octavo.spec.errors import OctavoError, first_line
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 
+_OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")  # as TensorFlow named them
 _TYPES = {
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -50,9 +53,12 @@ class Stored(NamedTuple):
 
 
 class TensorFiles:
-    """Downloads the files and reads their headers. Keys lose their prefix."""
+    """Downloads the files and reads their headers. Keys lose their prefix.
 
-    def __init__(self, source: Source, naming: Naming) -> None:
+    The tensors of sub-`folders` get the folder's name as theirs.
+    """
+
+    def __init__(self, source: Source, naming: Naming, folders: Iterable[str] = ()) -> None:
         self.name = source.name
         self.tensors: dict[str, Stored] = {}
         self.repeated: list[str] = []
@@ -61,9 +67,18 @@ class TensorFiles:
             if naming.skips(stored.key):
                 continue
             key = naming.source(stored.key)
+            if key.endswith(("gamma", "beta")):
+                key = _OLD_NORM.sub(lambda old: "weight" if old[0] == "gamma" else "bias", key)
             if key in self.tensors:
                 self.repeated.append(stored.key)
             self.tensors[key] = stored
+        for folder in folders:
+            if not (path := source.find(f"{folder}/{SINGLE}")):
+                raise OctavoError(
+                    f"{self.name} has no {folder}/{SINGLE}. Octavo reads no other format: load the "
+                    "model with sentence-transformers, and save it again."
+                )
+            self.tensors |= {f"{folder}.{each.key}": each for each in _contents(path)}
 
     def unused(self) -> list[Stored]:
         """The tensors that were never `checked`."""

@@ -25,6 +25,8 @@ _HARMLESS = re.compile(
     )""",
     re.VERBOSE,
 )
+# A pooler reads its own head. Any other is of the task that the model was trained on before.
+_HEADS = re.compile(r"(lm_head|score|classifier|pooler|cls|head|decoder)\.")
 _NOTHING_IF_ZERO = (".bias", "_zero_point")  # AutoGPTQ gives every matmul a bias
 
 
@@ -37,9 +39,10 @@ def refuse_operations(files: TensorFiles, scheme: Quantization | None) -> None:
                 raise stored.error(f"{purpose}, which Octavo cannot run. Use a GPTQ checkpoint.")
 
 
-def warn_of_leftovers(files: TensorFiles, unread: list[str]) -> None:
+def warn_of_leftovers(files: TensorFiles, unread: list[str], pools: bool) -> None:
     """Call it once every weight has checked its tensors."""
-    left = {each.key for each in files.unused() if not _harmless(each)}
+    heads = {each.key for key, each in files.tensors.items() if pools and _HEADS.match(key)}
+    left = {each.key for each in files.unused() if not _harmless(each)} - heads
     if left:
         log.warning(
             "%s has tensors that its config.json gives no use, so answers may be wrong: %s",

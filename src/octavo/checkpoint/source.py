@@ -89,8 +89,7 @@ class Source:
         """
         if self._hub:
             self._hub.needs_weights = True
-        cached = self._at_hand()
-        files = cached if cached and not fresh and cached.has(CONFIG) else self._files
+        files = self._settings(fresh)
         path = files.find(CONFIG)
         if path is None:
             raise OctavoError(
@@ -105,6 +104,11 @@ class Source:
             return config
         names = self.tensor_names(ask=files is self._files)
         return config | {"quantization_config": scheme, TENSOR_NAMES: names}
+
+    def settings(self, file: str, fresh: bool = True, kind: type = dict) -> Any:
+        """What a JSON file holds, or None if there is none. `fresh` is as for `config`."""
+        path = self._settings(fresh).find(file)
+        return path and read_json(path, kind)
 
     def weights(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
@@ -133,6 +137,10 @@ class Source:
             if files and (index := files.find(INDEX)):
                 return sorted(read_json(index)["weight_map"])
         return []
+
+    def _settings(self, fresh: bool) -> Files:
+        cached = self._at_hand()
+        return cached if cached and not fresh and cached.has(CONFIG) else self._files
 
     def _at_hand(self) -> Files | None:
         return self._hub.snapshot if self._hub else self._files

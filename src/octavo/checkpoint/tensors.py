@@ -19,6 +19,7 @@ from octavo.checkpoint.source import Source
 from octavo.graph.sharding import weight_table
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
+from octavo.spec.graph import Graph
 from octavo.spec.weights import Part, Quantized, ReadWeight, Role, Split, Weight, WeightFormat
 
 _OPEN_MATRICES = 3  # the parts of one weight
@@ -27,14 +28,29 @@ _OPEN_MATRICES = 3  # the parts of one weight
 def open_weights(source: Source, config: ModelConfig, dummy: bool) -> ReadWeight:
     """A reader of the whole model's `weight_table`."""
     table = weight_table(config)
-    return _Reader(source.name, config, table, Dummy() if dummy else _Parts(source, config, table))
+    if dummy:
+        return _Reader(source.name, config, table, Dummy())
+    parts = _Parts(files := TensorFiles(source, config.naming), config, table)
+    warn_of_leftovers(files, source.unread_weights(), config.pooler is not None)
+    return _Reader(source.name, config, table, parts)
+
+
+def open_head(source: Source, config: ModelConfig, head: Graph, dummy: bool) -> ReadWeight:
+    """A reader of the weights of a pooler's head. It gives floats, however they are stored."""
+    config, folders = replace(config, graph=head), config.pooler.folders if config.pooler else ()
+    if config.quantization and config.quantization.at_load:
+        config = replace(config, quantization=None)
+    if dummy:
+        return _Reader(source.name, config, head.weights, Dummy())
+    files = TensorFiles(source, config.naming, folders)
+    return _Reader(source.name, config, head.weights, _Parts(files, config, head.weights))
 
 
 class _Parts:
     """Checks every tensor's name, shape and type on construction, before any is read."""
 
-    def __init__(self, source: Source, config: ModelConfig, table: list[Weight]) -> None:
-        self._files = TensorFiles(source, config.naming)
+    def __init__(self, files: TensorFiles, config: ModelConfig, table: list[Weight]) -> None:
+        self._files = files
         storage = config.quantization.storage if config.quantization else {}
         self._packed = {k: each for k, each in storage.items() if each.packing in LAYOUTS}
         self._open: dict[str, Matrix] = {}
@@ -47,7 +63,6 @@ class _Parts:
                 for alias in filter(tensors.__contains__, part.aliases):
                     tensors.setdefault(part.source, tensors.pop(alias))
                 (self._matrix if part.source in self._packed else self._tensor)(weight, part)
-        warn_of_leftovers(self._files, source.unread_weights())
         self._balance = Balance(config, self._stored)
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
@@ -160,5 +175,5 @@ class _Reader:
 
 
 def _mlp(weight: Weight) -> str:
-    """The module that holds the weight's own."""
-    return weight.parts[0].source.rsplit(".", 2)[0]
+    """The module that holds the weight's own. BERT has one for each half."""
+    return weight.parts[0].source.rsplit(".", 2)[0].replace(".intermediate", ".output")

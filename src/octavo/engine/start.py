@@ -1,7 +1,9 @@
 """From a plan to an engine that is ready."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from octavo.accuracy.probe import check_cache
 from octavo.checkpoint.identity import check_profile
@@ -20,11 +22,12 @@ from octavo.spec.plan import Plan, format_bytes
 
 def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     began = time.perf_counter()
+    make_engine = _engine_kind(options, source, plan)
     backend = launch(options, plan, source)
     if not isinstance(backend, Remote):
-        return _finish(options, source, plan, backend, began)
+        return make_engine(_finish(options, source, plan, backend, began), backend)
     try:
-        engine = _finish(options, source, plan, backend, began)
+        engine = make_engine(_finish(options, source, plan, backend, began), backend)
         backend.ready()
     except BaseException:
         backend.close()
@@ -32,9 +35,22 @@ def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     return engine
 
 
+def _engine_kind(
+    options: EngineOptions, source: Source, plan: Plan
+) -> Callable[[Plan, Backend], Engine]:
+    """A pooler's head is read first, so that a fault in it costs no wait for the weights."""
+    if not (pooler := plan.config.pooler):
+        return Engine
+    from octavo.engine.pooler import Head  # these import NumPy
+    from octavo.engine.pooling import PoolingEngine
+
+    head = Head(source, plan.config, pooler, options.load_format == "dummy")
+    return partial(PoolingEngine, head=head)
+
+
 def _finish(
     options: EngineOptions, source: Source, plan: Plan, backend: Backend, began: float
-) -> Engine:
+) -> Plan:
     check_profile(options, plan, source)
     each = " a rank" * (plan.ranks > 1)
     plan = settle(options, with_scales(options, plan, source), backend.measure())
@@ -47,6 +63,23 @@ def _finish(
         backend.description,
         time.perf_counter() - began,
     )
+    if pooler := plan.config.pooler:
+        log.info("Pooling: %s", report.describe_pooler(pooler))
+    if plan.config.encoder:
+        log.info(
+            "An encoder has no KV cache. Texts have up to %s tokens", f"{plan.max_model_len:,}"
+        )
+    else:
+        _log_cache(plan, backend, each)
+    if not plan.interpret:
+        warm_up(plan, backend)
+        check_cache(options, source, plan, backend)
+        memory = report.describe_memory(plan.device)
+        log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
+    return plan
+
+
+def _log_cache(plan: Plan, backend: Backend, each: str) -> None:
     cache = backend.cache_report()
     tokens = replace(plan, blocks=cache.blocks - 1).cache_tokens
     log.info(
@@ -63,9 +96,3 @@ def _finish(
             f"{plan.states.slots:,}",
             f"{plan.most_running:,}",
         )
-    if not plan.interpret:
-        warm_up(plan, backend)
-        check_cache(options, source, plan, backend)
-        memory = report.describe_memory(plan.device)
-        log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
-    return Engine(plan, backend)

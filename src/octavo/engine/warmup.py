@@ -19,6 +19,9 @@ _LONGEST_PREFIX = 32
 
 def warm_up(plan: Plan, backend: Backend) -> None:
     """A scored prefill, a sampled decode, and a second sequence that hits the first's prefix."""
+    if plan.config.encoder:
+        _warm_up_encoder(plan, backend)
+        return
     length, budget = plan.max_model_len, plan.max_num_batched_tokens
     prefix = min(plan.block_size, _LONGEST_PREFIX, length - 1)
 
@@ -33,8 +36,11 @@ def warm_up(plan: Plan, backend: Backend) -> None:
     def run(start: int, count: int, own: list[list[int]], target: int | SamplingMetadata) -> None:
         used = -(-(start + count) // plan.block_size)
         segment = Segment(start, count, [table[:used] for table in own])
-        wanted = LogitsRequest(count - 1, target, logprobs=1)
-        backend.submit(Batch([0] * count, [segment], [wanted]))()
+        if plan.config.pooler:
+            backend.encode(Batch([0] * count, [segment], hidden_rows=[count - 1]))()
+        else:
+            wanted = LogitsRequest(count - 1, target, logprobs=1)
+            backend.submit(Batch([0] * count, [segment], [wanted]))()
 
     for start in range(0, prefix, budget):
         run(start, min(budget, prefix - start), tables, target=0)
@@ -42,3 +48,9 @@ def warm_up(plan: Plan, backend: Backend) -> None:
     sampled = SamplingMetadata(penalties=penalties, temperature=1.0, top_p=0.9, uniform=0.5)
     run(prefix, 1, tables, sampled)
     run(prefix, min(2, budget, plan.block_size, length - prefix), forked, SamplingMetadata())
+
+
+def _warm_up_encoder(plan: Plan, backend: Backend) -> None:
+    count = min(_LONGEST_PREFIX, plan.max_model_len)
+    segment = Segment(0, count, plan.lone_tables(count))
+    backend.encode(Batch([0] * count, [segment], hidden_rows=list(range(count))))()

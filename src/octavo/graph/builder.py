@@ -69,7 +69,7 @@ class Builder:
             yield index
         self._layer, self._prefix = count, ""
 
-    def embed(self, module: str, rows: int, width: int, role: Role = Role.TOKENS) -> Value:
+    def embed(self, module: Module, rows: int, width: int, role: Role = Role.TOKENS) -> Value:
         split = _SPLITS.get(role)
         return self._add(ops.Embed(self._weight([module], (rows,), role, width, split=split)))
 
@@ -85,10 +85,11 @@ class Builder:
         parameter: str = "weight",
         size: int | None = None,
         bias: bool = False,
+        centered: bool = False,
         offset: float = 0.0,
         across_heads: int | None = None,
     ) -> Value:
-        """RMS norm or, with a bias, layer norm: of whole rows, or of each head of some `size`.
+        """RMS norm or, with a bias or `centered`, layer norm: of rows, or of heads of some `size`.
 
         `offset` is added to the stored weight, and with no module there is none. An RMS norm of
         all of Q or K gives their head size as `across_heads`, because ranks share those.
@@ -109,6 +110,8 @@ class Builder:
             **split if across_heads else {},
         )
         shift = self._weight([module], rows, Role.BIAS) if bias else None
+        if centered and not bias:
+            shift = Weight(f"{module}.bias", (), None, self._own, Role.BIAS, sections=rows)
         return self._add(ops.Norm(weight, shift, epsilon), x)
 
     def linear(
@@ -227,6 +230,9 @@ class Builder:
     def softcap(self, x: Value, cap: float | None) -> Value:
         return self._add(ops.Softcap(cap), x) if cap else x
 
+    def tanh(self, x: Value) -> Value:
+        return self.softcap(x, 1.0)
+
     def scale_by_weight(self, x: Value, tensor: str, head_size: int | None = None) -> Value:
         """By one value or, if `x` is heads of this size, by one for each column."""
         by_column: dict[str, Any] = {"rows": x.width, "split": Split.HEADS, "head_size": head_size}
@@ -256,8 +262,12 @@ class Builder:
         _require(len({each.width for each in values}) == 1, type(op).__name__)
         return self._add(op, *values)
 
+    def head(self, result: Value) -> Graph:
+        """A graph that need have no layers, as a pooler's."""
+        return Graph(self._nodes[: result.id + 1]).pruned()
+
     def finish(self, logits: Value) -> Graph:
-        graph = Graph(self._nodes[: logits.id + 1]).pruned()
+        graph = self.head(logits)
         *parts, head = (Graph(nodes) for _, nodes in groupby(graph, lambda node: node.layer))
         for layer, (before, part) in enumerate(pairwise([*parts, head])):
             kinds = [type(node.op) for node in part]

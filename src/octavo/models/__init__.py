@@ -1,12 +1,15 @@
 """Model families. Each is a function that reads `config.json` and traces the model."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from octavo.graph.builder import Builder
+from octavo.models.pooling import Recipe, with_pooler
 from octavo.models.registry import (
     ARCHITECTURES,
+    ENCODERS,
     FAMILIES,
     MISSING,
     SYNONYMS,
@@ -22,6 +25,7 @@ from octavo.spec import keys
 from octavo.spec.config import ModelConfig, Naming
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.fields import Fields
+from octavo.spec.pooling import CLASSIFY, EMBED, TOKEN_CLASSIFY
 
 # Transformers has saved wrappers in two ways.
 _WRAPPED = Naming(
@@ -36,26 +40,63 @@ _WRAPPED = Naming(
         "embed_audio",
     ),
 )
+_KINDS = ARCHITECTURES | {each.architecture: kind for kind, each in ENCODERS.items()}
+_HEADS = re.compile(r"(Text)?(For[A-Z]\w*|LMHeadModel|Model)$")  # what follows a family's name
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_TASKS = {"ForSequenceClassification": CLASSIFY, "ForTokenClassification": TOKEN_CLASSIFY}
+# Of pooling, which `planning/pooling.py` reads or which need no reading.
+_POOLING_KEYS = (
+    "classifier_from_token",
+    "is_original_qwen3_reranker",
+    "method",
+    "is_matryoshka",
+    "matryoshka_dimensions",
+    "sentence_transformers",
+    "sbert_ce_default_activation_function",
+)
 
 
-def read_config(raw: Mapping[str, Any], model: str, length: int | None = None) -> ModelConfig:
-    """Interprets the `config.json` of `model`. `length` is the context that was asked for."""
+def read_config(
+    raw: Mapping[str, Any], model: str, length: int | None = None, recipe: Recipe | None = None
+) -> ModelConfig:
+    """Interprets the `config.json` of `model`. `length` is the context that was asked for.
+
+    With a `recipe`, or if it was not saved to generate, the model pools.
+    """
     fields = Fields({**raw, WANTED_LENGTH: length}, f"config.json of {model}")
     name = _architecture(fields, model)
-    kind = ARCHITECTURES[name]
+    kind = _KINDS[name]
     wrapper = WRAPPERS.get(kind)
     if not wrapper and raw.get("text_config"):  # an override has named the text model itself
         same = (each for each in WRAPPERS.values() if each.text == kind)
         wrapper = next(same, Wrapper(name, kind, tied=False))
-    family, fields = _unwrap(fields, wrapper) if wrapper else (FAMILIES[kind], fields)
+    family, fields = _unwrap(fields, wrapper) if wrapper else ((FAMILIES | ENCODERS)[kind], fields)
     keys.refuse_impossible(fields, family.by_layer)
     naming = _WRAPPED if wrapper else Naming(family.prefixes)
     naming = naming._replace(aliases=family.aliases, interleaved_experts=family.interleaved_experts)
     config = trace(family, fields, name, naming)
+    if task := saved_task(raw, model):
+        recipe = recipe or Recipe(task)
+    if recipe:
+        fields.skip(*_POOLING_KEYS)
+        config = with_pooler(config, fields, family.classifier, recipe)
+        if recipe.length and (length or 0) <= 0:
+            config = replace(config, max_length=min(config.max_length, recipe.length))
     config = replace(config, fp8_cache=wants_fp8_cache(fields))
     config = with_formats(read_quantization(fields, config, model))
     fields.warn_of_unread(keys.HARMLESS_IN_CONFIG)
     return replace(config, warnings=tuple(dict.fromkeys(fields.warnings)))
+
+
+def saved_task(raw: Mapping[str, Any], model: str) -> str | None:
+    """What a model pools for, by its architecture. None if it generates."""
+    fields = Fields(raw, f"config.json of {model}")
+    usual = _architecture(fields, model)
+    named = [str(each) for each in fields.get("architectures", list, [])]
+    name = next((each for each in named if _of_family(each) in _KINDS), usual)
+    if _KINDS[usual] not in ENCODERS and name.endswith(_GENERATING):
+        return None
+    return next((task for suffix, task in _TASKS.items() if name.endswith(suffix)), EMBED)
 
 
 def overridden(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +119,7 @@ def trace(family: Family, fields: Fields, architecture: str, naming: Naming) -> 
         graph=graph,
         naming=naming._replace(unread=naming.unread + unread),
         stored_dtype=fields.dtype(),
-        vocab_size=logits.width,
+        vocab_size=logits.width if graph.head else graph.weights[0].rows,
         hidden_size=graph.nodes[0].width,
         layers=graph.output.layer,
         max_length=max_length,
@@ -88,10 +129,10 @@ def trace(family: Family, fields: Fields, architecture: str, naming: Naming) -> 
 
 def _architecture(fields: Fields, model: str) -> str:
     """Where the two disagree, `model_type` wins over `architectures`, as in Transformers."""
-    named = [_usual(each) for each in fields.get("architectures", list, [])]
+    named = [_of_family(each) for each in fields.get("architectures", list, [])]
     kind = _usual(fields.raw.get("model_type"))
-    by_name = next((name for name in ARCHITECTURES if name in named), None)
-    by_type = next((name for name, each in ARCHITECTURES.items() if each == kind), None)
+    by_name = next((name for name in _KINDS if name in named), None)
+    by_type = next((name for name, each in _KINDS.items() if each == kind), None)
     name = by_type or by_name
     if name is None and (missing := MISSING.get(str(kind))):
         raise OctavoError(
@@ -100,11 +141,21 @@ def _architecture(fields: Fields, model: str) -> str:
     if name is None or (named and by_name is None):
         raise OctavoError(
             f"{model} is of the architecture {shown(named[0] if named else kind)}, which Octavo "
-            f"cannot run. Choose one of {', '.join(ARCHITECTURES)}."
+            f"cannot run. Choose one of {', '.join(_KINDS)}."
         )
     if kind and by_name and by_name != by_type:
         fields.warn(f"model_type {shown(kind)} does not go with {by_name}. It runs as {name}")
     return name
+
+
+def _of_family(name: Any) -> Any:
+    """The architecture that stands for a family, whichever head this one has."""
+    name = _usual(name)
+    if str(name) in _KINDS or not (head := _HEADS.search(str(name))):
+        return name
+    stem, pools = name[: head.start()], head[2] == "Model" or head[2] in _TASKS
+    kin = (each for each in _KINDS if _HEADS.sub("", each) == stem)
+    return next((each for each in kin if pools or _KINDS[each] in ENCODERS), name)
 
 
 def _usual(name: Any) -> Any:

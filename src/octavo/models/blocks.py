@@ -21,7 +21,7 @@ _LAYER_TYPES = ("full_attention", "attention", "sliding_attention")
 class Traced(NamedTuple):
     """What a family's function returns."""
 
-    logits: Value
+    logits: Value  # or an encoder's hidden states
     max_length: int
     tied: bool
     unread: tuple[str, ...] = ()  # modules that a checkpoint may have, to no use
@@ -82,6 +82,13 @@ class Decoder:
     def spec(self, window: int | None = None, **changes: Any) -> LayerSpec:
         usual = LayerSpec(self.heads, self.kv_heads, self.head_size, self.head_size**-0.5, window)
         return usual._replace(**changes)
+
+
+def encoder_spec(fields: Fields) -> LayerSpec:
+    hidden, heads = fields.size("hidden_size", 768), fields.size("num_attention_heads", 12)
+    if hidden % heads or hidden // heads > 4096:
+        fields.refuse(f"{heads} heads do not fit hidden_size {hidden}")
+    return LayerSpec(heads, heads, hidden // heads, (hidden // heads) ** -0.5, causal=False)
 
 
 def sliding_layers(fields: Fields, layers: int, usual: Callable[[int], bool]) -> list[bool]:

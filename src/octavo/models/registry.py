@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from octavo.graph.builder import Builder
+from octavo.graph.builder import Builder, Value
 from octavo.models import (
+    bert,
     deepseek,
     gemma,
     gemma4,
@@ -16,6 +17,7 @@ from octavo.models import (
     llama,
     ministral3,
     mixtures,
+    modernbert,
     nemotron_h,
     olmo,
     phi,
@@ -25,6 +27,10 @@ from octavo.models import (
 )
 from octavo.models.blocks import Traced
 from octavo.spec.fields import Fields
+from octavo.spec.pooling import PoolingType
+
+# Takes a pooled row, the count of labels, and whether it is for each token. Also says how to pool.
+Classifier = Callable[[Builder, Fields, Value, int, bool], tuple[Value, PoolingType]]
 
 
 class Family(NamedTuple):
@@ -34,6 +40,7 @@ class Family(NamedTuple):
     aliases: tuple[tuple[str, str], ...] = ()  # other names of modules, each with the usual one
     interleaved_experts: bool = False  # see `Naming`
     by_layer: bool = False  # it reads `per_layer_config`
+    classifier: Classifier | None = None  # an encoder's; all decoders have the same
 
 
 class Wrapper(NamedTuple):
@@ -92,6 +99,15 @@ FAMILIES = {
     "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
     "qwen3_vl_text": Family("", llama.qwen3_vl),  # only under its wrapper
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
+}
+_ROBERTA = Family("RobertaModel", bert.roberta, ("roberta.",), classifier=bert.roberta_classifier)
+ENCODERS = {
+    "bert": Family("BertModel", bert.bert, ("bert.",), classifier=bert.bert_classifier),
+    "modernbert": Family(
+        "ModernBertModel", modernbert.modernbert, classifier=modernbert.classifier
+    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA._replace(architecture="XLMRobertaModel"),
 }
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", tied=True),

@@ -8,6 +8,14 @@ from octavo.spec.errors import OctavoError, shown
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, cache_sides, name_layers
 from octavo.spec.options import EngineOptions
 
+_CACHE_FLAGS = (
+    "kv_cache_dtype",
+    "kv_cache_dtype_skip_layers",
+    "kv_cache_profile",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+)
+
 
 class CacheChoice(NamedTuple):
     format: KVFormat
@@ -24,6 +32,9 @@ class _Side(NamedTuple):
 def cache_format(
     options: EngineOptions, config: ModelConfig, dtype: Encoding, device: Device
 ) -> CacheChoice:
+    if config.encoder:
+        format = KVFormat((LayerFormat(dtype, dtype),) * config.layers)
+        return CacheChoice(format, "an encoder has no cache", _idle_flags(options))
     sources = {i: op.source for i, op in config.graph.attentions.items() if op.source is not None}
     owners = [sources.get(index, index) for index in range(config.layers)]
     if options.kv_cache_profile and config.cache_profile:
@@ -53,6 +64,13 @@ def cache_format(
 def state_dtype(options: EngineOptions) -> Encoding:
     names = options.mamba_ssm_cache_dtype, options.mamba_cache_dtype
     return Encoding(next((name for name in names if name != "auto"), "float32"))
+
+
+def _idle_flags(options: EngineOptions) -> tuple[str, ...]:
+    usual = EngineOptions(model=options.model)
+    given = [each for each in _CACHE_FLAGS if getattr(options, each) != getattr(usual, each)]
+    names = ", ".join(f"--{each.replace('_', '-')}" for each in given)
+    return (f"{names}: no effect, since an encoder has no cache.",) * bool(given)
 
 
 def _skipped_layers(options: EngineOptions, config: ModelConfig) -> set[int]:

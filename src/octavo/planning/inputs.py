@@ -6,7 +6,7 @@ from octavo import models
 from octavo.checkpoint.head import with_stored_head
 from octavo.checkpoint.source import Source
 from octavo.console import log
-from octavo.planning import adapters, host, profiles, speculation
+from octavo.planning import adapters, host, pooling, profiles, speculation
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.options import EngineOptions
@@ -24,14 +24,15 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
     raw, overrides = source.config(fresh), options.hf_overrides or {}
     if "architectures" in overrides:  # else the file's model_type would win
         raw.pop("model_type", None)
-    config = models.read_config(
-        models.overridden(raw, overrides), source.name, options.max_model_len
-    )
-    if options.load_format != "dummy":
+    raw = models.overridden(raw, overrides)
+    recipe = pooling.find_recipe(options, source, raw, fresh)
+    config = models.read_config(raw, source.name, options.max_model_len, recipe)
+    config = pooling.with_settings(options, config)
+    if options.load_format != "dummy" and not config.pooler:
         config = with_stored_head(source, config, download=fresh)
     for warning in config.warnings:
         log.warning("%s", warning)
-    if profile:
+    if profile and not config.encoder:
         config = profiles.with_profile(options, config, profile)
     config = adapters.with_room(options, config)
     device = _probe(options)

@@ -6,6 +6,7 @@ from typing import Any
 
 from octavo.console import log
 from octavo.graph.sharding import weight_table
+from octavo.planning import adapters
 from octavo.planning.inputs import Inputs
 from octavo.planning.overheads import SERVER_PROCESS_BYTES
 from octavo.planning.suggestions import attempt
@@ -16,6 +17,7 @@ from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.ops import Experts
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
+from octavo.spec.pooling import EMBED, TOKEN_EMBED, Pooler
 from octavo.spec.weights import Weight
 
 _BAR = 60
@@ -52,6 +54,16 @@ def describe_peak(plan: Plan) -> str:
     return f"{words} (a server adds up to {format_bytes(server)})" if server else words
 
 
+def describe_pooler(pooler: Pooler) -> str:
+    if {EMBED, TOKEN_EMBED} & set(pooler.tasks):
+        result, activation = f"{pooler.dimensions or pooler.width:,} dimensions", "normalized"
+    else:
+        result = f"{pooler.width:,} classes" if pooler.width > 1 else "one score"
+        activation = "sigmoid" if pooler.sigmoid else "softmax"
+    activation = activation if pooler.use_activation else "raw"
+    return f"{pooler.type.value}, {result}, {activation}; for {' and '.join(pooler.tasks)}"
+
+
 def _server_bytes(plan: Plan) -> int:
     """Of the planned device."""
     return SERVER_PROCESS_BYTES + plan.request_bytes if plan.device.is_host else 0
@@ -69,6 +81,9 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "dtype": plan.dtype.value,
         "quantization": scheme.method if scheme else None,
         **_parameters(plan.config),
+        "pooler": _pooler(plan.config.pooler),
+        "adapters": adapters.describe(*inputs[:2]) if plan.config.adapter_slots else None,
+        "has_kv_cache": not plan.config.encoder,
         **_capacity(plan, plan.max_model_len),
         "kv_cache_dtype_reason": plan.kv_reason,
         "block_size": plan.block_size,
@@ -88,7 +103,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "server_bytes": _server_bytes(plan),
         "request_bytes": plan.request_bytes,
         "estimates": ["working_bytes", "runtime_bytes"],
-        "formats": _formats(inputs, plan),
+        "formats": [] if plan.config.encoder else _formats(inputs, plan),
         "warnings": list(plan.warnings),
     }
 
@@ -105,21 +120,17 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         "",
         f"Weights   {_quantized(plan.config)}{plan.dtype.value}",
         *_experts(summary),
-        f"KV cache  {plan.kv_format} ({plan.kv_reason})",
-        f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
-        f"{plan.max_model_len:,}",
-        *_groups(summary["kv_cache_groups"]),
-        *_sharing(plan.config),
-        *_latents(plan.config),
-        *_states(summary["state_group"], plan.ranks),
+        *([f"Adapters  {summary['adapters']}"] if summary["adapters"] else []),
+        *([f"Pooling   {describe_pooler(pooler)}"] if (pooler := plan.config.pooler) else []),
+        *_cache(plan, summary),
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.most_running:,} sequences",
         *_tiles(plan),
         f"Peak      {describe_peak(plan)}",
         "",
         *_bar(summary),
-        "",
-        f"  {'format':{_NAME}}{'tokens':>11}  sequences of {plan.max_model_len:,}",
     ]
+    if summary["formats"]:
+        lines += ["", f"  {'format':{_NAME}}{'tokens':>11}  sequences of {plan.max_model_len:,}"]
     for each in summary["formats"]:
         name, tokens = each["kv_cache_dtype"], each["kv_cache_tokens"]
         mark = "*" if name == summary["kv_cache_dtype"] else " "
@@ -131,6 +142,32 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
     if "compiled" in summary:
         lines += ["", *_compiled(plan, summary["compiled"])]
     return "\n".join(lines)
+
+
+def _cache(plan: Plan, summary: dict[str, Any]) -> list[str]:
+    if plan.config.encoder:
+        return [
+            "KV cache  none: an encoder only has scratch room for one layer's keys and values",
+            f"Length    up to {plan.max_model_len:,} tokens",
+        ]
+    return [
+        f"KV cache  {plan.kv_format} ({plan.kv_reason})",
+        f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
+        f"{plan.max_model_len:,}",
+        *_groups(summary["kv_cache_groups"]),
+        *_sharing(plan.config),
+        *_latents(plan.config),
+        *_states(summary["state_group"], plan.ranks),
+    ]
+
+
+def _pooler(pooler: Pooler | None) -> dict[str, Any] | None:
+    return pooler and {
+        "pooling_type": pooler.type.value,
+        "tasks": list(pooler.tasks),
+        "width": pooler.dimensions or pooler.width,
+        "use_activation": pooler.use_activation,
+    }
 
 
 def _values(weight: Weight) -> int:
@@ -277,5 +314,6 @@ def _bar(summary: dict[str, Any]) -> list[str]:
         reached += summary[key]
         bar = bar.ljust(round(_BAR * reached / summary["memory_bytes"]), mark)
         estimate = "  (estimate)" * (key in summary["estimates"])
+        label = "scratch" if label == "cache" and not summary["has_kv_cache"] else label
         legend.append(f"{mark} {label:14}{format_bytes(summary[key]):>13}{estimate}")
     return [f"[{bar}]", *legend]

@@ -58,8 +58,10 @@ def read_quantization(fields: Fields, config: ModelConfig, model: str) -> ModelC
         return method.storage(module) if quantized else None
 
     storage, singles_out = {}, _AN_EXPERT.search(str(raw))
-    for weight in weight_table(config):
-        if weight.columns is None or weight.role is Role.POSITIONS:
+    pooler = config.pooler
+    head = pooler.head.weights if pooler and pooler.head and not pooler.folders else []
+    for weight in (*weight_table(config), *head):
+        if weight.columns is None or weight.role in (Role.POSITIONS, Role.TOKEN_TYPES):
             continue
         for part in weight.parts:
             if how := stored(weight, part):

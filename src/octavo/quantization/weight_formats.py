@@ -18,7 +18,7 @@ AT_LOAD = {"int8": Encoding.INT8, "int4": Encoding.INT4, "fp8": Encoding.E4M3}
 
 _GROUP_AT_LOAD = 32
 _HEAD_GROUP = 64  # of the 8-bit head of a 4-bit model
-_PLAIN_AT_LOAD = (Role.POSITIONS, Role.ROUTER, Role.GATES, Role.LATENT)
+_PLAIN_AT_LOAD = (Role.POSITIONS, Role.TOKEN_TYPES, Role.ROUTER, Role.GATES, Role.LATENT)
 _SMALLEST_GROUP = 16  # that regrouping may make; below it the scales undo the saving
 _MOST_PADDING = 128  # columns of a rank's MLP
 

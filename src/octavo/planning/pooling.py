@@ -1,0 +1,118 @@
+"""Settles whether a model pools, and how: by the options, its files and its architecture."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from octavo import models
+from octavo.checkpoint.modules import Modules
+from octavo.checkpoint.source import Source
+from octavo.models.pooling import Recipe
+from octavo.spec.config import ModelConfig
+from octavo.spec.errors import OctavoError, first_line, shown
+from octavo.spec.fields import Fields
+from octavo.spec.files import read_text
+from octavo.spec.options import EngineOptions
+from octavo.spec.pooling import CLASSIFY, EMBED, TOKEN_CLASSIFY, TOKEN_EMBED, PoolingType, Verdict
+
+_TOKENS = "classifier_from_token"
+_MOST_TOKENS = 4096
+_CONTRAST, _APART = "from_2_way_softmax", "no_post_processing"
+# Each with the names that vLLM has or had for it.
+_TYPE = ("pooling_type", "seq_pooling_type")
+_ACTIVATION = ("use_activation", "normalize", "activation", "softmax")
+
+
+class _PoolerConfig(Fields):
+    def refuse(self, problem: str) -> NoReturn:
+        raise OctavoError(f"{self.origin}: {problem}.")
+
+
+def find_recipe(
+    options: EngineOptions, source: Source, raw: Mapping[str, Any], fresh: bool
+) -> Recipe | None:
+    """None if the model is to generate. `raw` is its config."""
+    saved = models.saved_task(raw, source.name)
+    asked = options.convert if options.convert in (EMBED, CLASSIFY) else None
+    if options.runner == "generate":
+        if saved or asked:
+            why = f"--convert {asked} makes it pool" if asked else "it was saved without a head"
+            raise OctavoError(f"{source.name} cannot generate: {why}. Leave --runner out.")
+        return None
+    fields, modules = Fields(raw, f"config.json of {source.name}"), Modules(source, fresh)
+    tokens = asked != EMBED and fields.get(_TOKENS, list, None)
+    if not (saved or asked or modules or tokens or options.runner == "pooling"):
+        return None
+    if not (saved or modules or tokens) and options.convert == "none":
+        raise OctavoError(f"{source.name} was saved to generate. Pass --convert embed to pool.")
+
+    tokenizer = source.of_tokenizer(options)
+    if tokens:
+        recipe = Recipe(CLASSIFY, verdict=_verdict(fields, tokenizer))
+    else:
+        recipe = modules.recipe() if modules else Recipe(saved or EMBED)
+    if asked and asked != recipe.task:
+        recipe = Recipe(asked, length=recipe.length, lower_case=recipe.lower_case)
+    most = (tokenizer.settings("tokenizer_config.json", fresh) or {}).get("model_max_length")
+    # Newer files have the length only there. Without one, it is a huge number or missing.
+    return replace(
+        recipe, length=recipe.length or (most if type(most) is int and most > 1 else None)
+    )
+
+
+def with_settings(options: EngineOptions, config: ModelConfig) -> ModelConfig:
+    """Lays --pooler-config over what the files say."""
+    pooler, fields = config.pooler, _PoolerConfig(options.pooler_config or {}, "--pooler-config")
+    if not fields.raw:
+        return config
+    if not pooler:
+        fields.refuse(f"{options.model} generates. Pass --runner pooling too, or leave this out")
+    for key, value in fields.raw.items():
+        if value is not None and key not in (*_TYPE, *_ACTIVATION, "dimensions"):
+            fields.refuse(f"{shown(key)} is not pooling_type, use_activation or dimensions")
+    embeds, name = EMBED in pooler.tasks, fields.word(*_TYPE).upper() or pooler.type.value
+    if name not in PoolingType.__members__:
+        fields.refuse(f"pooling_type is {shown(name)}, not CLS, LAST, MEAN or ALL")
+    if (type := PoolingType(name)) is PoolingType.ALL:
+        tasks: tuple[str, ...] = (TOKEN_EMBED if embeds else TOKEN_CLASSIFY,)
+    else:
+        tasks = pooler.tasks if embeds else (CLASSIFY,)
+    if (dimensions := fields.size("dimensions", None, high=pooler.width)) and not embeds:
+        fields.refuse(f"dimensions are an embedding's, and {options.model} classifies")
+    given = (fields.get(key, bool, None) for key in _ACTIVATION)
+    active = next((each for each in given if each is not None), pooler.use_activation)
+    pooler = replace(pooler, type=type, tasks=tasks, use_activation=active, dimensions=dimensions)
+    return replace(config, pooler=pooler)
+
+
+def refuse_pooling(config: ModelConfig, model: str) -> None:
+    if config.pooler:
+        fix = "" if config.encoder else ", or pass --runner generate if this one has a head"
+        raise OctavoError(
+            f"eval and calibrate compare logits, and {model} is a pooling model, which gives "
+            f"none. Use a model that generates{fix}."
+        )
+
+
+def _verdict(fields: Fields, tokenizer: Source) -> Verdict:
+    """As vLLM takes it: tokens by their names, and a method."""
+    names = fields.get(_TOKENS, list)
+    qwen = fields.get("is_original_qwen3_reranker", bool, False)
+    method = fields.get("method", str, _CONTRAST if qwen or len(names) == 2 else _APART)
+    if method not in (_CONTRAST, _APART):
+        fields.refuse(f"method is {shown(method)}, not {_CONTRAST} or {_APART}")
+    if method == _CONTRAST and len(names) != 2:
+        fields.refuse(f'{_TOKENS} must be two tokens, such as ["no", "yes"]')
+    if len(names) > _MOST_TOKENS or not all(isinstance(each, str) for each in names):
+        fields.refuse(f"{_TOKENS} must be up to {_MOST_TOKENS} tokens, each as text")
+    if not (path := tokenizer.find("tokenizer.json")):
+        fields.refuse(f"{_TOKENS} needs a tokenizer.json, which {tokenizer.name} lacks")
+    from tokenizers import Tokenizer
+
+    try:
+        ids = list(map(Tokenizer.from_str(read_text(path)).token_to_id, names))
+    except Exception as error:  # the library has no class for its own
+        raise OctavoError(f"cannot read {path}: {first_line(error)}. Download it again.") from None
+    if None in ids:
+        fields.refuse(f"{_TOKENS} has {shown(names[ids.index(None)])}, which is not one token")
+    return Verdict(tuple(ids), method == _CONTRAST)
