@@ -1,14 +1,17 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from octavo.backends import sizes
 from octavo.backends.cpu import kernels, layout
+from octavo.backends.cpu.adapters import Slots, by_adapter
 from octavo.backends.cpu.recorder import Recorder
 from octavo.backends.cpu.weights import Packer
+from octavo.backends.shards import share_factors
 from octavo.spec import ops
-from octavo.spec.batch import Batch, CacheReport, Inspection, LogitsRequest, SamplerOutput
+from octavo.spec.adapters import Factors
+from octavo.spec.batch import Batch, CacheReport, Encoded, Inspection, LogitsRequest, SamplerOutput
 from octavo.spec.cache import StateGroup
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.plan import Plan
@@ -28,6 +31,7 @@ class CpuBackend:
         self._program = self._native.Program(device.threads)
         self._weights: dict[tuple[int | None, str], Tensor] = {}
         self._graph = layout.program(plan.config, plan.tensor_parallel, rank.layers)
+        self._slots = Slots(self._native, self._graph, plan.dtype)
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
         dtype = self._plan.dtype
@@ -65,7 +69,9 @@ class CpuBackend:
             )
         states = self._allocate_states(plan.states) if plan.states and self._graph.states else {}
         self._plan = replace(plan, device=self._plan.device)
-        recorder = Recorder(native, self._program, plan, self._rank, self._weights)
+        recorder = Recorder(
+            native, self._program, plan, self._rank, self._weights, self._slots.sites
+        )
         self._logits = recorder.record(self._graph, self._caches, states)
 
     def _allocate_states(self, group: StateGroup) -> dict[int, list[Tensor]]:
@@ -80,25 +86,44 @@ class CpuBackend:
             start += size
         return states
 
+    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        plan = self._plan
+        own = share_factors(plan.config, plan.tensor_parallel, self._rank.tensor, factors)
+        self._slots.load(slot, own)
+
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
-        logits_requests = batch.logits_requests if self._rank.last else []
-        results = self._program.run(
-            batch.tokens, batch.segments, logits_requests, states=batch.states
-        )
-        return lambda: list(map(SamplerOutput._make, results))
+        sampled, _ = self._run(by_adapter(batch))
+        return lambda: sampled
+
+    def encode(self, batch: Batch) -> Callable[[], Encoded]:
+        encoded = self._run(by_adapter(batch))
+        return lambda: encoded
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        logits_requests = [
-            LogitsRequest(wanted.row, 0) for wanted in batch.logits_requests if self._rank.last
-        ]
+        rows, head = [wanted.row for wanted in batch.logits_requests], self._graph.head
         tokens, specs = len(batch.tokens), list(self._graph.specs.values()) * heads
         ends = np.cumsum([0, *(tokens * sum(spec.sections) for spec in specs)])
         watched = np.empty(ends[-1], np.float32)
-        step = batch.tokens, batch.segments, logits_requests
-        self._program.run(*step, watched if heads else None, batch.states)
+        requests = [LogitsRequest(row, 0) for row in rows if head]
+        step = replace(batch, logits_requests=requests, hidden_rows=[] if head else rows)
+        _, hidden = self._run(step, watched if heads else None)
         parts = zip(np.split(watched, ends[1:]), specs, strict=False)
         seen = [part.reshape(tokens, -1, spec.unit) for part, spec in parts]
-        return Inspection(self._logits[: len(logits_requests)].copy(), seen)
+        return Inspection(self._logits[: len(rows)].copy() if head else hidden, seen)
+
+    def _run(self, batch: Batch, watched: np.ndarray | None = None) -> Encoded:
+        graph, last = self._graph, self._rank.last
+        rows = batch.hidden_rows if last else []
+        width = (graph[graph.head.inputs[0]] if graph.head else graph.output).width
+        hidden = np.empty((len(rows), width), np.float32)
+        results = self._program.run(
+            *(batch.tokens, batch.segments, batch.logits_requests if last else [], watched),
+            *(batch.states, batch.adapters, batch.token_types),
+            inputs=np.frombuffer(batch.inputs, np.float32) if batch.inputs else None,
+            hidden_rows=rows,
+            hidden=hidden,
+        )
+        return Encoded(list(map(SamplerOutput._make, results)), hidden)
 
     def cache_report(self) -> CacheReport:
         caches = self._caches.items()

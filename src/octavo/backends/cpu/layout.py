@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from octavo.backends import sizes
@@ -19,6 +20,7 @@ SIDE = 16  # of the micro-tiles that weights, keys and values are stored in
 PANEL = 2 * SIDE
 _SLICE = 768  # the most columns that share a unit in fixed point
 _TILE_ROWS = 48  # a multiple of every instruction set's
+_TILE_BYTES = 1024
 _GROUP_ROWS, _GROUPS_PER_THREAD = 256, 8  # the most, for experts
 _MAX_HEAD_SIZE = 512
 _HUGE_PAGE = 2 * 2**20
@@ -99,7 +101,45 @@ def _units(width: int) -> int:
     return 4 * -(-width // _SLICE)
 
 
-adapters_bytes = sizes.plain_adapters_bytes
+class SiteShape(NamedTuple):
+    inputs: int
+    sections: tuple[int, ...]  # of the outputs
+    gated: bool
+
+    @property
+    def panels(self) -> int:
+        return -(-sum(self.sections) // PANEL)
+
+    @property
+    def aligned(self) -> bool:
+        """No micro-tile has outputs of two sections. Else they count as one, of a higher rank."""
+        half = sum(self.sections) // 2 if self.gated else math.inf
+        return all(end % half % SIDE == 0 for end in accumulate(self.sections[:-1]))
+
+
+def site_shape(op: ops.Matmul | ops.Embed) -> SiteShape:
+    weight, columns = op.weight, op.weight.columns or 0
+    if isinstance(op, ops.Embed):
+        return SiteShape(weight.rows, (columns,), False)
+    return SiteShape(columns, weight.sections, bool(op.activation and op.activation.gated))
+
+
+def slot_bytes(op: ops.Matmul | ops.Embed, dtype: Encoding) -> int:
+    shape, rank = site_shape(op), round_up(op.lora.rank if op.lora else 0, 2)
+    ranks = len(shape.sections) * rank
+    a = round_up(ranks, SIDE) * round_up(shape.inputs, PANEL)
+    b = shape.panels * PANEL * (rank if shape.aligned else ranks)
+    return (a + b) * dtype.bits // 8 + _TILE_BYTES  # AMX reads whole tiles
+
+
+def adapters_bytes(graph: Graph, dtype: Encoding) -> int:
+    return sum(op.lora.slots * slot_bytes(op, dtype) for op in graph.sites.values() if op.lora)
+
+
+def _products_bytes(op: ops.Matmul | ops.Embed, tokens: int) -> int:
+    """Of rows with their adapters' A. Each adapter has whole tiles."""
+    _, slots, rank = op.lora or ("", 0, 0)
+    return buffer_bytes(tokens + slots * SIDE, len(site_shape(op).sections) * round_up(rank, PANEL))
 
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
@@ -143,6 +183,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
             )
             sorted_rows = max(sorted_rows, _sorted_bytes(op, rows[selected], device.threads))
     touched += (*results.values(), sorted_rows, factors)
+    touched.append(max((_products_bytes(op, tokens) for op in graph.sites.values()), default=0))
     copies = (buffer_bytes(count, width) for count, width, *_ in staged)
     touched += (size if dtype is Encoding.FLOAT32 else size * 65 // 128 for size in copies)
     touched += (buffer_bytes(tokens, 2 * len(each.frequencies)) for each in graph.ropes)

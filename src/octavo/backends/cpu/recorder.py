@@ -24,9 +24,10 @@ class Recorder:
         plan: Plan,
         rank: Rank,
         weights: Mapping[tuple[int | None, str], Tensor],
+        sites: Mapping[str, Any],
     ) -> None:
         self._native, self._program, self._plan, self._rank = native, program, plan, rank
-        self._weights = weights
+        self._weights, self._sites = weights, sites
         self._communicator = cast(Communicator, rank.communicator)
         self._buffers: dict[Hashable, Tensor] = {}
         self._arrays: dict[int, np.ndarray] = {}
@@ -34,17 +35,21 @@ class Recorder:
     def record(
         self, graph: Graph, caches: Mapping[int, Tensor], states: Mapping[int, list[Tensor]]
     ) -> np.ndarray:
-        """Returns a view of the logits, which only the last stage has."""
+        """Returns a view of the logits, which only the last stage of a model with a head has."""
         self._places, self._caches, self._states = lowering.buffers(graph), caches, states
         self._body_end = [node.id for node in graph if not self._places[node.id][0].selected][-1]
+        self._head = graph.head
         for rope in graph.ropes:
             self._program.angles(rope.frequencies, rope.scale, self._angles(rope))
         out = run(graph, self._record)
         if not self._rank.last:
             self._call(self._communicator.send, out)
-            return np.zeros((0, self._plan.config.vocab_size), np.float32)
-        self._program.sample(out)
-        return self._arrays[id(out)][:, : out.width]
+        elif graph.head:
+            self._program.sample(out)
+            return self._arrays[id(out)][:, : out.width]
+        else:
+            self._program.hidden(out)
+        return np.zeros((0, self._plan.config.vocab_size), np.float32)
 
     def _record(self, node: Node, x: Tensor = None, *others: Tensor) -> Tensor:
         native, program, w = self._native, self._program, self._weight
@@ -54,13 +59,21 @@ class Recorder:
         match op := node.op:
             case ops.Embed(weight) if weight.role is Role.POSITIONS:
                 program.embed_positions(w(weight), out)
-            case ops.Embed(weight):
-                first = self._rank.tensor * weight.rows
-                program.embed(w(weight), out, first, self._plan.config.vocab_size)
+            case ops.Embed(weight) if weight.role is Role.TOKEN_TYPES:
+                program.embed_types(w(weight), out)
+            case ops.Embed(weight, lora):
+                first, site = self._rank.tensor * weight.rows, lora and self._sites[lora.site]
+                program.embed(w(weight), out, first, self._plan.config.vocab_size, site)
+            case ops.Input():
+                program.input(out)
             case ops.Norm(weight, bias, epsilon):
                 rest = () if kind.operand else (weight.rows, *others)
                 program.norm(x, w(weight), w(bias), epsilon, out, *rest)
-            case ops.Matmul():
+            case ops.Matmul(lora=lora):
+                if node is self._head:
+                    program.hidden(x)
+                if lora:
+                    program.adapt(x, self._sites[lora.site])
                 self._matmul(op, self._staged(x, w(op.weight), kind.selected), bool(others), out)
             case ops.HeadMatmul(weight):
                 program.multiply_heads(x, w(weight), out)
@@ -142,6 +155,7 @@ class Recorder:
             interleaved=bool(op.rope and op.rope.interleaved),
             softcap=spec.softcap or 0,
             sinks=self._weight(op.sinks),
+            causal=spec.causal,
         )
 
     def _gather(self, own: Tensor, out: Tensor) -> None:

@@ -73,6 +73,7 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
                                                   Fetch fetch, Finish finish) {
   const int top = task[0], bottom = task[1], left = task[2], panels = task[3] - left;
   const int steps = matmul.w.depth() / 2, blocks = ceil_div(bottom - top, kBlockRows);
+  const Lora* lora = matmul.lora;
   const Schedule schedule(bottom - top, panels, steps);
   // A lone block's sums are kept in their tiles from slice to slice.
   const bool across = schedule.across, kept = blocks == 1 && !across;
@@ -113,6 +114,7 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
       if (now.from > 0 && !kept) load_sums(sums);
       const char *a = matmul.x.at(row, now.from * 2 * kSide), *b = weights(now);
       int fetched = last ? row : stop;
+      if (lora && last && row == top) lora->fetch(top, bottom, left + now.panel);
       for (int step = now.from; step < now.to; ++step, a += kTileBytes, b += kStepBytes) {
         multiply_step(a, both ? a + size_t(steps) * kTileBytes : nullptr, b);
         for (int n = 0; n < fetches; ++n) streams.fetch();
@@ -121,6 +123,8 @@ NOINLINE __attribute__((flatten)) void amx_matmul(const Matmul& matmul, MatmulTa
         finish_until(std::min(pending.stop, pending.row + rows_each));
         for (int n = 0; n < rows_each && fetched < stop; ++n) fetch(fetched++, left + now.panel);
       }
+      if (lora && last) lora->expand_tile<0, 4>(row, left + now.panel);
+      if (lora && last && both) lora->expand_tile<2, 5>(row + kRows, left + now.panel);
       if (last || !kept) store_sums(sums, both);
       if (last) pending = {row, stop, left + now.panel, sums};
     }

@@ -76,12 +76,13 @@ struct Span {
   void find(const Job& job, const AttentionTask& task, int index) {
     const Cache& cache = job.cache;
     const int first = job.shape.first_seen(task.start), unit = job.leaf_unit();
+    const int end = job.shape.horizon(*task.segment, task.stop - 1);
     start = std::max(index * kSpan, first - first % (unit * kSide));
-    count = round_up(ceil_div(std::min((index + 1) * kSpan, task.stop) - start, kSide), unit);
+    count = round_up(ceil_div(std::min((index + 1) * kSpan, end) - start, kSide), unit);
     // The half of a pair that no query sees repeats the other half.
     for (int i = 0; i < count; ++i)
       leaves[i] =
-          cache.leaf(*task.segment, task.head, std::clamp(start + i * kSide, first, task.stop - 1));
+          cache.leaf(*task.segment, task.head, std::clamp(start + i * kSide, first, end - 1));
   }
 };
 
@@ -166,7 +167,8 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
   const int unit = job.leaf_unit();
   const int unseen = std::max(job.shape.first_seen(job.position(task, first)) - span.start, 0);
   const int low = unseen / kSide & -unit;
-  const int reach = job.position(task, first + rows - 1) + 1 - span.start;
+  const int reach =
+      job.shape.horizon(*task.segment, job.position(task, first + rows - 1)) - span.start;
   const int count = std::min(round_up(ceil_div(std::max(reach, 0), kSide), unit), span.count) - low;
   for (int r = 0; r < rows; ++r) job.partial(results, r).most() = -kInfinity;
   if (count <= 0) return;
@@ -199,7 +201,8 @@ void attend_tile(const Job& job, const AttentionTask& task, Operand queries, int
       store(row + i, softcap(load(row + i), job.cap));
     const int position = job.position(task, first + r);
     std::fill(row, row + std::clamp(job.shape.first_seen(position) - origin, 0, size), -kInfinity);
-    std::fill(row + std::clamp(position + 1 - origin, 0, size), row + size, -kInfinity);
+    const int horizon = job.shape.horizon(*task.segment, position);
+    std::fill(row + std::clamp(horizon - origin, 0, size), row + size, -kInfinity);
   }
   const auto weigh_row = queries.paired()
                              ? (scaled ? softmax<kHasPairs, true> : softmax<kHasPairs, false>)
@@ -295,9 +298,11 @@ void merge_task(const Job& job, const AttentionTask& task) {
 }  // namespace
 
 void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
-            float cap, const float* sinks, int window, bool selected_only, Operand out) {
-  const AttentionShape shape{cache.heads, heads.query_heads / cache.heads, window,
-                             partial_size(cache.head_size), selected_only};
+            float cap, const float* sinks, int window, bool causal, bool selected_only,
+            Operand out) {
+  const AttentionShape shape{cache.heads,   heads.query_heads / cache.heads,
+                             window,        partial_size(cache.head_size),
+                             selected_only, causal};
   const AttentionPartition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
   float* split_results = split_memory.get<float>(parts.partial_floats);

@@ -79,6 +79,23 @@ void place(Matrix* self, Matrix matrix, const Memory& memory) {
   new (self) Matrix(matrix);
 }
 
+// Says what a slot's memory holds: A, and then B.
+void load_slot(Site& site, int slot, int sections, int rank, std::vector<int> section_of) {
+  require(within(slot, int(site.slots.size())), "an adapter has no slot");
+  site.slots[slot] = {};
+  if (!sections) return;
+  require(within(sections, 1 << 10) && within(rank - 1, 1 << 20) && rank % 2 == 0 &&
+              section_of.size() == 2 * size_t(site.panels) &&
+              std::ranges::all_of(section_of, [=](int each) { return each < sections; }),
+          "an adapter's shapes do not match");
+  Adapter f{site.data + slot * site.slot_bytes, nullptr, sections, rank, std::move(section_of)};
+  const size_t a_bytes = f.leaves() * site.a_leaf_bytes();
+  require(a_bytes + f.section_of.size() * site.leaf_bytes(rank) + kTileBytes <= site.slot_bytes,
+          "an adapter does not fit its slot");
+  f.b = f.a + a_bytes;
+  site.slots[slot] = std::move(f);
+}
+
 void bind_buffers(nb::module_& m) {
   const auto memory = "memory"_a.noconvert();
   const nb::keep_alive<1, 2> keep;
@@ -160,6 +177,18 @@ void bind_buffers(nb::module_& m) {
       .def_prop_ro("encodings", [](const Cache& c) {
         return std::pair(c.k.format.encoding, c.v.format.encoding);
       });
+  nb::class_<Site>(m, "Site")
+      .def(
+          "__init__",
+          [](Site* self, Memory memory, Encoding dtype, int slots, int inputs, int panels) {
+            require(dtype <= Encoding::kFloat16, "no matrix has this type");
+            char* data = claim(memory, {slots, inputs, panels}, [&] { return size_t(slots); });
+            new (self) Site{data,   memory.size() / slots,      {dtype, pairs(dtype)}, inputs,
+                            panels, std::vector<Adapter>(slots)};
+          },
+          memory, "dtype"_a, "slots"_a, "inputs"_a, "panels"_a, keep)
+      .def("load", load_slot, "slot"_a, "sections"_a, "rank"_a, "section_of"_a)
+      .def_prop_ro("paired", [](const Site& site) { return site.format.paired; });
   nb::class_<States>(m, "States")
       .def(
           "__init__",

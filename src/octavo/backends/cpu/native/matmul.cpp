@@ -81,21 +81,28 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
 template <class Fetch, class Finish>
 INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, Finish finish) {
   const Matrix& w = matmul.w;
+#ifdef __AMX_BF16__
+  if (w.compute == Encoding::kBfloat16)
+    return amx_matmul(matmul, task, fetch, [=](int row, int panel, const float* sums) {
+      finish(row, panel, [=](int i) { return load(sums + i); });
+    });
+#endif
+  const Lora* lora = matmul.lora;
   const size_t pitch = w.panel_bytes();
   const char* units = w.in_bytes() ? panel_units(w, w.data) : nullptr;
-  auto fetch_all = [=, top = task[0]](int row, int panel) {
+  auto fetch_all = [=, top = task[0], bottom = task[1]](int row, int panel) {
+    if (lora && row == top) lora->fetch(top, bottom, panel);
     if (units && row == top) prefetch(units + panel * pitch, kPanel * 4);
     fetch(row, panel);
   };
-  auto finish_scaled = [=](int row, int panel, const float* sums) {
-    finish(row, panel, [=](int i) {
-      return units ? load(sums + i) * load(units + panel * pitch + i * 4) : load(sums + i);
+  vector_matmul(matmul, task, fetch_all, [=](int row, int panel, const float* sums) {
+    alignas(kLine) float extra[kPanel];
+    const bool adapted = lora && lora->expand(row, panel, extra);
+    finish(row, panel, [&](int i) {
+      const Vec y = units ? load(sums + i) * load(units + panel * pitch + i * 4) : load(sums + i);
+      return adapted ? y + load(extra + i) : y;
     });
-  };
-#ifdef __AMX_BF16__
-  if (w.compute == Encoding::kBfloat16) return amx_matmul(matmul, task, fetch_all, finish_scaled);
-#endif
-  vector_matmul(matmul, task, fetch_all, finish_scaled);
+  });
 }
 
 INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "activations.h"
-#include "matrix.h"
+#include "lora.h"
 #include "partition.h"
 
 namespace OCTAVO_ISA {
@@ -14,6 +14,7 @@ struct Matmul {
   Operand x;
   Matrix w;
   const float* bias;  // null, or padded to whole panels; a gated one is two halves, padded to 16
+  const Lora* lora = nullptr;  // once it has shrunk `x`
 };
 
 // `Activate` of spec/ops.py. A limit of 0 is none.

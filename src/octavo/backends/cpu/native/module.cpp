@@ -20,15 +20,23 @@ std::vector<SamplerOutput> run(
     std::vector<std::tuple<int, int, std::vector<std::vector<int>>>> segments,
     const std::vector<std::tuple<int, nb::object, std::optional<int>>>& wanted,
     std::optional<Dense<float>> heads,
-    std::vector<std::tuple<int, int, std::vector<std::pair<int, int>>>> states) {
+    std::vector<std::tuple<int, int, std::vector<std::pair<int, int>>>> states,
+    std::vector<int> adapters, std::vector<int> token_types, std::optional<Floats> inputs,
+    std::vector<int> hidden_rows, std::optional<Dense<float>> hidden) {
   Batch step{std::move(tokens), {}, {}, {}, {}};
   if (heads) step.watched = {heads->data(), heads->size()};
   require(states.empty() || states.size() == segments.size(), "states do not match the segments");
-  states.resize(segments.size());
+  require(adapters.empty() || adapters.size() == segments.size(),
+          "adapters do not match the segments");
+  states.resize(segments.size()), adapters.resize(segments.size(), kNoAdapter);
+  step.token_types = std::move(token_types), step.inputs = view(inputs);
+  step.hidden_rows = std::move(hidden_rows);
+  if (hidden) step.hidden = {hidden->data(), hidden->size()};
   for (auto& [start, length, tables] : segments) {
     auto& [source, target, saves] = states[step.segments.size()];
     saves.emplace_back(length, target);
-    step.segments.push_back({0, start, length, std::move(tables), source, std::move(saves)});
+    step.segments.push_back({0, start, length, std::move(tables), source, std::move(saves),
+                             adapters[step.segments.size()]});
   }
   std::vector<LogitsRequest> logits_requests;
   for (const auto& [row, target, logprobs] : wanted) {
@@ -84,7 +92,9 @@ void bind_program(nb::module_& m) {
   nb::class_<Program> p(m, "Program");
   p.def(nb::init<int>(), "threads"_a);
   p.def("run", run, "tokens"_a, "segments"_a, "logits_requests"_a,
-        "heads"_a.noconvert() = nb::none(), "states"_a = nb::tuple());
+        "heads"_a.noconvert() = nb::none(), "states"_a = nb::tuple(), "adapters"_a = nb::tuple(),
+        "token_types"_a = nb::tuple(), "inputs"_a = nb::none(), "hidden_rows"_a = nb::tuple(),
+        "hidden"_a.noconvert() = nb::none());
   p.def(
       "fill",
       [](Program& self, const Matrix& matrix, int first, Bytes rows) {
@@ -107,8 +117,11 @@ void bind_program(nb::module_& m) {
       (*function)(rows);
     });
   });
-  operation<0, 1>(p, "embed", &Program::embed, "tokens"_a, "out"_a, "first"_a = 0,
-                  "vocab"_a = nb::none());
+  operation<0, 1, 4>(p, "embed", &Program::embed, "tokens"_a, "out"_a, "first"_a = 0,
+                     "vocab"_a = nb::none(), "site"_a.none() = nb::none());
+  operation<0, 1>(p, "embed_types", &Program::embed_types);
+  operation<0>(p, "input", &Program::input);
+  operation<0, 1>(p, "adapt", &Program::adapt);
   operation<0, 1>(p, "embed_positions", &Program::embed_positions);
   operation<0, 1, 2>(p, "stage", &Program::stage);
   operation<2>(p, "angles", &Program::angles);
@@ -142,13 +155,13 @@ void bind_program(nb::module_& m) {
       p, "attend",
       [](Program& self, Rows qkv, Cache cache, float scale, std::optional<int> window, Maybe q_norm,
          Maybe k_norm, float epsilon, std::optional<Rows> angles, bool selected_only, Operand out,
-         bool interleaved, float cap, Maybe sinks) {
+         bool interleaved, float cap, Maybe sinks, bool causal) {
         self.attend(qkv, cache, scale, window, view(q_norm), view(k_norm), epsilon, angles,
-                    selected_only, out, interleaved, cap, view(sinks));
+                    selected_only, out, interleaved, cap, view(sinks), causal);
       },
       "qkv"_a, "cache"_a, "scale"_a, "window"_a.none(), vector("q_norm"), vector("k_norm"),
       "epsilon"_a, "angles"_a.none(), "selected_only"_a, "out"_a, "interleaved"_a = false,
-      "softcap"_a = 0.0f, vector("sinks") = nb::none());
+      "softcap"_a = 0.0f, vector("sinks") = nb::none(), "causal"_a = true);
   operation<0, 1, 2>(p, "multiply_heads", &Program::multiply_heads);
   operation<0, 1, 3, 5, 6>(
       p, "convolve",
@@ -198,6 +211,8 @@ void bind_program(nb::module_& m) {
   operation<0, 1>(p, "convert", nb::overload_cast<Operand, Rows>(&Program::convert));
   operation<0, 1>(p, "select", nb::overload_cast<Rows, Rows>(&Program::select));
   operation<0, 1>(p, "select", nb::overload_cast<Operand, Operand>(&Program::select));
+  operation<0>(p, "hidden", nb::overload_cast<Rows>(&Program::hidden));
+  operation<0>(p, "hidden", nb::overload_cast<Operand>(&Program::hidden));
   operation<0>(p, "sample", &Program::sample);
 }
 

@@ -13,10 +13,11 @@ std::vector<AttentionTask> by_queries(const Batch& step, const AttentionShape& s
     for (int at = 0; at < s.length; at += tokens) {
       int from = at, to = std::min(s.length, at + tokens);
       while (shape.selected_only && from < to && !step.selected[s.row + from]) ++from;
+      while (shape.selected_only && from < to && !step.selected[s.row + to - 1]) --to;
       const int start = s.start + from, stop = s.start + to;
       for (int head = 0; from < to && head < shape.kv_heads; ++head)
-        tasks.push_back(
-            {&s, head, start, stop, shape.first_seen(start) / kSpan, (stop - 1) / kSpan});
+        tasks.push_back({&s, head, start, stop, shape.first_seen(start) / kSpan,
+                         (shape.horizon(s, stop - 1) - 1) / kSpan});
     }
   }
   return tasks;

@@ -46,8 +46,13 @@ struct AttentionShape {
   int window;           // tokens that a query sees, with its own
   int partial_size;
   bool selected_only;  // nobody reads the other rows
+  bool causal = true;  // if not, the window reaches as far ahead
 
   int first_seen(int position) const { return std::max(position - window + 1, 0); }
+  // The first position after those that a query sees.
+  int horizon(const Segment& s, int position) const {
+    return position + (causal ? 1 : std::min(window, s.start + s.length - position));
+  }
 };
 
 // The queries of some tokens that share one KV head, against some spans.

@@ -75,12 +75,44 @@ void Program::record(std::initializer_list<int> capacities, std::function<void()
   stage.kernels.push_back(std::move(kernel));
 }
 
-void Program::embed(Matrix tokens, Rows out, int first, std::optional<int> vocab) {
+void Program::check(const Site& site, Encoding input, int inputs) {
+  require(site.format.plain().encoding == input && site.inputs == inputs,
+          "an adapter's shapes do not match");
+  adapters_ = std::min(adapters_, int(site.slots.size()));
+}
+
+void Program::embed(Matrix tokens, Rows out, int first, std::optional<int> vocab,
+                    const Site* site) {
   require(head_.kernels.empty(), "embed needs every row");
   require(tokens.inputs == out.width && !tokens.gated, "an embedding's shapes do not match");
   require(first >= 0, "a token is not in the vocabulary");
   vocab_ = std::min(vocab_, vocab.value_or(tokens.outputs));
-  record({out.capacity}, [=, this] { OCTAVO_ISA::embed(pool_, step_.tokens, tokens, first, out); });
+  require(!site || site->panels * kPanel == out.stride, "an adapter's shapes do not match");
+  if (site) check(*site, site->format.plain().encoding, tokens.outputs);
+  record({out.capacity}, [=, this] {
+    const Lora* lora = site ? lora_.shrink(pool_, *site, step_.tokens, first) : nullptr;
+    OCTAVO_ISA::embed(pool_, step_.tokens, tokens, first, out, lora);
+  });
+}
+
+void Program::embed_types(Matrix types, Rows out) {
+  require(head_.kernels.empty(), "embed needs every row");
+  require(types.inputs == out.width && !types.gated, "an embedding's shapes do not match");
+  types_ = types_ ? std::min(types_, types.outputs) : types.outputs;
+  record({out.capacity}, [=, this] { OCTAVO_ISA::embed(pool_, step_.token_types, types, 0, out); });
+}
+
+void Program::input(Rows out) {
+  require(head_.kernels.empty(), "an input needs every row");
+  require(!input_width_ || input_width_ == out.width, "rows differ in width");
+  input_width_ = out.width;
+  record({out.capacity}, [=, this] {
+    const int given = step_.inputs.empty() ? 0 : out.width;
+    for (int row = 0; row < rows_; ++row) {
+      float* end = std::copy_n(step_.inputs.data() + size_t(row) * given, given, out.row(row));
+      std::fill(end, out.row(row + 1), 0.0f);
+    }
+  });
 }
 
 void Program::embed_positions(Matrix positions, Rows out) {
@@ -122,11 +154,21 @@ void Program::stage(Operand x, Matrix w, Operand out) {
   });
 }
 
+void Program::adapt(Operand x, const Site* site) {
+  check(*site, x.type, x.width);
+  next_site_ = site;
+  record({x.capacity}, [=, this] { shrunk_ = lora_.shrink(pool_, *site, x); });
+}
+
 template <class F>
 void Program::record_matmul(Operand x, Matrix w, Vector bias, int capacity, F task) {
   const float* b = checked(bias, w.panels() * kPanel);
+  const Site* site = std::exchange(next_site_, nullptr);
+  require(!site || (site->panels == w.panels() &&
+                    (site->format.paired || w.compute != Encoding::kBfloat16)),
+          "an adapter's shapes do not match");
   record({x.capacity, capacity}, [=, this] {
-    const Matmul matmul{rows_, x, w, b};
+    const Matmul matmul{rows_, x, w, b, site ? shrunk_ : nullptr};
     if (rows_) each_task(pool_, {&matmul, 1}, [&](int, MatmulTask own) { task(matmul, own); });
   });
 }
@@ -171,7 +213,7 @@ void Program::mix(Operand x, Rows routes, std::vector<Matrix> up, Vector up_bias
 
 void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
                      Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
-                     Operand out, bool interleaved, float cap, Vector sinks) {
+                     Operand out, bool interleaved, float cap, Vector sinks, bool causal) {
   const int size = cache.head_size, kv_width = cache.heads * size,
             padded = cache.k.microtiles * kSide;
   require(head_.kernels.empty(), "attention needs every row");
@@ -202,7 +244,8 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
     if (writes && !step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
     if (writes) write_cache(pool_, step_, heads, cache);
-    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, cap, sink, seen, selected_only, out);
+    OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, cap, sink, seen, causal, selected_only,
+                       out);
   });
 }
 
@@ -327,6 +370,27 @@ void Program::select(Rows x, Rows out) { record_select(x, out); }
 void Program::select(Operand x, Operand out) {
   require(x.type == out.type, "operands differ in type");
   record_select(x, out);
+}
+
+void Program::record_hidden(int width, std::function<void(int row, float* to)> read) {
+  require(!head_.kernels.empty(), "rows must be selected before they are read");
+  before_logits_ = head_.kernels.size(), hidden_width_ = width, read_hidden_ = std::move(read);
+}
+
+void Program::hidden(Rows x) {
+  record_hidden(x.width, [=](int row, float* to) { std::copy_n(x.row(row), x.width, to); });
+  head_.capacity = std::min(head_.capacity, x.capacity);
+}
+
+void Program::hidden(Operand x) {
+  require(x.floating(), "hidden states are not integers");
+  record_hidden(x.width, [=](int row, float* to) {
+    for (int i = 0; i < x.width; i += kLanes) {
+      const Vec values = x.get(x.at(row, i));
+      std::memcpy(to + i, &values, std::min(kLanes, x.width - i) * sizeof(float));
+    }
+  });
+  head_.capacity = std::min(head_.capacity, x.capacity);
 }
 
 void Program::sample(Rows logits) {

@@ -32,19 +32,23 @@ class Program {
             Vector scales, std::span<const int8_t> zeros);
 
   // The table holds a share of the vocabulary, from token `first` on.
-  void embed(Matrix tokens, Rows out, int first, std::optional<int> vocab);
+  void embed(Matrix tokens, Rows out, int first, std::optional<int> vocab, const Site* site);
   void embed_positions(Matrix positions, Rows out);
+  void embed_types(Matrix types, Rows out);
+  void input(Rows out);
   void angles(std::vector<float> frequencies, float scale, Rows out);
   void norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out);
   // Each `size` columns are normed apart.
   void norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, int size,
             std::optional<Rows> mean_squares);
   void stage(Operand x, Matrix w, Operand out);
+  // For the matmul that is recorded next. `x` is its input before any `stage`.
+  void adapt(Operand x, const Site* site);
   void linear(Operand x, Matrix w, Vector bias, Rows out, bool add);
   void expand(Operand x, Matrix w, Vector bias, Activation activation, Operand out);
   void attend(Rows qkv, Cache cache, float scale, std::optional<int> window, Vector q_norm,
               Vector k_norm, float epsilon, std::optional<Rows> angles, bool selected_only,
-              Operand out, bool interleaved, float cap, Vector sinks);
+              Operand out, bool interleaved, float cap, Vector sinks, bool causal);
   void multiply_heads(Rows x, std::vector<Matrix> matrices, Rows out);
   void convolve(Rows x, Vector weight, int taps, Vector bias, bool silu, States states, Rows out);
   void recur(Rows qkv, Rows gates, Recurrence shape, Vector a_log, Vector dt_bias, Vector skip,
@@ -69,6 +73,9 @@ class Program {
   // time.
   void select(Rows x, Rows out);
   void select(Operand x, Operand out);
+  // These are the hidden states. What follows runs only for the rows whose logits are wanted.
+  void hidden(Rows x);
+  void hidden(Operand x);
   void sample(Rows logits);
 
   // Calls `poll` between kernels, a few times a second. It may throw, to abandon a long step.
@@ -83,6 +90,8 @@ class Program {
   void record_select(Buffer x, Buffer out);
   template <class From, class To>
   void record_convert(From x, To out);
+  void record_hidden(int width, std::function<void(int row, float* to)> read);
+  void check(const Site& site, Encoding input, int inputs);
   void check(Batch& step) const;
   void check(const LogitsRequest& wanted, int rows) const;
 
@@ -98,11 +107,18 @@ class Program {
   int vocab_ = std::numeric_limits<int>::max(), positions_ = 1 << 30;
   int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0, tables_ = 0;
   int slots_ = std::numeric_limits<int>::max();
+  int types_ = 0, input_width_ = 0, adapters_ = std::numeric_limits<int>::max();
   size_t watched_width_ = 0;
+  size_t before_logits_ = 0;  // how many of the head's kernels give the hidden states
+  int hidden_width_ = 0;
+  std::function<void(int row, float* to)> read_hidden_;
+  const Site* next_site_ = nullptr;
   // What the kernels that are running work on.
   Batch step_;
   std::vector<int> selected_;
   int rows_ = 0;
+  Lora lora_;
+  const Lora* shrunk_ = nullptr;
 };
 
 }  // namespace OCTAVO_ISA

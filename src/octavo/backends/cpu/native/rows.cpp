@@ -32,11 +32,18 @@ INLINE void normalize(const float* from, const Norm& norm, int row, const Put& p
 
 }  // namespace
 
-void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first, Rows out) {
+void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first, Rows out,
+           const Lora* lora) {
   pool.run(int(ids.size()), 4, [&](int row) {
     std::fill_n(out.row(row), out.stride, 0.0f);
     const int id = ids[row] - first;
     if (id >= 0 && id < table.outputs) table.add_row(id, out.row(row));
+    for (int column = 0; lora && column < out.width; column += kPanel) {
+      alignas(kLine) float extra[kPanel];
+      if (!lora->expand(row, column / kPanel, extra)) continue;
+      float* to = out.row(row) + column;
+      for (int i = 0; i < kPanel; i += kLanes) store(to + i, load(to + i) + load(extra + i));
+    }
   });
 }
 

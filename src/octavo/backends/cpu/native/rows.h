@@ -9,7 +9,8 @@
 namespace OCTAVO_ISA {
 
 // Looks up each row's id. The table holds those from `first` on; others give zeros.
-void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first, Rows out);
+void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first, Rows out,
+           const Lora* lora = nullptr);
 
 // Layer norm with a bias, RMS norm without. Weight and bias are padded with zeros, like the rows.
 struct Norm {

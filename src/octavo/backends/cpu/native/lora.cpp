@@ -1,0 +1,185 @@
+#include "lora.h"
+
+namespace OCTAVO_ISA {
+namespace {
+
+constexpr int kTaskRuns = 4;
+constexpr int kFetchAhead = 4096;  // bytes of A
+
+template <class S, int R>
+NOINLINE void shrink_rows(const char* x, const char* leaf, int microtiles, float* out, int stride) {
+  Tile<S, R, 1> tile;
+  tile.clear();
+  for (int i = 0; i < microtiles; ++i) {
+    prefetch(leaf + i * S::kBytes + kFetchAhead, S::kBytes);
+    tile.add(x + i * tile.kOperandBytes, &leaf, size_t(i) * S::kBytes, [](int) {});
+  }
+  tile.save(out, stride);
+}
+
+#ifdef __AMX_BF16__
+// A whole tile of rows by up to four leaves.
+void shrink_tile(const char* x, int steps, const char* a, size_t pitch, int leaves, bool cold,
+                 float* out, int stride) {
+  clear_sums();
+  for (int step = 0; step < steps; ++step, x += kTileBytes, a += kTileBytes) {
+    for (int at = 0; cold && at < kTileBytes; at += kLine)
+      for (int leaf = 0; leaf < leaves; ++leaf)
+        __builtin_prefetch(a + leaf * pitch + at + kFetchAhead, 0, 2);
+    load_tile<4>(x, kLine);
+    load_tile<6>(a, kLine), multiply_tiles<0, 4, 6>();
+    if (leaves > 1) load_tile<7>(a + pitch, kLine), multiply_tiles<1, 4, 7>();
+    if (leaves > 2) load_tile<6>(a + 2 * pitch, kLine), multiply_tiles<2, 4, 6>();
+    if (leaves > 3) load_tile<7>(a + 3 * pitch, kLine), multiply_tiles<3, 4, 7>();
+  }
+  store_tile<0>(out, stride * 4);
+  if (leaves > 1) store_tile<1>(out + kSide, stride * 4);
+  if (leaves > 2) store_tile<2>(out + 2 * kSide, stride * 4);
+  if (leaves > 3) store_tile<3>(out + 3 * kSide, stride * 4);
+}
+#endif
+
+// Sets each section apart, in the type that B is multiplied by.
+void keep(const Lora::Run& run, Format format, const float* sums, int stride) {
+  const Adapter& f = *run.adapter;
+  const Operand type{nullptr, 0, 0, format.plain().encoding};
+  const int size = format.paired ? 2 : 4, pitch = f.padded_rank() * size;
+  std::memset(run.products, 0, size_t(f.sections) * kRows * pitch);
+  for (int section = 0; section < f.sections; ++section) {
+    for (int row = run.start; row < run.stop; ++row) {
+      const float* from = sums + row % kRows * stride + section * f.rank;
+      char* to = run.products + (section * kRows + row % kRows) * pitch;
+      for (int i = 0; i < f.rank; i += kLanes)
+        type.put(to + i * size, lane_numbers() < f.rank - i ? load(from + i) : Vec{});
+    }
+  }
+}
+
+}  // namespace
+
+void Lora::assign(std::span<const int> slots) {
+  runs_.clear(), first_run_.clear(), tasks_.clear();
+  run_of_.assign(slots.size(), -1);
+  for (int row = 0; row < int(slots.size()); ++row) {
+    const int count = int(runs_.size()), slot = slots[row];
+    if (row % kRows == 0) first_run_.push_back(count);
+    if (slot == kNoAdapter) continue;
+    const bool same = row && slot == slots[row - 1];
+    if (!same || row % kRows == 0) {
+      if (!same || count - tasks_.back() == kTaskRuns) tasks_.push_back(count);
+      runs_.push_back({row, row, slot, nullptr, nullptr});
+    }
+    run_of_[row] = int(runs_.size()) - 1, ++runs_.back().stop;
+  }
+  first_run_.push_back(int(runs_.size())), tasks_.push_back(int(runs_.size()));
+}
+
+// multiply(run, cold, sums, stride) writes a run's products, each at its row of the tile.
+template <class Multiply>
+const Lora* Lora::shrink_by(Pool& pool, const Site& site, Multiply multiply) {
+  auto bytes = [&](const Adapter& f) {
+    return size_t(f.sections) * kRows * f.padded_rank() * (site.format.paired ? 2 : 4);
+  };
+  size_t total = 0;
+  for (Run& run : runs_) run.adapter = &site.slots[run.slot], total += bytes(*run.adapter);
+  if (!total) return nullptr;
+  char* products = products_.get<char>(total);
+  for (Run& run : runs_) run.products = std::exchange(products, products + bytes(*run.adapter));
+  site_ = &site;
+  pool.run(int(tasks_.size()) - 1, [&](int task) {
+    const Adapter& f = *runs_[tasks_[task]].adapter;
+    if (!f.sections) return;
+    thread_local Scratch memory;
+    const int stride = f.leaves() * kSide;
+    float* sums = memory.get<float>(size_t(kRows) * stride + kLanes);
+    Tiles tiles;
+    if (kHasAmx && site.format.paired) tiles.shape(kRows);
+    for (int i = tasks_[task]; i < tasks_[task + 1]; ++i) {
+      multiply(runs_[i], i == tasks_[task], sums, stride);
+      keep(runs_[i], site.format, sums, stride);
+    }
+  });
+  return this;
+}
+
+const Lora* Lora::shrink(Pool& pool, const Site& site, Operand x) {
+  const size_t pitch = site.a_leaf_bytes();
+  return shrink_by(pool, site, [&](const Run& run, bool cold, float* sums, int stride) {
+    const Adapter& f = *run.adapter;
+#ifdef __AMX_BF16__
+    if (x.on_amx()) {
+      for (int leaf = 0; leaf < f.leaves(); leaf += 4)
+        shrink_tile(x.at(run.start / kRows * kRows, 0), x.chunks(), f.a + leaf * pitch, pitch,
+                    std::min(f.leaves() - leaf, 4), cold, sums + leaf * kSide, stride);
+      return;
+    }
+#endif
+    site.format.visit<Encoding::kFloat16, !kHasAmx>([&]<class S>(S) {
+      with_rows<kRows>(run.stop - run.start, [&](auto r) {
+        for (int leaf = 0; leaf < f.leaves(); ++leaf)
+          shrink_rows<S, r()>(x.at(run.start, 0), f.a + leaf * pitch, x.chunks(),
+                              sums + run.start % kRows * stride + leaf * kSide, stride);
+      });
+    });
+  });
+}
+
+const Lora* Lora::shrink(Pool& pool, const Site& site, std::span<const int> tokens, int first) {
+  return shrink_by(pool, site, [&](const Run& run, bool, float* sums, int stride) {
+    site.format.visit<Encoding::kFloat16>([&]<class S>(S) {
+      constexpr bool kPaired = S::kSteps < kSide;
+      for (int row = run.start; row < run.stop; ++row) {
+        const int id = tokens[row] - first;
+        for (int i = 0; i < stride; i += kLanes) {
+          Vec x[1] = {};
+          const char* leaf = run.adapter->a + i / kSide * site.a_leaf_bytes();
+          if (id >= 0 && id < site.inputs) S::read(leaf, id >> kPaired, i % kSide / kLanes, x);
+          if constexpr (kPaired) x[0] = Vec(id % 2 ? Bits(x[0]) & 0xffff0000 : Bits(x[0]) << 16);
+          store(sums + row % kRows * stride + i, x[0]);
+        }
+      }
+    });
+  });
+}
+
+bool Lora::expand(int row, int panel, float* out) const {
+  if (run_of_[row] < 0) return false;
+  const Run& run = runs_[run_of_[row]];
+  const Adapter& f = *run.adapter;
+  if (!f.sections) return false;
+  const int* section = &f.section_of[2 * panel];
+  if (section[0] < 0 && section[1] < 0) return false;
+  site_->format.visit<Encoding::kFloat16>([&]<class S>(S) {
+    constexpr bool kPaired = S::kSteps < kSide;
+    const int steps = f.rank >> kPaired, pitch = f.padded_rank() * 4 >> kPaired;
+    const char *products[2], *leaves[2];
+    UNROLLED (int half = 0; half < 2; ++half) {
+      products[half] = run.products + (std::max(section[half], 0) * kRows + row % kRows) * pitch;
+      leaves[half] = f.b + size_t(2 * panel + half) * steps * S::kStepBytes;
+    }
+    Vec sums[2 * kParts] = {};
+    for (int step = 0; step < steps; ++step) {
+      UNROLLED (int v = 0; v < 2 * kParts; ++v) {
+        Vec b[1];
+        S::read(leaves[v / kParts], step, v % kParts, b);
+        const Vec left = Vec(Bits{} + load<uint32_t>(products[v / kParts] + step * 4));
+        sums[v] = S::dot(left, b[0], sums[v]);
+      }
+    }
+    UNROLLED (int v = 0; v < 2 * kParts; ++v) store(out + v * kLanes, sums[v]);
+  });
+  return true;
+}
+
+void Lora::fetch(int top, int bottom, int panel) const {
+  const Adapter* last = nullptr;
+  for (const Run& run : of_tiles(top, bottom)) {
+    const Adapter& f = *run.adapter;
+    if (std::exchange(last, &f) == &f || !f.sections) continue;
+    if (f.section_of[2 * panel] < 0 && f.section_of[2 * panel + 1] < 0) continue;
+    const size_t bytes = 2 * site_->leaf_bytes(f.rank);
+    for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(f.b + panel * bytes + at, 0, 2);
+  }
+}
+
+}  // namespace OCTAVO_ISA
