@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from models.matrix import MODELS
 from support import _auto_class, greedy, load, prompt_scores, random_tokens
 
 from octavo.lora.request import LoRARequest
@@ -13,6 +14,8 @@ TOKENS = random_tokens(56)
 CHIPS = {"gpu": "h100", "tpu": "tpu-v6e"}
 LINEAR = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EVERYTHING = [*LINEAR, "embed_tokens", "lm_head"]
+# These have no site, or PEFT refuses them.
+LEFT_OUT = ("kv_b_proj", "wpe", "embed_tokens_per_layer", "mixer.out_proj")
 
 
 class Made(NamedTuple):
@@ -58,6 +61,26 @@ def make(base, folder, seed=0, size=0.08, stored="float32", **settings):
     for each in factors:
         each.data = each.data.float()
     return Made(Path(folder), model)
+
+
+def every_module(model):
+    """PEFT's settings for the token table and each matrix, but for routed experts."""
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    modules, routers = [], []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D):
+            modules += [] if name.endswith(LEFT_OUT) else [name]
+        elif name.endswith((".gate", ".router")) and hasattr(module, "weight"):
+            routers.append(f"{name}.weight")
+    return {"target_modules": modules, "target_parameters": routers or None}
+
+
+def adapted(random_model, name, folder):
+    model = random_model(MODELS[name][0], **MODELS[name][1])
+    base = pretrained(model)
+    return model, make(base, folder, **every_module(base))
 
 
 def engine(model, device="cpu", **flags):

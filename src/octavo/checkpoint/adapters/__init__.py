@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -19,6 +20,7 @@ SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 
 _PARAM = "lora_request"
 _LONGEST = 4096  # of a name or a path
+_MOST_KNOWN = 8192  # more than --max-cpu-loras may be
 
 
 class _Key(NamedTuple):
@@ -27,8 +29,8 @@ class _Key(NamedTuple):
     path: str
 
 
-class _Kept(NamedTuple):
-    adapter: Adapter
+class _Read(NamedTuple):
+    digest: bytes
     files: list[Path]
     stamps: object  # of the files, before they were read
 
@@ -42,47 +44,58 @@ class Adapters:
     def __init__(self, options: EngineOptions, source: Source, plan: Plan) -> None:
         self.capacity = options.max_cpu_loras or options.max_loras
         self._options, self._source, self._plan = options, source, plan
-        self._kept: dict[_Key, _Kept] = {}  # the longest unused first
+        # In these two, the longest unused is first.
+        self._kept: dict[_Key, Adapter] = {}
+        self._known: dict[_Key, _Read] = {}
+        # One that was evicted need not be read again while a request holds it.
         self._alive: WeakValueDictionary[bytes, Adapter] = WeakValueDictionary()
         self._base: Base | None = None
-        # Reading takes turns, which bounds its memory. What is kept never waits for it.
-        self._keeping, self._reading = threading.Lock(), threading.Lock()
+        # Reading takes turns, which bounds its memory. What is in memory never waits for it.
+        self._keeping, self._reading = threading.RLock(), threading.Lock()
 
     def get(self, request: Any, follow: bool = False) -> Adapter:
         """The copy in memory if there is one, unless it is to `follow` files that have changed."""
         key = self._key(request)
-        with self._keeping:
-            if kept := self._kept.pop(key, None):
-                self._kept[key] = kept
-        if not kept or getattr(request, "load_inplace", False):
+        if getattr(request, "load_inplace", False):
             return self.load(request)
-        changed = follow and _stamps(kept.files) not in (kept.stamps, None)
-        return self.load(request) if changed else kept.adapter
+        return self._recall(key, follow) or self._load(key, lambda: self._recall(key, follow))
 
     def load(self, request: Any) -> Adapter:
         """From its files as they are now. If that fails, the copy in memory stays."""
+        return self._load(self._key(request), lambda: None)
+
+    def drop(self, request: Any) -> None:
         key = self._key(request)
+        with self._keeping:
+            self._kept.pop(key, None)
+            self._known.pop(key, None)
+
+    def _recall(self, key: _Key, follow: bool) -> Adapter | None:
+        with self._keeping:
+            read = self._known.get(key)
+            if not read or (follow and _stamps(read.files) not in (read.stamps, None)):
+                return None
+            adapter = self._alive.get(read.digest)
+            return adapter and self._keep(key, read, adapter)
+
+    def _load(self, key: _Key, meanwhile: Callable[[], Adapter | None]) -> Adapter:
+        """`meanwhile` gives what another thread has read while this one waited."""
         try:
             files = self._find(key.path)
             with self._reading:
-                stamps = _stamps(files)
-                adapter = self._read(*files)
-                adapter = self._alive.setdefault(adapter.digest, adapter)
-                self._keep(key, _Kept(adapter, files, stamps))
+                if adapter := meanwhile():
+                    return adapter
+                stamps, adapter = _stamps(files), self._read(*files)
+                return self._keep(key, _Read(adapter.digest, files, stamps), adapter)
         except OctavoError as error:
             raise RequestError(f"adapter {shown(key.name)}: {error}", _PARAM) from None
+
+    def _keep(self, key: _Key, read: _Read, adapter: Adapter) -> Adapter:
+        with self._keeping:
+            adapter = self._alive.setdefault(adapter.digest, adapter)
+            _put_last(self._kept, key, adapter, self.capacity)
+            _put_last(self._known, key, read, _MOST_KNOWN)
         return adapter
-
-    def drop(self, request: Any) -> None:
-        with self._keeping:
-            self._kept.pop(self._key(request), None)
-
-    def _keep(self, key: _Key, kept: _Kept) -> None:
-        with self._keeping:
-            self._kept.pop(key, None)
-            self._kept[key] = kept
-            if len(self._kept) > self.capacity:
-                del self._kept[next(iter(self._kept))]
 
     def _key(self, request: Any) -> _Key:
         if not self._plan.config.adapter_slots:
@@ -126,6 +139,13 @@ class Adapters:
 
         self._base = self._base or base.Base(self._options, self._source, self._plan)
         return factors.read_adapter(settings, tensors, self._base)
+
+
+def _put_last(recent: dict, key: _Key, value: object, most: int) -> None:
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > most:
+        del recent[next(iter(recent))]
 
 
 def _stamps(files: list[Path]) -> object:

@@ -1,8 +1,8 @@
 """The served model, as an adapter must fit it: its modules, and what loading did to them."""
 
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,7 +28,8 @@ from octavo.spec.plan import Plan
 from octavo.spec.weights import Part, Role, Split, Weight
 
 _ROWS_AT_A_TIME = 1024
-_SAMPLED_MATRICES, _SAMPLED_ROWS = 16, 16
+_SAMPLED_ROWS = 8
+_HEADS = re.compile(r"(lm_head|score|classifier|pooler|cls|head|decoder)\.")
 # What the name of a quantized copy adds to its original's.
 _COPY = re.compile(r"[-_.](awq|gptq|bnb|unsloth|quantized|\w*(fp|int|bf)\d|w\d+a\d|\d+bit).*")
 
@@ -55,9 +56,20 @@ class Base:
         self.rank = options.max_lora_rank
         self.largest = 65504 if plan.dtype is Encoding.FLOAT16 else 3e38
         self._weights = {part.source: w for w in plan.config.graph.weights for part in w.parts}
+        pooler = plan.config.pooler
+        head = pooler.head.weights if pooler and pooler.head else []
+        self._of_pooler = {part.source for weight in head for part in weight.parts}
+        self._of_pooler |= {"lm_head.weight"} if pooler and pooler.verdict else set()
         self._targets = {
             part.source: _target(op, part) for op in self.sites.values() for part in op.weight.parts
         }
+
+    def skips(self, name: str) -> bool:
+        """Whether a tensor never runs, as in a vision tower or the head of another task."""
+        source = self.naming.source(name)
+        if self._config.pooler and (head := _HEADS.match(source)):
+            return not any(each.startswith(head[0]) for each in self._of_pooler)
+        return self.naming.skips(name)
 
     def target(self, module: str) -> Target:
         source = self.naming.source(f"{module}.weight")
@@ -66,6 +78,8 @@ class Base:
         weight = self._weights.get(source)
         if ".experts." in source and any(each.experts for each in self._weights.values()):
             problem = "Octavo has no adapters for routed experts"
+        elif source in self._of_pooler:
+            problem = "Octavo has no adapters for a pooler's head"
         elif weight is None:
             raise self.mismatch(f"it changes {module}, and no such module runs here")
         elif any(op.weight == weight for op in adaptable(self._config.graph).values()):
@@ -134,12 +148,14 @@ class Base:
         if self._config.tied and self._weights[source].columns:
             table = weight_table(self._config)[0].parts[0]
             sources = [table.source, *table.aliases]
-        stored = None if self._dummy else next(filter(None, map(self._plain, sources)), None)
-        if stored is None:
-            return
+        with self._reading():
+            stored = None if self._dummy else next(filter(None, map(self._plain, sources)), None)
+            if stored is None:  # quantized, so only its shape is known
+                return
+            own = stored.array()
         for start in range(0, entry.shape[0], _ROWS_AT_A_TIME):
             stop = start + _ROWS_AT_A_TIME
-            if not _alike(read_rows(entry, start, stop), stored.array()[start:stop]):
+            if not _alike(read_rows(entry, start, stop), own[start:stop]):
                 raise OctavoError(
                     f"it holds a {name} that is not that of {self.name}. Serve the base that it "
                     "was trained on or, if that tensor was trained too, merge the two with PEFT."
@@ -150,19 +166,24 @@ class Base:
         scheme, weight = self._config.quantization, self._loaded[site].weight
         if scheme is None or self._dummy:
             return factors
-        try:
+        with self._reading():
             a, b = self._balance.adapt(weight, factors) if scheme.at_load else factors
             down = self._unordered.get(_holder(weight))
             order = self._order(down) if down else None
-        except (OSError, KeyError, ValueError):
-            raise OctavoError(
-                f"it needs the files of {self.name}, which have changed. Start Octavo again."
-            ) from None
         if order is not None and weight == down:
             a = a.take(order, axis=2)
         elif order is not None and weight.split is Split.ROWS:
             b = b.reshape(-1, len(order), b.shape[1]).take(order, axis=1).reshape(b.shape)
         return Factors(a, b)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyError, ValueError):
+            raise OctavoError(
+                f"it needs the files of {self.name}, which have changed. Start Octavo again."
+            ) from None
 
     @cached_property
     def _loaded(self) -> dict[str, ops.Matmul | ops.Embed]:
@@ -208,7 +229,7 @@ class Base:
         return stored if stored and stored.dtype in FLOATS else None
 
     def _compare(self, other: Source) -> bool | None:
-        """By some rows of some matrices. Quantizing may rescale any but the token table."""
+        """By the first rows of each matrix. Quantizing may rescale any but the token table."""
         found = {
             self.naming.source(key): entry
             for path in other.weights_at_hand()
@@ -221,7 +242,7 @@ class Base:
         ):
             del matrices[1:]
         verdicts = []
-        for source in matrices[:: len(matrices) // _SAMPLED_MATRICES + 1]:
+        for source in matrices:
             stored, entry = self._plain(source), found.get(source)
             if stored and entry and entry.dtype in FLOATS:
                 rows = read_rows(entry, 0, _SAMPLED_ROWS)
@@ -237,7 +258,7 @@ def _target(op: ops.Matmul | ops.Embed, part: Part) -> Target:
 
 
 def _holder(weight: Weight) -> str:
-    return weight.parts[0].source.rsplit(".", 2)[0]
+    return weight.parts[0].source.rsplit(".", 2)[0].replace(".intermediate", ".output")
 
 
 def _alike(one: np.ndarray, other: np.ndarray) -> bool:

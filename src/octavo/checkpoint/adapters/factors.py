@@ -32,7 +32,7 @@ def read_adapter(settings_file: Path, tensors_file: Path, base: Base) -> Adapter
     copies: dict[str, Entry] = {}
     for key, entry in read_entries(tensors_file).items():
         name = key.removeprefix(_PREFIX)
-        if base.naming.skips(name):  # such as a vision tower, which text never reaches
+        if base.skips(name):
             continue
         if match := _FACTOR.fullmatch(name):
             pairs.setdefault((match[1], bool(match[2])), {})[match[3]] = entry
