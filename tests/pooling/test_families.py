@@ -12,7 +12,7 @@ from support import edit_json
 
 SEQUENCES, TOKENS = "ForSequenceClassification", "ForTokenClassification"
 PROMPTS = prompts(1, 37, 2, 150)
-DEVICES = ["reference"]
+DEVICES = ["reference", "cpu"]
 
 
 def warnings(caplog):

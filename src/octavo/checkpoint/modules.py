@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from octavo.checkpoint.source import Source
 from octavo.models.pooling import Recipe, Stage
@@ -19,6 +19,7 @@ _KINDS = ("Transformer", "Pooling", "LogitScore", "Dropout", *_STAGES)
 _MODES = {"cls": PoolingType.CLS, "mean": PoolingType.MEAN, "lasttoken": PoolingType.LAST}
 _OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
 _OLD_NAMES = ("bert", "roberta", "xlm-roberta")  # in the name of the first module's settings
+_TEXT_SETTINGS = {"max_length", "truncation", "padding", "pad_to_multiple_of", "logits_to_keep"}
 _POOLED = ("sentence_embedding", "scores")  # what a stage may read and write
 
 
@@ -28,12 +29,8 @@ class _Settings(Fields):
 
 
 class Modules:
-    def __init__(self, source: Source, fresh: bool) -> None:
-        self._source, self._fresh = source, fresh
-        self._listed: list[Any] = source.settings(MODULES, fresh, list) or []
-
-    def __bool__(self) -> bool:
-        return bool(self._listed)
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def recipe(self) -> Recipe:
         whole = self._fields("config_sentence_transformers.json")
@@ -55,10 +52,11 @@ class Modules:
 
     def _modules(self) -> list[tuple[str, str]]:
         """Each one's class and folder."""
-        if len(self._listed) > _MOST_MODULES or {type(each) for each in self._listed} != {dict}:
-            self._refuse(f"it must list up to {_MOST_MODULES} objects")
-        found = []
-        for each in self._listed:
+        listed = self._source.settings(MODULES, list)
+        if len(listed) > _MOST_MODULES or {type(each) for each in listed} != {dict}:
+            self._refuse(f"it must list 1 to {_MOST_MODULES} objects")
+        found: list[tuple[str, str]] = []
+        for each in listed:
             fields = _Settings(each, f"{MODULES} of {self._source.name}")
             path, folder = fields.get("type", str), fields.get("path", str, "")
             kind = path.rpartition(".")[2]
@@ -71,19 +69,21 @@ class Modules:
 
     def _with_texts(self, recipe: Recipe, whole: Fields) -> Recipe:
         files = (self._fields(f"sentence_{name}_config.json") for name in _OLD_NAMES)
-        own = next((each for each in files if each.raw), self._fields(""))
-        for key in ("query_expansion", "processing_kwargs"):
-            if own.raw.get(key):
-                own.warn(f"Octavo ignores {key}. If the model depends on that, results are wrong")
+        own = next((each for each in files if each.raw), _Settings({}, ""))
+        processing = own.section("processing_kwargs")
+        text = processing.section("text")
+        if others := sorted(text.raw.keys() - _TEXT_SETTINGS):
+            own.refuse(f"Octavo lacks the tokenizer's setting {shown(others[0])}")
         prompt = whole.get("default_prompt_name", str, None)
         return replace(
             recipe,
             activation=whole.get("activation_fn", str, None),
             kept=whole.size("truncate_dim", None),
-            length=own.size("max_seq_length", None, low=2),
+            length=text.size("max_length", own.size("max_seq_length", None, low=2), low=2),
             lower_case=own.get("do_lower_case", bool, False),
             prompt=whole.section("prompts").get(prompt, str, "") if prompt else "",
             templated="message" in own.get("modality_config", dict, {}),
+            template_kwargs=processing.get("chat_template", dict, {}),
         )
 
     def _type(self, folder: str, prompt: str) -> PoolingType:
@@ -114,9 +114,7 @@ class Modules:
         return Verdict((yes,)) if no is None else Verdict((no, yes), contrast=True)
 
     def _fields(self, file: str, needed: bool = False) -> Fields:
-        raw = self._source.settings(file, self._fresh) if file else None
-        if raw is None and needed:
-            raw = self._source.settings(file)  # which the cache may lack
+        raw = self._source.settings(file)
         if raw is None and needed:
             name = self._source.name
             raise OctavoError(f"{name} lacks {file}, which {MODULES} calls for. Download it again.")

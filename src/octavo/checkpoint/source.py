@@ -52,6 +52,7 @@ class Source:
             cache = cache and str(Path(cache).expanduser())
             self._hub = hub.Repository(name, revision, cache, token)
         self._files: Files = self._hub or Folder(name, folder)
+        self._beside_config = self._files
 
     def of_tokenizer(self, options: EngineOptions) -> "Source":
         if not options.tokenizer and not options.tokenizer_revision:
@@ -89,7 +90,9 @@ class Source:
         """
         if self._hub:
             self._hub.needs_weights = True
-        files = self._settings(fresh)
+        cached = self._at_hand()
+        files = cached if cached and not fresh and cached.has(CONFIG) else self._files
+        self._beside_config = files
         path = files.find(CONFIG)
         if path is None:
             raise OctavoError(
@@ -105,9 +108,13 @@ class Source:
         names = self.tensor_names(ask=files is self._files)
         return config | {"quantization_config": scheme, TENSOR_NAMES: names}
 
-    def settings(self, file: str, fresh: bool = True, kind: type = dict) -> Any:
-        """What a JSON file holds, or None if there is none. `fresh` is as for `config`."""
-        path = self._settings(fresh).find(file)
+    def has(self, file: str) -> bool:
+        """The hub is asked only if it was for `config`."""
+        return self._beside_config.has(file)
+
+    def settings(self, file: str, kind: type = dict) -> Any:
+        """What a JSON file holds, or None if there is none."""
+        path = self.find(file)
         return path and read_json(path, kind)
 
     def weights(self) -> list[Path]:
@@ -137,10 +144,6 @@ class Source:
             if files and (index := files.find(INDEX)):
                 return sorted(read_json(index)["weight_map"])
         return []
-
-    def _settings(self, fresh: bool) -> Files:
-        cached = self._at_hand()
-        return cached if cached and not fresh and cached.has(CONFIG) else self._files
 
     def _at_hand(self) -> Files | None:
         return self._hub.snapshot if self._hub else self._files

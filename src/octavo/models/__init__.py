@@ -57,7 +57,11 @@ _POOLING_KEYS = (
 
 
 def read_config(
-    raw: Mapping[str, Any], model: str, length: int | None = None, recipe: Recipe | None = None
+    raw: Mapping[str, Any],
+    model: str,
+    length: int | None = None,
+    recipe: Recipe | None = None,
+    builder: Builder | None = None,
 ) -> ModelConfig:
     """Interprets the `config.json` of `model`. `length` is the context that was asked for.
 
@@ -74,7 +78,7 @@ def read_config(
     keys.refuse_impossible(fields, family.by_layer)
     naming = _WRAPPED if wrapper else Naming(family.prefixes)
     naming = naming._replace(aliases=family.aliases, interleaved_experts=family.interleaved_experts)
-    config = trace(family, fields, name, naming)
+    config = trace(family, fields, name, naming, builder)
     if task := saved_task(raw, model):
         recipe = recipe or Recipe(task)
     if recipe:
@@ -110,8 +114,14 @@ def overridden(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
     return {**raw, **own, **whole, "text_config": text | inner}
 
 
-def trace(family: Family, fields: Fields, architecture: str, naming: Naming) -> ModelConfig:
-    builder = Builder()
+def trace(
+    family: Family,
+    fields: Fields,
+    architecture: str,
+    naming: Naming,
+    builder: Builder | None = None,
+) -> ModelConfig:
+    builder = builder or Builder()
     logits, max_length, tied, unread = family.trace(builder, fields)
     graph = builder.finish(logits)
     return ModelConfig(

@@ -1,7 +1,7 @@
 """Makes an embedder or a classifier of any family: its graph loses the head, and gets a pooler."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from octavo.graph.builder import Builder, Value
 from octavo.models.registry import Classifier
@@ -52,6 +52,7 @@ class Recipe:
     lower_case: bool = False
     prompt: str = ""
     templated: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def with_pooler(
@@ -75,6 +76,7 @@ def with_pooler(
         lower_case=recipe.lower_case,
         prompt=recipe.prompt,
         templated=recipe.templated,
+        template_kwargs=recipe.template_kwargs,
     )
     return replace(config, graph=body, tied=False, pooler=pooler)
 

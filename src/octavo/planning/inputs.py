@@ -25,7 +25,7 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
     if "architectures" in overrides:  # else the file's model_type would win
         raw.pop("model_type", None)
     raw = models.overridden(raw, overrides)
-    recipe = pooling.find_recipe(options, source, raw, fresh)
+    recipe = pooling.find_recipe(options, source, raw)
     config = models.read_config(raw, source.name, options.max_model_len, recipe)
     config = pooling.with_settings(options, config)
     if options.load_format != "dummy" and not config.pooler:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from octavo import models
-from octavo.checkpoint.modules import Modules
+from octavo.checkpoint.modules import MODULES, Modules
 from octavo.checkpoint.source import Source
 from octavo.models.pooling import Recipe
 from octavo.spec.config import ModelConfig
@@ -28,36 +28,42 @@ class _PoolerConfig(Fields):
         raise OctavoError(f"{self.origin}: {problem}.")
 
 
-def find_recipe(
-    options: EngineOptions, source: Source, raw: Mapping[str, Any], fresh: bool
-) -> Recipe | None:
+def find_recipe(options: EngineOptions, source: Source, raw: Mapping[str, Any]) -> Recipe | None:
     """None if the model is to generate. `raw` is its config."""
     saved = models.saved_task(raw, source.name)
     asked = options.convert if options.convert in (EMBED, CLASSIFY) else None
     if options.runner == "generate":
-        if saved or asked:
-            why = f"--convert {asked} makes it pool" if asked else "it was saved without a head"
-            raise OctavoError(f"{source.name} cannot generate: {why}. Leave --runner out.")
+        if asked:
+            raise OctavoError(f"--convert {asked} needs --runner pooling, not generate.")
+        if saved:
+            raise OctavoError(f"{source.name} has no head to generate with. Leave --runner out.")
         return None
-    fields, modules = Fields(raw, f"config.json of {source.name}"), Modules(source, fresh)
+    fields = Fields(raw, f"config.json of {source.name}")
     tokens = asked != EMBED and fields.get(_TOKENS, list, None)
-    if not (saved or asked or modules or tokens or options.runner == "pooling"):
-        return None
-    if not (saved or modules or tokens) and options.convert == "none":
-        raise OctavoError(f"{source.name} was saved to generate. Pass --convert embed to pool.")
+    if not (saved or asked or tokens or source.has(MODULES)):
+        if options.runner != "pooling":
+            return None
+        if options.convert == "none":
+            raise OctavoError(f"{source.name} was saved to generate. Pass --convert embed to pool.")
 
     tokenizer = source.of_tokenizer(options)
     if tokens:
         recipe = Recipe(CLASSIFY, verdict=_verdict(fields, tokenizer))
+    elif source.find(MODULES):
+        recipe = _from_modules(source, generates=not saved)
     else:
-        recipe = modules.recipe() if modules else Recipe(saved or EMBED)
+        recipe = Recipe(saved or EMBED)
     if asked and asked != recipe.task:
         recipe = Recipe(asked, length=recipe.length, lower_case=recipe.lower_case)
-    most = (tokenizer.settings("tokenizer_config.json", fresh) or {}).get("model_max_length")
-    # Newer files have the length only there. Without one, it is a huge number or missing.
-    return replace(
-        recipe, length=recipe.length or (most if type(most) is int and most > 1 else None)
-    )
+    if recipe.task == CLASSIFY and not (recipe.type or recipe.verdict) and saved in (None, EMBED):
+        raise OctavoError(
+            f"{source.name} was not saved with a classifier. Use a model that was, or name the "
+            f"""tokens that a decoder is to score: --hf-overrides '{{"{_TOKENS}": [...]}}'."""
+        )
+    # Newer files have the length only here. Where there is none, it is a huge number.
+    most = (tokenizer.settings("tokenizer_config.json") or {}).get("model_max_length")
+    usual = most if type(most) is int and most > 1 else None
+    return replace(recipe, length=recipe.length or usual)
 
 
 def with_settings(options: EngineOptions, config: ModelConfig) -> ModelConfig:
@@ -94,6 +100,14 @@ def refuse_pooling(config: ModelConfig, model: str) -> None:
         )
 
 
+def _from_modules(source: Source, generates: bool) -> Recipe:
+    try:
+        return Modules(source).recipe()
+    except OctavoError as error:
+        hint = " To generate with it, pass --runner generate." * generates
+        raise OctavoError(f"{error}{hint}") from None
+
+
 def _verdict(fields: Fields, tokenizer: Source) -> Verdict:
     """As vLLM takes it: tokens by their names, and a method."""
     names = fields.get(_TOKENS, list)
@@ -115,4 +129,4 @@ def _verdict(fields: Fields, tokenizer: Source) -> Verdict:
         raise OctavoError(f"cannot read {path}: {first_line(error)}. Download it again.") from None
     if None in ids:
         fields.refuse(f"{_TOKENS} has {shown(names[ids.index(None)])}, which is not one token")
-    return Verdict(tuple(ids), method == _CONTRAST)
+    return Verdict(tuple(each or 0 for each in ids), method == _CONTRAST)

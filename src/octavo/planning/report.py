@@ -162,7 +162,9 @@ def _cache(plan: Plan, summary: dict[str, Any]) -> list[str]:
 
 
 def _pooler(pooler: Pooler | None) -> dict[str, Any] | None:
-    return pooler and {
+    if pooler is None:
+        return None
+    return {
         "pooling_type": pooler.type.value,
         "tasks": list(pooler.tasks),
         "width": pooler.dimensions or pooler.width,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from octavo.spec.graph import Graph
 
@@ -39,6 +39,7 @@ class Pooler:
     lower_case: bool = False  # texts are lowered before they are tokenized
     prompt: str = ""  # goes before each text, or before the first of a pair
     templated: bool = False  # texts go through the chat template, and the prompt as `system`
+    template_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
     sigmoid: bool = False  # of each class apart, in place of softmax
     verdict: Verdict | None = None  # then the head has only these rows of its matrix
     folders: tuple[str, ...] = ()  # with weights of the head, whose modules are named after them
