@@ -58,9 +58,10 @@ def save_model(folder, model_type="bert", head="", **settings):
     if model_type in ENCODERS:
         ends = [(f"token_{each}", each) for each in (SEP, CLS)]
         tokenizer.post_processor = tokenizers.processors.BertProcessing(*ends)
+    pad = tokenizers.AddedToken(f"token_{PAD}", single_word=True, special=True)
     names = ["input_ids", "attention_mask", *["token_type_ids"] * (model_type == "bert")]
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token=f"token_{PAD}", model_input_names=names
+        tokenizer_object=tokenizer, pad_token=pad, model_input_names=names
     ).save_pretrained(folder)
     return Path(folder)
 
