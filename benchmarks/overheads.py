@@ -247,6 +247,7 @@ def main() -> None:
         parser.add_argument(name, default=default, nargs="?", const=True, help=argparse.SUPPRESS)
     flags = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     parts, rounds = flags.pop("parts"), flags.pop("rounds")
+    flags["speculative_config"] = "none"  # answers to random tokens loop
     if rounds < 1 or not set(parts) <= set(PARTS):
         parser.error(f"give at least one round, and parts from {', '.join(PARTS)}")
     logging.disable(logging.INFO)

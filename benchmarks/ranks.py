@@ -36,6 +36,7 @@ ONE_BILLION = {
     "vocab_size": 128256,
 }
 DEFAULTS = ["--skip-tokenizer-init", "--no-enable-prefix-caching", "--kv-cache-dtype=fp8"]
+DEFAULTS += ["--speculative-config=none"]
 
 
 def peak_mib(pid: int) -> int:

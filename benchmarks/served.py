@@ -24,7 +24,9 @@ def offline(model: str, cache: str, chats: Chats, length: int) -> tuple[int, flo
     """The tokens, and their seconds."""
     from octavo import LLM, SamplingParams
 
-    with LLM(model, kv_cache_dtype=cache, generation_config="vllm") as llm:
+    with LLM(
+        model, kv_cache_dtype=cache, generation_config="vllm", speculative_config="none"
+    ) as llm:
         began = time.perf_counter()
         outputs = llm.chat(
             chats, SamplingParams(max_tokens=length, ignore_eos=True), use_tqdm=False
@@ -94,7 +96,9 @@ def main() -> None:
     for turn in range(given.rounds):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
             tokens, seconds = apart.submit(offline, model, cache, chats, length).result()
-        with serve(model, "--kv-cache-dtype", cache, "--generation-config", "vllm") as (url, _):
+        with serve(
+            model, "--kv-cache-dtype", cache, "--generation-config", "vllm", "-sc", "none"
+        ) as (url, _):
             results = asyncio.run(served(url, chats, length, turn))
         line = f"offline {tokens / seconds:.0f}"
         for name, (count, taken) in results.items():

@@ -12,7 +12,17 @@ import sys
 from pathlib import Path
 
 from contest.chart import draw
-from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, peers, quantized
+from contest.field import (
+    OCTAVO,
+    PEERS,
+    SMALL,
+    VARIANTS,
+    WORKLOADS,
+    Size,
+    looking_up,
+    peers,
+    quantized,
+)
 from contest.install import Folder, log
 from contest.limits import cores, measure_rates, processor
 from contest.processes import Engines
@@ -57,6 +67,7 @@ def compete(args: argparse.Namespace, results: Results) -> None:
     fields = {}
     for name in (each for each in WORKLOADS if each in (args.workloads or WORKLOADS)):
         field, bits = [each for each in everyone if each.runs(name)], WORKLOADS[name].bits
+        field = list(map(looking_up, field)) if WORKLOADS[name].quotes else field
         fields[name] = [new for who in field if (new := quantized(who, bits) if bits < 16 else who)]
 
     for name, field in fields.items():

@@ -20,7 +20,7 @@ from octavo.spec.rank import Rank
 
 MODEL = str(Path(__file__).parent / "contest" / "qwen3.5-0.8b")
 FLAGS = {"device": "cpu", "load_format": "dummy", "skip_tokenizer_init": True}
-FLAGS |= {"max_model_len": 17408, "kv_cache_dtype": "fp8"}
+FLAGS |= {"max_model_len": 17408, "kv_cache_dtype": "fp8", "speculative_config": "none"}
 LAYERS = range(3)  # those before the first attention
 CHUNK, DECODES = 256, 32
 POSITIONS = (1024, 4096, 16384)

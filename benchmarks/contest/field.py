@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     size: Size
     trial: Size  # on the small model, it chooses each peer's settings
     bits: int = 16  # of everyone's weights
+    quotes: bool = False  # the prompt is real text that the answer copies, and everyone speculates
 
 
 WORKLOADS = {
@@ -32,6 +33,7 @@ WORKLOADS = {
     "batch": Workload(SMALL, Size(16, 1024, 100), Size(4, 256, 16)),
     "long": Workload(SMALL, Size(4, 4096, 256), Size(1, 1024, 48)),
     "1B": Workload(LARGE, Size(4, 1024, 100), Size(4, 256, 16)),
+    "quote": Workload(SMALL, Size(1, 320, 256), Size(1, 96, 64), quotes=True),
     "int4-prompt": Workload(LARGE, Size(1, 512, 1), Size(4, 256, 16), bits=4),
     "int4-single": Workload(LARGE, Size(1, 4, 48), Size(1, 8, 48), bits=4),
     "int4-streams": Workload(LARGE, Size(12, 4, 32), Size(32, 12, 12), bits=4),
@@ -110,6 +112,12 @@ def peers(rates: Mapping[str, float]) -> list[Contestant]:
         Contestant("OpenVINO GenAI", "openvino", openvino),
         Contestant("llama.cpp", "llama.cpp", _llama("f16") + _llama("bf16")),
     ]
+
+
+def looking_up(who: Contestant) -> Contestant:
+    """With drafts from the engine's own search of the prompt, and of no earlier answer."""
+    sizes = [15] if who.engine == "octavo" else [7, 15]
+    return who._replace(candidates=[each | {"lookup": n} for each in who.candidates for n in sizes])
 
 
 def quantized(who: Contestant, bits: int) -> Contestant | None:

@@ -8,11 +8,17 @@ import random
 import re
 import signal
 import subprocess
+from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
-from contest.field import Settings, Size
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from contest.field import SMALL, Settings, Size
 from contest.install import HERE, Folder, log
+
+_CUE = 24  # tokens
 
 
 class EngineError(Exception):
@@ -47,7 +53,7 @@ class Engines:
             os.killpg(process.pid, signal.SIGCONT)
             # Each time, since the system may drop a suspended process's mapped weights and code.
             _ask(process, Size(size.requests, 2, 2), math.inf)
-            result = _ask(process, size, allowed)
+            result = _ask(process, size, allowed, quotes="lookup" in setup.settings)
             os.killpg(process.pid, signal.SIGSTOP)
         except (EngineError, OSError) as error:
             self.close(name)
@@ -86,9 +92,12 @@ class Engines:
             )
 
 
-def _ask(process: subprocess.Popen[str], size: Size, allowed: float) -> Result:
+def _ask(
+    process: subprocess.Popen[str], size: Size, allowed: float, quotes: bool = False
+) -> Result:
     rng = random.Random(0)
     prompts = [rng.choices(range(100, 40_000), k=size.tokens_in) for _ in range(size.requests)]
+    prompts = [_quoting(size.tokens_in)] * size.requests if quotes else prompts
     print(json.dumps([prompts, size.tokens_out, allowed]), file=process.stdin, flush=True)
     if not (line := process.stdout.readline()):
         raise EngineError("its process ended")
@@ -97,6 +106,14 @@ def _ask(process: subprocess.Popen[str], size: Size, allowed: float) -> Result:
     if result.outputs is not None and list(map(len, result.outputs)) != expected:
         raise EngineError("it wrote the wrong number of tokens")
     return result
+
+
+def _quoting(length: int) -> list[int]:
+    """Some of the text that `octavo eval` reads, and its start again."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json"))
+    text = files("octavo.accuracy").joinpath("evaluation.txt").read_text("utf-8")
+    tokens, gap = tokenizer.encode(text).ids, tokenizer.encode("\n\n").ids
+    return [*tokens[: length - len(gap) - _CUE], *gap, *tokens[:_CUE]]
 
 
 def _available_bytes() -> int:

@@ -1,7 +1,8 @@
 """Runs one engine in its own environment: `python worker.py ENGINE MODEL_FOLDER SETTINGS`.
 
 Each line of stdin is a job, and gets a line of stdout. Every engine takes and gives token ids, is
-greedy, ignores the end token and caches no prefix.
+greedy, ignores the end token and caches no prefix. Only with `lookup` does it speculate, by so many
+tokens.
 """
 
 import json
@@ -16,6 +17,7 @@ Tokens = list[list[int]]
 
 LONGEST = 8192
 CACHE_GIB = 1  # holds every workload, even in float32
+NGRAM = 4  # the longest that a peer looks up
 
 
 class Engine:
@@ -39,11 +41,13 @@ def shared_options(model: str) -> dict[str, Any]:
 
 
 class Octavo(Engine):
-    def __init__(self, model: str, **settings: str) -> None:
+    def __init__(self, model: str, lookup: int = 0, **settings: Any) -> None:
         import octavo
 
         self._api = octavo
-        self._llm = octavo.LLM(device="cpu", **shared_options(model), **settings)
+        drafts = {"method": "ngram", "num_speculative_tokens": lookup} if lookup else "none"
+        settings |= {"device": "cpu", "speculative_config": drafts}
+        self._llm = octavo.LLM(**shared_options(model), **settings)
 
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens:
         params = self._api.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
@@ -52,7 +56,7 @@ class Octavo(Engine):
 
 
 class Vllm(Engine):
-    def __init__(self, model: str, **settings: str) -> None:
+    def __init__(self, model: str, lookup: int = 0, **settings: Any) -> None:
         import torch
         import vllm
 
@@ -65,6 +69,12 @@ class Vllm(Engine):
         torch.compiler.load_compiled_function = load
         if "qwen3.5" in model:
             self._register_without_vision(vllm)
+        if lookup:
+            drafts = {"method": "ngram", "num_speculative_tokens": lookup}
+            settings["speculative_config"] = drafts | {
+                "prompt_lookup_max": NGRAM,
+                "prompt_lookup_min": 2,
+            }
         self._api = vllm
         self._engine = vllm.LLM(**shared_options(model), **settings).llm_engine
 
@@ -95,7 +105,9 @@ class Vllm(Engine):
 
 
 class OpenVino(Engine):
-    def __init__(self, model: str, cache: str, batched_tokens: int, weights: str = "fp16") -> None:
+    def __init__(
+        self, model: str, cache: str, batched_tokens: int, weights: str = "fp16", lookup: int = 0
+    ) -> None:
         import numpy
         import openvino
         import openvino_genai
@@ -106,13 +118,15 @@ class OpenVino(Engine):
         scheduler.cache_size, scheduler.max_num_batched_tokens = CACHE_GIB, batched_tokens
         scheduler.enable_prefix_caching = False
         scheduler.max_num_seqs = 32  # it keeps a recurrent state for each
+        self._drafts = {"num_assistant_tokens": lookup, "max_ngram_size": NGRAM} if lookup else {}
+        properties = {"KV_CACHE_PRECISION": cache} | ({"prompt_lookup": True} if lookup else {})
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
-            f"{model}/openvino-{weights}", scheduler, "CPU", {"KV_CACHE_PRECISION": cache}
+            f"{model}/openvino-{weights}", scheduler, "CPU", properties
         )
 
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
         """The loop of the pipeline's `generate`, which cannot be cut short."""
-        config = self._api.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        config = self._api.GenerationConfig(max_new_tokens=count, ignore_eos=True, **self._drafts)
         handles = [
             self._pipeline.add_request(index, self._tensor(prompt), config)
             for index, prompt in enumerate(prompts)
@@ -132,13 +146,14 @@ class LlamaCpp(Engine):
 
     _BATCH = 2048
 
-    def __init__(self, model: str, weights: str, flash_attention: bool) -> None:
+    def __init__(self, model: str, weights: str, flash_attention: bool, lookup: int = 0) -> None:
         import llama_cpp as api
         import numpy
 
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # or it logs every graph
         api.llama_backend_init()
         self._api, self._as_array, self._flash = api, numpy.ctypeslib.as_array, flash_attention
+        self._lookup = lookup
         path = f"{model}/{weights}.gguf".encode()
         self._model = api.llama_model_load_from_file(path, api.llama_model_default_params())
         if not self._model:
@@ -159,6 +174,8 @@ class LlamaCpp(Engine):
             raise RuntimeError("llama.cpp cannot make a context")
 
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
+        if self._lookup:
+            return [self._speculate(prompt, count) for prompt in prompts]
         outputs: Tokens = [[] for _ in prompts]
         rows = [(s, at, token) for s, each in enumerate(prompts) for at, token in enumerate(each)]
         for step in range(count):
@@ -170,17 +187,39 @@ class LlamaCpp(Engine):
             rows = [(s, end + 1, outputs[s][-1]) for s, end in enumerate(ends)]
         return outputs
 
+    def _speculate(self, prompt: list[int], count: int) -> list[int]:
+        """With the package's own lookup."""
+        import numpy
+        from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+        look_up = LlamaPromptLookupDecoding(NGRAM, self._lookup)
+        tokens, computed, end = list(prompt), 0, len(prompt) + count
+        while len(tokens) < end:
+            self._api.llama_memory_seq_rm(
+                self._api.llama_get_memory(self._context), 0, computed, -1
+            )
+            draft = look_up(numpy.array(tokens, numpy.intc)).tolist()[: end - len(tokens) - 1]
+            rows = [(0, at, token) for at, token in enumerate(tokens + draft)][computed:]
+            drawn: Tokens = [[]]
+            self._decode(rows, [len(tokens) - 1], drawn)
+            for token, guess in zip(drawn[0], [*draft, None], strict=True):
+                tokens.append(token)
+                if token != guess:
+                    break
+            computed = len(tokens) - 1
+        return tokens[len(prompt) :]
+
     def _decode(self, rows: list[tuple[int, int, int]], ends: list[int], outputs: Tokens) -> None:
         batch = self._batch
         batch.n_tokens = len(rows)
         for row, (sequence, position, token) in enumerate(rows):
             batch.token[row], batch.pos[row] = token, position
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-            batch.logits[row] = position == ends[sequence]
+            batch.logits[row] = position >= ends[sequence]
         if status := self._api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
         for row, (sequence, position, _) in enumerate(rows):
-            if position == ends[sequence]:
+            if position >= ends[sequence]:
                 logits = self._api.llama_get_logits_ith(self._context, row)
                 outputs[sequence].append(int(self._as_array(logits, [self._vocab]).argmax()))
 

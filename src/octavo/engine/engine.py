@@ -1,13 +1,15 @@
 """Joins the scheduler to a back end."""
 
 import gc
+import itertools
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 from octavo.engine.masks import Masks
 from octavo.engine.sampling_state import SamplingState, allows_any
+from octavo.engine.speculator import Speculator
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
@@ -24,6 +26,9 @@ from octavo.spec.batch import (
 from octavo.spec.plan import Plan
 from octavo.spec.request import Event, Request
 from octavo.spec.speculation import Acceptance
+from octavo.speculation.model import DraftModel
+
+_Row = tuple[Sequence, LogitsRequest, SamplerOutput]
 
 
 class _Flight(NamedTuple):
@@ -34,19 +39,16 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: Plan, backend: Backend, drafter: DraftModel | None = None) -> None:
         self.plan = plan
         self.backend = backend
         self._pace = Pace(plan)
-        self.scheduler = Scheduler(plan, self._pace)
-        self.acceptance = Acceptance()
-        self._masks = Masks()
-        self._open: dict[str, dict[int, Sequence]] = {}  # each request's unfinished choices
-        self._sampling_states: dict[str, SamplingState] = {}
+        self.acceptance = Acceptance(per_position=[0] * plan.draft_tokens)
+        self._drafter = drafter
         self._overlaps = backend.overlaps and plan.pipeline_parallel == 1
         self._depth = 2 if self._overlaps else plan.pipeline_parallel
-        self._flights: deque[_Flight] = deque()
         self._idle = False  # whether the last step found nothing to run
+        self._clear()
 
     @property
     def busy(self) -> bool:
@@ -67,7 +69,8 @@ class Engine:
         for sequence in self.scheduler.add(requests):
             name = sequence.request.id
             self._open[name][sequence.choice] = sequence
-            sequence.runs_ahead = self._overlaps and not self._sampling_states[name].reads_tokens
+            blind = not (self.speculator or self._sampling_states[name].reads_tokens)
+            sequence.runs_ahead = self._overlaps and blind
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         """Ends a request or one of its choices, if it has not ended yet."""
@@ -83,11 +86,25 @@ class Engine:
 
     def reset(self) -> None:
         """Drops every request and every cached prefix. Safe after a step was cut off anywhere."""
+        self._clear()
+
+    def _clear(self) -> None:
         self.scheduler = Scheduler(self.plan, self._pace)
-        self._masks = Masks()
-        self._open.clear()
-        self._sampling_states.clear()
-        self._flights.clear()
+        if self._drafter:
+            self._drafter.reset()
+        settings = self.plan.speculation
+        self.speculator = settings and Speculator(self.plan, settings, self._drafter)
+        self._masks = self._new_masks()
+        self._open: dict[str, dict[int, Sequence]] = {}  # each request's unfinished choices
+        self._sampling_states: dict[str, SamplingState] = {}
+        self._flights: deque[_Flight] = deque()
+        self._drawn: dict[Sequence, SamplingState] = {}  # that may need a mask or a draft now
+
+    def forget(self) -> None:
+        """Later requests profit from nothing that earlier ones have left."""
+        self.scheduler.forget()
+        if self.speculator:
+            self.speculator.forget()
 
     def step(self) -> list[Event]:
         """Submits as many steps as may be in flight, and waits for the oldest."""
@@ -101,6 +118,7 @@ class Engine:
                 gc.enable()
 
     def _step(self) -> list[Event]:
+        self._prepare()
         self._masks.collect(self._idle)
         began = time.monotonic()
         while (room := self._depth - len(self._flights)) and (
@@ -116,16 +134,32 @@ class Engine:
         self._pace.learn(work, time.monotonic() - began)
         return events
 
+    def _prepare(self) -> None:
+        """Drafts for the sequences that have just got a token, and asks for their masks."""
+        drawn, self._drawn = self._drawn, {}
+        if self.speculator and self.speculator.active(self.scheduler):
+            ready = {s: state for s, state in drawn.items() if s.block_tables}
+            self.speculator.propose(ready, max(len(self.scheduler.running), 1))
+        for sequence, state in drawn.items():
+            if sequence.request.grammar:
+                self._masks.ask(sequence, state.grammar_states[sequence])
+
+    def _new_masks(self) -> Masks:
+        return Masks(self.speculator.constrain if self.speculator else None)
+
     def _batch(self, step: list[Work]) -> Batch:
         """With no requests for logits yet. Its adapters are loaded."""
         batch = Batch()
         for sequence, start, stop in step:
+            guesses = sequence.draft if stop == len(sequence.tokens) else ()
             if stop > len(sequence.tokens):
                 batch.carried.append((len(batch.tokens), sequence.logits_index))
                 batch.tokens.append(0)
             else:
                 batch.tokens += sequence.tokens[start:stop]
-            batch.segments.append(Segment(start, stop - start, sequence.block_tables))
+                batch.tokens += guesses
+            length = stop - start + len(guesses)
+            batch.segments.append(Segment(start, length, sequence.block_tables))
         if states := self.scheduler.states:
             batch.states = [states.slots(*each) for each in step]
         if self.plan.config.adapter_slots:
@@ -137,22 +171,10 @@ class Engine:
                 batch.adapters = [adapters.slot(sequence.request.adapter) for sequence, *_ in step]
         return batch
 
-    def _collect(
-        self, owners: list[Sequence], requests: list[LogitsRequest], outputs: list[SamplerOutput]
-    ) -> list[Event]:
-        events = []
-        for sequence, wanted, sampled in zip(owners, requests, outputs, strict=True):
-            if sequence.finished:  # since the step was submitted
-                continue
-            if isinstance(wanted.target, SamplingMetadata):
-                events.append(self._accept(sequence, wanted.target, sampled))
-            elif sequence.prompt_scores is not None:
-                sequence.prompt_scores.append(sampled)
-        return events
-
     def _submit(self, step: list[Work], batch: Batch) -> Callable[[], list[Event]]:
         rows, logits_requests = 0, batch.logits_requests
         owners: list[Sequence] = []
+        drafts: dict[Sequence, list[int]] = {}
         for sequence, start, stop in step:
             request, tokens = sequence.request, sequence.tokens
             offset = rows - start  # from a position to its row
@@ -167,20 +189,54 @@ class Engine:
                 sequence.scored += len(positions)
             if stop >= len(tokens):
                 sequence.logits_index = len(logits_requests)
-                metadata = self._sampling_states[request.id].metadata(sequence, stop)
+                state = self._sampling_states[request.id]
                 count = self._top(-1 if request.logprob_token_ids else request.params.logprobs)
-                logits_requests.append(LogitsRequest(offset + stop - 1, metadata, count))
-                owners.append(sequence)
+                for guesses in range(len(sequence.draft) + 1):
+                    metadata = state.metadata(sequence, stop + guesses, guesses)
+                    logits_requests.append(LogitsRequest(rows - 1 + guesses, metadata, count))
+                    owners.append(sequence)
+                if sequence.draft:
+                    drafts[sequence] = sequence.draft
+                    rows += len(sequence.draft)
+
+        def collect(outputs: list[SamplerOutput]) -> list[Event]:
+            return self._collect(zip(owners, logits_requests, outputs, strict=True), drafts)
+
+        if self.speculator and self.speculator.active(self.scheduler):
+            return self.speculator.submit(self.backend, step, batch, collect)
         handle = self.backend.submit(batch)
-        return lambda: self._collect(owners, logits_requests, handle())
+        return lambda: collect(handle())
+
+    def _collect(self, rows: Iterator[_Row], drafts: dict[Sequence, list[int]]) -> list[Event]:
+        events = []
+        for sequence, wanted, sampled in rows:
+            if sequence.finished:  # since the step was submitted
+                continue
+            if sequence in drafts:
+                own = [(sequence, wanted, sampled), *itertools.islice(rows, len(drafts[sequence]))]
+                events += self._verify(sequence, drafts[sequence], own)
+            elif isinstance(wanted.target, SamplingMetadata):
+                events.append(self._accept(sequence, wanted, sampled))
+            elif sequence.prompt_scores is not None:
+                sequence.prompt_scores.append(sampled)
+        return events
+
+    def _verify(self, sequence: Sequence, draft: list[int], rows: list[_Row]) -> list[Event]:
+        """A row counts if every guess before it is what was drawn. No guess ends a sequence."""
+        pairs = zip(draft, rows, strict=False)
+        wrong = (at for at, (guess, (*_, sampled)) in enumerate(pairs) if guess != sampled.token)
+        accepted = next(wrong, len(draft))
+        self.acceptance.count(len(draft), accepted)
+        sequence.num_pending_tokens += accepted
+        events = [self._accept(*row) for row in rows[:accepted]]
+        self.scheduler.keep_draft(sequence, accepted)
+        return [*events, self._accept(*rows[accepted])]
 
     def _top(self, count: int | None) -> int | None:
         vocab_size = self.plan.config.vocab_size
         return count if count is None or 0 <= count < vocab_size else vocab_size
 
-    def _accept(
-        self, sequence: Sequence, metadata: SamplingMetadata, sampled: SamplerOutput
-    ) -> Event:
+    def _accept(self, sequence: Sequence, wanted: LogitsRequest, sampled: SamplerOutput) -> Event:
         reason = stop_token = problem = None
         scores, sequence.prompt_scores = sequence.prompt_scores, None
         if not_finite := scores is not None and scores.failed:
@@ -195,6 +251,7 @@ class Engine:
         length = len(sequence.tokens)
         if token == NO_TOKEN:
             reason, problem = "error", grammar_state.problem if grammar_state else None
+            metadata = cast(SamplingMetadata, wanted.target)
             not_finite = not_finite or allows_any(metadata, self.plan.config.vocab_size)
         elif token in state.eos:
             reason = "stop"
@@ -204,9 +261,10 @@ class Engine:
             reason = "length"
         if reason:
             self._finish(sequence)
-        elif grammar_state:
-            grammar_state.advance(token)
-            self._masks.ask(sequence, grammar_state)
+        elif grammar_state or self.speculator:
+            self._drawn[sequence] = state
+            if grammar_state:
+                grammar_state.advance(token)
         elif sequence.num_computed_tokens == length and not length % self.plan.block_size:
             self.scheduler.publish_ahead(sequence)
         choice, cached = sequence.choice, sequence.cached_tokens or 0
@@ -215,6 +273,9 @@ class Engine:
         )
 
     def _finish(self, sequence: Sequence) -> None:
+        self._drawn.pop(sequence, None)
+        if self.speculator:
+            self.speculator.finish(sequence)
         self.scheduler.finish(sequence)
         request_id = sequence.request.id
         self._sampling_states[request_id].grammar_states.pop(sequence, None)
@@ -222,4 +283,4 @@ class Engine:
         if not self._open[request_id]:
             del self._open[request_id], self._sampling_states[request_id]
         if not self._open:  # or it would keep their grammars until the next step
-            self._masks = Masks()
+            self._masks = self._new_masks()

@@ -1,8 +1,15 @@
 """Keeps one choice within its request's grammar."""
 
+import copy
 from collections import deque
+from typing import NamedTuple
 
 from octavo.spec.request import Grammar
+
+
+class Constraint(NamedTuple):
+    mask: bytes | None  # see `GrammarState.mask`
+    complete: bool  # only an end token can follow
 
 
 class GrammarState:
@@ -14,11 +21,24 @@ class GrammarState:
         self._forced = deque(thinking.before if thinking else ())
         self._recent: tuple[int, ...] = ()  # of the thought's tokens
         self._first = True
+        self.ahead: list[Constraint] = []  # after each token of a draft
 
-    @property
-    def complete(self) -> bool:
-        """Whether only an end token can follow."""
-        return not (self._free or self._forced) and self._matcher.complete
+    def fork(self) -> "GrammarState":
+        other = copy.copy(self)
+        other._matcher, other._forced = self._matcher.fork(), self._forced.copy()
+        return other
+
+    def constraint(self) -> Constraint:
+        return Constraint(self.mask(), not (self._free or self._forced) and self._matcher.complete)
+
+    def allows(self, token: int) -> bool:
+        mask = self.mask()
+        return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
+    def forced(self) -> int | None:
+        """The next token, if there is no choice."""
+        bits = int.from_bytes(self.mask() or b"", "little")
+        return bits.bit_length() - 1 if bits.bit_count() == 1 else None
 
     @property
     def problem(self) -> str | None:

@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -11,7 +12,10 @@ from octavo.engine.grammar_state import GrammarState
 from octavo.scheduling.sequence import Sequence
 
 _SLICE_SECONDS = 0.1  # that a grammar has of a thread at a time, and that a step waits for masks
-_SLOW_SECONDS = 0.02  # for one mask
+_SLOW_SECONDS = 0.02  # for one mask, with those of its draft
+_QUICK_SECONDS = 0.003  # for one mask, if more are to be spent on a draft
+
+LookAhead = Callable[[Sequence, GrammarState], None]
 
 
 @dataclass
@@ -23,21 +27,24 @@ class _Queue:
     served: list[Sequence] = field(default_factory=list)  # in the last task
     slow: bool = False  # in the last task
 
-    def compute(self) -> list[Sequence]:
+    def compute(self, look_ahead: LookAhead | None) -> list[Sequence]:
         done, end = [], time.monotonic() + _SLICE_SECONDS
-        self.slow = False
+        was_slow, self.slow = self.slow, False
         while self.pending and time.monotonic() < end:
             sequence, grammar_state = self.pending.popleft()
             began = time.thread_time()
             if not sequence.finished:
                 grammar_state.mask()
+                if look_ahead and not was_slow and time.thread_time() - began < _QUICK_SECONDS:
+                    look_ahead(sequence, grammar_state)
             self.slow |= time.thread_time() - began > _SLOW_SECONDS
             done.append(sequence)
         return done
 
 
 class Masks:
-    def __init__(self) -> None:
+    def __init__(self, look_ahead: LookAhead | None = None) -> None:
+        self._look_ahead = look_ahead
         self._queues: defaultdict[object, _Queue] = defaultdict(_Queue)
 
     def ask(self, sequence: Sequence, grammar_state: GrammarState) -> None:
@@ -53,7 +60,7 @@ class Masks:
         for queue in self._queues.values():
             if queue.pending and not queue.task:
                 slow = queue.slow
-                queue.task = _threads(os.getpid(), slow).submit(queue.compute)
+                queue.task = _threads(os.getpid(), slow).submit(queue.compute, self._look_ahead)
                 quick += [] if slow else [queue.task]
         if quick:
             wait(quick, _SLICE_SECONDS)

@@ -5,7 +5,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from octavo.engine.grammar_state import GrammarState
+from octavo.engine.grammar_state import Constraint, GrammarState
 from octavo.engine.thinking import forced_token
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import Penalties, SamplingMetadata
@@ -28,6 +28,7 @@ class SamplingState:
         self.stop_tokens = frozenset(params.stop_token_ids or ())
         # Nothing can follow the end of a grammar, so there the end token always counts.
         self.eos = frozenset() if params.ignore_eos and not request.grammar else request.eos
+        self.ends = self.stop_tokens | self.eos
         self.grammar_states: dict[Sequence, GrammarState] = {}
         self._vocab_size = vocab_size
         self._penalties = (
@@ -52,7 +53,7 @@ class SamplingState:
             top_p=params.top_p,
         )
         if params.min_tokens:
-            endless = self._without(allowed, self.stop_tokens | self.eos)
+            endless = self._without(allowed, self.ends)
             self._early = self._later._replace(allowed=endless)
         # An answer that ended within its thought would never meet its grammar.
         thinks = request.grammar and request.grammar.thinking
@@ -60,35 +61,48 @@ class SamplingState:
         # Then a draw cannot be described before the one before it is known.
         self.reads_tokens = bool(request.grammar or self._endings or request.thinking_budget)
 
-    def metadata(self, sequence: Sequence, position: int) -> SamplingMetadata:
-        request = sequence.request
+    def metadata(self, sequence: Sequence, position: int, guesses: int = 0) -> SamplingMetadata:
+        """For a position, which may be after some guesses of the sequence's draft."""
+        constraint = None
+        if grammar := sequence.request.grammar:
+            if sequence not in self.grammar_states:
+                self.grammar_states[sequence] = GrammarState(grammar)
+            state = self.grammar_states[sequence]
+            constraint = state.ahead[guesses - 1] if guesses else state.constraint()
+        return self.after(sequence, position, sequence.draft[:guesses], constraint)
+
+    def after(
+        self,
+        sequence: Sequence,
+        position: int,
+        guesses: list[int],
+        constraint: Constraint | None = None,
+    ) -> SamplingMetadata:
+        request, tokens, penalized = sequence.request, sequence.tokens, self._penalties != (1, 0, 0)
+        if guesses and (penalized or self._endings or request.thinking_budget):
+            tokens = tokens + guesses
         early = position - len(request.prompt) < request.params.min_tokens
         metadata = self._early if early else self._later
-        if request.grammar:
-            if sequence not in self.grammar_states:
-                self.grammar_states[sequence] = GrammarState(request.grammar)
-            grammar_state = self.grammar_states[sequence]
-            if grammar_state.complete:
-                return SamplingMetadata(allowed=grammar_state.mask())
-            mask = grammar_state.mask() or self._thinking
+        if constraint:
+            if constraint.complete:
+                return SamplingMetadata(allowed=constraint.mask)
+            mask = constraint.mask or self._thinking
             metadata = metadata._replace(allowed=_both(metadata.allowed, mask))
-        if request.thinking_budget and (forced := forced_token(request, sequence.tokens)):
+        if request.thinking_budget and (forced := forced_token(request, tokens)):
             return SamplingMetadata(allowed=self._mask(forced))
         if self._endings:
-            metadata = metadata._replace(
-                allowed=self._without(metadata.allowed, self._banned(sequence))
-            )
+            banned = self._banned(tokens, len(tokens) - len(request.prompt))
+            metadata = metadata._replace(allowed=self._without(metadata.allowed, banned))
         allowed, bias, penalties, temperature, min_p, top_k, top_p, _ = metadata
-        if self._penalties != (1, 0, 0):
-            known = sequence.tokens, len(request.prompt), sequence.id
+        if penalized:
+            known = tokens, len(request.prompt), 0 if guesses else sequence.id
             penalties = Penalties(*self._penalties, *known)
         elif not temperature:
             return metadata
         point = temperature and uniform(request.seed, sequence.choice, position)
         return SamplingMetadata(allowed, bias, penalties, temperature, min_p, top_k, top_p, point)
 
-    def _banned(self, sequence: Sequence) -> list[int]:
-        tokens, generated = sequence.tokens, sequence.generated
+    def _banned(self, tokens: list[int], generated: int) -> list[int]:
         return [
             last
             for length in self._lengths.get(tokens[-1], ())

@@ -11,6 +11,7 @@ from octavo.checkpoint.scales import with_scales
 from octavo.checkpoint.source import Source
 from octavo.console import log
 from octavo.distributed.launch import launch
+from octavo.engine.drafters import start_drafter
 from octavo.engine.engine import Engine
 from octavo.engine.warmup import warm_up
 from octavo.planning import report
@@ -40,7 +41,9 @@ def _engine_kind(
 ) -> Callable[[Plan, Backend], Engine]:
     """A pooler's head is read first, so that a fault in it costs no wait for the weights."""
     if not (pooler := plan.config.pooler):
-        return Engine
+        return lambda settled, backend: Engine(
+            settled, backend, start_drafter(options, source, settled)
+        )
     from octavo.engine.pooler import Head  # these import NumPy
     from octavo.engine.pooling import PoolingEngine
 

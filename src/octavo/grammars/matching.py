@@ -5,6 +5,7 @@ some calls wait for with the GIL held, and once it has met a limit it fails for 
 copies take turns here, and a lexer that is spent is built anew.
 """
 
+import copy
 import threading
 import time
 import weakref
@@ -62,6 +63,13 @@ class Compiled:
     def matcher(self) -> "Matcher":
         return Matcher(self)
 
+    def fork(self, matcher: "Matcher", other: "Matcher") -> None:
+        """Spares the other from following the same tokens."""
+        with self._lock:
+            if original := self._copies.get(matcher):
+                self._copies[other] = twin = copy.copy(original)
+                twin.inner = original.inner.deep_copy()
+
     def follow(self, matcher: "Matcher", tokens: list[int]) -> tuple[bytes, bool]:
         """The mask after a matcher's tokens, and whether only an end token can follow them."""
         with self._lock:
@@ -70,22 +78,22 @@ class Compiled:
                     self._renew()
                 if matcher not in self._copies:
                     self._copies[matcher] = _Copy(self._root.deep_copy())
-                copy = self._copies[matcher]
-                mask = copy.mask_after(tokens)
-                if copy.seconds > _SLOW_SECONDS:
-                    self._slow_seconds += copy.seconds
+                own = self._copies[matcher]
+                mask = own.mask_after(tokens)
+                if own.seconds > _SLOW_SECONDS:
+                    self._slow_seconds += own.seconds
                     _GROWING.add(self)
-                if spent or not copy.inner.is_error():
+                if spent or not own.inner.is_error():
                     break
-            if copy.inner.is_error():
-                raise limits.invalid(copy.inner.get_error())
-            if copy.seconds > limits.MASK_SECONDS:
+            if own.inner.is_error():
+                raise limits.invalid(own.inner.get_error())
+            if own.seconds > limits.MASK_SECONDS:
                 raise RequestError(
                     f"the grammar is too ambiguous: one token took over {limits.MASK_SECONDS:g} s. "
                     "Give each text fewer ways to match.",
                     limits.PARAM,
                 )
-            return mask, copy.inner.is_stopped()
+            return mask, own.inner.is_stopped()
 
     def _renew(self) -> None:
         from llguidance import LLMatcher
@@ -118,6 +126,13 @@ class Matcher:
     def mask(self) -> bytes:
         """A bit for each token that may come next."""
         return self._look_ahead()[0]
+
+    def fork(self) -> "Matcher":
+        """One that goes on from here by itself."""
+        other = copy.copy(self)
+        other._tokens = self._tokens[:]
+        self._compiled.fork(self, other)
+        return other
 
     def advance(self, token: int) -> None:
         if not self.error:

@@ -53,6 +53,12 @@ class KVCacheManager:
             while len(table) * self._size < tokens:
                 table.append(self.pool.allocate())
 
+    def shrink(self, tables: Tables, tokens: int) -> None:
+        """Gives back the blocks that only a draft's rejected tokens reached."""
+        for table in tables:
+            while (len(table) - 1) * self._size >= tokens:
+                self.pool.release([table.pop()], keep=False)
+
     def publish(self, tables: Tables, index: int, block_hash: bytes) -> None:
         """Lets others hit a full block."""
         for table, suffix in zip(tables, self._suffixes, strict=True):

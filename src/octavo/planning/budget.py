@@ -4,12 +4,13 @@ import importlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from octavo.backends.sizes import Arrangement, Layout, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
-from octavo.planning import formats, overheads, shards
+from octavo.planning import drafts, formats, overheads, shards, weights
 from octavo.spec.cache import StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
@@ -35,6 +36,7 @@ class Usage(NamedTuple):
     cache: int
     working: int
     runtime: int
+    draft: int = 0  # all of a draft model's
 
 
 class Limit(NamedTuple):
@@ -69,7 +71,10 @@ class Budget:
         measured: int | None = None,
     ) -> None:
         """`measured` is what a step took beside weights and cache, in place of the estimates."""
-        self._options, self._device, self._dtype = options, device, dtype
+        self.device = device
+        self.options, self.config, self.dtype, self.format = options, config, dtype, format
+        self.speculation = drafts.choose(options, config, device)
+        self.draft_tokens = (self.speculation and self.speculation.num_speculative_tokens) or 0
         self._encoder = config.encoder
         module = importlib.import_module(f"octavo.backends.{device.backend}.layout")
         self._layout = layout = cast(Layout, module)
@@ -124,13 +129,14 @@ class Budget:
         self.groups = make_groups(config, layer_bytes, block_bytes)
         self._regions = [Counter(each.regions) for each in by_stage(self.groups)]
         self.block_bytes = max(sum(each.elements()) for each in self._regions)
+        self.draft = config.draft and self._draft_budget(config.draft)
         self.limits = self._limits()
         if self._long_steps and self.blocks(longest) < self.blocks_for(longest):
             self._long_steps = False  # the cache needs their memory more
 
     def step_size(self, length: int) -> tuple[int, int]:
         """The most tokens and the most sequences in a step."""
-        options, device = self._options, self._device
+        options, device = self.options, self.device
         usual, seqs = (8192, 1024) if self._long_steps else (2048, 128 if device.is_host else 256)
         whole = 0 if options.enable_chunked_prefill and not self._encoder else length
         tokens = options.max_num_batched_tokens or max(whole, usual)
@@ -160,7 +166,7 @@ class Budget:
         _, seqs = self.step_size(self._longest)
         useful = max(_SLOTS_A_SEQUENCE * seqs, blocks * self.block_size // _TOKENS_A_SNAPSHOT)
         usual = max(min(share // max(self._slot_bytes), useful), _USUAL_LEAST_SLOTS)
-        return self._options.num_state_slots or usual
+        return self.options.num_state_slots or usual
 
     def states(self, blocks: int, stage: int) -> StateGroup | None:
         size = self._slot_bytes[stage]
@@ -179,9 +185,9 @@ class Budget:
         """The size of the cache, if the options fix it."""
         if self._encoder:
             return None
-        size = self._options.kv_cache_memory_bytes
+        size = self.options.kv_cache_memory_bytes
         by_bytes = None if size is None else self._within(size)
-        override = self._options.num_gpu_blocks_override  # whose blocks have room for all layers
+        override = self.options.num_gpu_blocks_override  # whose blocks have room for all layers
         return override * len(self.groups) if override else by_bytes
 
     def blocks(self, length: int) -> int:
@@ -191,11 +197,11 @@ class Budget:
         most = self.most_blocks(length)
         if self._encoder:  # what the steps in flight hold
             tokens, seqs = self.step_size(length)
-            steps = max(self._options.pipeline_parallel_size, 1 if self._device.is_host else 2)
+            steps = max(self.options.pipeline_parallel_size, 1 if self.device.is_host else 2)
             return min(most, steps * (tokens // self.block_size + seqs))
-        if self._options.interpret:
+        if self.options.interpret:
             usual = _INTERPRETED_CACHE
-        elif self._device.is_host and self._options.gpu_memory_utilization is None:
+        elif self.device.is_host and self.options.gpu_memory_utilization is None:
             usual = _HOST_CACHE // self._sharers
         else:
             return most
@@ -206,41 +212,65 @@ class Budget:
             usages = self.usages(blocks, length)
             return all(limit.excess(each) <= 0 for limit in self.limits for each in usages)
 
-        ceiling = min(self._device.memory_bytes // self.block_bytes, _MOST_BLOCKS)
+        ceiling = min(self.device.memory_bytes // self.block_bytes, _MOST_BLOCKS)
         return last_true(fits, 1, ceiling)
 
     def usages(self, blocks: int, length: int) -> list[Usage]:
         """An item for each stage."""
         tokens, _ = step = self.step_size(length)
         held = held_tokens(self.groups, blocks, length, tokens, self.block_size)
-        extra = self._device.is_host * overheads.bookkeeping_bytes(blocks, held)
-        usages = []
+        extra = self.device.is_host * overheads.bookkeeping_bytes(blocks, held)
+        usages, draft = [], 0
+        if self.draft:
+            own = self.draft.usages(*self.draft.drafting(held, length))[0]
+            draft = sum(own) - own.runtime * self.draft_shares_runtime
         stages = self._weights, self._regions, self._slot_bytes, self._step_bytes(step)
-        for weights, regions, slot, working in zip(*stages, strict=True):
+        for kept, regions, slot, working in zip(*stages, strict=True):
             sizes = [((blocks + 1) * size, count) for size, count in regions.items()]
             sizes.append((self.slots(blocks) * slot, 1))
             cache = sum(size * count for size, count in sizes)
             resident = sum(self._layout.resident_bytes(size) * count for size, count in sizes)
-            usages.append(Usage(weights, cache, working + extra + resident - cache, self._runtime))
+            working += extra + resident - cache
+            usages.append(Usage(kept, cache, working, self._runtime, draft))
         return usages
+
+    @property
+    def draft_shares_runtime(self) -> bool:
+        return self.options.tensor_parallel_size * self.options.pipeline_parallel_size == 1
+
+    def drafting(self, tokens: int, length: int) -> tuple[int, int]:
+        """A draft model's blocks and length, for a target whose cache holds so many tokens."""
+        own = min(length, self._longest)
+        sequences = min(tokens / length, self.step_size(own)[1])
+        return int(self.blocks_for(own) * max(sequences, 1)), own
+
+    def _draft_budget(self, config: ModelConfig) -> "Budget":
+        device = self.device
+        options = drafts.draft_options(self.options, config, device, self.step_size(self._longest))
+        config = replace(config, quantization=weights.quantization(options, config))
+        dtype = weights.weights_dtype(options.dtype, config, device)
+        cache = formats.cache_format(options, config, dtype, device)
+        return Budget(options, config, device, dtype, cache.format)
 
     def request_bytes(self, usage: Usage) -> int:
         left = -self.limits[0].excess(usage) * self._sharers
-        return overheads.request_bytes(self._options, self._device, left)
+        return overheads.request_bytes(self.options, self.device, left)
 
     def _step_bytes(self, step: tuple[int, int]) -> list[int]:
         if self._measured is not None:
             return [self._measured - self._runtime] * len(self._graphs)
         if step not in self._working:
-            device, size = self._device, self._layout.working_bytes
-            scores = device.is_host * overheads.scores_bytes(self._options, step[0])
+            device, size = self.device, self._layout.working_bytes
+            scores = device.is_host * overheads.scores_bytes(self.options, step[0])
+            tokens, seqs = step
+            rows = seqs if device.is_host else min(seqs * (1 + self.draft_tokens), tokens)
             self._working[step] = [
-                size(g, *step, self._dtype, device) + scores for g in self._graphs
+                size(g, tokens, rows, self.dtype, device) + scores for g in self._graphs
             ]
         return self._working[step]
 
     def _limits(self) -> list[Limit]:
-        device, share = self._device, self._options.gpu_memory_utilization
+        device, share = self.device, self.options.gpu_memory_utilization
         memory = device.memory_bytes
         whole = f"the {'machine' if device.is_host else device.name}'s {format_bytes(memory)}"
         if device.limit:
@@ -248,7 +278,7 @@ class Budget:
         free = memory if device.free_bytes is None else min(device.free_bytes, memory)
         name = whole if free == memory else f"the {format_bytes(free)} free of {whole}"
         if device.is_host:
-            server = overheads.least_server_bytes(self._options)
+            server = overheads.least_server_bytes(self.options)
             free = max(free - server, 0)
             name += f", less {format_bytes(server)} for a server"
         limits = [Limit(free, name)]
@@ -257,7 +287,7 @@ class Budget:
                 limits.append(Limit(memory // 2, f"half of {whole}", ("cache",)))
             else:
                 share = share or DEFAULT_SHARE
-                fields = ("weights", "cache") if device.backend == "tpu" else Usage._fields
+                fields = ("weights", "cache", "draft") if device.backend == "tpu" else Usage._fields
                 name = f"--gpu-memory-utilization {share:g} of {whole}"
                 limits.append(Limit(int(share * memory), name, fields))
         if self._sharers == 1:

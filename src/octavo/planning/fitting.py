@@ -11,7 +11,7 @@ from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 
 _SHORTEST = 2  # a token of prompt and one of answer
-_LABELS = {"working": "working space"}
+_LABELS = {"working": "working space", "draft": "draft model"}
 
 
 class NoRoomError(OctavoError):
@@ -55,15 +55,19 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
             f"--max-model-len is {length}: the cache holds {budget.longest(blocks):,} tokens, "
             f"fewer than one sequence of {wanted:,}.",
         )
+    return replace(plan_of(budget, blocks, length), kv_reason=cache.reason, warnings=warnings)
+
+
+def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
+    options, config, speculation = budget.options, budget.config, budget.speculation
     usage = max(usages := budget.usages(blocks, length), key=sum)
     stage = usages.index(usage)
     tokens, seqs = budget.step_size(length)
-    return Plan(
+    plan = Plan(
         config=config,
-        device=device,
-        dtype=dtype,
-        kv_format=cache.format,
-        kv_reason=cache.reason,
+        device=budget.device,
+        dtype=budget.dtype,
+        kv_format=budget.format,
         groups=budget.groups,
         block_size=budget.block_size,
         blocks=blocks,
@@ -81,12 +85,19 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
         working_bytes=usage.working,
         runtime_bytes=usage.runtime,
         request_bytes=budget.request_bytes(usage),
-        warnings=warnings,
         tiles=budget.tiles,
         interpret=options.interpret,
         eager=options.enforce_eager,
-        encodes=config.pooler is not None,
+        encodes=bool(config.pooler or (speculation and speculation.method == "mtp")),
+        speculation=speculation,
+        draft_tokens=budget.draft_tokens,
     )
+    if not budget.draft:
+        return plan
+    draft = plan_of(budget.draft, *budget.draft.drafting(plan.cache_tokens, length))
+    runtime = 0 if budget.draft_shares_runtime else draft.runtime_bytes
+    draft = replace(draft, runtime_bytes=runtime, encodes=plan.encodes, draft_tokens=1)
+    return replace(plan, draft=draft)
 
 
 def _wanted_length(options: EngineOptions, config: ModelConfig) -> int:
@@ -120,7 +131,8 @@ def _shortfall(options: EngineOptions, budget: Budget, length: int) -> str:
     limit, usage = max(pairs, key=lambda pair: pair[0].excess(pair[1]))
     states = f" and {slots:,} recurrent states" if (slots := budget.slots(blocks)) else ""
     labels = _LABELS | {"cache": f"cache of {max(budget.longest(blocks), length):,} tokens{states}"}
-    parts = (f"{labels.get(f, f)} {format_bytes(getattr(usage, f))}" for f in limit.fields)
+    sizes = {labels.get(field, field): getattr(usage, field) for field in limit.fields}
+    parts = (f"{label} {format_bytes(size)}" for label, size in sizes.items() if size)
     each = " on a rank" if options.tensor_parallel_size * options.pipeline_parallel_size > 1 else ""
     excess = limit.excess(usage)
     return (

@@ -5,7 +5,7 @@ from typing import Any
 
 from octavo.console import log
 from octavo.planning.budget import Budget
-from octavo.planning.fitting import NoRoomError, fit
+from octavo.planning.fitting import NoRoomError, fit, plan_of
 from octavo.planning.suggestions import find_fixes
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
@@ -66,5 +66,10 @@ def settle(options: EngineOptions, plan: Plan, measured: int | None) -> Plan:
             )
     states = plan.states and plan.states._replace(slots=budget.slots(blocks))
     return replace(
-        plan, blocks=blocks, states=states, working_bytes=usage.working, runtime_bytes=usage.runtime
+        plan,
+        blocks=blocks,
+        states=states,
+        working_bytes=usage.working,
+        runtime_bytes=usage.runtime,
+        draft=plan.draft and plan_of(budget, blocks, length).draft,
     )

@@ -139,7 +139,23 @@ class Scheduler:
                 break
         for index in step.cuts:
             self._extend(step, index)
+        for sequence, _, stop in work if self._plan.draft_tokens else ():
+            if sequence.draft and stop == len(sequence.tokens):
+                self._fit_draft(step, sequence)
         return work
+
+    def keep_draft(self, sequence: Sequence, accepted: int) -> None:
+        """Once the first of its draft's tokens have become its own, and the rest are rejected."""
+        whole, sequence.draft = accepted == len(sequence.draft), []
+        if not sequence.block_tables:  # it was preempted meanwhile
+            return
+        if self.states:
+            self.states.end_draft(sequence, whole)
+        start = sequence.num_computed_tokens
+        # A state cannot go back to the middle of a draft, so the next step runs those again.
+        sequence.num_computed_tokens += accepted if whole or not self.states else 0
+        self.cache.shrink(sequence.block_tables, sequence.num_computed_tokens)
+        self._publish(sequence, start)
 
     def forget(self) -> None:
         """Nothing that is cached now will be hit."""
@@ -174,6 +190,8 @@ class Scheduler:
         start, size = sequence.num_computed_tokens, self._plan.block_size
         pending = len(sequence.tokens) + sequence.num_pending_tokens - start
         if sequence.request.logprob_token_ids and pending == 1 and self._sits_out(step, sequence):
+            return
+        if pending > step.budget and not self._plan.chunked_prefill:
             return
         if sequence.request.adapter and not self.adapters.take(sequence.request.adapter):
             return
@@ -223,6 +241,17 @@ class Scheduler:
         if (count := min(pending, int(step.budget / weight), room)) > 0:
             step.budget -= count * weight
             step.work[index] = Work(sequence, start, self._advance(sequence, count))
+
+    def _fit_draft(self, step: _Schedule, sequence: Sequence) -> None:
+        """It gets what the step and the cache have left, and takes nothing from anyone."""
+        stop, weight = len(sequence.tokens), self._pace.weight(sequence, 1)
+        room = self.cache.room(sequence.block_tables) - stop
+        count = max(min(len(sequence.draft), int(step.budget / weight), room), 0)
+        if count and self.states:
+            count = self.states.begin_draft(sequence, count)
+        del sequence.draft[count:]
+        step.budget -= count * weight
+        self.cache.grow(sequence.block_tables, stop + count)
 
     def _weight(self, sequence: Sequence, pending: int) -> float:
         """No pace slows a leader's answer."""
@@ -304,17 +333,21 @@ class Scheduler:
         return tables, shared
 
     def _advance(self, sequence: Sequence, count: int) -> int:
-        size, start = self._plan.block_size, sequence.num_computed_tokens
+        start = sequence.num_computed_tokens
         sequence.num_computed_tokens = stop = start + count
         self.cache.grow(sequence.block_tables, stop)
-        if self.cache.has_windows:
-            self._advanced.append(sequence)
         if stop == len(sequence.tokens) + sequence.num_pending_tokens:
             sequence.num_pending_tokens += 1
-        if sequence.shares:
-            for index in range(start // size, min(stop, len(sequence.tokens)) // size):
-                self.cache.publish(sequence.block_tables, index, sequence.block_hash(index, size))
+        self._publish(sequence, start)
         return stop
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        """The blocks that it has filled since that position."""
+        size, stop = self._plan.block_size, min(sequence.num_computed_tokens, len(sequence.tokens))
+        if self.cache.has_windows:
+            self._advanced.append(sequence)
+        for index in range(start // size, stop // size) if sequence.shares else ():
+            self.cache.publish(sequence.block_tables, index, sequence.block_hash(index, size))
 
     def _preempt(self) -> Sequence:
         victim = self.running.pop()
@@ -343,7 +376,7 @@ class Scheduler:
         self.cache.free(sequence.block_tables, keep=self._plan.prefix_caching or awaited)
         if self.states:
             self.states.release(sequence)
-        sequence.block_tables = []
+        sequence.block_tables, sequence.draft = [], []
         sequence.num_computed_tokens = 0
 
 

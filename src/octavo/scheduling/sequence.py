@@ -38,6 +38,7 @@ class Sequence:
         self.anchors: tuple[int, ...] = ()  # entries at which later prompts may branch off
         self.num_computed_tokens = 0  # in the cache, or on their way in a submitted step
         self.num_pending_tokens = 0  # that submitted steps will add, or whose masks are awaited
+        self.draft: list[int] = []  # guesses, which the step with its last token checks
         self.runs_ahead = False  # whether a step may take its token from the step before
         self.logits_index = 0  # of its latest logits request, within that step
         self.cached_tokens: int | None = None  # the prefix hit when it first ran

@@ -44,6 +44,11 @@ class _Running:
     rolling: int | None  # and that of the answer's next one
     # Its last one, and the one before, in case the next turn cuts off the answer's end.
     latest: tuple[bytes, ...] = ()
+    spare: int | None = None  # for its state before a draft, while that is checked
+
+    @property
+    def slots(self) -> set[int]:
+        return {each for each in (self.slot, self.source, self.spare) if each is not None}
 
 
 class States:
@@ -97,10 +102,27 @@ class States:
 
     def release(self, sequence: Sequence) -> None:
         if own := self._running.pop(sequence, None):
-            for slot in {own.slot, own.source}:
+            for slot in own.slots:
                 self.pool.release(slot)
             for each in own.planned:
                 self._promised.pop(each.block_hash, None)
+
+    def begin_draft(self, sequence: Sequence, count: int) -> int:
+        """How many of so many guesses it may have. None may pass a snapshot's place."""
+        own, stop = self._running[sequence], len(sequence.tokens)
+        if own.rolling is not None:
+            count = min(count, own.rolling + self._period * (own.rolling <= stop) - stop)
+        if count <= 0 or own.planned or not self.pool.free:
+            return 0
+        own.spare = self.pool.allocate()
+        return count
+
+    def end_draft(self, sequence: Sequence, accepted: bool) -> None:
+        own = self._running[sequence]
+        if own.spare is not None:
+            kept, spent = (own.slot, own.spare) if accepted else (own.spare, own.slot)
+            own.slot, own.source, own.spare = kept, kept, None
+            self.pool.release(spent)
 
     def slots(self, sequence: Sequence, start: int, stop: int) -> StateSlots:
         """For a segment of the step that has just been scheduled."""
@@ -111,7 +133,7 @@ class States:
         due = [each for each in own.planned if each.position < stop]
         del own.planned[: len(due)]
         # Not yet at its end: a sequence that runs ahead has not seen the last of these tokens.
-        if (at := own.rolling) is not None and at < stop:
+        if (at := own.rolling) is not None and at < stop + (own.spare is not None):
             next_one = _Planned(at, self._hash(sequence, at), at - own.anchor, False, own.latest)
             own.rolling = at + self._period
             if self.pool.affords(next_one.saves) or any(map(self._is_cached, own.latest)):
@@ -129,6 +151,8 @@ class States:
             self._held.append(slot := self.pool.allocate())
             self._written.append((slot, each))
             snapshots.append((each.position - start, slot))
+        if own.spare is not None:
+            snapshots.append((stop - start, own.spare))
         return StateSlots(source, own.slot, snapshots)
 
     def forget(self) -> None:
@@ -136,7 +160,7 @@ class States:
         self.pool.forget()
 
     def check_integrity(self) -> None:
-        own = (slot for each in self._running.values() for slot in {each.slot, each.source})
+        own = (slot for each in self._running.values() for slot in each.slots)
         self.pool.check_integrity(Counter([*own, *self._held]))
         coming = [each for own in self._running.values() for each in own.planned]
         coming += (each for _, each in self._written)

@@ -47,6 +47,7 @@ class ModelConfig:
     cache_profile: Profile | None = None  # what --kv-cache-profile names, once it is read
     pooler: Pooler | None = None  # then the graph has no head
     adapter_slots: int = 0
+    draft: "ModelConfig | None" = None  # a model that drafts for it, or its MTP head
     warnings: tuple[str, ...] = field(default=(), compare=False)  # about the checkpoint
 
     @property

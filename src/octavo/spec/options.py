@@ -11,9 +11,15 @@ from octavo.spec.devices import CHIPS
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.flags import Flags, Table, flag, hint, sift
 from octavo.spec.formats import parse_cache_dtype, parse_dtype, parse_skip_layers
+from octavo.spec.speculation import (
+    METHODS,
+    MOST_DRAFT_TOKENS,
+    Speculation,
+    parse_method,
+    parse_speculation,
+)
 from octavo.spec.values import (
     Secret,
-    anything,
     boolean,
     choice,
     integer,
@@ -197,7 +203,17 @@ class EngineOptions(Flags):
         None, listed(text), "the modules that adapters may change (default: all)", many=True
     )
 
-    speculative_config: Any = flag(None, anything, "JSON with method and more, or none", "-sc")
+    speculative_config: Speculation | None = flag(
+        None,
+        parse_speculation,
+        f"none, or JSON with a method ({', '.join(METHODS)}) and its settings",
+        "-sc",
+    )
+    spec_method: str | None = flag(None, parse_method, "short for its method")
+    spec_model: str | None = flag(None, text, "short for its model")
+    spec_tokens: int | None = flag(
+        None, integer(1, MOST_DRAFT_TOKENS), "short for its num_speculative_tokens"
+    )
 
     seed: int = flag(0, integer(-(2**63), 2**64 - 1), "seeds requests that bring no seed")
     max_logprobs: int = flag(20, integer(-1), "most logprobs for a position; -1 for no limit")
@@ -215,6 +231,29 @@ class EngineOptions(Flags):
         super().__post_init__()
         if self.model is None:
             raise OctavoError("no model was given. Pass a name on the hub or a folder.")
+        method, _, model, _, quantization, *_ = self.speculation
+        if method == "draft_model" and not model:
+            raise OctavoError(
+                'the method "draft_model" needs a "model". Add it to --speculative-config.'
+            )
+        if method not in ("draft_model", "mtp", "none") and (model or quantization):
+            raise OctavoError(
+                '--speculative-config has settings for a draft model. Name one as "model", with '
+                'the method "draft_model", or leave them out.'
+            )
+
+    @property
+    def speculation(self) -> Speculation:
+        """With the short flags laid over it, and the method that a model implies."""
+        given = self.speculative_config or Speculation()
+        method, model = self.spec_method or given.method, self.spec_model or given.model
+        if model in ("ngram", "[ngram]", "suffix", "mtp"):  # as vLLM once had it
+            method, model = method or parse_method(model), None
+        return given._replace(
+            method=method or (model and "draft_model"),
+            model=model,
+            num_speculative_tokens=self.spec_tokens or given.num_speculative_tokens,
+        )
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

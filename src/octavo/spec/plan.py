@@ -7,6 +7,7 @@ from octavo.spec.cache import LEAST_SLOTS, CacheGroup, StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device as Device
 from octavo.spec.formats import Encoding, KVFormat, LayerScales
+from octavo.spec.speculation import Speculation
 
 
 class Tiles(NamedTuple):
@@ -72,7 +73,9 @@ class Plan:
     interpret: bool = False  # the device's kernels run on the CPU
     states: StateGroup | None = None
     draft_tokens: int = 0  # the most that a sequence may have in a step, beside its next token
-    encodes: bool = False  # steps come through `encode`
+    encodes: bool = False  # steps may come through `encode`
+    speculation: Speculation | None = None
+    draft: "Plan | None" = None  # of the model that drafts, in the engine's process
 
     def scales(self, layer: int, tensor: int | None = None) -> LayerScales:
         """For all of a layer's KV heads, or for those of one rank in a tensor group."""
@@ -107,7 +110,8 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        return self.weights_bytes + self.cache_bytes + self.working_bytes + self.runtime_bytes
+        own = self.weights_bytes + self.cache_bytes + self.working_bytes + self.runtime_bytes
+        return own + (self.draft.peak_bytes if self.draft else 0)
 
     @property
     def cache_tokens(self) -> int:

@@ -98,9 +98,6 @@ ENGINE = _TOKENIZER | table(
         --task=auto|generate
         """,
         _LORA: "--default-mm-loras=X",
-        Feature("speculative decoding"): """
-        --spec-method=X --spec-model=X --spec-tokens=X
-        """,
         Feature("offloading"): "--cpu-offload-gb=0 --offload-group-size=0 --kv-offloading-size=0",
         Feature("a cache that other programs share"): """
         --kv-transfer-config=X --kv-events-config=X --ec-transfer-config=X
