@@ -30,8 +30,8 @@ def run(*arguments):
     return done.stdout
 
 
-def check(kernels):
-    assert {"lookup", "norm", "write", "attention", "merge", "gate", "sample"} <= {
+def check(kernels, last="sample"):
+    assert {"lookup", "norm", "write", "attention", "merge", "gate", last} <= {
         each["name"].split()[0] for each in kernels
     }
     assert all(each["on_chip_bytes"] <= each["on_chip_limit_bytes"] for each in kernels), kernels
@@ -39,13 +39,17 @@ def check(kernels):
     assert not [each for each in kernels if each["notes"]]
 
 
-def compile_and_check(chip, cases):
-    """With `-rP`, pytest shows the spills."""
+def compile_kernels(chip, cases):
     if chip == "mi50" and triton.__version__.startswith(("3.6", "3.7", "3.8")):
         pytest.skip("needs Triton 3.9")
     results = [json.loads(line) for line in run(SCRIPT, chip, *cases).splitlines()]
     assert [each["case"] for each in results] == cases
-    for each in results:
+    return results
+
+
+def compile_and_check(chip, cases):
+    """With `-rP`, pytest shows the spills."""
+    for each in compile_kernels(chip, cases):
         check(each["kernels"])
         if spills := {k["name"]: k["spilled_bytes"] for k in each["kernels"] if k["spilled_bytes"]}:
             print(chip, each["case"], "spills", spills)

@@ -218,7 +218,7 @@ def test_all_reduces_carry_16_bits(dtype, carried):
 def test_a_bucket_holds_any_step_that_fits_it():
     plan, generator = rig.plan_for(rig.config(), max_num_seqs=300), np.random.default_rng(0)
     packer, table = Packer(plan, plan.config.specs, 132), list(range(8300))
-    for bucket in graphs.buckets(1024, 300):
+    for bucket in graphs.buckets(replace(plan, max_num_batched_tokens=1024)):
         shapes = set()
         for longest in (2, 500, 2**17):
             most = bucket.rows // max(bucket.prefills, 1)

@@ -2,8 +2,10 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 from gpu import rig
+from graph.varied import with_slots
 
 from octavo.models.blocks import Traced
 from octavo.spec.layers import LayerSpec, RecurrenceSpec
@@ -17,8 +19,18 @@ def random_config(seed):
     return rig.traced(lambda g, _: _Maker(g, random.Random(seed)).model())
 
 
+def varied_config(seed):
+    """By turns with a head, without one, and an encoder. It may take token types and another
+    model's hidden states, and has room for adapters at most of its sites."""
+    rng, kind = random.Random(seed), seed % 3
+    config = rig.traced(lambda g, _: _Maker(g, rng, True, head=not kind, causal=kind < 2).model())
+    slots, rank = rng.choice([(3, 4), (3, 20), (5, 64)])
+    return with_slots(replace(config, vocab_size=VOCAB), slots, rank, lambda _: rng.random() < 0.85)
+
+
 class _Maker:
-    def __init__(self, g, rng):
+    def __init__(self, g, rng, varied=False, head=True, causal=True):
+        self.varied, self.head, self.causal = varied, head, causal
         self.g, self.rng, self.names = g, rng, map("w{}".format, itertools.count())
         self.width, self.taps = rng.choice([12, 24, 37, 48]), rng.randint(2, 5)
         sizes = rng.choice([5, 16, 33]), rng.choice([3, 32, 37])
@@ -33,10 +45,18 @@ class _Maker:
         x *= 1.1
         if rng.random() < 0.3:
             x += g.embed("positions", 128, self.width, Role.POSITIONS)
+        if self.varied and rng.random() < 0.6:
+            x += g.embed("types", 2, self.width, Role.TOKEN_TYPES)
+        if self.varied and rng.random() < 0.6:
+            x = self.linear(g.concat(x, self.norm(g.input(7))), Role.LINEAR, self.width)
         attending = {rng.randrange(count), rng.randrange(count), rng.randrange(count)}
         for index in g.layers("layers", count):
             self.index = index
             x = self.layer(x, index in attending)
+        if self.varied and rng.random() < 0.5:
+            x = self.mlp(x)
+        if not self.head:
+            return Traced(self.norm(x), 128, False)
         logits = g.logits(self.norm(x), VOCAB, bias=rng.random() < 0.5)
         return Traced(
             g.softcap(logits * rng.choice([1, 0.5]), rng.choice([None, 2.0])),
@@ -50,7 +70,7 @@ class _Maker:
         steps = [self.mlp, self.unary, self.unary, self.binary, self.binary, self.reshape]
         steps += [self.experts, self.take_in]
         steps = rng.choices(steps, k=rng.randint(1, 6)) + [self.attention] * attends
-        steps += [self.recurrent] * (rng.random() < 0.4)
+        steps += [self.recurrent] * (rng.random() < 0.4 and self.causal)
         for step in rng.sample(steps, len(steps)):
             taken = rng.choices([*values, *unread, *unread], k=2 if step == self.binary else 1)
             values.append(step(*taken))
@@ -140,13 +160,13 @@ class _Maker:
 
     def attention(self, x):
         g, rng = self.g, self.rng
-        if self.cached and rng.random() < 0.4:
+        if self.causal and self.cached and rng.random() < 0.4:
             return self.shared_attention(x)
-        if rng.random() < 0.2:
+        if self.causal and rng.random() < 0.2:
             return self.latent_attention(x)
         kv_heads, size = rng.choice([1, 2]), rng.choice([6, 12, 16])
         window, cap = rng.choice([None, None, 1, 7, 20]), rng.choice([None, None, 0.5])
-        spec = LayerSpec(rng.choice([2, 4]), kv_heads, size, 0.3, window, cap)
+        spec = LayerSpec(rng.choice([2, 4]), kv_heads, size, 0.3, window, cap, causal=self.causal)
         q, k, v = g.split(self.linear(x, Role.QKV, *spec.sections, head_size=size), spec.sections)
         settings = rng.choice(
             [None, {"size": size}, {"size": size, "bias": True}, {"across_heads": size}]

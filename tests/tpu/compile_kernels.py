@@ -15,7 +15,7 @@ def compile_kernel(tiles=None, window=None, sinks=False, **flags):
     plan = plan_for(**flags)
     plan = replace(plan, tiles=plan.tiles._replace(**tiles or {}))
     chip = jax.sharding.SingleDeviceSharding(*runtime.absent_devices(plan))
-    spec, (tokens, seqs) = plan.config.specs[0], layout.buckets(plan)[-1]
+    spec, (tokens, seqs, _) = plan.config.specs[0], layout.buckets(plan)[-1]
     spec = spec._replace(window=window)
 
     def shape(*sizes, dtype=np.int32):

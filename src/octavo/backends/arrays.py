@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from octavo.spec.adapters import NO_ADAPTER
 from octavo.spec.batch import MOST_SNAPSHOTS, Batch
 from octavo.spec.formats import Encoding
+from octavo.spec.graph import Graph
 from octavo.spec.layers import LayerSpec
-from octavo.spec.weights import Quantized
+from octavo.spec.ops import Input
+from octavo.spec.weights import Quantized, Role
 
 SAVES = MOST_SNAPSHOTS + 1  # of a segment's recurrent state
 NUMPY_TYPES: dict[Encoding, np.dtype] = {
@@ -86,6 +89,42 @@ def flatten(batch: Batch, block_size: int, groups: int) -> FlatBatch:
     positions = starts[segment] + offset
     blocks = tables[(entries.cumsum() - entries)[segment] + positions // block_size]
     return FlatBatch(starts, lengths, entries, tables, positions, blocks)
+
+
+def selected_rows(batch: Batch) -> list[int]:
+    """Those that `Select` keeps."""
+    return [each.row for each in batch.logits_requests] + batch.hidden_rows
+
+
+def row_adapters(batch: Batch) -> np.ndarray:
+    if not batch.adapters:
+        return np.full(len(batch.tokens), NO_ADAPTER, np.int32)
+    return np.array(batch.adapters, np.int32).repeat([each.length for each in batch.segments])
+
+
+def row_inputs(batch: Batch, width: int) -> np.ndarray:
+    values = batch.inputs or bytes(4 * len(batch.tokens) * width)
+    return np.frombuffer(values, np.float32).reshape(len(batch.tokens), width)
+
+
+@functools.lru_cache(maxsize=8)
+def input_width(graph: Graph) -> int:
+    """0 if it has no `Input`."""
+    return next((node.width for node in graph if isinstance(node.op, Input)), 0)
+
+
+@functools.lru_cache(maxsize=8)
+def has_token_types(graph: Graph) -> bool:
+    return any(each.role is Role.TOKEN_TYPES for each in graph.weights)
+
+
+def padded_rows(array: np.ndarray, length: int, filler: int = 0) -> np.ndarray:
+    """With at least so many."""
+    if length <= len(array):
+        return array
+    padded = np.full((length, *array.shape[1:]), filler, array.dtype)
+    padded[: len(array)] = array
+    return padded
 
 
 class FlatStates(NamedTuple):

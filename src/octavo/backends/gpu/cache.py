@@ -69,6 +69,7 @@ class LayerCache:
         self._epsilon = op.q_norm.epsilon if op.q_norm else 0.0
         self._dtype = TORCH_TYPES[plan.dtype]
         self.tiles = layout.attention_tiles(size, plan.kv_format.layers, plan.dtype, device)
+        self._tokens = layout.decode_tokens(spec, self.tiles.decode, plan.draft_tokens)
         operands = layout.operands(format, plan.dtype, device)
         self._q_types = [TORCH_TYPES[each] for each in operands]
         scales = plan.scales(layer, tensor)
@@ -155,6 +156,8 @@ class LayerCache:
                 self._group,
                 heads=heads,
                 window=self._spec.window or 0,
+                causal=self._spec.causal,
+                tokens=self._tokens,
                 rows=tile.rows,
                 keys=tile.keys,
                 num_warps=tile.warps,
@@ -165,7 +168,7 @@ class LayerCache:
 
         if len(work.prefills):
             launch(work.prefills, self.tiles.prefill, 1, out, None)
-        if count := len(work.parts):
+        if count := len(work.parts) * self._tokens:
             tile = self.tiles.decode
             parts, masses = runtime.empty(count, shape[1]), runtime.empty(count, heads.queries)
             launch(work.parts, tile, cdiv(heads.queries // heads.kv, tile.rows), parts, masses)
@@ -184,6 +187,7 @@ class LayerCache:
             padded=heads.v.padded,
             rows=count,
             depth=8,
+            tokens=self._tokens,
         )
 
     def _inverse_hadamard(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from octavo.backends.gpu.graphs import Graphs
-from octavo.backends.gpu.layout import MATMUL_ROWS
+from octavo.backends.gpu.layout import MATMUL_ROWS, decode_rows
 from octavo.backends.gpu.sampling import MOST_TOP
 from octavo.spec.batch import (
     NULL_BLOCK,
@@ -26,7 +26,8 @@ _LONG_CONTEXT = 4096  # a longer one takes more time, and hardly more memory
 
 
 def every_kind(plan: Plan) -> Iterator[Batch]:
-    """The largest step, and one for each smaller tile of a matmul. All is in the null block."""
+    """The largest step, and one for each smaller tile of a matmul. All is in the null block, and
+    every row has an adapter if there is room for one."""
     vocab, most = plan.config.vocab_size, plan.max_num_batched_tokens
     length = min(plan.max_model_len, _LONG_CONTEXT)
     tables = [[NULL_BLOCK] * -(-length // plan.block_size)] * len(plan.groups)
@@ -34,16 +35,21 @@ def every_kind(plan: Plan) -> Iterator[Batch]:
     metadata = SamplingMetadata(
         b"\xff" * -(-vocab // 8), [(0, 1.0)], penalties, 1.0, 0.01, 1, 0.9, 0.5
     )
+    samples = plan.config.graph.head is not None
     counts = (1, *MATMUL_ROWS, *(4**power for power in range(5, 13)))
     for tokens in sorted({min(each, most) for each in counts}, reverse=True):
-        decodes = max(min(plan.max_num_seqs, tokens - 2), tokens == 1)
+        # A token of a decode takes most room alone, and a prefill is longer than any decode.
+        decodes = min(decode_rows(plan), tokens - 2 - plan.draft_tokens)
+        decodes = max(decodes, tokens <= 1 + plan.draft_tokens)
         segments = [Segment(length - 1, 1, tables)] * decodes
         starts = range(decodes, tokens, length)
         segments += [Segment(0, min(length, tokens - each), tables) for each in starts]
         yield Batch(
             [0] * tokens,
             segments,
-            [LogitsRequest(row, metadata, MOST_TOP) for row in range(tokens)],
+            [LogitsRequest(row, metadata, MOST_TOP) for row in range(tokens) if samples],
+            adapters=[0] * len(segments) if plan.config.adapter_slots else [],
+            hidden_rows=list(range(tokens)) if plan.encodes else [],
         )
 
 
@@ -69,7 +75,8 @@ def graphs_agree(plan: Plan, graphs: Graphs) -> bool:
         count = min(
             bucket.rows - longest + 1 if bucket.prefills else bucket.rows, plan.max_num_seqs
         )
-        batch = _decodes(plan, count, index % min(plan.block_size, plan.max_model_len))
+        position = 0 if plan.config.encoder else index % min(plan.block_size, plan.max_model_len)
+        batch = _decodes(plan, count, position)
         if bucket.prefills:
             batch.segments[-1] = batch.segments[-1]._replace(start=0, length=longest)
             batch.tokens += [each % plan.config.vocab_size for each in range(1, longest)]

@@ -1,13 +1,14 @@
 """Holds a rank's share of a model, and queues each batch's work on its device."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from triton.errors import TritonError
 
 from octavo.backends import sizes
+from octavo.backends.arrays import row_adapters, selected_rows
 from octavo.backends.gpu import cache, dummy_runs, layout, weights
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
@@ -15,8 +16,10 @@ from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.runtime import Capture, CaptureError, Runtime
 from octavo.backends.gpu.sampling import Sampler
 from octavo.backends.gpu.states import LayerStates
+from octavo.backends.shards import share_factors
 from octavo.console import log, progress
-from octavo.spec.batch import Batch, CacheReport, Inspection, SamplerOutput
+from octavo.spec.adapters import Factors
+from octavo.spec.batch import Batch, CacheReport, Encoded, Inspection, SamplerOutput
 from octavo.spec.devices import MIB
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.plan import Plan
@@ -36,9 +39,11 @@ class GpuBackend:
         self._speaks = rank.last and not rank.tensor
         with runtime.active():
             self.model = Model(runtime, plan, rank)
-            rows = layout.head_rows(plan.max_num_batched_tokens, plan.max_num_seqs)
-            vocab = plan.config.vocab_size if rank.last else 0
-            self._sampler = Sampler(runtime, self.model.drawn, rows, vocab, plan.max_num_seqs)
+            self._sampler = None
+            if self.model.graph.head:
+                rows = layout.head_rows(plan.max_num_batched_tokens, layout.decode_rows(plan))
+                vocab = plan.config.vocab_size
+                self._sampler = Sampler(runtime, self.model.drawn, rows, vocab, plan.max_num_seqs)
 
     def __del__(self) -> None:
         """torch would keep the memory, and the next plan would find the GPU full."""
@@ -54,8 +59,20 @@ class GpuBackend:
                     self._runtime, self.model.plan, each, read
                 )
 
+    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        """The copies join the queue of steps, so those in flight keep what the slot held."""
+        plan, sites = self.model.plan, self.model.sites
+        own = {name: each for name, each in factors.items() if name in sites}
+        shares = share_factors(plan.config, plan.tensor_parallel, self._rank.tensor, own)
+        with self._runtime.active():
+            for name, site in sites.items():
+                site.load(slot, shares.get(name))
+
     def measure(self) -> int | None:
-        """Also compiles every kernel, so that no request has to wait for one."""
+        """Also compiles every kernel, so that no request has to wait for one.
+
+        It counts whatever else the process has put on the device, such as a draft model.
+        """
         plan, runtime = self.model.plan, self._runtime
         if plan.interpret:
             return None
@@ -78,7 +95,9 @@ class GpuBackend:
                     "Try a newer Triton, or another --kv-cache-dtype or --dtype."
                 ) from error
             taken = runtime.taken_bytes() or 0
-        held = sum(each.nbytes for each in self.model.weights.values())
+        held = sum(
+            each.nbytes for each in (*self.model.weights.values(), *self.model.sites.values())
+        )
         return max(taken - min(held, plan.weights_bytes) - self.cache_report().bytes, 0) + _SPARE
 
     def allocate(self, plan: Plan) -> None:
@@ -111,17 +130,21 @@ class GpuBackend:
             for batch in batches:
                 shape = len(batch.tokens), self.model.graph.nodes[0].width
                 incoming = None if self._rank.first else self._runtime.empty(*shape).zero_()
-                self._sample(self._plain(batch, incoming), batch)
+                self._finish(self._plain(batch, incoming), batch)
                 done(1)
 
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
+        handle = self.encode(batch)
+        return lambda: handle().sampled
+
+    def encode(self, batch: Batch) -> Callable[[], Encoded]:
         with self._runtime.active():
             incoming = self._receive(batch)
             if self.graphs and (bucket := self.graphs.bucket(batch)):
                 result = self.graphs.replay(batch, bucket, incoming)
             else:
                 result = self._plain(batch, incoming)
-            return self._sample(self._send(batch, result), batch)
+            return self._finish(self._send(batch, result), batch)
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         seen: list[Tensor] = []
@@ -129,8 +152,9 @@ class GpuBackend:
             result = self._plain(batch, self._receive(batch), seen if heads else None)
             selected = self._send(batch, result)
             logits = self._runtime.empty(0, self.model.plan.config.vocab_size)
-            if self._rank.last and batch.logits_requests:
-                logits = self.model.logits(selected)
+            if self._rank.last and (rows := selected_rows(batch)):
+                slots = row_adapters(batch)[rows]
+                logits = self.model.logits(selected, slots) if self._sampler else selected.float()
             first, *others = map(np.array, self._runtime.download([logits, *seen])())
         return Inspection(first, others)
 
@@ -161,18 +185,27 @@ class GpuBackend:
             self._rank.communicator.send(result[: len(batch.tokens)])
         return result
 
-    def _sample(self, selected: Tensor, batch: Batch) -> Callable[[], list[SamplerOutput]]:
+    def _finish(self, selected: Tensor, batch: Batch) -> Callable[[], Encoded]:
+        slots = row_adapters(batch)[selected_rows(batch)] if batch.adapters else None
+
         def logits(span: slice) -> Tensor:
             # A copy is aligned, as kernels expect.
-            return self.model.logits(selected[span].clone() if span.start else selected[span])
+            rows = selected[span].clone() if span.start else selected[span]
+            return self.model.logits(rows, None if slots is None else slots[span])
 
-        chunks = self._sampler.sample(batch, logits) if self._rank.last else []
-        # Without logits, a handle still waits for its step.
-        ended = list if chunks else self._runtime.download([])
+        chunks = self._sampler.sample(batch, logits) if self._sampler else []
+        first, count = len(batch.logits_requests), len(batch.hidden_rows) * self._rank.last
+        hidden = [selected[first : first + count].float()] if count else []
+        # With nothing to give, a handle still waits for its step.
+        ended: Callable[[], list[np.ndarray]] = list
+        if hidden or not chunks:
+            ended = self._runtime.download(hidden)
+        none = np.empty((0, selected.shape[1]), np.float32)
 
-        def handle() -> list[SamplerOutput]:
-            ended()
-            return [each for chunk in chunks for each in chunk()]
+        def handle() -> Encoded:
+            arrays = ended()  # in pinned memory, which a caller should not keep
+            sampled = [each for chunk in chunks for each in chunk()]
+            return Encoded(sampled, arrays[0].copy() if arrays else none)
 
         return handle
 
@@ -187,7 +220,8 @@ class GpuBackend:
                 "start without trying them.",
                 problem,
             )
-        if self.overlaps and not self._all(dummy_runs.overlap_agrees(plan, self.submit)):
+        carries = self.overlaps and self._sampler
+        if carries and not self._all(dummy_runs.overlap_agrees(plan, self.submit)):
             self.overlaps = False
             log.warning(
                 "Steps will not overlap, so decoding is slower: two that did gave other results "

@@ -13,11 +13,12 @@ from octavo.spec.errors import OctavoError
 from octavo.spec.formats import GROUP, Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
 from octavo.spec.layers import LayerSpec
-from octavo.spec.plan import Tiles, format_bytes
+from octavo.spec.plan import Plan, Tiles, format_bytes
 from octavo.spec.weights import Weight, WeightFormat
 
 LEAST_ROWS = 16  # of a matrix unit's tile
 MOST_PROGRAMS = 2048  # that a step's decodes are split into
+SPLIT_ROWS = 2048  # the most that splitting an adapter's inputs makes of a step's rows
 MATMUL_ROWS = (16, 32, 64, 128, 256)  # the most tokens for each of its tiles
 
 
@@ -58,7 +59,10 @@ def chunks(columns: int, format: WeightFormat | None) -> Chunks:
     return Chunks(padded, depth, 16 if narrow else 32)
 
 
-adapters_bytes = sizes.plain_adapters_bytes
+def adapters_bytes(graph: Graph, dtype: Encoding) -> int:
+    """With the rank that each slot holds."""
+    slots = sum(op.lora.slots for op in graph.sites.values() if op.lora)
+    return sizes.plain_adapters_bytes(graph, dtype) + 4 * slots
 
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
@@ -147,9 +151,19 @@ def resident_bytes(size: int) -> int:
     return sizes.round_up(size, 2 * MIB)
 
 
-def graph_rows(tokens: int) -> int:
+def decode_rows(plan: Plan) -> int:
+    """In the largest step without a prefill."""
+    return min(plan.max_num_seqs * (1 + plan.draft_tokens), plan.max_num_batched_tokens)
+
+
+def decode_tokens(spec: LayerSpec, tile: Tile, drafts: int) -> int:
+    """How many of a decode's tokens share a tile, and so each read of the cache."""
+    return min(1 + drafts, max(tile.rows * spec.kv_heads // spec.heads, 1))
+
+
+def graph_rows(tokens: int, decodes: int) -> int:
     """The largest step that is recorded. Its memory is kept apart from that of larger ones."""
-    return min(tokens, 1024 if tokens >= 8192 else 512)
+    return min(tokens, max(1024 if tokens >= 8192 else 512, decodes))
 
 
 def head_rows(tokens: int, seqs: int) -> int:
@@ -158,15 +172,21 @@ def head_rows(tokens: int, seqs: int) -> int:
 
 
 def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
-    """An estimate, which errs on the high side. A present GPU's own figure takes its place."""
+    """An estimate, which errs on the high side. A present GPU's own figure takes its place.
+
+    With speculation, `seqs` counts the drafts too.
+    """
     token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.width)
     split = (s.width * (seqs + MOST_PROGRAMS // decode_programs(s)) for s in graph.specs.values())
-    step = tokens * token + (parts := max(split, default=0))
+    sites = graph.sites.values()
+    low = max((op.lora.rank * len(op.weight.sections) for op in sites if op.lora), default=0)
+    parts = max(split, default=0) + low * max(tokens, SPLIT_ROWS)
+    step = tokens * token + parts
     step += (logits + 4 * graph.output.width) * head_rows(tokens, seqs)  # with the sampler's own
     step += graph.output.width * max(seqs - head_rows(tokens, seqs), 0)  # counts for penalties
     packed = (w for w in graph.weights if w.format and w.layer is not None and not w.experts)
     dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
-    in_graphs = 4 * (graph_rows(tokens) * token // 2 + parts)  # they free at once
+    in_graphs = 4 * (graph_rows(tokens, seqs) * token // 2 + parts)  # they free at once
     return 4 * step + dequantized + in_graphs
 
 

@@ -2,14 +2,16 @@
 
 from typing import Any, cast
 
+import numpy as np
 import torch
 from triton import cdiv
 
 from octavo.backends import plain, sizes
 from octavo.backends.gpu import experts, layout
+from octavo.backends.gpu.adapters import Site
 from octavo.backends.gpu.cache import LayerCache, QKTransform
 from octavo.backends.gpu.kernels import rows
-from octavo.backends.gpu.packing import StepInputs
+from octavo.backends.gpu.packing import StepInputs, adapter_tiles
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.backends.gpu.states import LayerStates
 from octavo.graph import fusion
@@ -32,6 +34,7 @@ class Model:
         self.operands, self.sums = fusion.matmul_operands(graph), fusion.adds_before_norms(graph)
         self.reduced = {node.inputs[0] for node in graph if isinstance(node.op, ops.AllReduce)}
         self.weights: dict[tuple[int | None, str], Tensor] = {}
+        self.sites = {name: Site(runtime, plan.dtype, op) for name, op in graph.sites.items()}
         self.caches: dict[int, LayerCache] = {}
         self.states: dict[int, LayerStates] = {}
         self.tensor_group = rank.communicator if plan.tensor_parallel > 1 else None
@@ -45,13 +48,16 @@ class Model:
     def forward(
         self, step: StepInputs, incoming: Tensor | None, seen: list[Tensor] | None = None
     ) -> Tensor:
-        """The selected rows, normed for `logits`; or the residual stream, for the next stage."""
+        """The selected rows' hidden states; or the residual stream, for the next stage."""
         result = run(self._body, _Step(self, step, incoming, seen))
         return result if self.rank.last else result.float()
 
-    def logits(self, selected: Tensor) -> Tensor:
-        """Apart from the rest, so that it can take a few rows at a time."""
-        return run(self._head, _Step(self), dict.fromkeys(self._head.given, selected))
+    def logits(self, selected: Tensor, adapters: np.ndarray | None) -> Tensor:
+        """Apart from the rest, so that it can take a few rows at a time. With each row's slot."""
+        step = _Step(self)
+        if adapters is not None and self._head.sites:
+            [step.tiles] = self.runtime.upload([adapter_tiles(adapters)])
+        return run(self._head, step, dict.fromkeys(self._head.given, selected))
 
 
 class _Step:
@@ -65,6 +71,7 @@ class _Step:
         self._model, self._incoming, self._seen = model, incoming, seen
         self._step: Any = step
         self._runtime, self._dtype = model.runtime, TORCH_TYPES[model.plan.dtype]
+        self.tiles: Any = step.adapters if step else ()  # of the rows that have an adapter
         self._addend = None  # that the next norm adds to its input
         self._angles = {
             rope: plain.angles(torch, rope, frequencies, step.positions)
@@ -90,8 +97,16 @@ class _Step:
         match op:
             case ops.Embed(weight) if weight.role is Role.POSITIONS:
                 return w(weight).look_up(step.positions, model.drawn)
-            case ops.Embed(weight):
-                return w(weight).look_up(step.tokens, model.drawn, model.rank.tensor * weight.rows)
+            case ops.Embed(weight) if weight.role is Role.TOKEN_TYPES:
+                return w(weight).look_up(step.token_types, model.drawn)
+            case ops.Embed(weight, lora):
+                wanted = step.tokens, model.drawn, model.rank.tensor * weight.rows
+                x = w(weight).look_up(*wanted)
+                if lora and len(self.tiles):
+                    model.sites[lora.site].add_rows(x, *wanted, self.tiles)
+                return x
+            case ops.Input():
+                return step.inputs.clone()  # a sum may be made in its place
             case ops.Norm() if fusion.is_row_norm(node):
                 return self._norm(
                     op, x, self._dtype if node.id in model.operands else torch.float32
@@ -119,7 +134,8 @@ class _Step:
             case ops.Rope():
                 return plain.rope(torch, op, *self._angles[op], x)
             case ops.Select():
-                return x.index_select(0, step.logits_indices)
+                self.tiles = step.selected_adapters
+                return x.index_select(0, step.selected)
             case ops.Receive():
                 return torch.clone(self._incoming)
             case ops.AllGather():
@@ -129,12 +145,18 @@ class _Step:
         return plain.apply(torch, op, step and step.positions, x, *others)
 
     def _matmul(self, op: ops.Matmul, x: Tensor, dtype: Any) -> Tensor:
-        weight, bias = self._weight(op.weight), self._weight(op.bias)
+        def product(dtype: Any) -> Tensor:
+            y = self._weight(op.weight).times(x, dtype)
+            if op.lora and len(self.tiles):
+                self._model.sites[op.lora.site].add_product(y, x, self.tiles)
+            return y
+
+        bias = self._weight(op.bias)
         if op.activation:
-            return self._activate(op.activation, weight.times(x, self._dtype), bias, self._dtype)
+            return self._activate(op.activation, product(self._dtype), bias, self._dtype)
         if bias is None or (op.weight.split is Split.COLUMNS and self._model.rank.tensor):
-            return weight.times(x, dtype)
-        return weight.times(x).add_(bias)
+            return product(dtype)
+        return product(torch.float32).add_(bias)
 
     def _mix(self, op: ops.Experts, x: Tensor, routes: experts.Routes) -> Tensor:
         runtime, w, dtype = self._runtime, self._weight, self._dtype

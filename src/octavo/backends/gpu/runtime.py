@@ -93,6 +93,11 @@ class Runtime(ABC):
         there = self.empty(size, dtype=torch.uint8) if into is None else into[:size]
         return there.copy_(staged, non_blocking=True), starts
 
+    def put(self, array: np.ndarray, there: Tensor) -> None:
+        """Queues a copy. The host converts it, so that the device needs no room for that."""
+        staged = torch.empty(there.shape, dtype=there.dtype, pin_memory=self.pinned)
+        there.copy_(staged.copy_(torch.tensor(array)), non_blocking=True)
+
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
         """Queues copies to the host. The function waits for them."""
         copies = [each.clone() for each in tensors]

@@ -57,10 +57,7 @@ class _Span(NamedTuple):
     token: Array  # the first, counted from the tile's
     count: Array
     start: Array  # its position
-
-    @property
-    def stop(self) -> Array:
-        return self.start + self.count
+    stop: Array  # of the positions that they see
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,8 @@ class _Settings:
     pages: tuple[Page, ...]  # of keys and of values
     group: int  # query heads for each KV head
     window: int | None
+    ahead: int  # how many later tokens a token sees
+    short: int  # the most tokens in a decode
     softcap: float | None
     direct: frozenset[np.dtype]  # types that the matrix unit takes as they are
 
@@ -108,7 +107,8 @@ def attend(
         return jnp.pad(x, ((0, 0), (0, 0), (0, page.width - page.head_size)))
 
     queries = (prepared(0, q),) if latent is None else (prepared(0, q), prepared(1, latent))
-    settings = _Settings(tiles, cache.pages, group, window, spec.softcap, direct)
+    ahead, short = 0 if spec.causal else (window or plan.max_model_len) - 1, 1 + plan.draft_tokens
+    settings = _Settings(tiles, cache.pages, group, window, ahead, short, spec.softcap, direct)
     if sinks is not None:  # as the rows of queries have them, until they repeat in whole registers
         sinks = jnp.tile(sinks.reshape(kv_heads, group, 1), (1, 8 // math.gcd(group, 8), LANES))
     out = _call(plan, settings, queries, sinks, cache, segments)
@@ -220,9 +220,9 @@ class _Program:
         """Attends to a segment whose first chunk is on its way to `slot`. Returns the next slot."""
         span, following = self.span(segment), self.span(jnp.minimum(segment + 1, end - 1))
         chunks = pl.cdiv(span.stop, self.keys)
-        group, rows = self.settings.group, self.out.shape[1]
-        # The fewest aligned rows that always hold one token's queries.
-        few = min(round_up(group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES), rows)
+        group, short, rows = self.settings.group, self.settings.short, self.out.shape[1]
+        # The fewest aligned rows that always hold a decode's queries.
+        few = min(round_up(short * group + SUBLANES - math.gcd(group, SUBLANES), SUBLANES), rows)
 
         def step(chunk: Array, slot: Array) -> Array:
             more = chunk + 1 < chunks
@@ -236,7 +236,7 @@ class _Program:
             self.fetch(span, chunk, slot, wait=True)
             row = jnp.minimum(span.token * group & -SUBLANES, rows - few)
             lax.cond(
-                span.count == 1,
+                span.count <= short,
                 lambda: self.update(span, chunk, slot, pl.multiple_of(row, SUBLANES), few),
                 lambda: self.update(span, chunk, slot, 0, rows),
             )
@@ -248,7 +248,9 @@ class _Program:
         bounds, size = self.segments.bounds, self.settings.tiles.queries
         origin, begin = self.tile * size, bounds[segment]
         low, high = jnp.maximum(begin, origin), jnp.minimum(bounds[segment + 1], origin + size)
-        return _Span(segment, low - origin, high - low, self.segments.starts[segment] + low - begin)
+        seen = jnp.minimum(high + self.settings.ahead, bounds[segment + 1])
+        offset = self.segments.starts[segment] - begin  # from a token to its position
+        return _Span(segment, low - origin, high - low, low + offset, seen + offset)
 
     def first_chunk(self, span: _Span) -> Array:
         if (window := self.settings.window) is None:
@@ -297,8 +299,10 @@ class _Program:
             query = iota((count, 1), 0) + (row - span.token * group)
             key = (iota((1, self.keys), 1) + (chunk * self.keys - span.start)) * group
             own = (query >= 0) & (query < span.count * group)
+            if settings.ahead:
+                key = jnp.where(key < (span.stop - span.start) * group, key, 2**29)
             age = jnp.where(own, query, -(2**30)) - key
-            seen = age >= 0
+            seen = age >= -settings.ahead * group
             if settings.window:
                 seen &= age < settings.window * group
 

@@ -1,19 +1,29 @@
 """Holds a model on the mesh, and gives each batch to the program of its bucket."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from octavo.backends.arrays import padded_rows, selected_rows
 from octavo.backends.shards import join_heads
 from octavo.backends.tpu import cache, layout, packing, states, weights
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.sampling import SamplingChunk
 from octavo.backends.tpu.step import Programs, State
 from octavo.console import progress
-from octavo.spec.batch import INSPECTED_TOKENS, Batch, CacheReport, Inspection, SamplerOutput
+from octavo.spec.adapters import Factors
+from octavo.spec.batch import (
+    INSPECTED_TOKENS,
+    Batch,
+    CacheReport,
+    Encoded,
+    Inspection,
+    SamplerOutput,
+)
 from octavo.spec.plan import Plan
 from octavo.spec.weights import ReadWeight, Weight
 
@@ -30,23 +40,33 @@ class TpuBackend:
             rows: jax.device_put(
                 packing.blank_chunk(rows, plan.config.vocab_size), programs.everywhere
             )
-            for rows in {bucket.logits_rows for bucket in programs.buckets}
+            for rows in {bucket.logits_rows for bucket in programs.buckets if programs.samples}
         }
         self.state = State({}, None, None, None)
 
     def compile_all(self) -> None:
         """No step is compiled after this. The largest, the likeliest to fail, goes first."""
         programs, count = self._programs, len(self._programs.buckets)
-        with progress(f"Compiling {count} steps", count + 1) as advance:
+        others = programs.beside_steps()
+        with progress(f"Compiling {count} steps", count + len(others)) as advance:
             for bucket in reversed(programs.buckets):
                 programs.step(bucket)
                 advance(1)
-            programs.head()
-            advance(1)
+            for each in others:
+                each()
+                advance(1)
         programs.complete = True
 
     def load(self, table: list[Weight], read: ReadWeight) -> None:
         self._parameters = weights.load(self._planned.plan, self._planned.mesh, table, read)
+
+    def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
+        """In place, once the steps in flight have read the slot."""
+        programs, stacks = self._programs, self._kept_adapters()
+        jax.block_until_ready(stacks)  # there is room for one adapter on its way
+        new = weights.adapter(programs.plan, programs.parameters.adapters, factors)
+        stacks = programs.insertion()(stacks, new, np.int32(slot))
+        self._parameters = self._parameters._replace(adapters=stacks)
 
     def measure(self) -> None:
         return None
@@ -66,6 +86,16 @@ class TpuBackend:
         self._static = jax.device_put(cache.static_scales(plan), programs.static.sharding)
         self.state = weights.zeros(programs.state)
 
+    def encode(self, batch: Batch) -> Callable[[], Encoded]:
+        handle, count, programs = self.submit(batch), len(batch.hidden_rows), self._programs
+        hidden: Any = np.empty((0, programs.hidden_width), np.float32)
+        if count:
+            room = next(each for each in layout.hidden_counts(programs.plan) if each >= count)
+            rows = padded_rows(np.array(batch.hidden_rows, np.int32), room)
+            hidden = programs.hidden(room)(self._parameters, self.state.for_head, rows)
+            hidden.copy_to_host_async()
+        return lambda: Encoded(handle(), np.asarray(hidden)[:count].copy())
+
     def submit(self, batch: Batch) -> Callable[[], list[SamplerOutput]]:
         programs, plan = self._programs, self._programs.plan
         if not plan.interpret and not programs.complete:
@@ -73,6 +103,9 @@ class TpuBackend:
         buckets, vocab = programs.buckets, plan.config.vocab_size
         tokens, requests = len(batch.tokens), len(batch.segments)
         bucket = next(b for b in buckets if b.tokens >= tokens and b.requests >= requests)
+        if not programs.samples:
+            [ended] = self._run(programs.step(bucket), bucket, batch, None)
+            return partial(_wait, ended)
         first, *later = packing.split_chunks(
             batch.logits_requests, bucket.logits_rows, buckets[-1].logits_rows, vocab
         )
@@ -87,7 +120,7 @@ class TpuBackend:
             first = each
             chunk = packing.pack_chunk(each, self._blanks[buckets[-1].logits_rows], vocab, carried)
             drawn, output = programs.head()(
-                self._parameters.outer, self.state.for_head, np.int32(len(sampled)), chunk
+                self._parameters, self.state.for_head, np.int32(len(sampled)), chunk
             )
             self.state = self.state._replace(drawn=drawn)
         for array in output[0]:
@@ -97,10 +130,10 @@ class TpuBackend:
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         """Its program is compiled on first use, which serving never makes."""
         programs, plan = self._programs, self._programs.plan
-        rows = np.zeros(INSPECTED_TOKENS, np.int32)
-        rows[: len(batch.logits_requests)] = [wanted.row for wanted in batch.logits_requests]
+        selected = selected_rows(batch)
+        rows = padded_rows(np.array(selected, np.int32), INSPECTED_TOKENS)
         logits, insides = self._run(programs.inspection(), programs.inspected, batch, rows)
-        logits = np.asarray(logits)[: len(batch.logits_requests)]
+        logits = np.asarray(logits)[: len(selected)]
         if not heads:
             return Inspection(logits, [])
         tokens, seen = len(batch.tokens), []
@@ -113,11 +146,19 @@ class TpuBackend:
     def _run(self, program: Any, bucket: Bucket, batch: Batch, head_inputs: Any) -> list[Any]:
         if self.state.stream.is_deleted():  # an interrupt fell between a step and its result
             self.state = weights.zeros(self._programs.state)
+        self._kept_adapters()
         tokens = packing.pack_tokens(self._programs.plan, bucket, batch)
         self.state, *outputs = program(
             self._parameters, self._static, self.state, *tokens, head_inputs
         )
         return outputs
+
+    def _kept_adapters(self) -> Any:
+        """An interrupt during a load loses them. The next engine then finds empty slots."""
+        if any(each.a.is_deleted() for each in self._parameters.adapters.values()):
+            stacks = weights.zeros(self._programs.parameters.adapters)
+            self._parameters = self._parameters._replace(adapters=stacks)
+        return self._parameters.adapters
 
     def cache_report(self) -> CacheReport:
         report = cache.report(self._programs.plan, self.state.cache)
@@ -127,6 +168,11 @@ class TpuBackend:
 
 def _shape(plan: Plan) -> Any:
     return plan.kv_format, plan.blocks, plan.states
+
+
+def _wait(ended: jax.Array) -> list[SamplerOutput]:
+    ended.block_until_ready()
+    return []
 
 
 def _read(chunk: list[packing.Edited], results: Any, logits: jax.Array) -> list[SamplerOutput]:

@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from octavo.backends import plain
-from octavo.backends.tpu import cache, layout
+from octavo.backends import plain, sizes
+from octavo.backends.tpu import adapters, cache, layout
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import LayerCache, Store
+from octavo.backends.tpu.matrices import Stacked
 from octavo.backends.tpu.ops import Ops, Rows
 from octavo.backends.tpu.states import States
-from octavo.backends.tpu.weights import Parameters, stack_of, take
+from octavo.backends.tpu.weights import Parameters, sites, stack_of, take
 from octavo.graph import liveness
 from octavo.spec.graph import Graph, Node
-from octavo.spec.ops import Attention, Slice
+from octavo.spec.ops import Attention, Embed, Matmul, Slice
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Weight
 
@@ -72,10 +73,17 @@ def run(
         depth = index if all(members) else jnp.array(members).cumsum()[index] - 1
         return take(parameters.layers, weight, depth)
 
+    def site_of(index: Array, op: Matmul | Embed) -> Stacked:
+        name = adapters.stack_of(op)
+        members = sites(plan.config, plan.ranks)[name].values()
+        depth = (jnp.array([each.weight.layer for each in members]) < index).sum()
+        return Stacked(parameters.adapters[name], depth)
+
     def layer(like: int, index: Array, carried: Carried) -> Carried:
         part, owner = layers[like], jnp.array(owners)[index]
         group = groups[owner] if plan.groups[1:] else 0
-        ops = Ops(plan, functools.partial(weight_of, index), angles=angles)
+        weight, site = (functools.partial(each, index) for each in (weight_of, site_of))
+        ops = Ops(plan, weight, site, rows.adapters, angles=angles)
         ops.rows = rows._replace(writes=jax.tree.map(lambda x: x[group], rows.writes))
         ops.segments = segments._replace(table=segments.table[group])
         if op := part.attentions.get(like):
@@ -104,7 +112,7 @@ def run(
         return carried
 
     each = any_layer if any(likes) else functools.partial(layer, 0)
-    ops = Ops(plan, functools.partial(take, parameters.outer), rows, None, angles, segments)
+    ops = _outer_ops(plan, parameters, rows.adapters, rows, None, angles, segments)
     early: dict[int, Array] = {}  # any layer may read these
     for node in before:
         early[node.id] = ops(node, *(early[each] for each in node.inputs))
@@ -112,10 +120,21 @@ def run(
     return cast(Carried, lax.fori_loop(0, len(layers), each, first))
 
 
-def logits(plan: Plan, outer: dict[str, Array], x: Array, selected: Array) -> Array:
-    head = parts_of(plan)[-1]
-    ops = Ops(plan, functools.partial(take, outer), selected=selected)
-    return cast(Array, liveness.run(head, ops, dict.fromkeys(head.given, x)))
+def finish(
+    plan: Plan, parameters: Parameters, x: Array, slots: Any, selected: Array, hidden: bool = False
+) -> Array:
+    """From the last layer's output to some rows' logits, or only as far as their hidden states."""
+    part = parts_of(plan)[-1]
+    part = sizes.cut_at_logits(part)[0] if hidden else part
+    ops = _outer_ops(plan, parameters, slots, None, selected)
+    return cast(Array, liveness.run(part, ops, dict.fromkeys(part.given, x)))
+
+
+def _outer_ops(plan: Plan, parameters: Parameters, *fields: Any) -> Ops:
+    def site(op: Matmul | Embed) -> Stacked:
+        return Stacked(parameters.adapters[adapters.stack_of(op)], 0)
+
+    return Ops(plan, functools.partial(take, parameters.outer), site, *fields)
 
 
 def _owners(plan: Plan) -> list[int]:
@@ -139,6 +158,8 @@ def _form(layer: Graph, stream: int) -> list[Any]:
             return stack_of(value)
         if isinstance(value, Attention) and value.source:
             return anonymous(dataclasses.replace(value, source=0))
+        if isinstance(value, Matmul | Embed) and value.lora:
+            return adapters.stack_of(value), anonymous(dataclasses.replace(value, lora=None))
         if dataclasses.is_dataclass(value):
             return type(value), *map(anonymous, vars(value).values())
         return value

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from octavo.backends import sizes
 from octavo.backends.sizes import round_up
@@ -11,6 +11,7 @@ from octavo.backends.tpu.pages import LANES, SUBLANES, Page, lone_pages, pages_o
 from octavo.graph.fusion import fuse_attention
 from octavo.graph.selection import select_for_head
 from octavo.graph.sharding import lower
+from octavo.spec.adapters import Lora
 from octavo.spec.batch import INSPECTED_TOKENS, MOST_SNAPSHOTS
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import KIB, MIB, Device
@@ -18,6 +19,7 @@ from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph
 from octavo.spec.layers import LayerSpec, RecurrenceSpec, StateSpec
+from octavo.spec.ops import Embed, Matmul
 from octavo.spec.plan import Plan, Tiles, format_bytes
 from octavo.spec.weights import Weight
 
@@ -29,6 +31,7 @@ _STATE_TILE = 64  # tokens
 _STATE_CELLS = 2**17  # of the states that a program of the recurrence holds
 _FEWEST_TOKENS = 16
 _MOST_LOGITS_ROWS = 256
+ADAPTER_TOKENS = 256  # that adapters take at a time
 
 
 class Bucket(NamedTuple):
@@ -36,21 +39,34 @@ class Bucket(NamedTuple):
 
     tokens: int
     requests: int
+    drafts: int = 0  # the most tokens that a decode has beside its first
+
+    @property
+    def decode_rows(self) -> int:
+        """In a full step of decodes."""
+        return max(min(self.requests * (1 + self.drafts), self.tokens), self.requests)
 
     @property
     def logits_rows(self) -> int:
         """The rows that get their logits at a time."""
-        return min(self.requests, _MOST_LOGITS_ROWS)
+        return min(self.decode_rows, _MOST_LOGITS_ROWS)
 
     @property
     def writes_pages(self) -> bool:
         """Not if a full step of decodes would scatter about as many tokens as it has in all."""
-        return self.tokens > max(self.requests, _FEWEST_TOKENS)
+        return self.tokens > max(self.decode_rows, _FEWEST_TOKENS)
 
     @property
     def state_tile(self) -> int:
         """The tokens that the recurrence takes at a time. A decode pays for a whole tile."""
         return min(self.tokens, _STATE_TILE) if self.writes_pages else _FEWEST_TOKENS
+
+
+class SiteShape(NamedTuple):
+    slots: int
+    rank: int  # in whole registers
+    inputs: int
+    sections: tuple[int, ...]
 
 
 def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
@@ -63,11 +79,16 @@ def buckets(plan: Plan) -> list[Bucket]:
     tokens = _ladder(_FEWEST_TOKENS, 2, _most_tokens(plan.max_num_batched_tokens))
     requests = _ladder(8, 4, plan.max_num_seqs)
     return [
-        Bucket(count, each)
+        Bucket(count, each, plan.draft_tokens)
         for count in tokens
         for fewer, each in zip([0, *requests], requests, strict=False)
         if fewer < count
     ]
+
+
+def hidden_counts(plan: Plan) -> list[int]:
+    """What the rows whose hidden states are wanted are padded to, in order."""
+    return _ladder(_FEWEST_TOKENS, 2, _most_tokens(plan.max_num_batched_tokens))
 
 
 def _ladder(low: int, factor: int, high: int) -> list[int]:
@@ -173,7 +194,32 @@ def vmem_bytes(spec: LayerSpec, pages: tuple[Page, ...], tiles: Tiles, device: D
     return sum(map(buffers, pages)) + state + sinks + spills
 
 
-adapters_bytes = sizes.plain_adapters_bytes
+def site_shape(op: Matmul | Embed) -> SiteShape:
+    (_, slots, rank), weight = cast(Lora, op.lora), op.weight
+    if isinstance(op, Embed):
+        return SiteShape(slots, round_up(rank, 8), weight.rows, (weight.columns or 0,))
+    return SiteShape(slots, round_up(rank, 8), weight.columns or 0, weight.sections)
+
+
+def adapters_bytes(graph: Graph, dtype: Encoding) -> int:
+    return sum(site_shape(op).slots * _slot_bytes(op, dtype) for op in graph.sites.values())
+
+
+def _slot_bytes(op: Matmul | Embed, dtype: Encoding) -> int:
+    _, rank, inputs, sections = site_shape(op)
+    return rank * (len(sections) * inputs + sum(sections)) * dtype.bits // 8 + 4
+
+
+def _adapting_bytes(graph: Graph, tokens: int, dtype: Encoding) -> int:
+    """An adapter on its way into a slot, and a visit's rows and factors."""
+
+    def visit(op: Matmul | Embed) -> int:
+        _, rank, inputs, sections = site_shape(op)
+        rows = min(tokens, ADAPTER_TOKENS) + max(rank, LANES)
+        return 4 * rows * (len(sections) * inputs + sum(sections))
+
+    sites = graph.sites.values()
+    return sum(_slot_bytes(op, dtype) for op in sites) + max(map(visit, sites), default=0)
 
 
 def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
@@ -187,7 +233,10 @@ def weights_bytes(table: list[Weight], dtype: Encoding) -> int:
 
 
 def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device: Device) -> int:
-    """A bound on a step's arrays, which are float32 between matmuls."""
+    """A bound on a step's arrays, which are float32 between matmuls.
+
+    With speculation, `seqs` counts the drafts too.
+    """
 
     def attention(spec: LayerSpec) -> int:
         return sum(spec.sections) + 2 * spec.heads * round_up(spec.head_size, LANES)
@@ -197,9 +246,11 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     rows = (each.history * each.channels for each in graph.states.values())
     gathered = 2 * (1 + MOST_SNAPSHOTS) * seqs * max(rows, default=0)  # by a convolution
     step = _most_tokens(tokens) * token + gathered + min(seqs, _MOST_LOGITS_ROWS) * sampled
+    if graph.head is None:  # the hidden states of two steps in flight
+        step += 2 * _most_tokens(tokens) * graph.output.width
     watched = graph.output.layer * max(sum(spec.sections) for spec in graph.specs.values())
     inspection = INSPECTED_TOKENS * (token + watched + 2 * logits)
-    return 4 * max(step, inspection)
+    return 4 * max(step, inspection) + _adapting_bytes(graph, _most_tokens(tokens), dtype)
 
 
 def resident_bytes(size: int) -> int:

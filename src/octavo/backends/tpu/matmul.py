@@ -57,7 +57,7 @@ def multiply(plan: Plan, x: Array, matrix: Array | Stacked) -> Array:
     """x @ matrix.T, summed in float32."""
     x = operand(plan, x)
     if not isinstance(matrix, Stacked):
-        return _dot(x, matrix, 1)
+        return dot(x, matrix, 1)
     if (order := matrix.stack.order) is not None:
         x = x[:, order[matrix.index]]
     tokens = min(len(x), _most_tokens(x))
@@ -107,7 +107,7 @@ def _reorder(x: Array, matrices: Stacked, by: Schedule) -> Any:
     return lax.fori_loop(0, by.length, visit, x)
 
 
-def _dot(x: Array, w: Array, axis: int) -> Array:
+def dot(x: Array, w: Array, axis: int) -> Array:
     precision = lax.Precision.HIGHEST if x.dtype == np.float32 else lax.Precision.DEFAULT
     return lax.dot_general(
         x, w.astype(x.dtype), (((1,), (axis,)), ((), ())), precision, jnp.float32
@@ -179,7 +179,7 @@ def _call(
 
 def _kernel(visits: Visits, scalars: _Scalars, x: Ref, tile: Packed, bias: Ref, out: Ref) -> None:
     visit, step = pl.program_id(1), pl.program_id(2)
-    y = _dot(x[...], _decode(tile, step), 0)
+    y = dot(x[...], _decode(tile, step), 0)
     # Last, since bfloat16 holds a 4-bit float times its 8-bit scale exactly.
     y = y if tile.factors is None else y * tile.factors[...]
     first = 0 if bias is None else jnp.where(scalars.adds[0] > 0, bias[...], 0)

@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from octavo.backends import plain
 from octavo.backends.arrays import split_heads
-from octavo.backends.tpu import attention, experts, recurrence
+from octavo.backends.tpu import adapters, attention, experts, recurrence
 from octavo.backends.tpu.activations import activate
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.matmul import multiply
-from octavo.backends.tpu.matrices import look_up
+from octavo.backends.tpu.matrices import Stacked, look_up
 from octavo.backends.tpu.states import StateRows
 from octavo.backends.tpu.writing import Writes, write
 from octavo.spec import ops
@@ -32,6 +32,10 @@ class Rows(NamedTuple):
     positions: Array
     writes: Writes  # where their keys and values go, with a first axis for the cache groups
     states: StateRows | None = None
+    # These are None unless the model reads them.
+    adapters: Any = None  # each row's slot
+    token_types: Any = None
+    inputs: Any = None
 
 
 @dataclass
@@ -40,6 +44,8 @@ class Ops:
 
     plan: Plan
     weight: Callable[[Weight], Tensor]
+    site: Callable[[ops.Matmul | ops.Embed], Stacked]
+    adapters: Any  # each row's slot, which `Select` keeps to its rows
     rows: Any = None
     selected: Any = None
     angles: dict[ops.Rope, tuple[Array, Array]] = field(default_factory=dict)
@@ -53,14 +59,19 @@ class Ops:
         match op := node.op:
             case ops.Embed(weight) if weight.role is Role.POSITIONS:
                 return look_up(self.weight(weight), self.rows.positions)
+            case ops.Embed(weight) if weight.role is Role.TOKEN_TYPES:
+                return look_up(self.weight(weight), self.rows.token_types)
             case ops.Embed(weight):
                 ids = self.rows.tokens - lax.axis_index(RANKS) * weight.rows
                 own = ids.clip(0, weight.rows - 1)
-                return jnp.where((own == ids)[:, None], look_up(self.weight(weight), own), 0)
+                y = jnp.where((own == ids)[:, None], look_up(self.weight(weight), own), 0)
+                return self._adapted(op, ids, y)
+            case ops.Input():
+                return jnp.asarray(self.rows.inputs)
             case ops.Norm():
                 return self._norm(op, x, *others)
             case ops.Matmul(weight, bias):
-                y = multiply(self.plan, x, self.weight(weight))
+                y = self._adapted(op, x, multiply(self.plan, x, self.weight(weight)))
                 adds = lax.axis_index(RANKS) == 0 if weight.split is Split.COLUMNS else True
                 return y + jnp.where(adds, self.weight(bias), 0) if bias else y
             case ops.HeadMatmul(weight):
@@ -87,12 +98,16 @@ class Ops:
             case ops.Attention():
                 return self._attend(op, x)
             case ops.Select():
+                self.adapters = None if self.adapters is None else self.adapters[self.selected]
                 return x[self.selected]
             case ops.AllReduce():
                 return lax.psum(x, RANKS)
             case ops.AllGather():
                 return lax.all_gather(x, RANKS, axis=1, tiled=True)[:, : node.width]
         return plain.apply(jnp, op, self.rows and self.rows.positions, x, *others)
+
+    def _adapted(self, op: ops.Matmul | ops.Embed, x: Array, y: Array) -> Array:
+        return adapters.add(self.plan, op, self.site(op), self.adapters, x, y) if op.lora else y
 
     def _optional(self, weight: Weight | None) -> Tensor:
         return None if weight is None else self.weight(weight)
@@ -110,7 +125,7 @@ class Ops:
     def _recur(self, op: ops.Recurrence, qkv: Array, gates: Array) -> Array:
         vectors = self.weight(op.a_log), self.weight(op.dt_bias), self._optional(op.skip)
         place = self.states.matrices, self.first_slot, self.rows.states.pieces
-        tile = Bucket(len(qkv), len(self.segments.starts)).state_tile
+        tile = Bucket(len(qkv), len(self.segments.starts), self.plan.draft_tokens).state_tile
         y, matrices = recurrence.recur(
             op.spec, qkv, gates, vectors, *place, tile, self.plan.interpret
         )

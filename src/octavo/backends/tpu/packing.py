@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.arrays import FlatBatch, flatten, ragged
+from octavo.backends import arrays
+from octavo.backends.arrays import FlatBatch, flatten, padded_rows, ragged
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu import states
 from octavo.backends.tpu.attention import Segments
@@ -24,6 +25,7 @@ from octavo.backends.tpu.sampling import (
     SamplingTensors,
 )
 from octavo.backends.tpu.writing import Writes
+from octavo.spec.adapters import NO_ADAPTER
 from octavo.spec.batch import (
     NO_TOKEN,
     NULL_BLOCK,
@@ -60,6 +62,14 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
     table[:, *ragged(flat.entries)] = flat.tables.T
     writes = _pack_writes(flat, bucket, plan.block_size)
     rows = Rows(tokens, positions, writes, states.pack(plan, bucket, batch))
+    if plan.config.adapter_slots:
+        slots = padded_rows(arrays.row_adapters(batch), bucket.tokens, NO_ADAPTER)
+        rows = rows._replace(adapters=slots)
+    if arrays.has_token_types(plan.config.graph):
+        types = padded_rows(np.array(batch.token_types, np.int32), bucket.tokens)
+        rows = rows._replace(token_types=types)
+    if width := arrays.input_width(plan.config.graph):
+        rows = rows._replace(inputs=padded_rows(arrays.row_inputs(batch, width), bucket.tokens))
     return rows, Segments(bounds, starts, table.reshape(groups, -1))
 
 
@@ -82,10 +92,11 @@ def _pack_writes(flat: FlatBatch, bucket: Bucket, page: int) -> Writes:
         return Writes(runs(rows, 1, bucket.tokens), None)
     firsts = np.union1d(flat.lengths.cumsum() - flat.lengths, rows[offsets == 0])
     lengths = np.diff(firsts, append=len(rows))
-    decodes = np.repeat(flat.lengths == 1, flat.lengths)[firsts]
+    decodes = np.repeat(flat.lengths <= 1 + bucket.drafts, flat.lengths)
+    paged = ~decodes[firsts]
     most = bucket.tokens // page + 2 * bucket.requests  # a segment may start and end within a page
     return Writes(
-        runs(firsts[decodes], 1, bucket.requests), runs(firsts[~decodes], lengths[~decodes], most)
+        runs(rows[decodes], 1, bucket.decode_rows), runs(firsts[paged], lengths[paged], most)
     )
 
 

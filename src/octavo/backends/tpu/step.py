@@ -1,7 +1,8 @@
-"""The programs that the device runs: the step, the head alone for logits that it leaves over, and
-a step that shows its insides."""
+"""The programs that the device runs: the step, the head alone for logits that it leaves over, the
+hidden states of the last step, a step that shows its insides, and the loading of an adapter."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from octavo.backends.tpu import cache, layers, layout, packing, states, weights
+from octavo.backends import sizes
+from octavo.backends.tpu import adapters, cache, layers, layout, packing, states, weights
 from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.cache import Store
 from octavo.backends.tpu.layout import Bucket
@@ -32,6 +34,7 @@ class State(NamedTuple):
     tokens: Any  # the step's input with the carried tokens filled in, which they read too
     drawn: Any  # the token of each logits request, for the next step to carry
     recurrent: states.States | None = None
+    adapters: Any = None  # the slot of each row of `stream`, if the model has slots
 
     @property
     def for_head(self) -> "State":
@@ -47,6 +50,8 @@ class Programs:
         self.everywhere = NamedSharding(mesh, PartitionSpec())
         self.buckets = layout.buckets(plan)
         self.inspected = Bucket(INSPECTED_TOKENS, min(plan.max_num_seqs, INSPECTED_TOKENS))
+        self.hidden_width = sizes.cut_at_logits(config.graph)[0].output.width
+        self.samples = config.graph.head is not None
         self.parameters = weights.shapes(plan, mesh)
         self._specs = specs = cache.specs_of(plan).values()
         static = (config.layers, 2, max(spec.kv_heads for spec in specs))
@@ -62,19 +67,49 @@ class Programs:
             spread(states.shapes(plan), mesh, 1),
         )
         self.state = State(stores, *self._copied(left))._replace(recurrent=recurrent)
+        if config.adapter_slots:
+            self.state = self.state._replace(adapters=self.state.tokens)
         self.complete = False  # whether all that serving needs is compiled
         self.step = functools.cache(self._compile_step)
         self.head = functools.cache(self._compile_head)
+        self.hidden = functools.cache(self._compile_hidden)
         self.inspection = functools.cache(self._compile_inspection)
+        self.insertion = functools.cache(self._compile_insertion)
+
+    def beside_steps(self) -> list[Callable[[], Any]]:
+        """The others that serving needs. A call compiles each."""
+        counts = layout.hidden_counts(self.plan) if self.plan.encodes else []
+        found: list[Callable[[], Any]] = [functools.partial(self.hidden, each) for each in counts]
+        return (
+            found + [self.head] * self.samples + [self.insertion] * bool(self.parameters.adapters)
+        )
 
     def _compile_step(self, bucket: Bucket) -> Any:
-        inputs = self._inputs(bucket, self._chunk(bucket))
+        inputs = self._inputs(bucket, self._chunk(bucket) if self.samples else None)
         return self._compile(self._step, inputs, (_specs(self.state), PartitionSpec()), donate=2)
 
     def _compile_head(self) -> Any:
         own = self._copied((np.int32(0), self._chunk(self.buckets[-1])))
-        inputs = (self.parameters.outer, self.state.for_head, *own)
+        inputs = (self.parameters, self.state.for_head, *own)
         return self._compile(self._head, inputs, PartitionSpec(), donate=())
+
+    def _compile_hidden(self, rows: int) -> Any:
+        def hidden(parameters: Parameters, state: State, selected: Array) -> Array:
+            return layers.finish(
+                self.plan, parameters, state.stream, state.adapters, selected, True
+            )
+
+        inputs = self.parameters, self.state.for_head, self._copied(np.zeros(rows, np.int32))
+        return self._compile(hidden, inputs, PartitionSpec(), donate=())
+
+    def _compile_insertion(self) -> Any:
+        def insert(stacks: Any, new: Any, slot: Array) -> Any:
+            return {name: adapters.insert(stacks[name], new[name], slot) for name in stacks}
+
+        stacks, count = self.parameters.adapters, self.plan.config.adapter_slots
+        new = {name: adapters.one_slot(each, count) for name, each in stacks.items()}
+        inputs = stacks, new, self._copied(np.int32(0))
+        return self._compile(insert, inputs, _specs(stacks), donate=0)
 
     def _compile_inspection(self) -> Any:
         inputs = self._inputs(self.inspected, np.zeros(INSPECTED_TOKENS, np.int32))
@@ -92,23 +127,28 @@ class Programs:
         state: State,
         rows: Rows,
         segments: Segments,
-        chunk: SamplingChunk,
-    ) -> tuple[State, tuple[Results, Array]]:
+        chunk: SamplingChunk | None,
+    ) -> tuple[State, tuple[Results, Array] | Array]:
+        """Without a head, its result is only something to wait for."""
         rows = _fill_carried(rows, state.drawn)
         inputs = parameters, static, rows, segments, state.cache, state.recurrent
         x, stores, recurrent, _ = layers.run(self.plan, *inputs, None)
-        own = state._replace(stream=x, tokens=rows.tokens)
-        drawn, output = self._head(parameters.outer, own, 0, chunk)
-        stream = lax.dynamic_update_slice(state.stream, x, (0, 0))
-        tokens = lax.dynamic_update_slice(state.tokens, rows.tokens, (0,))
-        return State(stores, stream, tokens, drawn, recurrent), output
+        own = state._replace(stream=x, tokens=rows.tokens, adapters=rows.adapters)
+        drawn, output = self._head(parameters, own, 0, chunk) if chunk else (state.drawn, x[0])
+        stream, tokens, slots = jax.tree.map(
+            lambda kept, new: lax.dynamic_update_slice_in_dim(kept, new, 0, 0),
+            (state.stream, state.tokens, state.adapters),
+            (x, rows.tokens, rows.adapters),
+        )
+        return State(stores, stream, tokens, drawn, recurrent, slots), output
 
     def _head(
-        self, outer: dict[str, Array], state: State, start: Array | int, chunk: SamplingChunk
+        self, parameters: Parameters, state: State, start: Array | int, chunk: SamplingChunk
     ) -> tuple[Array, tuple[Results, Array]]:
         """The chunk has the step's logits requests from `start` on. Also gives the new `drawn`."""
-        logits = layers.logits(self.plan, outer, state.stream, chunk.sampling.row)
-        results = sample(logits, chunk, state.tokens[chunk.sampling.row])
+        selected = chunk.sampling.row
+        logits = layers.finish(self.plan, parameters, state.stream, state.adapters, selected)
+        results = sample(logits, chunk, state.tokens[selected])
         return lax.dynamic_update_slice(state.drawn, results.token, (start,)), (results, logits)
 
     def _inspect(
@@ -125,7 +165,7 @@ class Programs:
         rows = _fill_carried(rows, state.drawn)
         inputs = parameters, static, rows, segments, state.cache, state.recurrent
         x, stores, recurrent, heads = layers.run(plan, *inputs, blank)
-        logits = layers.logits(plan, parameters.outer, x, selected)
+        logits = layers.finish(plan, parameters, x, rows.adapters, selected)
         return state._replace(cache=stores, recurrent=recurrent), logits, heads
 
     def _compile(self, function: Any, inputs: tuple[Any, ...], outputs: Any, donate: Any) -> Any:

@@ -6,7 +6,7 @@ along the first axis of each array, however a weight is split.
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +16,14 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from octavo.backends.arrays import NUMPY_TYPES
-from octavo.backends.shards import ShardReader
-from octavo.backends.tpu import matrices
+from octavo.backends.shards import ShardReader, share_factors
+from octavo.backends.tpu import adapters, layout, matrices
 from octavo.backends.tpu.grid import Grid, for_kernel, vector_shape
 from octavo.backends.tpu.ops import RANKS
 from octavo.graph.sharding import weight_table
+from octavo.spec.adapters import Factors
+from octavo.spec.config import ModelConfig
+from octavo.spec.ops import Embed, Matmul
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Quantized, ReadWeight, Weight
 
@@ -30,6 +33,7 @@ class Parameters(NamedTuple):
 
     outer: dict[str, Any]
     layers: dict[str, Any]
+    adapters: dict[str, adapters.Slots]
 
     def around(self, weight: Weight) -> dict[str, Any]:
         return self.outer if weight.layer is None else self.layers
@@ -46,8 +50,17 @@ def take(stacks: dict[str, Any], weight: Weight, index: Array | int = 0) -> Any:
     return matrices.Stacked(stack, index * weight.depth) if for_kernel(weight) else stack[index]
 
 
+@functools.lru_cache(maxsize=4)
+def sites(config: ModelConfig, ranks: int) -> dict[str, dict[str, Matmul | Embed]]:
+    """The members of each stack of adapters' slots, in order."""
+    stacks: dict[str, dict[str, Matmul | Embed]] = {}
+    for name, op in layout.program(config, ranks, range(config.layers)).sites.items():
+        stacks.setdefault(adapters.stack_of(op), {})[name] = op
+    return stacks
+
+
 def shapes(plan: Plan, mesh: Mesh) -> Parameters:
-    table, found = weight_table(plan.config, mesh.size), Parameters({}, {})
+    table, found = weight_table(plan.config, mesh.size), Parameters({}, {}, {})
     counts = Counter(map(_key, table))
     for key, weight in {_key(each): each for each in table}.items():
         stack = jax.tree.map(
@@ -55,6 +68,10 @@ def shapes(plan: Plan, mesh: Mesh) -> Parameters:
             _member_shape(plan, weight),
         )
         found.around(weight)[stack_of(weight)] = spread(stack, mesh, 0)
+    for name, members in sites(plan.config, mesh.size).items():
+        first, *_ = members.values()
+        stack = [x.update(shape=(len(members), *x.shape)) for x in adapters.shapes(plan, first)]
+        found.adapters[name] = spread(adapters.Slots(*stack), mesh, 0)
     return found
 
 
@@ -101,7 +118,7 @@ def zeros(shapes: Any) -> Any:
 
 def load(plan: Plan, mesh: Mesh, table: list[Weight], read: ReadWeight) -> Parameters:
     wanted, filled = shapes(plan, mesh), Counter[tuple[bool, str]]()
-    loaded = Parameters({}, zeros(wanted.layers))
+    loaded = Parameters({}, *zeros((wanted.layers, wanted.adapters)))
     for weight, shares in _shares(plan, table, read):
         name, stacks = stack_of(weight), loaded.around(weight)
         like = wanted.around(weight)[name]
@@ -112,6 +129,18 @@ def load(plan: Plan, mesh: Mesh, table: list[Weight], read: ReadWeight) -> Param
         stacks[name] = jax.block_until_ready(stack)  # or copies could pile up
         filled[_key(weight)] += 1
     return loaded
+
+
+def adapter(plan: Plan, like: Any, factors: Mapping[str, Factors]) -> dict[str, adapters.Slots]:
+    """On the mesh, in stacks `like` the parameters' but of one slot."""
+    shares = [share_factors(plan.config, plan.ranks, each, factors) for each in range(plan.ranks)]
+    stacks = {}
+    for name, members in sites(plan.config, plan.ranks).items():
+        own = [
+            adapters.member(plan, op, s.get(site)) for s in shares for site, op in members.items()
+        ]
+        stacks[name] = jax.tree.map(_join, like[name], *jax.tree.map(lambda x: x[None], own))
+    return stacks
 
 
 def _shares(

@@ -20,7 +20,7 @@ class Writes(NamedTuple):
     """A run is consecutive tokens in one page. Each array is [field, run], and the fields are the
     row of its first token, that token's offset in the page, its length, and its block."""
 
-    singles: Array  # segments of one token. Padding goes to the null block
+    singles: Array  # the tokens of decodes. Padding goes to the null block
     pages: Array | None  # the others' runs, then empty ones. If None, `singles` has every row
 
 

@@ -40,12 +40,15 @@ def attention(
     cache_group: int,
     heads: tl.constexpr,
     window: tl.constexpr,
+    causal: tl.constexpr,
+    tokens: tl.constexpr,
     rows: tl.constexpr,
     keys: tl.constexpr,
 ) -> None:
     """An item is a segment's first row, its first position, its length, the place of its block
     table, and two numbers: the first of the tile's (token, head) pairs and nothing or, with
-    `masses`, a part of the context and the count of parts. Then `out` has a row for each item.
+    `masses`, a part of the context and the count of parts. Then an item is up to `tokens` of a
+    decode's tokens, and `out` has so many rows for each.
     """
     group: tl.constexpr = heads.queries // heads.kv
     index, kv_head = tl.program_id(0) // heads.kv, tl.program_id(0) % heads.kv
@@ -67,7 +70,8 @@ def attention(
 
     earliest = start + first // group
     begin = tl.maximum(earliest - window + 1, 0) if window else earliest * 0
-    end = start + tl.minimum(length, (first + rows - 1) // group + 1)
+    ahead: tl.constexpr = 0 if causal else (window or 2**30) - 1  # how far a token sees
+    end = start + tl.minimum(length, (first + rows - 1) // group + 1 + ahead)
     low, high = begin // keys, tl.cdiv(end, keys)
     if masses is not None:
         share = tl.cdiv(high - low, tl.load(item + 5))
@@ -86,15 +90,16 @@ def attention(
     state = total, top, mass
     cache = k_codes, k_scales, v_codes, v_scales, table, kv_head, end
     if masses is None and not window:
-        below = (earliest + 1) // keys  # tiles that every row sees whole
+        below = (earliest + 1 if causal else end) // keys  # tiles that every row sees whole
         for tile in range(low, below):
             state = _add_tile(state, q, cache, tile, None, None, keys, heads)
         low = below
     for tile in range(low, high):
         column = tile * keys + tl.arange(0, keys)
         held = (column >= begin) & (column < end) if window else column < end
-        if masses is None:
-            visible = column[None, :] <= position[:, None]
+        if masses is None or tokens > 1:
+            last = position if causal else tl.minimum(position + ahead, end - 1)
+            visible = column[None, :] <= last[:, None]
             if window:
                 visible &= column[None, :] > position[:, None] - window
         else:
@@ -105,7 +110,7 @@ def attention(
     scale = tl.load(static + heads.kv + kv_head) / tl.where(mass == 0, 1.0, mass)
     result = join_planes(total) * scale[:, None]
     if masses is not None:
-        vector = index.to(tl.int64) * heads.queries + head
+        vector = (index.to(tl.int64) * tokens + token) * heads.queries + head
         tl.store(masses + vector, top + tl.log2(mass), live)
     size: tl.constexpr = heads.v.size
     channel = tl.arange(0, heads.v.padded)[None, :]
@@ -260,9 +265,10 @@ def merge(
     padded: tl.constexpr,
     rows: tl.constexpr,
     depth: tl.constexpr,
+    tokens: tl.constexpr,
 ) -> None:
-    """A decode is its row, its first item and its count of parts. With no parts it gets zeros,
-    and with -1 it is left as it is.
+    """A decode is its row, its first part and its count of parts, which lie `tokens` apart. With
+    no parts it gets zeros, and with -1 it is left as it is.
 
     A program takes `rows` of the `count` heads, and `depth` parts at a time.
     """
@@ -277,7 +283,7 @@ def merge(
     for start in range(0, number, depth):
         part = (start + tl.arange(0, depth))[:, None]
         live = (part < number) & (head < count)[None, :]
-        vector = (first + part).to(tl.int64) * count + head[None, :]
+        vector = (first + part * tokens).to(tl.int64) * count + head[None, :]
         logs = tl.load(masses + vector, live, other=float("-inf"))
         mask = live[:, :, None] & (channel < size)[None, None, :]
         values = tl.load(
