@@ -1,5 +1,6 @@
 """Reads the weights of a table, in the table's formats, from safetensors files or made up."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from octavo.checkpoint.matrices import LAYOUTS, Matrix
 from octavo.checkpoint.rounding import quantize
 from octavo.checkpoint.source import Source
 from octavo.graph.sharding import weight_table
+from octavo.spec.adapters import Factors
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
 from octavo.spec.graph import Graph
@@ -46,6 +48,14 @@ def open_head(source: Source, config: ModelConfig, head: Graph, dummy: bool) -> 
     return _Reader(source.name, config, head.weights, _Parts(files, config, head.weights))
 
 
+def open_adapting(files: TensorFiles, config: ModelConfig) -> Callable[[Weight, Factors], Factors]:
+    """Does to an adapter's channels what reading does to its weight's: rescale or reorder."""
+    table = weight_table(config)
+    parts = _Parts(files, config, table)
+    reader = _Reader(files.name, config, table, parts)
+    return lambda weight, factors: reader.reorder(weight, parts.balance.adapt(weight, factors))
+
+
 class _Parts:
     """Checks every tensor's name, shape and type on construction, before any is read."""
 
@@ -63,17 +73,17 @@ class _Parts:
                 for alias in filter(tensors.__contains__, part.aliases):
                     tensors.setdefault(part.source, tensors.pop(alias))
                 (self._matrix if part.source in self._packed else self._tensor)(weight, part)
-        self._balance = Balance(config, self._stored)
+        self.balance = Balance(config, self._stored)
 
     def plain(self, weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
-        return self._balance.read(weight, part, rows)
+        return self.balance.read(weight, part, rows)
 
     def quantized(
         self, weight: Weight, part: Part, format: WeightFormat, rows: np.ndarray
     ) -> Quantized:
         if part.source in self._packed:
             return self._matrix(weight, part).read(self._stacks.place(weight, part).cut.place(rows))
-        return quantize(self.plain(weight, part, rows), format, self._balance.importance(weight))
+        return quantize(self.plain(weight, part, rows), format, self.balance.importance(weight))
 
     def order(self, weight: Weight, part: Part) -> np.ndarray | None:
         return self._matrix(weight, part).order
@@ -132,15 +142,24 @@ class _Reader:
             return np.full(stop - start, weight.offset, np.float32)
         if weight.expert:  # there are too many to check them all beforehand
             self._check_orders(weight)
-        rows, pieces = np.arange(start, stop), []
-        if weight.split is Split.ROWS and (down := self._unordered.get(_mlp(weight))):
-            order: Any = self._order(replace(down, expert=weight.expert))
-            rows = rows - rows % len(order) + order[rows % len(order)]
+        rows, pieces = self._stored_rows(weight, np.arange(start, stop)), []
         for part in weight.parts:
             if len(own := rows[(rows >= 0) & (rows < part.rows)]):
                 pieces.append(self._piece(weight, part, own))
             rows = rows - part.rows
         return join_rows(pieces)
+
+    def reorder(self, weight: Weight, factors: Factors) -> Factors:
+        a, b = factors
+        if self._unordered.get(_mlp(weight)) == weight:
+            a = a.take(self._order(weight), axis=2)
+        return Factors(a, b[self._stored_rows(weight, np.arange(len(b)))])
+
+    def _stored_rows(self, weight: Weight, rows: np.ndarray) -> np.ndarray:
+        if weight.split is Split.ROWS and (down := self._unordered.get(_mlp(weight))):
+            order: Any = self._order(replace(down, expert=weight.expert))
+            rows = rows - rows % len(order) + order[rows % len(order)]
+        return rows
 
     def _piece(self, weight: Weight, part: Part, rows: np.ndarray) -> Any:
         stored, format = self._formats.get(part.source), weight.format

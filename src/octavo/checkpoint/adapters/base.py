@@ -1,7 +1,7 @@
 """The served model, as an adapter must fit it: its modules, and what loading did to them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -10,12 +10,10 @@ import numpy as np
 
 from octavo.checkpoint.adapters.settings import MERGE
 from octavo.checkpoint.adapters.tensors import read_rows
-from octavo.checkpoint.balance import Balance
-from octavo.checkpoint.experts import Stacks
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
 from octavo.checkpoint.header import Entry, read_header
-from octavo.checkpoint.matrices import LAYOUTS
 from octavo.checkpoint.source import Source
+from octavo.checkpoint.tensors import open_adapting
 from octavo.console import log
 from octavo.graph.adapters import adaptable
 from octavo.graph.sharding import lower, weight_table
@@ -25,7 +23,7 @@ from octavo.spec.errors import OctavoError, shown
 from octavo.spec.formats import Encoding
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
-from octavo.spec.weights import Part, Role, Split, Weight
+from octavo.spec.weights import Part, Role, Weight
 
 _ROWS_AT_A_TIME = 1024
 _SAMPLED_ROWS = 8
@@ -47,13 +45,10 @@ class Target(NamedTuple):
 class Base:
     def __init__(self, options: EngineOptions, source: Source, plan: Plan) -> None:
         self._options, self._source, self._config = options, source, plan.config
-        self._dummy, self._doubted = options.load_format == "dummy", {""}
-        self.name, self.naming, self.sites = (
-            source.name,
-            plan.config.naming,
-            plan.config.graph.sites,
-        )
-        self.rank = options.max_lora_rank
+        self._dummy = options.load_format == "dummy"
+        self._doubted = ""  # the last base that a warning named
+        self.name, self.naming = source.name, plan.config.naming
+        self.sites, self.rank = plan.config.graph.sites, options.max_lora_rank
         self.largest = 65504 if plan.dtype is Encoding.FLOAT16 else 3e38
         self._weights = {part.source: w for w in plan.config.graph.weights for part in w.parts}
         pooler = plan.config.pooler
@@ -99,16 +94,15 @@ class Base:
     def check_layers(self, sources: Collection[str], endings: tuple[str, ...]) -> None:
         """The adapter of a model with fewer layers has all the right names and shapes."""
         last = max((self._weights[each].layer or 0 for each in sources), default=0)
+        # Transformers may have another name for a module, and then PEFT passed it by.
+        met = tuple({f"{e}.weight" for e in endings for s in sources if s.endswith(f"{e}.weight")})
         for source in self._targets:
-            module = source.removesuffix(".weight")
-            if (self._weights[source].layer or 0) > last and module.endswith(endings):
-                raise self.mismatch(
-                    f"its target_modules name {module}, but it ends at layer {last}"
-                )
+            if (self._weights[source].layer or 0) > last and source.endswith(met):
+                raise self.mismatch(f"it ends at layer {last}, but would cover {source} here")
 
     def check_name(self, name: str) -> None:
         """A name alone proves nothing, as copies have others. Weights that are at hand do."""
-        if name == self.name or name in self._doubted:
+        if name in ("", self.name, self._doubted):
             return
         same = None
         with suppress(Exception):  # it may be no model here, or a damaged one
@@ -126,7 +120,7 @@ class Base:
                 shown(name),
                 self.name,
             )
-            self._doubted = {"", name}
+            self._doubted = name
 
     def check_shape_of_copy(self, name: str, entry: Entry) -> None:
         """PEFT saves the token table and the head whole, beside their factors."""
@@ -163,18 +157,11 @@ class Base:
 
     def as_loaded(self, site: str, factors: Factors) -> Factors:
         """For the site's channels as loading has left them: rescaled, or in another order."""
-        scheme, weight = self._config.quantization, self._loaded[site].weight
-        if scheme is None or self._dummy:
+        if not self._moves_channels:
             return factors
+        sites = lower(self._config, 1, range(self._config.layers)).sites
         with self._reading():
-            a, b = self._balance.adapt(weight, factors) if scheme.at_load else factors
-            down = self._unordered.get(_holder(weight))
-            order = self._order(down) if down else None
-        if order is not None and weight == down:
-            a = a.take(order, axis=2)
-        elif order is not None and weight.split is Split.ROWS:
-            b = b.reshape(-1, len(order), b.shape[1]).take(order, axis=1).reshape(b.shape)
-        return Factors(a, b)
+            return self._adapt(sites[site].weight, factors)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -186,43 +173,19 @@ class Base:
             ) from None
 
     @cached_property
-    def _loaded(self) -> dict[str, ops.Matmul | ops.Embed]:
-        return lower(self._config, 1, range(self._config.layers)).sites
-
-    @cached_property
     def _files(self) -> TensorFiles:
         return TensorFiles(self._source, self.naming)
 
     @cached_property
-    def _balance(self) -> Balance:
-        def read(weight: Weight, part: Part, rows: np.ndarray) -> np.ndarray:
-            name, cut = stacks.place(weight, part)
-            array = tensors[name].array()
-            return np.asarray((array.T if weight.transposed else array)[cut.place(rows)])
-
-        tensors, table = dict(self._files.tensors), weight_table(self._config)
-        stacks = Stacks(tensors, table, self.naming.interleaved_experts)
-        return Balance(self._config, read)
+    def _moves_channels(self) -> bool:
+        scheme = self._config.quantization
+        if scheme is None or self._dummy:
+            return False
+        return scheme.at_load or any(each.format.reordered for each in scheme.storage.values())
 
     @cached_property
-    def _unordered(self) -> dict[str, Weight]:
-        """The act-order matrices whose order has moved to the rows that feed them."""
-        storage = self._config.quantization.storage if self._config.quantization else {}
-        return {
-            _holder(weight): weight
-            for weight in weight_table(self._config)
-            if weight.format
-            and not weight.format.reordered
-            and storage[weight.parts[0].source].format.reordered
-        }
-
-    def _order(self, weight: Weight) -> np.ndarray | None:
-        scheme, source = self._config.quantization, weight.parts[0].source
-        if scheme is None:
-            return None
-        storage, shape = scheme.storage[source], (weight.rows, weight.columns or 0)
-        module = source.removesuffix(".weight")
-        return LAYOUTS[storage.packing](self._files, module, *shape, storage).order
+    def _adapt(self) -> Callable[[Weight, Factors], Factors]:
+        return open_adapting(TensorFiles(self._source, self.naming), self._config)
 
     def _plain(self, source: str) -> Stored | None:
         stored = self._files.tensors.get(source)
@@ -257,13 +220,11 @@ def _target(op: ops.Matmul | ops.Embed, part: Part) -> Target:
     return Target(part.source, weight.columns or 0, rows, False, weight.transposed)
 
 
-def _holder(weight: Weight) -> str:
-    return weight.parts[0].source.rsplit(".", 2)[0].replace(".intermediate", ".output")
-
-
 def _alike(one: np.ndarray, other: np.ndarray) -> bool:
     """But for rounding to a 16-bit type."""
-    return one.shape == other.shape and np.allclose(one, other.astype("f"), 2**-7, 1e-7)
+    if np.array_equal(one, other := other.astype(np.float32)):  # as is usual, and quick
+        return True
+    return one.shape == other.shape and np.allclose(one, other, 2**-7, 1e-7)
 
 
 def _stem(name: str) -> str:
