@@ -229,7 +229,7 @@ class Engine:
         self.acceptance.count(len(draft), accepted)
         sequence.num_pending_tokens += accepted
         events = [self._accept(*row) for row in rows[:accepted]]
-        self.scheduler.keep_draft(sequence, accepted)
+        self.scheduler.memory.keep_draft(sequence, accepted)
         return [*events, self._accept(*rows[accepted])]
 
     def _top(self, count: int | None) -> int | None:
@@ -266,7 +266,7 @@ class Engine:
             if grammar_state:
                 grammar_state.advance(token)
         elif sequence.num_computed_tokens == length and not length % self.plan.block_size:
-            self.scheduler.publish_ahead(sequence)
+            self.scheduler.memory.publish(sequence, length - 1)  # it has run ahead
         choice, cached = sequence.choice, sequence.cached_tokens or 0
         return Event(
             request.id, choice, sampled, reason, stop_token, cached, scores, not_finite, problem

@@ -22,11 +22,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from octavo.kv_cache.manager import KVCacheManager, Tables, held
+from octavo.kv_cache.manager import held
 from octavo.scheduling.adapters import AdapterSlots
+from octavo.scheduling.memory import Memory
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.sequence import Prompt, Sequence
-from octavo.scheduling.states import States
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request
 
@@ -59,9 +59,8 @@ class Scheduler:
     """Every sequence must fit the pool alone. Then the first that runs always makes progress."""
 
     def __init__(self, plan: Plan, pace: Pace) -> None:
-        self.cache = KVCacheManager(plan)
-        self.pool = self.cache.pool
-        self.states = States(plan.states, plan) if plan.states else None
+        self.memory = memory = Memory(plan)
+        self.cache, self.pool, self.states = memory.cache, memory.cache.pool, memory.states
         self.adapters = AdapterSlots(plan.config.adapter_slots)
         self.running: list[Sequence] = []  # in order
         self.preemptions = 0
@@ -70,7 +69,6 @@ class Scheduler:
         self._waiting: list[Sequence] = []  # in order
         self._arrivals = itertools.count()
         self._hurried = False  # whether the last step was such a small one
-        self._advanced: list[Sequence] = []  # in the last step, so that their windows have moved
 
     @property
     def waiting(self) -> int:
@@ -99,23 +97,16 @@ class Scheduler:
         """Removes a sequence, running or waiting, and frees its blocks."""
         sequence.finished = True
         self._take_out(sequence)
-        self._release(sequence)
+        self.memory.release(sequence)
         sequence.forget()
         if sequence.leads:
             self._promote(sequence.group)
 
     def schedule(self, room: int = 1) -> list[Work]:
         """Plans one of `room` steps that may be submitted now, and counts it as computed."""
-        if self.states:
-            self.states.settle()
+        self.memory.settle()
         if self._plan.config.adapter_slots:
             self.adapters.begin(each.request.adapter for each in self.running)
-        while self._advanced:
-            sequence = self._advanced.pop()
-            if tables := sequence.block_tables:
-                self.cache.trim(
-                    tables, sequence.num_computed_tokens, sequence.shares, sequence.anchors
-                )
         hurried = [] if self._hurried else self._hurry()
         self._hurried = bool(hurried)
         if hurried:
@@ -141,34 +132,14 @@ class Scheduler:
             self._extend(step, index)
         for sequence, _, stop in work if self._plan.draft_tokens else ():
             if sequence.draft and stop == len(sequence.tokens):
-                self._fit_draft(step, sequence)
+                weight = self._pace.weight(sequence, 1)  # drafts get only what is left
+                self.memory.fit_draft(sequence, int(step.budget / weight))
+                step.budget -= len(sequence.draft) * weight
         return work
-
-    def keep_draft(self, sequence: Sequence, accepted: int) -> None:
-        """Once the first of its draft's tokens have become its own, and the rest are rejected."""
-        whole, sequence.draft = accepted == len(sequence.draft), []
-        if not sequence.block_tables:  # it was preempted meanwhile
-            return
-        if self.states:
-            self.states.end_draft(sequence, whole)
-        start = sequence.num_computed_tokens
-        # A state cannot go back to the middle of a draft, so the next step runs those again.
-        sequence.num_computed_tokens += accepted if whole or not self.states else 0
-        self.cache.shrink(sequence.block_tables, sequence.num_computed_tokens)
-        self._publish(sequence, start)
 
     def forget(self) -> None:
         """Nothing that is cached now will be hit."""
-        self.pool.forget()
-        if self.states:
-            self.states.forget()
-
-    def publish_ahead(self, sequence: Sequence) -> None:
-        """Publishes the block that a sequence filled by running ahead, once its token is known."""
-        if sequence.shares:
-            last = len(sequence.tokens) // self._plan.block_size - 1
-            block_hash = sequence.block_hash(last, self._plan.block_size)
-            self.cache.publish(sequence.block_tables, last, block_hash)
+        self.memory.forget()
 
     def _limits(self, room: int) -> tuple[int, int]:
         """How many running sequences a step takes, and how many with those that it admits.
@@ -229,7 +200,7 @@ class Scheduler:
         # A leader's least chunk may be too heavy. The leaders behind it do not pay for that.
         step.budget -= min(cost, count * weight) if sequence.leads else count * weight
         step.work.append(
-            Work(sequence, sequence.num_computed_tokens, self._advance(sequence, count))
+            Work(sequence, sequence.num_computed_tokens, self.memory.advance(sequence, count))
         )
 
     def _extend(self, step: _Schedule, index: int) -> None:
@@ -240,18 +211,7 @@ class Scheduler:
         room = self.cache.room(sequence.block_tables) - stop
         if (count := min(pending, int(step.budget / weight), room)) > 0:
             step.budget -= count * weight
-            step.work[index] = Work(sequence, start, self._advance(sequence, count))
-
-    def _fit_draft(self, step: _Schedule, sequence: Sequence) -> None:
-        """It gets what the step and the cache have left, and takes nothing from anyone."""
-        stop, weight = len(sequence.tokens), self._pace.weight(sequence, 1)
-        room = self.cache.room(sequence.block_tables) - stop
-        count = max(min(len(sequence.draft), int(step.budget / weight), room), 0)
-        if count and self.states:
-            count = self.states.begin_draft(sequence, count)
-        del sequence.draft[count:]
-        step.budget -= count * weight
-        self.cache.grow(sequence.block_tables, stop + count)
+            step.work[index] = Work(sequence, start, self.memory.advance(sequence, count))
 
     def _weight(self, sequence: Sequence, pending: int) -> float:
         """No pace slows a leader's answer."""
@@ -284,74 +244,30 @@ class Scheduler:
 
     def _start(self, step: _Schedule, sequence: Sequence) -> bool:
         """Moves a sequence to the running ones, if need be in the place of some of worse rank."""
-        running, size = self.running, self._plan.block_size
+        running, memory = self.running, self.memory
         kept = max(bisect.bisect(running, sequence.rank, key=lambda each: each.rank), step.reached)
         # Tokens are pending if it was preempted while its step was in flight.
         if sequence.num_pending_tokens or kept >= self._most_running:
             return False
-        reusable = sequence.skippable // size if sequence.shares else 0
-        tables, shared = self._find_prefix(sequence, reusable)
-        hits, cached = held(tables), len(tables[0]) * size
-        full = len(running) == self._most_running
-        if self.states and not self.states.admits(sequence, cached, reusable * size, full):
+        if not (hit := memory.find(sequence, displaces=len(running) == self._most_running)):
             return False
-        if not self._plan.chunked_prefill and len(sequence.tokens) - cached > step.budget:
+        if not self._plan.chunked_prefill and len(sequence.tokens) - hit.tokens > step.budget:
             return False
         # All of its tokens must fit, not just this chunk, or it would soon be preempted.
-        needed = self.cache.blocks_to_finish(tables, len(sequence.tokens))
-        if needed + self.pool.count_unused(hits) > self.pool.free and (
-            kept == len(running)
-            or needed + len(set(hits).union(*(held(each.block_tables) for each in running[:kept])))
-            > self.pool.blocks
-        ):
+        if not memory.fits(sequence, hit, running[:kept] if kept < len(running) else None):
             return False
-        self.pool.share(hits)
+        needed = self.cache.blocks_to_finish(hit.tables, len(sequence.tokens))
+        self.pool.share(held(hit.tables))
         while needed > self.pool.free or len(running) == self._most_running:
             self._preempt()
         self._take_out(sequence)
         bisect.insort(running, sequence)
-        sequence.block_tables, sequence.num_computed_tokens = tables, cached
-        if self.states:
-            self.states.start(sequence, shared * size)
-        sequence.anchors = cached // size, shared, (_length(sequence) - 1) // size
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
+        memory.start(sequence, hit)
         return True
-
-    def _find_prefix(self, sequence: Sequence, most: int) -> tuple[Tables, int]:
-        """As the cache's, but it ends at a snapshot if there are recurrent states."""
-
-        def find(count: int) -> tuple[Tables, int]:
-            size = self._plan.block_size
-            return self.cache.find_prefix(sequence.block_hash(at, size) for at in range(count))
-
-        tables, shared = find(most)
-        while self.states and (most := self.states.reach(sequence, len(tables[0]))) < len(
-            tables[0]
-        ):
-            tables, _ = find(most)
-        return tables, shared
-
-    def _advance(self, sequence: Sequence, count: int) -> int:
-        start = sequence.num_computed_tokens
-        sequence.num_computed_tokens = stop = start + count
-        self.cache.grow(sequence.block_tables, stop)
-        if stop == len(sequence.tokens) + sequence.num_pending_tokens:
-            sequence.num_pending_tokens += 1
-        self._publish(sequence, start)
-        return stop
-
-    def _publish(self, sequence: Sequence, start: int) -> None:
-        """The blocks that it has filled since that position."""
-        size, stop = self._plan.block_size, min(sequence.num_computed_tokens, len(sequence.tokens))
-        if self.cache.has_windows:
-            self._advanced.append(sequence)
-        for index in range(start // size, stop // size) if sequence.shares else ():
-            self.cache.publish(sequence.block_tables, index, sequence.block_hash(index, size))
 
     def _preempt(self) -> Sequence:
         victim = self.running.pop()
-        self._release(victim)
+        self.memory.release(victim)
         bisect.insort(self._waiting, victim)
         self.preemptions += 1
         return victim
@@ -369,15 +285,6 @@ class Scheduler:
         queue = self.running if sequence.block_tables else self._waiting
         del queue[bisect.bisect_left(queue, sequence)]
         return queue
-
-    def _release(self, sequence: Sequence) -> None:
-        # The other choices wait for the first one's snapshot, and may not have hit its blocks yet.
-        awaited = self.states is not None and sequence.shares and sequence.choice == 0
-        self.cache.free(sequence.block_tables, keep=self._plan.prefix_caching or awaited)
-        if self.states:
-            self.states.release(sequence)
-        sequence.block_tables, sequence.draft = [], []
-        sequence.num_computed_tokens = 0
 
 
 def _length(sequence: Sequence) -> int:

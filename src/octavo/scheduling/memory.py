@@ -1,0 +1,124 @@
+"""What sequences hold of the cache: blocks in each group and, if recurrent, slots."""
+
+from typing import NamedTuple
+
+from octavo.kv_cache.manager import KVCacheManager, Tables, held
+from octavo.scheduling.sequence import Sequence
+from octavo.scheduling.states import States
+from octavo.spec.plan import Plan
+
+
+class Hit(NamedTuple):
+    tables: Tables
+    tokens: int
+    shared: int  # blocks that the groups without a window have, which may be more
+
+
+class Memory:
+    """A draft's tokens never count as computed, so nothing is published or trimmed by them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.cache = KVCacheManager(plan)
+        self.states = States(plan.states, plan) if plan.states else None
+        self._size, self._caching = plan.block_size, plan.prefix_caching
+        self._advanced: list[Sequence] = []  # in the last step, so that their windows have moved
+
+    def settle(self) -> None:
+        """Before a step is scheduled."""
+        if self.states:
+            self.states.settle()
+        while self._advanced:
+            sequence = self._advanced.pop()
+            if tables := sequence.block_tables:
+                position = sequence.num_computed_tokens
+                self.cache.trim(tables, position, sequence.shares, sequence.anchors)
+
+    def forget(self) -> None:
+        """Nothing that is cached now will be hit."""
+        self.cache.pool.forget()
+        if self.states:
+            self.states.forget()
+
+    def find(self, sequence: Sequence, displaces: bool) -> Hit | None:
+        """Its prefix hit, which ends at a snapshot if there are states. None if it is to wait."""
+
+        def find(count: int) -> tuple[Tables, int]:
+            return self.cache.find_prefix(sequence.block_hash(at, size) for at in range(count))
+
+        size, states = self._size, self.states
+        reusable = sequence.skippable // size if sequence.shares else 0
+        tables, shared = find(reusable)
+        while states and (most := states.reach(sequence, len(tables[0]))) < len(tables[0]):
+            tables, _ = find(most)
+        hit = Hit(tables, len(tables[0]) * size, shared)
+        waits = states and not states.admits(sequence, hit.tokens, reusable * size, displaces)
+        return None if waits else hit
+
+    def start(self, sequence: Sequence, hit: Hit) -> None:
+        """Its hit's blocks are shared by now."""
+        size = self._size
+        sequence.block_tables, sequence.num_computed_tokens = hit.tables, hit.tokens
+        if self.states:
+            self.states.start(sequence, hit.shared * size)
+        last = (len(sequence.request.prompt) - 1) // size
+        sequence.anchors = hit.tokens // size, hit.shared, last
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = hit.tokens
+
+    def fits(self, sequence: Sequence, hit: Hit, kept: list[Sequence] | None) -> bool:
+        """Whether all its tokens do, beside those sequences or else beside all that run."""
+        pool, hits = self.cache.pool, held(hit.tables)
+        needed = self.cache.blocks_to_finish(hit.tables, len(sequence.tokens))
+        if needed + pool.count_unused(hits) <= pool.free:
+            return True
+        others = (held(each.block_tables) for each in kept or ())
+        return kept is not None and needed + len(set(hits).union(*others)) <= pool.blocks
+
+    def advance(self, sequence: Sequence, count: int) -> int:
+        start = sequence.num_computed_tokens
+        sequence.num_computed_tokens = stop = start + count
+        self.cache.grow(sequence.block_tables, stop)
+        if stop == len(sequence.tokens) + sequence.num_pending_tokens:
+            sequence.num_pending_tokens += 1
+        self.publish(sequence, start)
+        return stop
+
+    def publish(self, sequence: Sequence, start: int) -> None:
+        """The blocks that it has filled since that position, as far as their tokens are known."""
+        size, stop = self._size, min(sequence.num_computed_tokens, len(sequence.tokens))
+        if self.cache.has_windows:
+            self._advanced.append(sequence)
+        for index in range(start // size, stop // size) if sequence.shares else ():
+            self.cache.publish(sequence.block_tables, index, sequence.block_hash(index, size))
+
+    def fit_draft(self, sequence: Sequence, most: int) -> None:
+        """Cuts its draft to what is free."""
+        stop = len(sequence.tokens)
+        room = self.cache.room(sequence.block_tables) - stop
+        count = max(min(len(sequence.draft), most, room), 0)
+        if count and self.states:
+            count = self.states.begin_draft(sequence, count)
+        del sequence.draft[count:]
+        self.cache.grow(sequence.block_tables, stop + count)
+
+    def keep_draft(self, sequence: Sequence, accepted: int) -> None:
+        """Once the first of its draft's tokens have become its own, and the rest are rejected."""
+        whole, sequence.draft = accepted == len(sequence.draft), []
+        if not sequence.block_tables:  # it was preempted meanwhile
+            return
+        if self.states:
+            self.states.end_draft(sequence, whole)
+        start = sequence.num_computed_tokens
+        # A state cannot go back to the middle of a draft, so the next step runs those again.
+        sequence.num_computed_tokens += accepted if whole or not self.states else 0
+        self.cache.shrink(sequence.block_tables, sequence.num_computed_tokens)
+        self.publish(sequence, start)
+
+    def release(self, sequence: Sequence) -> None:
+        # The other choices wait for the first one's snapshot, and may not have hit its blocks yet.
+        awaited = self.states is not None and sequence.shares and sequence.choice == 0
+        self.cache.free(sequence.block_tables, keep=self._caching or awaited)
+        if self.states:
+            self.states.release(sequence)
+        sequence.block_tables, sequence.draft = [], []
+        sequence.num_computed_tokens = 0
