@@ -16,7 +16,7 @@ from octavo.spec.cache import StateGroup
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
-from octavo.spec.weights import ReadWeight, Tensor, Weight
+from octavo.spec.weights import ReadWeight, Role, Tensor, Weight
 
 
 class CpuBackend:
@@ -39,10 +39,14 @@ class CpuBackend:
         rest = kernels.allocate(layout.weights_bytes(table, dtype))
         gated = {each.key for node in self._graph for each in _gated(node.op) if each}
         heads = {n.op.weight.key: n.op for n in self._graph if isinstance(n.op, ops.HeadMatmul)}
+        tables = {n.op.weight.key for n in self._graph if isinstance(n.op, ops.Embed)}
         for weight in table:
+            tied = self._plan.config.tied and weight.role is Role.TOKENS
             memory, rest = np.split(rest, [layout.weight_bytes(weight, dtype)])
             if op := heads.get(weight.key):
                 self._weights[weight.key] = packer.pack_heads(op, read, memory)
+            elif weight.key in tables and not (tied or weight.format):
+                self._weights[weight.key] = packer.pack_table(weight, read, memory)
             else:
                 self._weights[weight.key] = packer.pack(weight, read, memory, weight.key in gated)
 

@@ -1,6 +1,7 @@
 """The CPU's passes. Its kernels keep a value as rows, or in tiles as the operand of a matmul."""
 
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from octavo.graph import fusion
@@ -39,6 +40,16 @@ def buffers(graph: Graph) -> dict[int, tuple[Kind, int]]:
         return Kind(node.width, node.id in operands, node.id in selected, heads)
 
     return assign_buffers(graph, kind_of)
+
+
+def norms_with_copies(graph: Graph) -> dict[int, Node]:
+    """The norms whose result is wanted in both forms, as after a sum in BERT, each with the
+    conversion that it makes on its way."""
+    return {
+        norm.id: after
+        for norm, after in pairwise(graph)
+        if fusion.is_row_norm(norm) and after.op == ops.Convert() and after.inputs == (norm.id,)
+    }
 
 
 def _operands(graph: Graph) -> set[int]:

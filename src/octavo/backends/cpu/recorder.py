@@ -38,7 +38,7 @@ class Recorder:
         """Returns a view of the logits, which only the last stage of a model with a head has."""
         self._places, self._caches, self._states = lowering.buffers(graph), caches, states
         self._body_end = [node.id for node in graph if not self._places[node.id][0].selected][-1]
-        self._head = graph.head
+        self._head, self._copied = graph.head, lowering.norms_with_copies(graph)
         for rope in graph.ropes:
             self._program.angles(rope.frequencies, rope.scale, self._angles(rope))
         out = run(graph, self._record)
@@ -53,9 +53,7 @@ class Recorder:
 
     def _record(self, node: Node, x: Tensor = None, *others: Tensor) -> Tensor:
         native, program, w = self._native, self._program, self._weight
-        kind, _ = place = self._places[node.id]
-        operand = native.Encoding[self._plan.dtype.name] if kind.operand else None
-        out = self._buffer(place, node.width, kind.selected, operand)
+        (kind, _), out = self._places[node.id], self._place(node)
         match op := node.op:
             case ops.Embed(weight) if weight.role is Role.POSITIONS:
                 program.embed_positions(w(weight), out)
@@ -66,6 +64,9 @@ class Recorder:
                 program.embed(w(weight), out, first, self._plan.config.vocab_size, site)
             case ops.Input():
                 program.input(out)
+            case ops.Norm(weight, bias, epsilon) if node.id in self._copied:
+                operand = self._place(self._copied[node.id])
+                program.norm(x, w(weight), w(bias), epsilon, operand, out)
             case ops.Norm(weight, bias, epsilon):
                 rest = () if kind.operand else (weight.rows, *others)
                 program.norm(x, w(weight), w(bias), epsilon, out, *rest)
@@ -112,7 +113,7 @@ class Recorder:
                 program.concat([(each, 0, each.width) for each in (x, *others)], out)
             case ops.MeanSquare(share):
                 program.mean_square(x, share, out)
-            case ops.Convert():
+            case ops.Convert() if node not in self._copied.values():
                 program.convert(x, out)
             case ops.Select():
                 program.select(x, out)
@@ -189,6 +190,11 @@ class Recorder:
         out = self._buffer(key, weight.width, selected, weight.staged)
         self._program.stage(x, weight, out)
         return out
+
+    def _place(self, node: Node) -> Tensor:
+        kind, _ = place = self._places[node.id]
+        operand = self._native.Encoding[self._plan.dtype.name] if kind.operand else None
+        return self._buffer(place, node.width, kind.selected, operand)
 
     def _buffer(
         self, key: Hashable, width: int, selected: bool, operand: Any = None, each: int = 1

@@ -1,5 +1,6 @@
 """Packs weights for the kernels."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,12 @@ class Packer:
             return memory.view(np.float32)
         return packed if weight.experts else packed[0]
 
+    def pack_table(self, weight: Weight, read: ReadWeight, memory: np.ndarray) -> Tensor:
+        """A plain matrix that no matmul takes."""
+        dtype = self._native.Encoding[self._dtype.name]
+        table = self._native.Matrix.table(memory, dtype, weight.rows, weight.columns)
+        return self._filled(table, weight, read)
+
     def pack_heads(self, op: ops.HeadMatmul, read: ReadWeight, memory: np.ndarray) -> Tensor:
         stack, size = layout.by_head(op.weight, op.transposed), op.weight.rows // op.weight.heads
 
@@ -50,20 +57,27 @@ class Packer:
             return vector
         native, format, matrix = self._native, weight.format, None
         shape = (native.Encoding[self._dtype.name], weight.rows, weight.columns, gated)
-        step = layout.round_up(_VALUES_PER_READ // weight.columns + 1, layout.SIDE)
-        for start in range(0, weight.rows, step):
-            rows = read(weight, start, min(start + step, weight.rows))
-            if format is None:
-                matrix = matrix or native.Matrix(memory, *shape)
-                rows = np.ascontiguousarray(rows, NUMPY_TYPES[self._dtype])
-                self._program.fill(matrix, start, rows.view(np.uint8))
-                continue
+        if format is None:
+            return self._filled(native.Matrix(memory, *shape), weight, read)
+        for start, rows in _reads(weight, read):
             codes, scales, zeros, order, _ = _in_runs(rows, format)
             run = codes.shape[1] // scales.shape[1] // layout.SIDE
             kind = (native.Encoding[format.codes.name], run, format.zero_points, order)
             matrix = matrix or native.Matrix(memory, *shape, *kind)
             self._program.fill_quantized(matrix, start, codes, scales, zeros)
         return matrix
+
+    def _filled(self, matrix: Tensor, weight: Weight, read: ReadWeight) -> Tensor:
+        for start, rows in _reads(weight, read):
+            rows = np.ascontiguousarray(rows, NUMPY_TYPES[self._dtype])
+            self._program.fill(matrix, start, rows.view(np.uint8))
+        return matrix
+
+
+def _reads(weight: Weight, read: ReadWeight) -> Iterator[tuple[int, Any]]:
+    step = layout.round_up(_VALUES_PER_READ // (weight.columns or 1) + 1, layout.SIDE)
+    for start in range(0, weight.rows, step):
+        yield start, read(weight, start, min(start + step, weight.rows))
 
 
 def _in_runs(rows: Quantized, format: WeightFormat) -> Quantized:

@@ -72,6 +72,36 @@ class Tiles {
   int rows_ = 0;
 };
 
+// Whole tiles on the right side, with the bytes to the next along the depth and across.
+struct RightTiles {
+  const char* first;
+  ptrdiff_t down, across;
+};
+
+// One tile of rows by so many `columns` of tiles. Calls read(tile) before it reads one of those.
+template <class Read = void (*)(const char*)>
+INLINE void multiply_across(
+    const char* left, int steps, RightTiles right, int columns, float* out, size_t stride,
+    Read read = [](const char*) {}) {
+  const ptrdiff_t pitch = right.across;
+  for (; columns > 0; columns -= 4, right.first += 4 * pitch, out += 4 * 16) {
+    clear_sums();
+    const char* b = right.first;
+    for (int step = 0; step < steps; ++step, b += right.down) {
+      for (int i = 0; i < std::min(columns, 4); ++i) read(b + i * pitch);
+      load_tile<4>(left + step * kTileBytes, kLine);
+      load_tile<6>(b, kLine), multiply_tiles<0, 4, 6>();
+      if (columns > 1) load_tile<7>(b + pitch, kLine), multiply_tiles<1, 4, 7>();
+      if (columns > 2) load_tile<6>(b + 2 * pitch, kLine), multiply_tiles<2, 4, 6>();
+      if (columns > 3) load_tile<7>(b + 3 * pitch, kLine), multiply_tiles<3, 4, 7>();
+    }
+    store_tile<0>(out, stride * 4);
+    if (columns > 1) store_tile<1>(out + 16, stride * 4);
+    if (columns > 2) store_tile<2>(out + 32, stride * 4);
+    if (columns > 3) store_tile<3>(out + 48, stride * 4);
+  }
+}
+
 #else
 
 struct Tiles {

@@ -6,6 +6,7 @@
 #include "activations.h"
 #include "amx.h"
 #include "latent.h"
+#include "whole.h"
 
 namespace OCTAVO_ISA {
 namespace {
@@ -295,14 +296,10 @@ void merge_task(const Job& job, const AttentionTask& task) {
   }
 }
 
-}  // namespace
-
-void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
-            float cap, const float* sinks, int window, bool causal, bool selected_only,
-            Operand out) {
-  const AttentionShape shape{cache.heads,   heads.query_heads / cache.heads,
-                             window,        partial_size(cache.head_size),
-                             selected_only, causal};
+void attend_paged(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache,
+                  const AttentionShape& shape, float scale, float cap, const float* sinks,
+                  Operand out) {
+  if (heads.kv_heads) write_cache(pool, step, heads, cache);
   const AttentionPartition parts = partition(step, shape, pool.threads());
   thread_local Scratch split_memory;
   float* split_results = split_memory.get<float>(parts.partial_floats);
@@ -314,6 +311,28 @@ void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cach
     run_task(job, parts.tasks[i], i % grain == 0, more ? &parts.tasks[i + 1] : nullptr);
   });
   pool.run(int(parts.merges.size()), [&](int i) { merge_task(job, parts.merges[i]); });
+}
+
+}  // namespace
+
+void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
+            float cap, const float* sinks, int window, bool causal, bool selected_only,
+            Operand out) {
+  const AttentionShape shape{cache.heads,   heads.query_heads / cache.heads,
+                             window,        partial_size(cache.head_size),
+                             selected_only, causal};
+#ifdef __AMX_BF16__
+  const bool plain = !cap && !sinks && !cache.latent && heads.kv_heads && out.on_amx();
+  if (!causal && plain && heads.size % (2 * kSide) == 0) {
+    std::vector<const Segment*> whole;
+    Batch rest{step.tokens, {}, {}, step.selected, {}};
+    for (const Segment& s : step.segments)
+      s.length <= kLongestWhole ? whole.push_back(&s) : rest.segments.push_back(s);
+    attend_whole(pool, step, whole, heads, shape, scale, out);
+    return attend_paged(pool, rest, heads, cache, shape, scale, cap, sinks, out);
+  }
+#endif
+  attend_paged(pool, step, heads, cache, shape, scale, cap, sinks, out);
 }
 
 }  // namespace OCTAVO_ISA

@@ -5,8 +5,8 @@
 
 namespace OCTAVO_ISA {
 
-// Reads every key and value from the cache, so `write_cache` comes first. A `cap` of 0 is none,
-// and `sinks` may be null.
+// First writes any keys and values that `heads` has to the cache. A `cap` of 0 is none, and `sinks`
+// may be null.
 void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cache, float scale,
             float cap, const float* sinks, int window, bool causal, bool selected_only,
             Operand out);

@@ -139,6 +139,15 @@ void bind_buffers(nb::module_& m) {
           },
           memory, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a, "codes"_a, "run"_a,
           "zero_points"_a, "order"_a.noconvert().none(), keep, nb::keep_alive<1, 10>())
+      .def_static(
+          "table",
+          [](Memory memory, Encoding dtype, int rows, int width) {
+            Matrix table = plain_matrix(dtype, rows, width, false);
+            table.format.paired = false, table.compute = Encoding::kFloat32, table.table = true;
+            place(&table, table, memory);
+            return table;
+          },
+          memory, "dtype"_a, "rows"_a, "width"_a, nb::keep_alive<0, 1>())
       .def_prop_ro("results", &Matrix::results)
       .def_ro("width", &Matrix::width)
       .def_ro("compute", &Matrix::compute)

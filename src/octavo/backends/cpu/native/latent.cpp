@@ -3,21 +3,6 @@
 namespace OCTAVO_ISA {
 namespace {
 
-// Interleaves the first or the second halves of two vectors, `Unit` lanes at a time.
-template <int Unit, int Half>
-INLINE Bits zip(Bits a, Bits b) {
-  return [=]<int... I>(std::integer_sequence<int, I...>) {
-    constexpr auto from = [](int i) {
-      return i / Unit % 2 * kLanes + i / (2 * Unit) * Unit + i % Unit + Half * kLanes / 2;
-    };
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, from(I)...);
-#else
-    return __builtin_shuffle(a, b, Ints{from(I)...});
-#endif
-  }(std::make_integer_sequence<int, kLanes>{});
-}
-
 // Interleaving the two halves of a square rotates the bits of its indices by one, so a round for
 // each bit of a row's number transposes it. Paired, it is 8 x 8 squares of 2 x 2.
 template <bool Paired>

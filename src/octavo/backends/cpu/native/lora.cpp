@@ -17,28 +17,6 @@ NOINLINE void shrink_rows(const char* x, const char* leaf, int microtiles, float
   tile.save(out, stride);
 }
 
-#ifdef __AMX_BF16__
-// A whole tile of rows by up to four leaves.
-void shrink_tile(const char* x, int steps, const char* a, size_t pitch, int leaves, bool cold,
-                 float* out, int stride) {
-  clear_sums();
-  for (int step = 0; step < steps; ++step, x += kTileBytes, a += kTileBytes) {
-    for (int at = 0; cold && at < kTileBytes; at += kLine)
-      for (int leaf = 0; leaf < leaves; ++leaf)
-        __builtin_prefetch(a + leaf * pitch + at + kFetchAhead, 0, 2);
-    load_tile<4>(x, kLine);
-    load_tile<6>(a, kLine), multiply_tiles<0, 4, 6>();
-    if (leaves > 1) load_tile<7>(a + pitch, kLine), multiply_tiles<1, 4, 7>();
-    if (leaves > 2) load_tile<6>(a + 2 * pitch, kLine), multiply_tiles<2, 4, 6>();
-    if (leaves > 3) load_tile<7>(a + 3 * pitch, kLine), multiply_tiles<3, 4, 7>();
-  }
-  store_tile<0>(out, stride * 4);
-  if (leaves > 1) store_tile<1>(out + kSide, stride * 4);
-  if (leaves > 2) store_tile<2>(out + 2 * kSide, stride * 4);
-  if (leaves > 3) store_tile<3>(out + 3 * kSide, stride * 4);
-}
-#endif
-
 // Sets each section apart, in the type that B is multiplied by.
 void keep(const Lora::Run& run, Format format, const float* sums, int stride) {
   const Adapter& f = *run.adapter;
@@ -107,12 +85,13 @@ const Lora* Lora::shrink(Pool& pool, const Site& site, Operand x) {
   return shrink_by(pool, site, [&](const Run& run, bool cold, float* sums, int stride) {
     const Adapter& f = *run.adapter;
 #ifdef __AMX_BF16__
-    if (x.on_amx()) {
-      for (int leaf = 0; leaf < f.leaves(); leaf += 4)
-        shrink_tile(x.at(run.start / kRows * kRows, 0), x.chunks(), f.a + leaf * pitch, pitch,
-                    std::min(f.leaves() - leaf, 4), cold, sums + leaf * kSide, stride);
-      return;
-    }
+    auto fetch = [=](const char* tile) {
+      for (int at = 0; cold && at < kTileBytes; at += kLine)
+        __builtin_prefetch(tile + kFetchAhead + at, 0, 2);
+    };
+    if (x.on_amx())
+      return multiply_across(x.at(run.start / kRows * kRows, 0), x.chunks(),
+                             {f.a, kTileBytes, ptrdiff_t(pitch)}, f.leaves(), sums, stride, fetch);
 #endif
     site.format.visit<Encoding::kFloat16, !kHasAmx>([&]<class S>(S) {
       with_rows<kRows>(run.stop - run.start, [&](auto r) {

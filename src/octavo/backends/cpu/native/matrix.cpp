@@ -161,8 +161,10 @@ void read_row(const Matrix& w, const char* slice, int column, int count, float* 
 
 void Matrix::fill(Pool& pool, int first, int count, const char* rows) const {
   pool.run(count, 2 * kPanel, [&](int i) {
+    const size_t bytes = size_t(inputs) * value_bits(format.encoding) / 8;
+    const char* from = rows + i * bytes;
+    if (table) return (void)std::memcpy(table_row(first + i), from, bytes);
     const Place place(*this, first + i);
-    const char* from = rows + size_t(i) * inputs * value_bits(format.encoding) / 8;
     if (fixed()) return fill_fixed(*this, place, from);
     format.visit<Encoding::kFloat16>([&, size = inputs]<class S>(S) {
       auto* to = first_code<S>(place.panel, place.column);
@@ -186,6 +188,15 @@ void Matrix::fill(Pool& pool, int first, int count, QuantizedRows rows) const {
 }
 
 void Matrix::add_row(int row, float* to) const {
+  if (table) {
+    return format.visit<Encoding::kFloat16, false>([&, from = table_row(row)]<class S>(S) {
+      for (int i = 0; i < inputs; i += kLanes) {
+        Vec x[1];
+        S::read(from + i * S::kValueBytes, 0, 0, x);
+        store(to + i, load(to + i) + x[0]);
+      }
+    });
+  }
   const Place place(*this, row);
   if (in_bytes()) return add_byte_row(*this, place, to);
   if (fixed() || run) {

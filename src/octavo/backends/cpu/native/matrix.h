@@ -35,6 +35,7 @@ struct Matrix {
   int run = 0;       // micro-tiles of depth that share a scale, if it is quantized
   bool zero_points = false;
   const int* order = nullptr;  // for each stored column its input, or -1 for padding
+  bool table = false;          // it is only looked up, so its rows lie whole, padded to micro-tiles
 
   int results() const { return gated ? outputs / 2 : outputs; }
   int panels() const { return ceil_div(results(), gated ? kSide : kPanel); }
@@ -63,6 +64,9 @@ struct Matrix {
   size_t panel_bytes() const {
     if (in_bytes()) return slice_bytes(depth()) + kPanel * 4;
     return slice_bytes(depth()) + size_t(ceil_div(depth(), slice_depth()) - 1) * units_bytes();
+  }
+  char* table_row(int row) const {
+    return data + size_t(row) * depth() * kSide * value_bits(format.encoding) / 8;
   }
   size_t bytes() const { return panels() * panel_bytes(); }
 

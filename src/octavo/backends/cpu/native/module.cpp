@@ -125,12 +125,11 @@ void bind_program(nb::module_& m) {
   operation<0, 1>(p, "embed_positions", &Program::embed_positions);
   operation<0, 1, 2>(p, "stage", &Program::stage);
   operation<2>(p, "angles", &Program::angles);
-  operation<0, 1, 2, 4>(
+  operation<0, 1, 2, 4, 5>(
       p, "norm",
-      [](Program& self, Rows x, Maybe weight, Maybe bias, float epsilon, Operand out) {
-        self.norm(x, view(weight), view(bias), epsilon, out);
-      },
-      "x"_a, vector("weight"), vector("bias"), "epsilon"_a, "out"_a);
+      [](Program& self, Rows x, Maybe weight, Maybe bias, float epsilon, Operand out,
+         std::optional<Rows> copy) { self.norm(x, view(weight), view(bias), epsilon, out, copy); },
+      "x"_a, vector("weight"), vector("bias"), "epsilon"_a, "out"_a, "copy"_a = nb::none());
   operation<0, 1, 2, 4, 6>(
       p, "norm",
       [](Program& self, Rows x, Maybe weight, Maybe bias, float epsilon, Rows out, int size,

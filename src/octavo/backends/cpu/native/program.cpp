@@ -11,7 +11,8 @@ const float* checked(Vector vector, int size, bool optional = true) {
 }
 
 void check_matmul(const Operand& x, const Matrix& w, int out_width) {
-  require(x.width == w.width && out_width == w.results(), "a matmul's shapes do not match");
+  require(!w.table && x.width == w.width && out_width == w.results(),
+          "a matmul's shapes do not match");
   require(x.type == w.compute, "an operand was made for weights of another type");
 }
 
@@ -20,7 +21,8 @@ Stack checked_stack(std::vector<Matrix> matrices, Vector biases, Encoding input)
   auto form = [](const Matrix& m) {
     return std::tuple(m.outputs, m.inputs, m.width, m.gated, m.compute, m.staged);
   };
-  require(std::ranges::all_of(matrices, [&](const Matrix& m) { return form(m) == form(w); }),
+  require(std::ranges::all_of(matrices,
+                              [&](const Matrix& m) { return !m.table && form(m) == form(w); }),
           "experts differ in shape or type");
   require(w.staged || w.compute == input, "an operand was made for weights of another type");
   const size_t pitch = biases.size() / matrices.size();
@@ -129,10 +131,13 @@ void Program::angles(std::vector<float> frequencies, float scale, Rows out) {
   record({out.capacity}, [=, this] { OCTAVO_ISA::angles(pool_, step_, frequencies, scale, out); });
 }
 
-void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out) {
-  require(x.width == out.width && out.floating(), "a norm's shapes do not match");
+void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out,
+                   std::optional<Rows> copy) {
+  require(x.width == out.width && copy.value_or(x).width == x.width && out.floating(),
+          "a norm's shapes do not match");
   const Norm norm{checked(weight, x.stride, false), checked(bias, x.stride), x.width, epsilon, {}};
-  record({x.capacity, out.capacity}, [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, norm, out); });
+  record({x.capacity, out.capacity, copy.value_or(x).capacity},
+         [=, this] { OCTAVO_ISA::norm(pool_, rows_, x, norm, out, copy.value_or(Rows{})); });
 }
 
 void Program::norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, int size,
@@ -225,6 +230,7 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
           "attention's shapes do not match");
   require(!angles || (angles->width <= size && angles->width % 2 == 0),
           "angles do not match the head size");
+  encoder_ |= !causal;
   require(window.value_or(1) > 0, "a window must hold a token");
   require(block_size_ == 0 || block_size_ == cache.block_size, "caches differ in block size");
   block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
@@ -243,7 +249,6 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   const int seen = window.value_or(std::numeric_limits<int>::max());
   record({qkv.capacity, out.capacity, angles.value_or(qkv).capacity}, [=, this] {
     if (writes && !step_.watched.empty()) watch(heads, rows_, &step_.watched[watched_at * rows_]);
-    if (writes) write_cache(pool_, step_, heads, cache);
     OCTAVO_ISA::attend(pool_, step_, heads, cache, scale, cap, sink, seen, causal, selected_only,
                        out);
   });
@@ -362,7 +367,7 @@ void Program::record_select(Buffer x, Buffer out) {
   std::lock_guard lock(running_);
   body_.capacity = std::min(body_.capacity, x.capacity);
   head_.capacity = std::min(head_.capacity, out.capacity);
-  head_.kernels.push_back([=, this] { OCTAVO_ISA::select(selected_, x, out); });
+  head_.kernels.push_back([=, this] { OCTAVO_ISA::select(pool_, selected_, x, out); });
 }
 
 void Program::select(Rows x, Rows out) { record_select(x, out); }

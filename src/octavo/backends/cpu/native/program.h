@@ -37,7 +37,9 @@ class Program {
   void embed_types(Matrix types, Rows out);
   void input(Rows out);
   void angles(std::vector<float> frequencies, float scale, Rows out);
-  void norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out);
+  // `copy` gets the result too.
+  void norm(Rows x, Vector weight, Vector bias, float epsilon, Operand out,
+            std::optional<Rows> copy);
   // Each `size` columns are normed apart.
   void norm(Rows x, Vector weight, Vector bias, float epsilon, Rows out, int size,
             std::optional<Rows> mean_squares);
@@ -108,6 +110,7 @@ class Program {
   int blocks_ = std::numeric_limits<int>::max(), block_size_ = 0, tables_ = 0;
   int slots_ = std::numeric_limits<int>::max();
   int types_ = 0, input_width_ = 0, adapters_ = std::numeric_limits<int>::max();
+  bool encoder_ = false;
   size_t watched_width_ = 0;
   size_t before_logits_ = 0;  // how many of the head's kernels give the hidden states
   int hidden_width_ = 0;

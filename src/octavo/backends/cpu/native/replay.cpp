@@ -56,6 +56,7 @@ void Program::check(Batch& step) const {
     require(s.length > 0 && size_t(s.length) <= step.tokens.size() - s.row,
             "segments do not match the tokens");
     require(s.start >= 0 && s.start <= positions_ - s.length, "a position is out of range");
+    require(!encoder_ || s.start == 0, "an encoder needs whole sequences");
     require(int(s.block_tables.size()) >= tables_, "a block table is missing");
     for (const std::vector<int>& table : s.block_tables) {
       require(!block_size_ || table.size() * block_size_ >= size_t(s.start + s.length),

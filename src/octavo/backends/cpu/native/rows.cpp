@@ -47,14 +47,22 @@ void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first,
   });
 }
 
-void norm(Pool& pool, int rows, Rows x, const Norm& norm, Operand out) {
+void norm(Pool& pool, int rows, Rows x, const Norm& norm, Operand out, Rows copy) {
   pool.run(rows, kGrain, [=](int row) {
-    normalize(x.row(row), norm, row, [=](int i, Vec y) { out.put(out.at(row, i), y); });
+    auto put = [=](int i, Vec y) { out.put(out.at(row, i), y); };
+    if (!copy.data) return normalize(x.row(row), norm, row, put);
+    float* to = copy.row(row);
+    normalize(x.row(row), norm, row, [=](int i, Vec y) { put(i, y), store(to + i, y); });
+    copy.clear_padding(row);
   });
 }
 
 void norm(Pool& pool, int rows, Rows x, const Norm& norm, Rows out) {
   pool.run(rows, kGrain, [=](int row) {
+    if (norm.size == x.width) {
+      normalize(x.row(row), norm, row, [to = out.row(row)](int i, Vec y) { store(to + i, y); });
+      return out.clear_padding(row);
+    }
     thread_local Scratch scratch;
     const int size = norm.size, padded = round_up(size, kSide);
     float* part = scratch.get<float>(padded);
@@ -78,12 +86,13 @@ void angles(Pool& pool, const Batch& step, std::span<const float> frequencies, f
   });
 }
 
-void select(std::span<const int> rows, Rows x, Rows out) {
-  for (int i = 0; i < int(rows.size()); ++i) std::copy_n(x.row(rows[i]), x.stride, out.row(i));
+void select(Pool& pool, std::span<const int> rows, Rows x, Rows out) {
+  pool.run(int(rows.size()), kGrain,
+           [=](int i) { std::copy_n(x.row(rows[i]), x.stride, out.row(i)); });
 }
 
-void select(std::span<const int> rows, Operand x, Operand out) {
-  for (int i = 0; i < int(rows.size()); ++i) out.copy(i, x, rows[i]);
+void select(Pool& pool, std::span<const int> rows, Operand x, Operand out) {
+  pool.run(int(rows.size()), kGrain, [=](int i) { out.copy(i, x, rows[i]); });
 }
 
 }  // namespace OCTAVO_ISA

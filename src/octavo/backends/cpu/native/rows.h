@@ -20,14 +20,15 @@ struct Norm {
   Rows mean_squares;  // if ranks share the row; else its data is null
 };
 
-void norm(Pool& pool, int rows, Rows x, const Norm& norm, Operand out);
+// `copy` gets the result too, unless its data is null.
+void norm(Pool& pool, int rows, Rows x, const Norm& norm, Operand out, Rows copy);
 void norm(Pool& pool, int rows, Rows x, const Norm& norm, Rows out);
 
 // Fills each row with the cosines of its position's angles, then the sines.
 void angles(Pool& pool, const Batch& step, std::span<const float> frequencies, float scale,
             Rows out);
 
-void select(std::span<const int> rows, Rows x, Rows out);
-void select(std::span<const int> rows, Operand x, Operand out);
+void select(Pool& pool, std::span<const int> rows, Rows x, Rows out);
+void select(Pool& pool, std::span<const int> rows, Operand x, Operand out);
 
 }  // namespace OCTAVO_ISA

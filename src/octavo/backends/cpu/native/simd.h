@@ -111,6 +111,21 @@ INLINE Vec swapped(Vec x) {
 #endif
 }
 
+// Interleaves the first or the second halves of two vectors, `Unit` lanes at a time.
+template <int Unit, int Half>
+INLINE Bits zip(Bits a, Bits b) {
+  return [=]<int... I>(std::integer_sequence<int, I...>) {
+    constexpr auto from = [](int i) {
+      return i / Unit % 2 * kLanes + i / (2 * Unit) * Unit + i % Unit + Half * kLanes / 2;
+    };
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, from(I)...);
+#else
+    return __builtin_shuffle(a, b, Ints{from(I)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 #ifdef __SSE2__
 // Integer sums may be reordered, and the compiler then runs out of registers. This stops it.
 INLINE Bits add_in_order(Bits sum, Bits term) {

@@ -68,7 +68,8 @@ struct Operand {
   void copy(int row, const Operand& x, int from) const {
     const size_t pitch = kRows * chunk_bytes();
     for (size_t i = 0; i < chunks() * pitch; i += pitch)
-      std::memcpy(at(row, 0) + i, x.at(from, 0) + i, chunk_bytes());
+      for (unsigned j = 0; j < chunk_bytes(); j += kLine / 2)
+        std::memcpy(at(row, 0) + i + j, x.at(from, 0) + i + j, kLine / 2);
   }
 
   // Writes `count` values from any depth. `from` must be readable to the end of its last vector.
