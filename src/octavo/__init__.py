@@ -8,7 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from octavo.inputs import TextPrompt, TokensPrompt
 from octavo.spec.errors import OctavoError
-from octavo.spec.outputs import CompletionOutput, Logprob, RequestOutput
+from octavo.spec.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from octavo.spec.pooling_params import PoolingParams
 from octavo.spec.sampling import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -23,13 +36,22 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "Logprob",
     "OctavoError",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
 ]

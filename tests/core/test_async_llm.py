@@ -158,17 +158,17 @@ def test_a_prefix_is_hit_until_the_cache_is_reset(engine):
 
 def test_what_is_missing_is_refused_by_name(engine, llm):
     adapter = LoRARequest("sql", 1, "/adapters/sql")
-    with pytest.raises(OctavoError, match="lora_request asks for a LoRA adapter"):
+    with pytest.raises(OctavoError, match="Start it with --enable-lora"):
         whole(engine, [1], greedy(), lora_request=adapter)
-    with pytest.raises(OctavoError, match="lora_request asks for a LoRA adapter"):
+    with pytest.raises(OctavoError, match="Start it with --enable-lora"):
         llm.generate([[1], [2]], lora_request=[None, adapter])
     for request_id in (7, None, [7]):
         with pytest.raises(OctavoError, match="request_id must be text"):
             run(engine.abort(request_id))
     with pytest.raises(OctavoError, match="output_kind"):
         SamplingParams(output_kind="delta")
-    with pytest.raises(OctavoError, match="--enable-lora asks"):
-        AsyncLLMEngine.from_engine_args(AsyncEngineArgs("m", enable_lora=True))
+    with pytest.raises(OctavoError, match="--enable-sleep-mode asks"):
+        AsyncLLMEngine.from_engine_args(AsyncEngineArgs("m", enable_sleep_mode=True))
     with pytest.raises(OctavoError, match="did you mean max_model_len"):
         AsyncEngineArgs("m", max_model_length=5)
 

@@ -92,7 +92,7 @@ def test_any_value_is_refused_by_name_or_parses_to_a_fixed_point(name, value):
     [
         ("--kv-cache-dtpye fp8", "did you mean --kv-cache-dtype"),
         ("--kv-cache-dtype fp8_5m2", "did you mean fp8_e5m2"),
-        ("--enable-lora", "--enable-lora"),
+        ("--enable-sleep-mode", "--enable-sleep-mode"),
         ("--max-model-len 2000", "1024"),
         ("--max-num-seqs 0", "--max-num-seqs"),
         ("--block-size 10", "16"),

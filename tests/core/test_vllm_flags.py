@@ -100,17 +100,16 @@ def test_every_flag_is_known_with_its_number_of_values(command):
             "--runner generate --model-impl transformers -O3 --no-async-scheduling "
             "--kernel-config.enable_flashinfer_autotune=False -cc.pass_config.fuse_allreduce_rms "
             "true --cudagraph-capture-sizes 1 2 4 --device-memory-utilization 0.8",
-            {"gpu_memory_utilization": 0.8},
-            "--runner --model-impl --compilation-config --no-async-scheduling "
+            {"gpu_memory_utilization": 0.8, "runner": "generate"},
+            "--model-impl --compilation-config --no-async-scheduling "
             "--cudagraph-capture-sizes --kernel-config --optimization-level",
         ),
         (
             "--load-format fastsafetensors --cpu-offload-gb 0.0 --no-enable-lora --max-loras 4 "
-            """--speculative-config '{}' --allowed-methods '["*"]' --task generate """
+            """--kv-events-config '{}' --allowed-methods '["*"]' --task generate """
             "--structured-outputs-config.backend xgrammar --hf-token",
-            {},
-            "--cpu-offload-gb --no-enable-lora --max-loras --allowed-methods --task "
-            "--structured-outputs-config",
+            {"max_loras": 4},
+            "--cpu-offload-gb --allowed-methods --task --structured-outputs-config",
         ),
         (
             "--hf-overrides.rope_parameters.rope_type yarn --hf_overrides.rope_parameters.factor=4"
@@ -139,11 +138,15 @@ def test_a_launch_line_is_understood(line, options, ignored):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--runner pooling", "--runner 'pooling' asks for pooling models"),
-        ("--runner generat", "The flag takes auto, generate."),
-        ("--speculative-config.method mtp", "--speculative-config asks for speculative decoding"),
-        ("-sc.method=ngram", "--speculative-config asks"),
-        ("--lora-modules a=x b=y", "--lora-modules asks for LoRA"),
+        ("--task embed", "Pass --runner pooling"),
+        ("--task generat", "The flag takes auto, generate."),
+        ("--runner generat", "did you mean generate?"),
+        ("--kv-transfer-config.kv_role kv_both", "--kv-transfer-config asks for a cache that"),
+        ("-dc.steps=4", "--diffusion-config asks"),
+        ("--lora-modules a=x b", "--lora-modules takes name=path"),
+        ("--lora-modules a=x a=y", "has the name 'a' twice"),
+        ("--lora-modules a=", "--lora-modules must be some text"),
+        ("""--lora-modules '{"name": "a", "pth": "x"}'""", "--lora-modules takes name=path"),
         ("--kv-offloading-size 8", "--kv-offloading-size '8' asks for offloading"),
         ("-dp 2", "Start a server for each replica"),
         ("--nnodes 2", "Pass --distributed-executor-backend ray"),
@@ -169,14 +172,14 @@ def test_other_benchmarks_are_refused_by_name(capsys):
 
 def test_a_hint_never_names_a_refused_flag(tmp_path):
     file = tmp_path / "typo.yaml"
-    file.write_text("enable-lroa: true")
-    assert refusal("m --enable-lroa").endswith("see --help")
+    file.write_text("enable-sleep-mdoe: true")
+    assert refusal("m --enable-sleep-mdoe").endswith("see --help")
     assert refusal(f"m --config {file}").endswith("see --help")
     file.write_text("config: other.yaml")
     assert "did you mean config?" not in refusal(f"m --config {file}")
     assert refusal("m --swap-spcae 4").endswith("did you mean --swap-space?")
-    with pytest.raises(OctavoError, match="'speculativ_config'; see --help"):
-        octavo.LLM("m", speculativ_config={})
+    with pytest.raises(OctavoError, match="'kv_transfr_config'; see --help"):
+        octavo.LLM("m", kv_transfr_config={})
 
 
 def test_no_message_recommends_a_refused_flag():
@@ -200,11 +203,11 @@ def test_a_prompt_may_start_like_one_of_vllms_short_flags():
 
 def test_a_declared_flag_wins_over_the_table():
     @dataclass(frozen=True)
-    class Lora(Flags):
-        max_loras: int = flag(1, integer(1), "")
+    class Swap(Flags):
+        swap_space: int = flag(1, integer(1), "")
 
-    lora, options = Parser("", "", Lora, EngineOptions).read(["m", "--max-loras", "3"])
-    assert (lora.max_loras, options.ignored) == (3, ())
+    swap, options = Parser("", "", Swap, EngineOptions).read(["m", "--swap-space", "3"])
+    assert (swap.swap_space, options.ignored) == (3, ())
 
 
 def test_a_recipes_yaml_is_understood_and_dots_lie_over_it(tmp_path):
@@ -227,9 +230,7 @@ def test_a_recipes_yaml_is_understood_and_dots_lie_over_it(tmp_path):
     )
     assert read.hf_overrides == {"rope_parameters": {"Factor": 2, "theta": 7}, "kept": ["a", "b"]}
     assert (read.kv_cache_dtype, read.enable_prefix_caching) == ("fp8", False)
-    assert " ".join(read.ignored) == (
-        "--compilation-config --attention-config --no-enable-lora --stream-interval"
-    )
+    assert " ".join(read.ignored) == "--compilation-config --attention-config --stream-interval"
 
 
 def test_a_dotted_value_may_be_pythons_false_or_start_with_dashes():
@@ -291,7 +292,7 @@ def test_keywords_are_sifted_like_flags(random_model, caplog):
         "pooler_config": None,
     }
     load(random_model(), compilation_config=3, allowed_media_domains=None, **defaults).close()
-    assert "Without effect here: --compilation-config, --runner, --cpu-offload-gb\n" in caplog.text
+    assert "Without effect here: --compilation-config, --cpu-offload-gb\n" in caplog.text
     with pytest.raises(OctavoError, match="--logits-processors asks for plug-ins"):
         load(random_model(), logits_processors=[object])
 

@@ -4,15 +4,19 @@ import asyncio
 import json
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from octavo.spec.errors import OctavoError, RequestError, first_line
+from octavo.spec.speculation import Acceptance
 
 _RETRY_SECONDS = 0.5
+_DRAFTS = "vllm:spec_decode_num_"
 
 
 class ApiClient:
@@ -47,6 +51,26 @@ class ApiClient:
                     return cards
         raise OctavoError(f"{self._url} lists no model. Check the address.")
 
+    async def acceptance(self) -> Acceptance:
+        """The server's counts of drafts so far. They are zero if it shows none."""
+        from prometheus_client.parser import text_string_to_metric_families as parse
+
+        totals, places = Counter[str](), Counter[int]()
+        with suppress(OctavoError, ValueError):
+            async with self._ask("GET", "/metrics") as response:
+                lines = [line for line in (await response.text()).splitlines() if _DRAFTS in line]
+            for sample in (each for family in parse("\n".join(lines)) for each in family.samples):
+                if (name := sample.name.removeprefix(_DRAFTS)) == "accepted_tokens_per_pos_total":
+                    places[int(sample.labels.get("position", 0))] += int(sample.value)
+                else:
+                    totals[name.removesuffix("_total")] += int(sample.value)
+        counts = totals["drafts"], totals["draft_tokens"], totals["accepted_tokens"]
+        return Acceptance(*counts, [places[at] for at in sorted(places)])
+
+    async def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        async with self._ask("POST", path, body) as response:
+            return msgspec.json.decode(await response.read(), type=dict)
+
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         async with self._ask("POST", path, body | {"stream": True}) as response:
             done = False
@@ -71,7 +95,12 @@ class ApiClient:
                     problem = _message(await response.read())
                     raise RequestError(f"the server answered {response.status}: {problem}")
                 yield response
-        except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
+        except (
+            aiohttp.ClientError,
+            TimeoutError,
+            json.JSONDecodeError,
+            msgspec.DecodeError,
+        ) as error:
             raise OctavoError(
                 f"no answer from {self._url} ({first_line(error)}). "
                 "Start `octavo serve`, or check the address."

@@ -36,7 +36,7 @@ def _ratios(value: Any) -> dict[str, float]:
 class DatasetOptions(Flags):
     dataset_name: str | None = flag(
         None,
-        choice(["random", "sharegpt", "prefix_repetition"]),
+        choice(["random", "sharegpt", "prefix_repetition"], random_rerank="random"),
         "random, prefix_repetition or sharegpt (default: sharegpt if there is a path, or random)",
     )
     dataset_path: str | None = flag(None, text, "a JSON file of ShareGPT conversations")
@@ -68,6 +68,10 @@ class DatasetOptions(Flags):
         if self.dataset_name == "sharegpt" and not self.dataset_path:
             raise OctavoError("--dataset-name sharegpt needs --dataset-path.")
 
+    @property
+    def random(self) -> bool:
+        return not (self.dataset_path and self.dataset_name in (None, "sharegpt"))
+
 
 def make_samples(
     options: DatasetOptions,
@@ -78,7 +82,7 @@ def make_samples(
 ) -> list[Sample]:
     """Requests that fit `max_length`. Random prompts are drawn from `vocabulary`."""
     rng = random.Random(seed)
-    if options.dataset_path and options.dataset_name in (None, "sharegpt"):
+    if options.dataset_path and not options.random:
         return _sharegpt(options, options.dataset_path, rng, encode, max_length)
     shared, own, prefixes = options.random_prefix_len, options.input_len, 1
     ratios = options.random_range_ratio or {}

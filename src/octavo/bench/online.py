@@ -52,6 +52,7 @@ async def time_requests(
     bodies: list[dict[str, Any]],
     delays: list[float],
     concurrency: int | None,
+    pooling: bool = False,
 ) -> tuple[float, list[Timing]]:
     """Sends each request after its delay. Returns the seconds that all took."""
     slots = asyncio.Semaphore(concurrency or len(bodies))
@@ -59,7 +60,7 @@ async def time_requests(
     async def send(body: dict[str, Any], delay: float) -> Timing:
         await asyncio.sleep(delay)
         async with slots:
-            timing = await _time_one(remote, path, body)
+            timing = await (_time_whole if pooling else _time_one)(remote, path, body)
         advance(1)
         return timing
 
@@ -67,6 +68,17 @@ async def time_requests(
         began = time.perf_counter()
         timings = await asyncio.gather(*map(send, bodies, delays))
         return time.perf_counter() - began, timings
+
+
+async def _time_whole(remote: ApiClient, path: str, body: dict[str, Any]) -> Timing:
+    timing = Timing(time.perf_counter())
+    try:
+        usage = (await remote.post(path, body)).get("usage") or {}
+        timing.arrivals.append(time.perf_counter())
+        timing.prompt_tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or 0
+    except OctavoError as error:
+        timing.error = str(error)
+    return timing
 
 
 async def _time_one(remote: ApiClient, path: str, body: dict[str, Any]) -> Timing:

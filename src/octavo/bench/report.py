@@ -23,6 +23,13 @@ _TOTALS = {
     "output_throughput": "Output token throughput (tok/s)",
     "total_token_throughput": "Total token throughput (tok/s)",
 }
+_DRAFTS = {
+    "spec_decode_acceptance_rate": "Draft acceptance rate (%)",
+    "spec_decode_acceptance_length": "Mean acceptance length",
+    "spec_decode_num_drafts": "Drafts",
+    "spec_decode_draft_tokens": "Draft tokens",
+    "spec_decode_accepted_tokens": "Accepted tokens",
+}
 
 
 def _percentile(value: Any) -> float:
@@ -53,7 +60,9 @@ class ReportOptions(Flags):
     save_detailed: bool = flag(False, boolean, "save each request's lengths, times and text too")
 
 
-def summarize(options: ReportOptions, seconds: float, timings: list[Timing]) -> dict[str, Any]:
+def summarize(
+    options: ReportOptions, seconds: float, timings: list[Timing], pooling: bool = False
+) -> dict[str, Any]:
     good = [timing for timing in timings if timing.error is None]
     latencies = [timing.latencies() for timing in good]
     prompt, output = sum(t.prompt_tokens for t in good), sum(t.output_tokens for t in good)
@@ -74,7 +83,9 @@ def summarize(options: ReportOptions, seconds: float, timings: list[Timing]) -> 
         "total_token_throughput": (prompt + output) / seconds,
     }
     percentiles = options.metric_percentiles or (99,)
-    for name in options.percentile_metrics or _METRICS:
+    for key in ("total_output_tokens", "output_throughput") if pooling else ():
+        del results[key]
+    for name in ["e2el"] if pooling else options.percentile_metrics or _METRICS:
         values = 1000 * np.array([value for each in latencies for value in each[name]] or [0.0])
         statistics = {"mean": values.mean(), "median": np.median(values), "std": values.std()}
         statistics |= {f"p{p:g}": np.percentile(values, p) for p in percentiles}
@@ -88,9 +99,11 @@ def lines(results: dict[str, Any]) -> Iterator[str]:
         if key.endswith("_ms") and not key.startswith("std_"):
             statistic, name, _ = key.split("_")
             labels[key] = f"{statistic.title()} {name.upper()} (ms)"
-    for key, label in labels.items():
-        if (value := results[key]) is not None:
+    for key, label in (labels | _DRAFTS).items():
+        if (value := results.get(key)) is not None:
             yield f"{label + ':':36}{value:>12.{0 if isinstance(value, int) else 2}f}"
+    if rates := results.get("spec_decode_per_position_acceptance_rates"):
+        yield "Acceptance by position (%): " + " ".join(f"{100 * rate:.1f}" for rate in rates)
 
 
 def _details(timings: list[Timing]) -> dict[str, list[Any]]:

@@ -1,5 +1,6 @@
 """`octavo bench latency`"""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,7 +47,9 @@ def run(prog: str, argv: list[str]) -> None:
     params = SamplingParams(n=own.n, detokenize=not own.disable_detokenize)
     rounds, times = own.num_iters_warmup + own.num_iters, []
     with progress("Timing", rounds) as advance:
-        for _ in range(rounds):
+        for index in range(rounds):
+            if index == own.num_iters_warmup:
+                before = copy.deepcopy(offline_engine.engine.acceptance)
             times.append(offline.time_samples(offline_engine, samples, params, show=False))
             advance(1)
     latencies = times[own.num_iters_warmup :]
@@ -55,6 +58,7 @@ def run(prog: str, argv: list[str]) -> None:
     print(f"Avg latency: {average:.4f} seconds")
     for percent, seconds in percentiles.items():
         print(f"{percent}% percentile latency: {seconds:.4f} seconds")
+    drafts = offline.report_drafts(offline_engine, before)
     if own.output_json:
         results = {"avg_latency": average, "latencies": latencies, "percentiles": percentiles}
-        write_json(own.output_json, results)
+        write_json(own.output_json, results | drafts)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import random
 import re
 import time
 from contextlib import aclosing
@@ -10,18 +11,29 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from octavo.bench import online, report
+from octavo.bench import online, pooling, report
 from octavo.bench.client import ApiClient
-from octavo.bench.datasets import DatasetOptions, make_samples
+from octavo.bench.datasets import DatasetOptions, Sample, make_samples
 from octavo.checkpoint.source import Source
 from octavo.cli.parser import Parser
 from octavo.console import log
+from octavo.engine import acceptance
 from octavo.frontend.tokenizer import FILES, Tokenizer
 from octavo.spec import vllm_flags
 from octavo.spec.errors import OctavoError
 from octavo.spec.files import write_json
 from octavo.spec.flags import Flags, flag
-from octavo.spec.values import boolean, choice, integer, json_object, number, pairs, positive, text
+from octavo.spec.values import (
+    boolean,
+    choice,
+    integer,
+    json_object,
+    listed,
+    number,
+    pairs,
+    positive,
+    text,
+)
 
 _SAMPLING = (
     "temperature",
@@ -33,6 +45,14 @@ _SAMPLING = (
     "repetition_penalty",
     "logprobs",
 )
+_ROUTES = {
+    "openai": "/v1/completions",
+    "openai-chat": "/v1/chat/completions",
+    "openai-embeddings": "/v1/embeddings",
+    "openai-embeddings-chat": "/v1/embeddings",
+    "vllm-pooling": "/pooling",
+    "vllm-rerank": "/v1/rerank",
+}
 
 
 def _headers(value: Any) -> dict[str, str]:
@@ -50,12 +70,18 @@ class ServeBenchOptions(Flags):
     base_url: str | None = flag(None, text, "where the server is; overrides host and port")
     host: str = flag("127.0.0.1", text, "the server's address")
     port: int = flag(8000, integer(1, 65535), "the server's port")
-    endpoint: str | None = flag(None, text, "/v1/completions (default) or /v1/chat/completions")
+    endpoint: str | None = flag(None, text, "the route (default: the backend's)")
     backend: str = flag(
         "openai",
-        choice(["openai", "openai-chat"], vllm="openai", octavo="openai"),
-        "openai-chat makes the chat endpoint the default",
+        choice(_ROUTES, vllm="openai", octavo="openai"),
+        f"the kind of request: {', '.join(_ROUTES)}",
     )
+    random_batch_size: int = flag(1, integer(1, 2048), "texts in a pooling request")
+    no_reranker: bool = flag(False, boolean, "an embedder ranks, so each text has the whole length")
+    lora_modules: tuple[str, ...] | None = flag(
+        None, listed(text), "the server's adapters, of which each request names one", many=True
+    )
+    lora_assignment: str = flag("random", choice(["random", "round-robin"]), "or round-robin")
     header: dict[str, str] | None = flag(None, _headers, "NAME=VALUE for each request", many=True)
     ready_check_timeout_sec: int = flag(0, integer(0), "how long to wait for the server to start")
     request_rate: float = flag(math.inf, positive(), "requests a second, at random moments")
@@ -89,8 +115,14 @@ def run(prog: str, argv: list[str]) -> None:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise OctavoError(f"cannot make {folder}: {error.strerror}.") from None
-    model, seconds, timings = asyncio.run(_measure(own, dataset))
-    results = report.summarize(reported, seconds, timings)
+    path = "/" + (own.endpoint or _ROUTES[own.backend]).strip("/")
+    model, seconds, timings, drafts = asyncio.run(_measure(own, dataset, path))
+    results = report.summarize(reported, seconds, timings, pooling.is_route(path)) | drafts
+    if drafts and dataset.random:
+        log.warning(
+            "The server speculates, and answers to random prompts loop, which flatters it. Serve "
+            "with --speculative-config none, or pass --dataset-path with real conversations."
+        )
     print(*report.lines(results), sep="\n")
     if own.save_result:
         settings = {"model_id": model, "num_prompts": len(timings), "label": own.label}
@@ -105,11 +137,9 @@ def run(prog: str, argv: list[str]) -> None:
 
 
 async def _measure(
-    own: ServeBenchOptions, dataset: DatasetOptions
-) -> tuple[str, float, list[online.Timing]]:
+    own: ServeBenchOptions, dataset: DatasetOptions, path: str
+) -> tuple[str, float, list[online.Timing], dict[str, Any]]:
     host = f"[{own.host}]" if ":" in own.host else own.host
-    default = "/v1/chat/completions" if own.backend == "openai-chat" else "/v1/completions"
-    path = "/" + (own.endpoint or default).strip("/")
     url = own.base_url or f"http://{host}:{own.port}"
     async with aclosing(ApiClient(url, headers=own.header)) as remote:
         cards = await remote.models(own.ready_check_timeout_sec)
@@ -120,30 +150,61 @@ async def _measure(
                 f"the server has no model {name!r}. Pass --served-model-name {cards[0]['id']!r}."
             )
         card = card or cards[0]
-        bodies = _bodies(own, dataset, card, chat=path.endswith("/chat/completions"))
-        send = partial(online.time_requests, remote, path, concurrency=own.max_concurrency)
+        for name in set(own.lora_modules or ()) - {each["id"] for each in cards}:
+            raise OctavoError(f"the server has no adapter {name!r}. Serve it with --lora-modules.")
+        bodies = _bodies(own, dataset, card, path)
+        send = partial(
+            online.time_requests,
+            remote,
+            path,
+            concurrency=own.max_concurrency,
+            pooling=pooling.is_route(path),
+        )
         if count := dataset.num_warmups:
             await send(bodies[:1] * count, [0.0] * count)
         delays = online.moments(len(bodies), own.request_rate, own.burstiness, own.seed)
+        before = await remote.acceptance()
         seconds, timings = await send(bodies, delays)
+        drafts = acceptance.figures(acceptance.since(before, await remote.acceptance()))
     if errors := [timing.error for timing in timings if timing.error]:
         if len(errors) == len(timings):
             raise OctavoError(f"every request failed; {errors[0]}")
         log.warning("%d requests failed; the first: %s", len(errors), errors[0])
-    return card["id"], seconds, timings
+    return card["id"], seconds, timings, drafts
 
 
 def _bodies(
-    own: ServeBenchOptions, dataset: DatasetOptions, card: dict[str, Any], chat: bool
+    own: ServeBenchOptions, dataset: DatasetOptions, card: dict[str, Any], path: str
 ) -> list[dict[str, Any]]:
-    """The samples of `bench throughput`. Completions get ids, so that their lengths are exact."""
     model = own.model if own.model and own.model != card["id"] else card.get("root") or card["id"]
     source = Source(own.tokenizer or model)
     tokenizer = Tokenizer(source.name, source.find_all(FILES))
     vocabulary = [token for token in range(tokenizer.size) if token not in tokenizer.special]
-    max_length = card.get("max_model_len") or 2**31
-    common: dict[str, Any] = {"model": card["id"]}
-    common |= {"ignore_eos": True} if own.ignore_eos else {}
+    pools = pooling.is_route(path)  # then the server cuts what is too long
+    max_length = (not pools and card.get("max_model_len")) or 2**31
+    samples = make_samples(dataset, own.seed, vocabulary, tokenizer.encode, max_length)
+    prompts = [sample.prompt for sample in samples]
+    if path.endswith("/rerank"):
+        bodies = pooling.rankings(prompts, tokenizer, own.random_batch_size, not own.no_reranker)
+    elif pools:
+        bodies = pooling.inputs(prompts, tokenizer, own.random_batch_size, "chat" in own.backend)
+    else:
+        bodies = _generations(own, samples, tokenizer, chat=path.endswith("/chat/completions"))
+    names, rng = own.lora_modules or (card["id"],), random.Random(own.seed)
+    at_random = own.lora_assignment == "random"
+    return [
+        {"model": rng.choice(names) if at_random else names[index % len(names)]}
+        | body
+        | (own.extra_body or {})
+        for index, body in enumerate(bodies)
+    ]
+
+
+def _generations(
+    own: ServeBenchOptions, samples: list[Sample], tokenizer: Tokenizer, chat: bool
+) -> list[dict[str, Any]]:
+    """The samples of `bench throughput`. Completions get ids, so that their lengths are exact."""
+    common: dict[str, Any] = {"ignore_eos": True} if own.ignore_eos else {}
     common |= {name: value for name in _SAMPLING if (value := getattr(own, name)) is not None}
     if chat and own.logprobs is not None:
         common |= {"logprobs": True, "top_logprobs": own.logprobs}
@@ -153,6 +214,4 @@ def _bodies(
             return {"messages": [{"role": "user", "content": tokenizer.decode(tokens)}]}
         return {"prompt": tokens}
 
-    samples = make_samples(dataset, own.seed, vocabulary, tokenizer.encode, max_length)
-    extra = own.extra_body or {}
-    return [common | prompt(tokens) | {"max_tokens": length} | extra for tokens, length in samples]
+    return [common | prompt(tokens) | {"max_tokens": length} for tokens, length in samples]

@@ -3,33 +3,38 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
 from octavo import grammars
+from octavo.checkpoint.adapters import Adapters
 from octavo.engine.arg_utils import EngineArgs
 from octavo.engine.client import EngineClient
-from octavo.engine.offline import accept_prompts, refuse_adapter
+from octavo.engine.offline import accept_prompts
+from octavo.engine.pooled import Pooled
 from octavo.engine.relay import Relay
-from octavo.engine.stream import Stream
+from octavo.engine.stream import AnyStream, PoolingStream, Stream
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.output_processor import OutputProcessor
+from octavo.frontend.pooling import Order
 from octavo.inputs import PromptType
+from octavo.lora.request import LoRARequest
 from octavo.planning.prepare import prepare
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import RequestOutput
+from octavo.spec.pooling_params import PoolingParams, settled
 from octavo.spec.sampling import SamplingParams, valid_text
 
 
 @dataclass(eq=False)
 class _Call:
-    """A call of `generate`, which may be aborted before it has a stream."""
+    """A call of `generate` or `encode`, which may be aborted before it has a stream."""
 
-    stream: Stream | None = None
+    stream: AnyStream | None = None
     aborted: bool = False
 
 
@@ -42,7 +47,8 @@ class AsyncLLM:
         options = EngineOptions.from_keywords(vars(engine_args))
         source, plan = prepare(options)
         self._frontend = frontend = Frontend(options, source, plan)
-        vocabulary = frontend.input_processor.vocabulary() if frontend.tokenizer else None
+        self._adapters = Adapters(options, source, plan)
+        vocabulary = frontend.vocabulary()
         with ExitStack() as on_failure:
             client = EngineClient(options, source, plan, vocabulary)
             on_failure.callback(client.close)
@@ -60,14 +66,14 @@ class AsyncLLM:
         """The engine's loop starts in any case."""
         return cls(engine_args)
 
-    async def generate(
+    def generate(
         self,
         prompt: PromptType,
         sampling_params: SamplingParams,
         request_id: str,
         *,
         priority: int = 0,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         trace_headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says, until one is `finished`.
@@ -75,25 +81,36 @@ class AsyncLLM:
         `trace_headers` have no effect. To close the generator, or to cancel the task that waits
         on it, aborts the request.
         """
-        self._relay.check()
-        refuse_adapter(lora_request)
-        call = _Call()
-        self._calls[call] = valid_text("request_id", request_id)
-        try:
+
+        async def accept() -> Stream:
             processor = await self._accept(prompt, sampling_params, priority)
             processor.output.request_id = request_id
-            call.stream = stream = Stream(processor)
-            if call.aborted:
-                stream.abort()
-            else:
-                self._relay.add(stream)
-            while not (output := await stream.take()).finished:
-                yield output
-        finally:
-            del self._calls[call]
-            if call.stream:
-                self._relay.drop(call.stream)
-        yield output
+            return Stream(processor)
+
+        return self._run(accept, request_id, lora_request)
+
+    def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None,
+        request_id: str,
+        *,
+        priority: int = 0,
+        lora_request: LoRARequest | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[Pooled, None]:
+        """Yields a pooling model's one output. If it is aborted, it raises `OctavoError`."""
+
+        async def accept() -> PoolingStream:
+            pooling = self._frontend.pooling("encode")
+            keep = {"truncate_prompt_tokens": truncate_prompt_tokens}
+            order = Order(settled(pooling_params, tokenization_kwargs, **keep), None, priority)
+            work = self._threads[False].submit(next, pooling.requests([prompt], order))
+            return PoolingStream(await asyncio.wrap_future(work), request_id)
+
+        return self._run(accept, request_id, lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request with such an id ends with the `finish_reason` "abort"."""
@@ -144,11 +161,35 @@ class AsyncLLM:
 
     is_stopped = errored
 
+    async def _run(
+        self, accept: Callable[[], Awaitable[AnyStream]], request_id: str, lora: LoRARequest | None
+    ) -> AsyncGenerator[Any, None]:
+        self._relay.check()
+        call, adapter = _Call(), None
+        self._calls[call] = valid_text("request_id", request_id)
+        try:
+            stream = await accept()
+            if lora is not None:
+                adapter = await asyncio.to_thread(self._adapters.get, lora, follow=True)
+                adapter = await self._relay.hold(adapter)
+            call.stream = stream
+            if call.aborted:
+                stream.abort()
+            else:
+                self._relay.add(stream, adapter)
+            while not (output := await stream.take()).finished:
+                yield output
+        finally:
+            del self._calls[call]
+            if call.stream:
+                self._relay.drop(call.stream)
+        yield output
+
     async def _accept(self, prompt: Any, params: SamplingParams, priority: int) -> OutputProcessor:
         if isinstance(params, SamplingParams):
             params = params.clone()  # the caller may change them while the thread reads them
         thread = self._threads[bool(getattr(params, "structured_outputs", None))]
-        work = thread.submit(accept_prompts, self._frontend, [(prompt, priority)], params)
+        work = thread.submit(accept_prompts, self._frontend, [(prompt, priority, None)], params)
         return (await asyncio.wrap_future(work))[0]
 
 

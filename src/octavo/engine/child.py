@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -17,6 +18,7 @@ from octavo import grammars
 from octavo.engine import wire
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
+from octavo.spec.adapters import Adapter, Factors
 from octavo.spec.batch import NO_TOKEN, Remote, SamplerOutput
 from octavo.spec.errors import OctavoError, RankError, first_line
 from octavo.spec.request import Event, Grammar, Request
@@ -79,6 +81,7 @@ class _Loop:
         self._compiler = compiler
         self._threads = {short: ThreadPoolExecutor(2) for short in (False, True)}
         self._unstarted: set[str] = set()  # compiling or waiting
+        self._adapters: defaultdict[bytes, dict[str, Factors]] = defaultdict(dict)
         self._failures: list[Event] = []
 
     def run(self) -> NoReturn:
@@ -101,11 +104,20 @@ class _Loop:
                 scheduler.pool.used,
                 scheduler.preemptions,
             )
-            link.send(wire.StepOutput(began, self._started(events), events, load))
+            link.send(
+                wire.StepOutput(began, self._started(events), events, load, engine.acceptance)
+            )
 
     def _handle(self, message: Any) -> None:
         match message:
-            case wire.Add(requests):
+            case wire.AdapterPart(digest, site, factors):
+                self._adapters[digest][site] = factors
+            case wire.DropAdapter(digest):
+                self._adapters.pop(digest, None)
+            case wire.Add(requests, named):
+                if named:
+                    adapter = Adapter(named, self._adapters[named])
+                    requests = [replace(each, adapter=adapter) for each in requests]
                 self._unstarted.update(request.id for request in requests)
                 if grammar := requests[0].grammar:
                     threads = self._threads[len(grammar.source) <= _SHORT_GRAMMAR]
@@ -125,7 +137,7 @@ class _Loop:
                 for request_id in reversed(request_ids):  # so that none is made a leader first
                     self._engine.abort(request_id, choice)
             case wire.ResetPrefixCache():
-                self._engine.scheduler.forget()
+                self._engine.forget()
             case Remote():
                 message.check()
 

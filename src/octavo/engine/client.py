@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import socket
 import subprocess
+import weakref
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from octavo.checkpoint.source import Source
 from octavo.distributed.spawn import spawn
 from octavo.engine import wire
 from octavo.grammars import Vocabulary
+from octavo.spec.adapters import Adapter
 from octavo.spec.errors import OctavoError, describe_exit
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
@@ -34,6 +36,9 @@ class EngineClient:
         with suppress(OSError):  # `connect` reports a child that has died
             self._socket.sendall(wire.pack((options, source, plan, vocabulary)))
         self._pong: asyncio.Future[wire.Ping] | None = None
+        self._held: weakref.WeakValueDictionary[bytes, Adapter] = weakref.WeakValueDictionary()
+        self._in_transit: bytes | None = None
+        self._sending = asyncio.Lock()
 
     async def connect(self) -> Plan:
         """Waits until the engine is ready, and returns the plan that it runs."""
@@ -61,8 +66,29 @@ class EngineClient:
                 self._failure = str(message)
                 return
 
-    def add(self, requests: list[Request]) -> None:
-        self._send(wire.Add(requests))
+    async def hold(self, adapter: Adapter) -> Adapter:
+        """Has the engine keep a copy for as long as the adapter that this returns is alive."""
+        digest = adapter.digest
+        if held := self._held.get(digest):
+            return held
+        async with self._sending:
+            if held := self._held.get(digest):
+                return held
+            self._in_transit = digest
+            weakref.finalize(adapter, self._release, asyncio.get_running_loop(), digest)
+            try:
+                for site, factors in adapter.factors.items():
+                    self._send(wire.AdapterPart(digest, site, factors))
+                    await asyncio.sleep(0)
+                    with suppress(OSError):  # `steps` reports a child that has died
+                        await self._writer.drain()
+                return self._held.setdefault(digest, adapter)
+            finally:
+                self._in_transit = None
+
+    def add(self, requests: list[Request], adapter: Adapter | None = None) -> None:
+        """They all get the `adapter`, which has come from `hold`."""
+        self._send(wire.Add(requests, adapter.digest if adapter else None))
 
     def abort(self, request_ids: list[str], choice: int | None = None) -> None:
         self._send(wire.Abort(request_ids, choice))
@@ -91,6 +117,16 @@ class EngineClient:
         self.process.kill()
         self.process.wait()
         self._hang_up()
+
+    def _release(self, loop: asyncio.AbstractEventLoop, digest: bytes) -> None:
+        """Any thread may be the last to let go of an adapter."""
+
+        def drop() -> None:
+            if digest not in self._held and digest != self._in_transit:  # it may be back by now
+                self._send(wire.DropAdapter(digest))
+
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(drop)
 
     def _send(self, message: object) -> None:
         if not self._writer.is_closing():

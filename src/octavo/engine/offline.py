@@ -4,8 +4,10 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
+from octavo.checkpoint.adapters import Adapters
 from octavo.console import progress
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
@@ -13,37 +15,36 @@ from octavo.frontend.detokenizer import TextRules
 from octavo.frontend.frontend import Frontend
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.planning.prepare import prepare
-from octavo.spec.errors import OctavoError, RankError, RequestError
+from octavo.spec.adapters import Adapter
+from octavo.spec.errors import OctavoError, RankError
 from octavo.spec.options import EngineOptions
 from octavo.spec.outputs import CompletionOutput
 from octavo.spec.sampling import SamplingParams
 
+Asked = tuple[Any, int, Adapter | None]  # a prompt, its priority and its adapter
+
 
 def accept_prompts(
     frontend: Frontend,
-    prompts: Iterable[tuple[Any, int]],
+    prompts: Iterable[Asked],
     params: SamplingParams,
     templated: bool = False,
 ) -> list[OutputProcessor]:
-    """Takes prompts with their priorities. Their parameters are checked and held once."""
+    """Their parameters are checked and held once."""
+    frontend.check("generate")
     input_processor, processors = frontend.input_processor, []
     blank = input_processor.blank(params)
     rules = TextRules(blank.params, frontend.tokenizer)
-    for prompt, priority in prompts:
+    for prompt, priority, adapter in prompts:
         text, tokens = input_processor.tokenize(prompt, add_special_tokens=not templated)
-        salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-        request = input_processor.request(blank, tokens, priority, salt or "")
+        extras = prompt if isinstance(prompt, Mapping) else {}
+        request = input_processor.request(blank, tokens, priority, extras.get("cache_salt") or "")
+        if (expected := extras.get("prediction")) is not None:
+            request = replace(request, prediction=input_processor.prediction(expected))
+        if adapter:
+            request = replace(request, adapter=adapter)
         processors.append(OutputProcessor(request, text, rules))
     return processors
-
-
-def refuse_adapter(lora_request: object) -> None:
-    if any(lora_request) if isinstance(lora_request, list | tuple) else lora_request:
-        raise RequestError(
-            "lora_request asks for a LoRA adapter, which Octavo does not have. Leave it out, or "
-            "merge the adapter into the model.",
-            "lora_request",
-        )
 
 
 class OfflineEngine:
@@ -55,6 +56,7 @@ class OfflineEngine:
         self._options = options
         self._source, self.plan = prepare(options)
         self.frontend = Frontend(options, self._source, self.plan)
+        self.adapters = Adapters(options, self._source, self.plan)
         self._locks: dict[int, threading.RLock] = {}  # by process: a fork may inherit one held
         self._user: int | None = None  # the process in which the engine has work
 
@@ -63,13 +65,18 @@ class OfflineEngine:
         self.plan = self.engine.plan
 
     def accept(
-        self, prompt: Any, params: SamplingParams, priority: int = 0, templated: bool = False
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        priority: int = 0,
+        templated: bool = False,
+        adapter: Adapter | None = None,
     ) -> OutputProcessor:
         """Checks a request without queuing it. A templated prompt has its special tokens."""
-        return self.accept_all([(prompt, priority)], params, templated)[0]
+        return self.accept_all([(prompt, priority, adapter)], params, templated)[0]
 
     def accept_all(
-        self, prompts: Iterable[tuple[Any, int]], params: SamplingParams, templated: bool
+        self, prompts: Iterable[Asked], params: SamplingParams, templated: bool
     ) -> list[OutputProcessor]:
         with self.exclusive():  # compiling and tokenizing take locks that a fork would inherit
             return accept_prompts(self.frontend, prompts, params, templated)
@@ -91,22 +98,12 @@ class OfflineEngine:
             finally:
                 self._user = outer
 
-    def run(
-        self, processors: list[OutputProcessor]
-    ) -> Generator[tuple[OutputProcessor, CompletionOutput], None, None]:
-        """Yields each choice as it grows by a token. Close it if you stop early."""
-        by_id = {processor.request.id: processor for processor in processors}
+    @contextmanager
+    def stepping(self) -> Iterator[Engine]:
+        """After any failure within, the engine has no work left."""
         with self.exclusive():
             try:
-                self.engine.add(*(processor.request for processor in processors))
-                while self.engine.busy:
-                    for event in self.engine.step():
-                        processor = by_id[event.request_id]
-                        processor.update(event)
-                        choice = processor.output.outputs[event.choice]
-                        if choice.finished():
-                            self.engine.abort(event.request_id, event.choice)
-                        yield processor, choice
+                yield self.engine
             except RankError:
                 self.engine.close()  # waits until the other ranks have ended
                 self.engine.reset()
@@ -115,6 +112,24 @@ class OfflineEngine:
                 # Ctrl-C may come between publishing a block and writing it.
                 self.engine.reset()
                 raise
+
+    def run(
+        self, processors: list[OutputProcessor]
+    ) -> Generator[tuple[OutputProcessor, CompletionOutput], None, None]:
+        """Yields each choice as it grows by a token. Close it if you stop early."""
+        by_id = {processor.request.id: processor for processor in processors}
+        with self.stepping() as engine:
+            engine.add(*(processor.request for processor in processors))
+            while engine.busy:
+                for event in engine.step():
+                    processor = by_id[event.request_id]
+                    choice = processor.output.outputs[event.choice]
+                    if choice.finished():  # by a stop string, earlier in this step
+                        continue
+                    processor.update(event)
+                    if choice.finished():
+                        engine.abort(event.request_id, event.choice)
+                    yield processor, choice
 
     def complete(self, processors: list[OutputProcessor], show_progress: bool) -> None:
         total = sum(each.request.params.n * each.request.max_tokens for each in processors)

@@ -3,18 +3,21 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from octavo.console import log
 from octavo.engine.client import EngineClient
-from octavo.engine.stream import Stream
+from octavo.engine.stream import AnyStream
+from octavo.spec.adapters import Adapter
 from octavo.spec.errors import OctavoError, first_line
 from octavo.spec.request import Event, Grammar, Request
 from octavo.spec.sampling import SamplingParams
+
+T = TypeVar("T")
 
 _OF_THE_FRONTEND = {"stop", "bad_words", "structured_outputs"}  # parameters that no engine reads
 
@@ -26,7 +29,7 @@ class Relay:
         self.failure: str | None = None  # why the engine is gone
         self._client = client
         self._process = os.getpid()
-        self._open: dict[str, Stream] = {}  # only the thread touches it
+        self._open: dict[str, AnyStream] = {}  # only the thread touches it
         self._lock = threading.Lock()  # no work is handed to the thread after a failure
         self._loop = asyncio.new_event_loop()
         ready: Future[None] = Future()
@@ -45,11 +48,15 @@ class Relay:
         if self.failure:
             raise OctavoError(f"{self.failure} Make a new AsyncLLM.")
 
-    def add(self, stream: Stream) -> None:
-        if not self._call(self._add, stream):
+    async def hold(self, adapter: Adapter) -> Adapter:
+        """As the client's. If the engine is gone, `add` says so."""
+        return await self._ask(lambda: self._client.hold(adapter), adapter)
+
+    def add(self, stream: AnyStream, adapter: Adapter | None) -> None:
+        if not self._call(self._add, stream, adapter):
             self.check()
 
-    def drop(self, stream: Stream) -> None:
+    def drop(self, stream: AnyStream) -> None:
         """Frees whatever the request still has in the engine."""
         self._call(self._drop, stream)
 
@@ -58,11 +65,7 @@ class Relay:
 
     async def responds(self) -> bool:
         """Whether the engine is there, and not stuck."""
-        with self._lock:
-            if self.failure:
-                return False
-            answer = asyncio.run_coroutine_threadsafe(self._responds(), self._loop)
-        return await asyncio.wrap_future(answer)
+        return await self._ask(self._client.responds, False)
 
     def close(self) -> None:
         if os.getpid() == self._process:  # a fork leaves its parent's engine alone
@@ -102,16 +105,23 @@ class Relay:
             for stream in self._open.values():
                 stream.fail(OctavoError(f"{failure} Make a new AsyncLLM."))
 
-    async def _responds(self) -> bool:
-        with suppress(asyncio.CancelledError):  # as the loop closes
-            return await self._client.responds()
-        return False
+    async def _ask(self, work: Callable[[], Awaitable[T]], if_gone: T) -> T:
+        async def answer() -> T:
+            with suppress(asyncio.CancelledError):  # as the loop closes
+                return await work()
+            return if_gone
 
-    def _add(self, stream: Stream) -> None:
+        with self._lock:
+            if self.failure:
+                return if_gone
+            future = asyncio.run_coroutine_threadsafe(answer(), self._loop)
+        return await asyncio.wrap_future(future)
+
+    def _add(self, stream: AnyStream, adapter: Adapter | None) -> None:
         self._open[stream.request.id] = stream
-        self._client.add([_portable(stream.request)])
+        self._client.add([_portable(stream.request)], adapter)
 
-    def _drop(self, stream: Stream) -> None:
+    def _drop(self, stream: AnyStream) -> None:
         if self._open.pop(stream.request.id, None):
             self._client.abort([stream.request.id])
 
@@ -137,4 +147,6 @@ def _portable(request: Request) -> Request:
     grammar = request.grammar and Grammar(
         plain(request.grammar.source), None, request.grammar.thinking
     )
-    return replace(request, params=params, grammar=grammar, cache_salt=plain(request.cache_salt))
+    pooling = request.pooling and request.pooling._replace(task=plain(request.pooling.task))
+    salt = plain(request.cache_salt)
+    return replace(request, params=params, grammar=grammar, pooling=pooling, cache_salt=salt)

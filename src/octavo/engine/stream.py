@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 
+from octavo.engine.pooled import Pooled, output_of
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.outputs import CompletionOutput, RequestOutput
-from octavo.spec.request import Event
+from octavo.spec.request import Event, Request
 from octavo.spec.sampling import RequestOutputKind
 
 
@@ -34,11 +36,13 @@ class Stream:
 
     def update(self, event: Event) -> bool:
         """Returns whether a stop string has ended the choice, which the engine does not know."""
-        if event.problem:
-            self.fail(RequestError(event.problem, "structured_outputs"))
         with self._lock:
             choice = self._output.outputs[event.choice]
             if self.over or choice.finished():  # the engine may be a step ahead of an abort
+                return False
+            if event.problem:
+                self._error = RequestError(event.problem, "structured_outputs")
+                self._wake()
                 return False
             self._processor.update(event)
             self._grown.add(event.choice)
@@ -85,6 +89,38 @@ class Stream:
             self._woken = True
             with suppress(RuntimeError):  # the reader's loop is closed
                 self._loop.call_soon_threadsafe(self._changed.set)
+
+
+class PoolingStream:
+    """It has one output."""
+
+    def __init__(self, request: Request, request_id: str) -> None:
+        self.request = request
+        self._request_id = request_id
+        self._event: Future[Event] = Future()
+
+    @property
+    def over(self) -> bool:
+        return self._event.done()
+
+    def update(self, event: Event) -> bool:
+        with suppress(InvalidStateError):  # it has been aborted
+            self._event.set_result(event)
+        return False
+
+    def abort(self) -> None:
+        self.fail(OctavoError("the request was aborted, so it has no result."))
+
+    def fail(self, error: OctavoError) -> None:
+        with suppress(InvalidStateError):
+            self._event.set_exception(error)
+
+    async def take(self) -> Pooled:
+        event = await asyncio.wrap_future(self._event)
+        return replace(output_of(self.request, event), request_id=self._request_id)
+
+
+AnyStream = Stream | PoolingStream
 
 
 def _since(choice: CompletionOutput, characters: int, tokens: int) -> CompletionOutput:

@@ -4,7 +4,9 @@ import pickle
 import struct
 from typing import Any, NamedTuple
 
+from octavo.spec.adapters import Factors
 from octavo.spec.request import Event, Request
+from octavo.spec.speculation import Acceptance
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 BUFFER_BYTES = 2**14  # of steps in transit: a new request's first token queues behind them
@@ -14,6 +16,21 @@ class Add(NamedTuple):
     """The prompts of one API request. In one pickle, what they share is sent and held once."""
 
     requests: list[Request]
+    adapter: bytes | None = None  # the digest of one that the engine holds
+
+
+class AdapterPart(NamedTuple):
+    """An adapter comes a site at a time, so that requests can pass it."""
+
+    digest: bytes
+    site: str
+    factors: Factors
+
+
+class DropAdapter(NamedTuple):
+    """No later request has it."""
+
+    digest: bytes
 
 
 class Abort(NamedTuple):
@@ -43,6 +60,7 @@ class StepOutput(NamedTuple):
     started: list[str]  # the requests that ran for the first time
     events: list[Event]
     load: Load
+    acceptance: Acceptance
 
 
 def pack(message: Any) -> bytes:

@@ -66,6 +66,7 @@ class DirectTokenizer:
     model_max_length: int
     padding_side: str
     truncation_side: str
+    model_input_names: list[str]
 
     is_fast = True
 
@@ -107,7 +108,8 @@ def load(files: list[Path]) -> DirectTokenizer | None:
         return None
     shown: Any = _SHOWN | {key: config[key] for key in _SHOWN if config.get(key) is not None}
     template = _templates(paths.get("chat_template.jinja"), files, config.get("chat_template"))
-    return DirectTokenizer(name, backend, roles, template, **shown)
+    inputs = config.get("model_input_names") or []
+    return DirectTokenizer(name, backend, roles, template, **shown, model_input_names=inputs)
 
 
 def _read(path: Path | None) -> dict[str, Any]:

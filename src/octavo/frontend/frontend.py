@@ -1,11 +1,14 @@
 """The text side of a model: its tokenizer, its sampling defaults and the checks on requests."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from octavo.checkpoint.source import Source
 from octavo.frontend import tokenizer
 from octavo.frontend.direct import TEMPLATES
 from octavo.frontend.input_processor import InputProcessor
+from octavo.frontend.pooling import PoolingProcessor
+from octavo.grammars import Vocabulary
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.files import read_json
 from octavo.spec.options import EngineOptions
@@ -26,7 +29,7 @@ class Frontend:
         overrides = options.override_generation_config or {}
         capped = "max_new_tokens" in overrides or "max_tokens" in overrides
         self.max_tokens: int | None = self.defaults.get("max_tokens") if capped else None
-        self.tokenizer = None
+        self.tokenizer, pooler = None, plan.config.pooler
         config = source.config() | (options.hf_overrides or {})
         eos = [generation.get("eos_token_id"), config.get("eos_token_id")]
         if isinstance(text := config.get("text_config"), dict):
@@ -34,12 +37,46 @@ class Frontend:
         if not options.skip_tokenizer_init:
             source = source.of_tokenizer(options)
             files = source.find_all(tokenizer.FILES) + source.find_folder(TEMPLATES)
-            self.tokenizer = tokenizer.Tokenizer(source.name, files, options.allow_control_tokens)
+            trusting, lower = options.allow_control_tokens, bool(pooler and pooler.lower_case)
+            self.tokenizer = tokenizer.Tokenizer(source.name, files, trusting, lower)
             eos.append(self.tokenizer.token_for("eos_token"))
         ids = [each for ids in eos for each in (ids if isinstance(ids, list) else [ids])]
         self.input_processor = InputProcessor(
             options, plan, self.tokenizer, [i for i in ids if type(i) is int]
         )
+        self._pooling = pooler and PoolingProcessor(plan, pooler, self.input_processor)
+        self.abilities = ["generate"]  # by the names of `LLM`'s methods
+        if self._pooling:
+            own = [task for task in ("embed", "classify") if task in self._pooling.pooler.tasks]
+            self.abilities = [*own, *["score"] * bool(self._pooling.score_task), "encode"]
+
+    def use_template(self, template: str, param: str) -> None:
+        self.input_processor.tokenizer(param).use_template(template)
+        if self._pooling:
+            self._pooling.has_template = True
+
+    def vocabulary(self) -> Vocabulary | None:
+        """For grammars, if the model can have any."""
+        return self.input_processor.vocabulary() if self.tokenizer and not self._pooling else None
+
+    def check(self, ability: str) -> None:
+        if ability not in self.abilities:
+            raise RequestError(self.refusal(ability, f"{ability}()", "{}()".format))
+
+    def pooling(self, ability: str) -> PoolingProcessor:
+        self.check(ability)
+        return cast(PoolingProcessor, self._pooling)
+
+    def refusal(self, ability: str, asked: str, spell: Callable[[str], str]) -> str:
+        """`spell` gives the methods or routes of an ability."""
+        refusal = (
+            f"this model cannot serve {asked}. It serves {', '.join(map(spell, self.abilities))}."
+        )
+        if not self._pooling:
+            return f"{refusal} To pool with it, pass --runner pooling."
+        if ability == "score" and "classify" in self.abilities:
+            return f"{refusal} A score needs a classifier of one label."
+        return refusal
 
 
 def _sampling_defaults(options: EngineOptions, generation: dict[str, Any]) -> dict[str, Any]:

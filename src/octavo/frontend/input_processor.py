@@ -4,19 +4,36 @@ import functools
 import itertools
 import random
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from octavo import grammars
 from octavo.frontend.messages import text_alone
 from octavo.frontend.tokenizer import Tokenizer
-from octavo.frontend.windows import Reserve
+from octavo.frontend.windows import WIDEST, Reserve
 from octavo.spec.errors import RequestError, shown
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
 from octavo.spec.request import Grammar, Request, Thinking
 from octavo.spec.sampling import SamplingParams, token_ids, valid_text, whole
+
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt", "prediction"}
+
+
+def read_prompt(prompt: Any) -> tuple[Any, list[int] | None]:
+    """Its text, and its ids if it came as such."""
+    if isinstance(prompt, Mapping):
+        if "multi_modal_data" in prompt:
+            raise text_alone("multi_modal_data", "prompt")
+        if unknown := set(prompt) - _PROMPT_KEYS:
+            raise RequestError(f"a prompt cannot have {shown(unknown.pop())}.", "prompt")
+        if "prompt_token_ids" in prompt:
+            return prompt.get("prompt"), token_ids("prompt", prompt["prompt_token_ids"])
+        prompt = prompt.get("prompt")
+    if isinstance(prompt, list):
+        return None, token_ids("prompt", prompt)
+    return valid_text("prompt", prompt), None
 
 
 class InputProcessor:
@@ -62,19 +79,12 @@ class InputProcessor:
 
         With `keep`, a longer prompt is cut on that `side`, and then has no text.
         """
-        if isinstance(prompt, Mapping):
-            if "multi_modal_data" in prompt:
-                raise text_alone("multi_modal_data", "prompt")
-            if unknown := set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
-                raise RequestError(f"a prompt cannot have {shown(unknown.pop())}.", "prompt")
-            if "prompt_token_ids" in prompt:
-                return prompt.get("prompt"), token_ids("prompt", prompt["prompt_token_ids"])
-            prompt = prompt.get("prompt")
-        if isinstance(prompt, list):
-            if keep:
-                prompt = prompt[-keep:] if side == "left" else prompt[:keep]
-            return None, token_ids("prompt", prompt)
-        if not valid_text("prompt", prompt):
+        if keep and isinstance(prompt, list):
+            prompt = prompt[-keep:] if side == "left" else prompt[:keep]
+        prompt, tokens = read_prompt(prompt)
+        if tokens is not None:
+            return prompt, tokens
+        if not prompt:
             return "", []  # even if the tokenizer would add a start token
         tokenizer, most = self.tokenizer("a text prompt"), self._plan.max_model_len
         if keep and keep < most:  # to keep more cannot make a prompt fit
@@ -85,6 +95,17 @@ class InputProcessor:
         if tokens is None:
             raise self._too_long(f"over {most}")
         return str(prompt), tokens
+
+    def prediction(self, expected: Any, reserve: Reserve | None = None) -> Sequence[int]:
+        """Takes text or token ids. It is only a hint, so what cannot be used of it is left out."""
+        most = self._plan.max_model_len if self._plan.draft_tokens else 0
+        if not isinstance(expected, str):
+            self.check_ids("prediction", tokens := token_ids("prediction", expected))
+            return array("i", tokens[:most])
+        if not (valid_text("prediction", expected) and most and self._tokenizer):
+            return ()
+        tokens, _ = self._tokenizer.encode_first(expected[:WIDEST], most, False, reserve)
+        return array("i", [token for token in tokens if token < self._vocab_size])
 
     def blank(
         self,
@@ -111,18 +132,36 @@ class InputProcessor:
         self, blank: Request, prompt: list[int], priority: int = 0, cache_salt: str = ""
     ) -> Request:
         self._check_prompt(prompt)
-        if whole("priority", priority, -(2**63), 2**63 - 1) and not self._plan.by_priority:
-            raise RequestError("priority needs --scheduling-policy priority.", "priority")
+        priority = self.priority(priority)
         params, room = blank.params, self._plan.max_model_len - len(prompt)
         return replace(
             blank,
-            id=str(next(self._ids)),
+            id=self.next_id(),
             prompt=array("i", prompt),
             max_tokens=min(params.max_tokens or room, room),
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
             priority=priority,
             cache_salt=valid_text("cache_salt", cache_salt),
         )
+
+    def next_id(self) -> str:
+        return str(next(self._ids))
+
+    def priority(self, given: Any) -> int:
+        if (
+            priority := whole("priority", given, -(2**63), 2**63 - 1)
+        ) and not self._plan.by_priority:
+            raise RequestError("priority needs --scheduling-policy priority.", "priority")
+        return priority
+
+    @property
+    def limit(self) -> str:
+        """Clients such as LiteLLM know the error of a long prompt by these words."""
+        plan = self._plan
+        limit = f"This model's maximum context length is {plan.max_model_len} tokens"
+        if not plan.config.encoder and plan.max_model_len == plan.cache_tokens:
+            limit += ", the capacity of the KV cache"
+        return limit
 
     def _check_prompt(self, prompt: list[int]) -> None:
         if not prompt:
@@ -132,12 +171,8 @@ class InputProcessor:
         self.check_ids("prompt", prompt)
 
     def _too_long(self, count: str) -> RequestError:
-        plan = self._plan  # clients such as LiteLLM know this error by its words
-        limit = f"This model's maximum context length is {plan.max_model_len} tokens"
-        if plan.max_model_len == plan.cache_tokens:
-            limit += ", the capacity of the KV cache"
         return RequestError(
-            f"the prompt has {count} tokens. {limit}, and the answer needs at least one. "
+            f"the prompt has {count} tokens. {self.limit}, and the answer needs at least one. "
             "Shorten the prompt.",
             "prompt",
         )

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from tokenizers import normalizers
 
 from octavo.frontend import direct, pretrained
 from octavo.frontend.direct import DirectTokenizer
@@ -29,9 +30,12 @@ FILES = (
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
     "config.json",
 )
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_VOCABULARIES: tuple[str, ...] = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
+_VOCABULARIES += ("sentencepiece.bpe.model",)
 _SETTINGS = ("model_max_length", "padding_side", "truncation_side", "chat_template")
 _LONGEST_IN_PYTHON = 2**21  # characters
 
@@ -43,11 +47,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, name: str, files: list[Path], allow_control_tokens: bool = False) -> None:
+    def __init__(
+        self, name: str, files: list[Path], allow_control_tokens: bool = False, lower: bool = False
+    ) -> None:
         """`files` are those of `FILES` that the model has, and those in `direct.TEMPLATES`."""
         if not any(file.name in _VOCABULARIES for file in files):
             raise OctavoError(f"{name} has no tokenizer. {pretrained.FIX}")
-        self._name, self._trusting = name, allow_control_tokens
+        self._name, self._trusting, self._lower = name, allow_control_tokens, lower
         loaded, self._loading = direct.load(files), threading.Lock()
         # Kept for `hf`, since by then the files may have changed or gone.
         small = (file for file in files if file.name not in (*_VOCABULARIES, "merges.txt"))
@@ -63,6 +69,11 @@ class Tokenizer:
         self.content_format = "auto"  # how templates get a message's content
 
     def _use(self, inner: Any) -> None:
+        if self._lower and inner.is_fast:
+            steps = [normalizers.Lowercase(), inner.backend_tokenizer.normalizer]
+            inner.backend_tokenizer.normalizer = normalizers.Sequence(list(filter(None, steps)))
+        elif self._lower:
+            raise OctavoError(f"the tokenizer of {self._name} cannot lower texts. {pretrained.FIX}")
         self._inner = inner
         self._template = functools.lru_cache(maxsize=8)(
             functools.partial(Template, inner, trusting=self._trusting)
@@ -97,7 +108,7 @@ class Tokenizer:
         self, text: str, most: int, add_special_tokens: bool = True, reserve: Reserve | None = None
     ) -> list[int] | None:
         """All the ids, which may be somewhat over `most`, or None if they are far more."""
-        before, after = self._frame(add_special_tokens)
+        before, after = self.frame(add_special_tokens)
         ids = self._ids(text, lambda windows: windows.all(most), reserve)
         return None if ids is None else before + ids + after
 
@@ -105,7 +116,7 @@ class Tokenizer:
         self, text: str, count: int, add_special_tokens: bool = True, reserve: Reserve | None = None
     ) -> tuple[list[int], bool]:
         """At most `count` ids, and whether the text was cut. Tokens such as BOS stay."""
-        before, after = self._frame(add_special_tokens)
+        before, after = self.frame(add_special_tokens)
         room = max(count - len(before) - len(after), 0)
         ids = self._ids(text, lambda windows: windows.last(room + 1), reserve) or []
         return (before + ids[max(len(ids) - room, 0) :] + after)[:count], len(ids) > room
@@ -114,12 +125,12 @@ class Tokenizer:
         self, text: str, count: int, add_special_tokens: bool = True, reserve: Reserve | None = None
     ) -> tuple[list[int], bool]:
         """As `encode_last`, but of the text's start."""
-        before, after = self._frame(add_special_tokens)
+        before, after = self.frame(add_special_tokens)
         room = max(count - len(before) - len(after), 0)
         ids = self._ids(text, lambda windows: windows.first(room + 1), reserve) or []
         return (before + ids[:room] + after)[:count], len(ids) > room
 
-    def _frame(self, wanted: bool) -> tuple[list[int], list[int]]:
+    def frame(self, wanted: bool) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before and after a text."""
         if not wanted:
             return [], []
@@ -127,6 +138,33 @@ class Tokenizer:
         ids, added = framed.ids, framed.special_tokens_mask
         start = added.index(0) if 0 in added else len(ids)
         return ids[:start], ids[start + added.count(0) :]
+
+    def pair_frame(self, wanted: bool) -> tuple[list[int], list[int], list[int], int | None]:
+        """The tokens before, between and after two texts.
+
+        If the model is to see the second as of type 1, also how many of those between are too.
+        """
+        framed = self._encoding("a", wanted, "a")
+        ids, types, size = framed.ids, framed.type_ids, len(self._plain("a").ids)
+        own = [at for at, added in enumerate(framed.special_tokens_mask) if not added]
+        if not size or len(own) != 2 * size:
+            raise RequestError("this tokenizer cannot make pairs. Pass a --chat-template.")
+        between = slice(own[size - 1] + 1, own[size])
+        typed = "token_type_ids" in self._inner.model_input_names and types[own[size]] == 1
+        return (
+            ids[: own[0]],
+            ids[between],
+            ids[own[-1] + 1 :],
+            sum(types[between]) if typed else None,
+        )
+
+    def encode_short(self, texts: list[str]) -> list[list[int]]:
+        """With no special tokens added, for texts that together fill at most a window."""
+        if not isinstance(self._inner, DirectTokenizer):
+            found = self._inner(texts, add_special_tokens=False, verbose=False)
+            return list(found["input_ids"])
+        encodings = self._inner.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [each.ids for each in encodings]
 
     def _ids(
         self, text: str, read: Callable[[Windows], list[int] | None], reserve: Reserve | None
@@ -150,16 +188,19 @@ class Tokenizer:
     def _plain(self, text: str) -> Any:
         return self._encoding(text, framed=False)
 
-    def _encoding(self, text: str, framed: bool) -> Any:
+    def _encoding(self, text: str, framed: bool, pair: str | None = None) -> Any:
         """An `Encoding`, or from a tokenizer that is written in Python, what there is of one."""
         inner = self._inner
         if isinstance(inner, DirectTokenizer):
-            return inner.backend_tokenizer.encode_batch([text], add_special_tokens=framed)[0]
-        masks = {"return_attention_mask": False, "return_special_tokens_mask": framed}
-        found = inner(text, add_special_tokens=framed, verbose=False, **masks)
+            texts = [(text, pair) if pair else text]
+            return inner.backend_tokenizer.encode_batch(texts, add_special_tokens=framed)[0]
+        masks = {"return_special_tokens_mask": framed or bool(pair), "return_attention_mask": False}
+        found = inner(text, pair, add_special_tokens=framed, verbose=False, **masks)
         if inner.is_fast:
             return found.encodings[0]
-        return SimpleNamespace(ids=found["input_ids"], **found)
+        return SimpleNamespace(
+            ids=found["input_ids"], type_ids=found.get("token_type_ids"), **found
+        )
 
     def decode(self, tokens: list[int]) -> str:
         if self._inner.is_fast:  # for a batch, it releases the GIL

@@ -21,6 +21,11 @@ _MARGIN = 512  # characters at a window's edge, whose tokens may differ; no toke
 _WORD_END = re.compile(r"[^\W_][\W_]")
 
 
+def window_bytes(text: str) -> int:
+    """What the library takes to tokenize a text at once."""
+    return _BYTES_PER_BYTE * len(text.encode())
+
+
 class Windows:
     """`encode` gives the library's `Encoding` of a text, and releases the GIL meanwhile."""
 
@@ -85,7 +90,7 @@ class Windows:
 
     def _window(self, start: int, size: int) -> "_Window":
         text = self._text[start : start + size]
-        last, self._window_bytes = self._window_bytes, _BYTES_PER_BYTE * len(text.encode())
+        last, self._window_bytes = self._window_bytes, window_bytes(text)
         self._reserve(self._ids_bytes + last + self._window_bytes)  # two windows meet at a seam
         return _Window(self._encode(text), start, start + len(text))
 

@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from octavo import __version__
+from octavo.server import updating
 from octavo.server.core.errors import ApiError
 from octavo.server.core.options import HttpOptions
 from octavo.server.core.responses import ClaimedResponse, JsonResponse, error_response
-from octavo.server.endpoints import ENDPOINTS
+from octavo.server.endpoints import ENDPOINTS, serves
 from octavo.server.exchange import Exchange
 from octavo.server.guard import Guard
 from octavo.server.openai import history
@@ -37,10 +38,12 @@ def make_app(service: Service, options: HttpOptions) -> FastAPI:
         telemetry=_NO_TELEMETRY,
     )
     for path, endpoint in ENDPOINTS.items():
-        app.post(path, summary=endpoint.summary)(_handler(service, path))
+        listed = serves(service.model.frontend, path)
+        app.post(path, summary=endpoint.summary, include_in_schema=listed)(_handler(service, path))
+    updating.add_routes(app, service, options)
     _add_store_routes(app, service)
     _add_status_routes(app, service)
-    _describe_bodies(app.openapi(), service.model.names)
+    _describe_bodies(app.openapi(), [*service.model.names, *service.model.adapters.named])
     for kind in (RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(Guard, keys=options.keys, root=root)
@@ -80,10 +83,14 @@ def _add_store_routes(app: FastAPI, service: Service) -> None:
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     model, started = service.model, int(time.time())
 
-    @app.get("/v1/models", summary="List the model's names")
+    @app.get("/v1/models", summary="List the model's names and its adapters")
     async def models() -> Response:
         card = {"object": "model", "created": started, "owned_by": "octavo", "root": model.root}
-        cards = [{"id": name, **card, "max_model_len": model.max_length} for name in model.names]
+        card |= {"parent": None, "max_model_len": model.max_length}
+        cards = [{"id": name, **card} for name in model.names]
+        for name, named in model.adapters.named.items():
+            parent = named.request.base_model_name or model.names[0]
+            cards.append({"id": name, **card, "root": named.request.lora_path, "parent": parent})
         return JsonResponse({"object": "list", "data": cards})
 
     @app.get("/health", summary="Check that the engine can step")
@@ -119,15 +126,17 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
 def _describe_bodies(document: dict[str, Any], names: list[str]) -> None:
     """FastAPI does not know the bodies, because they are parsed off the event loop."""
+    bodies = {path: endpoint.body for path, endpoint in ENDPOINTS.items()} | updating.BODIES
+    bodies = {path: body for path, body in bodies.items() if path in document["paths"]}
     references, definitions = models_json_schema(
-        [(endpoint.body, "validation") for endpoint in ENDPOINTS.values()],
+        [(body, "validation") for body in bodies.values()],
         ref_template="#/components/schemas/{model}",
     )
     document["components"]["schemas"] |= definitions["$defs"]
-    for path, endpoint in ENDPOINTS.items():
-        fields = definitions["$defs"][endpoint.body.__name__]["properties"]
+    for path, body in bodies.items():
+        fields = definitions["$defs"][body.__name__]["properties"]
         fields["model"] = {"type": "string", "enum": names}
-        content = {"application/json": {"schema": references[endpoint.body, "validation"]}}
+        content = {"application/json": {"schema": references[body, "validation"]}}
         operation = document["paths"][path]["post"]
         operation["requestBody"] = {"required": True, "content": content}
         operation["responses"]["4XX"] = {"description": "An error whose `param` names the field"}

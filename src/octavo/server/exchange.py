@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from octavo.server.common import bodies, costs
-from octavo.server.common.answer import Answer
+from octavo.server.common.answer import Answer, Streamable
 from octavo.server.core import limits
 from octavo.server.core.budget import Claim
 from octavo.server.core.encoding import pieces
@@ -50,7 +50,7 @@ class Exchange(Response):
             self._job = None
 
     async def _attend(self, request: Request, claim: Claim) -> None:
-        answering = asyncio.create_task(self._answer(await _upload(request, claim), claim))
+        answering = asyncio.create_task(self._answer(await upload(request, claim), claim))
         leaving = asyncio.create_task(_hang_up(request.receive))
         leaving.add_done_callback(lambda _: answering.cancel())
         try:
@@ -70,7 +70,7 @@ class Exchange(Response):
             return await self._whole(lambda: result, heavy=True)
         self._job = result.job
         with self._service.dispatcher.running(result.job, self._trace.arrived):
-            if result.stream:
+            if isinstance(result, Streamable) and result.stream:
                 return await self._stream(result)
             grown = await result.job.take()
         await self._whole(lambda: result.whole(grown), result.heavy(grown))
@@ -87,7 +87,7 @@ class Exchange(Response):
             data, more = await write_slice(text, heavy=True)
             await self._write(data, more)
 
-    async def _stream(self, answer: Answer) -> None:
+    async def _stream(self, answer: Streamable) -> None:
         job, over = answer.job, False
         await self._start(_STREAM_HEADERS)
         try:
@@ -117,9 +117,9 @@ class Exchange(Response):
         await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
 
-async def _upload(request: Request, claim: Claim) -> bytearray:
+async def upload(request: Request, claim: Claim, most: int = limits.BODY_BYTES) -> bytearray:
     """Bytes are claimed as they come, so that a promise of many holds nothing."""
-    bodies.check_size(int(request.headers.get("content-length", 0)))
+    bodies.check_size(int(request.headers.get("content-length", 0)), most)
     claim.hold({costs.BODY: costs.REQUEST_BYTES})
     data, loop = bytearray(), asyncio.get_running_loop()
     try:
@@ -128,7 +128,7 @@ async def _upload(request: Request, claim: Claim) -> bytearray:
             asyncio.timeout(limits.UPLOAD_PAUSE_SECONDS) as pause,
         ):
             async for chunk in request.stream():
-                bodies.check_size(size := len(data) + len(chunk))
+                bodies.check_size(size := len(data) + len(chunk), most)
                 claim.hold({costs.BODY: costs.REQUEST_BYTES + size + size // 8})
                 data += chunk
                 pause.reschedule(loop.time() + limits.UPLOAD_PAUSE_SECONDS)

@@ -8,31 +8,35 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from octavo import grammars
+from octavo.checkpoint.adapters import Adapters
 from octavo.engine.client import EngineClient
 from octavo.frontend import pretrained
 from octavo.frontend.frontend import Frontend
 from octavo.planning.prepare import prepare
 from octavo.server.common import bodies, costs
-from octavo.server.common.answer import Context
+from octavo.server.common.answer import Answer, Context
 from octavo.server.common.model import ServedModel
 from octavo.server.common.parsers import settle_parsers
 from octavo.server.common.schemas import Body
 from octavo.server.core import limits
+from octavo.server.core.adapters import ServedAdapters
 from octavo.server.core.budget import Budget, Claim
 from octavo.server.core.dispatch import Dispatcher
+from octavo.server.core.errors import ApiError
 from octavo.server.core.metrics import Metrics
 from octavo.server.core.options import ApiOptions, ServedEngineOptions
 from octavo.server.core.store import Store
 from octavo.server.core.trace import Trace
 from octavo.server.core.turns import Turns
-from octavo.server.endpoints import Endpoint, endpoint_for
+from octavo.server.endpoints import ENDPOINTS, Endpoint, refusal, route_of, serves
 from octavo.server.openai.history import recall
 from octavo.server.openai.items import ResponsesBody
-from octavo.spec.errors import RequestError
+from octavo.spec.errors import OctavoError, RequestError
 
 T = TypeVar("T")
 
@@ -45,6 +49,7 @@ _GIL_SECONDS = 0.001  # that a thread keeps it from the event loop, which asks o
 class Service:
     def __init__(self, model: ServedModel, engine: EngineClient) -> None:
         self.model = model
+        self._engine = engine
         self.budget = Budget(model.plan.request_bytes)
         self.store = Store(self.budget, model.options.response_store_seconds)
         self.metrics = Metrics(model.names[0], model.plan, self.budget)
@@ -59,7 +64,7 @@ class Service:
         self._turns = Turns()
 
     async def prepare(self, path: str, data: bytes | bytearray, claim: Claim, trace: Trace) -> Any:
-        """Checks a request in full, and claims its memory. The engine hears nothing of it yet."""
+        """Checks a request in full, and claims its memory. The engine gets only its adapter."""
         context = Context(self.model, self.store, claim, trace)
         parse = partial(_parse, context, path, data)
         endpoint, body, size = await self._run(len(data), False, claim, parse)
@@ -68,6 +73,12 @@ class Service:
         if not getattr(body, "tools", None):  # whose schemas the parser of calls keeps
             claim.hold({costs.BODY: costs.REQUEST_BYTES + len(data)})
         claim.hold({costs.TEMPLATE: 0, costs.TOKENIZER: 0})
+        if isinstance(result, Answer) and body.model and body.model not in self.model.names:
+            adapter = await self.model.adapters.take(body.model, claim)
+            result.job.adapter, result.job.adapter_name = (
+                await self._engine.hold(adapter),
+                body.model,
+            )
         claim.admitted = True
         return result
 
@@ -96,7 +107,10 @@ def _parse(context: Context, path: str, data: bytes | bytearray) -> tuple[Endpoi
     if given and isinstance(given, str) and not context.trace.rename(given):
         most = f"at most {limits.REQUEST_ID} printable ASCII characters"
         raise RequestError(f"request_id must be {most}, with no space at its ends.", "request_id")
-    endpoint = endpoint_for(path, fields)
+    frontend = context.model.frontend
+    if not serves(frontend, path := route_of(frontend, path, fields)):
+        raise ApiError(404, refusal(frontend, path))
+    endpoint = ENDPOINTS[path]
     body, size = bodies.validate(fields, endpoint.body), len(data)
     context.model.name_for(body)
     if isinstance(body, ResponsesBody):
@@ -119,22 +133,26 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
     threading.stack_size(grammars.STACK_BYTES)
     sys.setswitchinterval(_GIL_SECONDS)
     template = api.read_template()
-    source, plan = prepare(options)
+    source, plan = prepare(options := _with_room(api, options))
     frontend = Frontend(options, source, plan)
-    if frontend.tokenizer:
+    if frontend.tokenizer and (template or frontend.tokenizer.templates()):
         pretrained.renderer()  # so that the first chat does not wait for its import
     if template:
-        frontend.input_processor.tokenizer("--chat-template").use_template(template)
+        frontend.use_template(template, "--chat-template")
     if frontend.tokenizer:
         frontend.tokenizer.content_format = api.chat_template_content_format
     api = settle_parsers(api, frontend)
-    vocabulary = frontend.input_processor.vocabulary() if frontend.tokenizer else None
+    vocabulary = frontend.vocabulary()
+    names = api.served_model_name or [options.model]
+    adapters = ServedAdapters(Adapters(options, source, plan), names)
+    for module in api.lora_modules or ():
+        await adapters.load(module["name"], module["path"], module.get("base_model_name"))
     await asyncio.sleep(0)  # takes a Ctrl-C that came meanwhile
     with closing(EngineClient(options, source, plan, vocabulary)) as engine:
         if vocabulary:  # slow, and it holds the GIL, so no request should meet it
             frontend.input_processor.compiler = grammars.Compiler(vocabulary)
         plan = await engine.connect()
-        model = ServedModel(options.model, plan, frontend, api)
+        model = ServedModel(options.model, plan, frontend, api, adapters)
         service = Service(model, engine)
         tidying = asyncio.create_task(_now_and_then(service, not options.disable_log_stats))
         try:
@@ -142,6 +160,16 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
         finally:
             for task in (service.dispatching, tidying):
                 task.cancel()
+
+
+def _with_room(api: ApiOptions, options: ServedEngineOptions) -> ServedEngineOptions:
+    """Unless told otherwise, the host keeps all the adapters that the server starts with."""
+    if not api.lora_modules:
+        return options
+    if not options.enable_lora:
+        raise OctavoError("--lora-modules needs --enable-lora. Add it.")
+    wanted = min(max(len(api.lora_modules), options.max_loras), limits.ADAPTERS)
+    return replace(options, max_cpu_loras=options.max_cpu_loras or wanted)
 
 
 async def _now_and_then(service: Service, logs: bool) -> None:

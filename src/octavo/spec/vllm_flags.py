@@ -11,8 +11,6 @@ options class that declares the same name wins. An entry is written as
 
 from octavo.spec.flags import INERT, Feature, table
 
-_LORA = Feature("LoRA adapters")
-_POOLING = Feature("pooling models")
 _MEDIA = Feature("images, audio or video")
 _PLUGINS = Feature("plug-ins")
 _BEAMS = Feature("beam search")
@@ -94,10 +92,7 @@ ENGINE = _TOKENIZER | table(
         --custom-histogram-buckets=X --cudagraph-metrics --enable-mfu-metrics
         --per-request-spec-decode-metrics=X --jit-monitor-mode=X --jit-monitor-verbose
         """,
-        _POOLING: """
-        --task=auto|generate
-        """,
-        _LORA: "--default-mm-loras=X",
+        Feature("the older choice of a task", "Pass --runner pooling."): "--task=auto|generate",
         Feature("offloading"): "--cpu-offload-gb=0 --offload-group-size=0 --kv-offloading-size=0",
         Feature("a cache that other programs share"): """
         --kv-transfer-config=X --kv-events-config=X --ec-transfer-config=X
@@ -140,7 +135,7 @@ ENGINE = _TOKENIZER | table(
         Feature("reasoning in the engine", "Pass --reasoning-parser to `octavo serve`."): """
         --reasoning-parser=X --reasoning-config=X --structured-outputs-config.reasoning_parser
         """,
-        _MEDIA: "--enable-mm-embeds --mm-encoder-only",
+        _MEDIA: "--enable-mm-embeds --mm-encoder-only --default-mm-loras=X",
         Feature("embeddings as prompts"): "--enable-prompt-embeds",
         Feature("diffusion models"): "--diffusion-config,-dc=X",
         Feature("watermarks"): "--watermark-config=X",
@@ -170,7 +165,6 @@ SERVER = table(
         --cohere-format=X --data-parallel-supervisor-port=X --dp-supervisor-probe-interval-s=X
         --dp-supervisor-probe-timeout-s=X --dp-supervisor-probe-failure-threshold=X
         """,
-        _LORA: "--lora-modules=X...",
         _PLUGINS: "--tool-parser-plugin=X --middleware=X",
         _REPLICAS: "--headless",
         Feature("gRPC"): "--grpc --grpc-port=X",
@@ -227,7 +221,6 @@ BENCH_LATENCY = table({_BEAMS: "--use-beam-search", _PROFILER: "--profile"})
 BENCH_THROUGHPUT = _DATASETS | table(
     {
         INERT: "--hf-max-batch-size=X --hf-enable-torch-compile --prequeue-requests",
-        _LORA: "--lora-path=X",
         Feature("a benchmark of another engine"): "--backend=vllm|octavo",
         Feature("a benchmark of AsyncLLM", "Use `octavo bench serve`."): "--async-engine",
     }
@@ -237,7 +230,6 @@ BENCH_SERVE = (_DATASETS | _TOKENIZER) | table(
     {
         INERT: "--disable-tqdm --request-id-prefix=X --timeline-itl-thresholds=X",
         _BEAMS: "--use-beam-search",
-        _LORA: "--lora-modules=X...",
         Feature("another shape of load", "Pass --request-rate and --burstiness."): """
         --ramp-up-strategy=X --ramp-up-start-rps=X --ramp-up-end-rps=X --probe-request-rate=0
         --self-timed

@@ -14,7 +14,7 @@ from octavo.server.core.budget import Claim
 from octavo.server.core.encoding import pieces
 from octavo.server.core.errors import ApiError, describe
 from octavo.server.core.trace import Trace
-from octavo.server.endpoints import ENDPOINTS
+from octavo.server.endpoints import ENDPOINTS, refusal, serves
 from octavo.server.service import Service
 from octavo.spec.errors import RequestError, shown, suggest
 
@@ -56,6 +56,8 @@ async def run_batch(service: Service, lines: list[Line], results: Results) -> No
 
 async def _answer(service: Service, line: Line) -> Any:
     path, data = _request(line)
+    if path != "/invocations" and not serves(service.model.frontend, path):
+        raise RequestError(refusal(service.model.frontend, path), "url")
     while True:
         try:
             with Claim(service.budget) as claim:

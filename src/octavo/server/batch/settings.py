@@ -24,16 +24,27 @@ _OF_LOAD = {
     "enable_chunked_prefill",
     "enable_prefix_caching",
     "enable_log_requests",
+    "enable_lora",
     "enforce_eager",
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
+    "lora_target_modules",
+    "max_cpu_loras",
     "max_log_len",
+    "max_lora_rank",
+    "max_loras",
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_gpu_blocks_override",
     "request_memory_bytes",
     "scheduling_policy",
+    "spec_method",
+    "spec_model",
+    "spec_tokens",
+    "speculative_config",
 }
+# Notes leave these out, as they ask for nothing.
+_OFF: Settings = {"runner": "generate", "convert": "none", "pooler_config": {}, "lora_modules": []}
 
 
 def settings_of(api: ApiOptions, options: EngineOptions) -> Settings:
@@ -44,6 +55,7 @@ def settings_of(api: ApiOptions, options: EngineOptions) -> Settings:
         for name, spec in given.flags().items()
         if not spec.inert and name not in _OF_LOAD and getattr(given, name) != spec.default
     }
+    settings = {name: value for name, value in settings.items() if _OFF.get(name) != value}
     if template := api.read_template():  # its file may change under the same name
         settings["chat_template"] = hashlib.sha256(ascii(template).encode()).hexdigest()
     return json.loads(json.dumps(settings, default=str))

@@ -35,13 +35,20 @@ class Context(NamedTuple):
 
 
 class Answer(ABC):
-    """A whole answer is a stream that is read only once, at its end, so the two cannot differ."""
-
     job: Job
-    stream: bool
 
     @abstractmethod
     def whole(self, grown: list[Growth]) -> Json: ...
+
+    @abstractmethod
+    def heavy(self, grown: list[Growth]) -> bool:
+        """Whether these take too long to write on the event loop."""
+
+
+class Streamable(Answer):
+    """A whole answer is a stream that is read only once, at its end, so the two cannot differ."""
+
+    stream: bool
 
     @abstractmethod
     def events(self, grown: list[Growth], last: bool) -> Iterator[str]:
@@ -50,10 +57,6 @@ class Answer(ABC):
     @abstractmethod
     def failure(self, error: RequestError) -> Iterator[str]:
         """The end of a stream that cannot go on."""
-
-    @abstractmethod
-    def heavy(self, grown: list[Growth]) -> bool:
-        """Whether these take too long to write on the event loop."""
 
 
 def server_sent(events: Iterable[Json], named: bool = False) -> Iterator[str]:

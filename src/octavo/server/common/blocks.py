@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from octavo.server.common import costs
-from octavo.server.common.answer import LIGHT, Answer, Context, Json, server_sent
+from octavo.server.common.answer import LIGHT, Context, Json, Streamable, server_sent
 from octavo.server.common.reply import Delta, Reply
 from octavo.server.common.schemas import Conversation
 from octavo.server.core.job import Growth
@@ -60,7 +60,7 @@ def _in_order(delta: Delta) -> Iterator[tuple[Kind, str, str, str]]:
         yield "text", rest, "", ""
 
 
-class BlockAnswer(Answer):
+class BlockAnswer(Streamable):
     """It has one choice. Subclasses put each step in their dialect's words."""
 
     def __init__(self, context: Context, conversation: Conversation) -> None:

@@ -14,9 +14,9 @@ from octavo.spec.sampling import valid_text
 B = TypeVar("B", bound=Body)
 
 
-def check_size(size: int) -> None:
-    if size > limits.BODY_BYTES:
-        raise ApiError(413, f"the request is larger than {limits.BODY_BYTES} bytes. Send less.")
+def check_size(size: int, most: int = limits.BODY_BYTES) -> None:
+    if size > most:
+        raise ApiError(413, f"the request is larger than {most} bytes. Send less.")
 
 
 def read_object(data: bytes | bytearray) -> dict[str, Any]:

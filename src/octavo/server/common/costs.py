@@ -32,6 +32,7 @@ _PROMPT = 3000
 _CHOICE = 2000
 _PROMPT_TOKEN = 16  # an array in each process, and the pickle between them
 _RUNNING_TOKEN = 44  # a list of integers, for a choice that has begun
+_PREDICTED_TOKEN = 8  # as a character of a string
 _ANSWER_TOKEN = 9  # its id and its text
 _USUAL_ANSWER = 4096  # tokens, if the request sets no limit; the claim grows with a longer one
 _LISTED_ID = 150
@@ -40,6 +41,9 @@ _STOP_BYTE = 48  # a state of the automaton
 _BAD_WORD_BYTE = 200  # a token, at worst, in two spellings
 _RANKED = 160  # a token and its logprob as a tuple, and as the sampler holds them
 _KEPT_BYTE = 48
+_POOLED_VALUE = 20  # float32 in each process, in a pickle and in the socket's buffers
+_WRITTEN_VALUE = 24  # as base64, in the copies that one result takes to the socket
+_WRITTEN_BYTE = 12
 _BLOCK = 2000
 _ENCODED_LOGPROB = 600  # those of one position are objects while they are written
 
@@ -132,6 +136,28 @@ def of_prompts(params: SamplingParams, lengths: tuple[int, int], plan: Plan) -> 
         held = SCORE_BYTES * top * (total + 3 * longest)
         parts["prompt_logprobs"] = held + _ENCODED_LOGPROB * (top + longest)
     return parts
+
+
+def of_prediction(
+    body: schemas.Generation, tokens: int, choices: int, plan: Plan
+) -> tuple[dict[str, int], Share]:
+    """Each choice that has begun has a copy to search."""
+    pool = _slots("predictions", body, choices, plan)
+    share = Share("prediction", pool, _PREDICTED_TOKEN * tokens, choices)
+    return {"prediction": _PROMPT_TOKEN * tokens}, share
+
+
+def of_pooling(inputs: int, lengths: tuple[int, int], values: tuple[int, int], plan: Plan) -> int:
+    """Both `lengths` and `values`, which the results have, are the sum and then the most."""
+    running = min(lengths[0], lengths[1] * plan.max_num_seqs)
+    size = (_PROMPT + _CHOICE) * inputs + _PROMPT_TOKEN * lengths[0] + _RUNNING_TOKEN * running
+    return size + _POOLED_VALUE * values[0] + _WRITTEN_VALUE * values[1]
+
+
+def of_echoes(texts: list[str]) -> int:
+    """They are kept to the end, and written one at a time."""
+    sizes = [len(each) * (1 if each.isascii() else 4) for each in texts]
+    return sum(sizes) + _WRITTEN_BYTE * max(sizes, default=0)
 
 
 def of_decoding(tokens: int, text_bytes: int) -> int:

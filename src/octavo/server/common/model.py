@@ -10,6 +10,7 @@ from octavo.frontend.reasoning import Thought
 from octavo.frontend.template import ChatPrompt
 from octavo.server.common import costs, schemas
 from octavo.server.core import limits
+from octavo.server.core.adapters import ServedAdapters
 from octavo.server.core.budget import Claim
 from octavo.server.core.errors import ApiError
 from octavo.server.core.job import Job
@@ -19,11 +20,21 @@ from octavo.spec.plan import Plan
 from octavo.spec.request import Request, Thinking, ThinkingBudget
 from octavo.spec.sampling import SamplingParams, StructuredOutputsParams
 
+_LISTED = 16  # adapters in an error
+
 
 class ServedModel:
-    def __init__(self, root: str, plan: Plan, frontend: Frontend, options: ApiOptions) -> None:
+    def __init__(
+        self,
+        root: str,
+        plan: Plan,
+        frontend: Frontend,
+        options: ApiOptions,
+        adapters: ServedAdapters,
+    ) -> None:
         self.root = root
         self.names = options.served_model_name or [root]
+        self.adapters = adapters
         self.options = options
         self.plan = plan
         self.max_length = plan.max_model_len
@@ -32,8 +43,8 @@ class ServedModel:
         self.input_processor = frontend.input_processor
 
     def name_for(self, body: schemas.Body) -> str:
-        if body.model and body.model not in self.names:
-            served = ", ".join(map(repr, self.names))
+        if body.model and body.model not in self.names and body.model not in self.adapters.named:
+            served = ", ".join(map(repr, [*self.names, *list(self.adapters.named)[:_LISTED]]))
             raise ApiError(404, f"there is no model {shown(body.model)}. Use {served}.", "model")
         return body.model or self.names[0]
 
@@ -112,6 +123,11 @@ class ServedModel:
             shares = costs.of_grammar(body, blank.grammar, choices, plan)
             claim.hold({"structured_outputs": 0}, *shares)
             blank = replace(blank, grammar=blank.grammar._replace(compiled=None))
+        if body.prediction:
+            reserve = claim.reserver(costs.TOKENIZER)
+            expected = self.input_processor.prediction(body.prediction.text, reserve)
+            claim.hold(*costs.of_prediction(body, len(expected), choices, plan))
+            blank = replace(blank, prediction=expected)
         requests, texts, total, longest = [], [], 0, 0
         for prompt in prompts:
             text, request = self._request(prompt, blank, body, claim)

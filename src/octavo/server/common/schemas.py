@@ -140,6 +140,21 @@ class Message(Open):
     tool_calls: list[dict[str, Any]] | None = Field(None, fail_fast=True)
 
 
+class TextPart(Object):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Object):
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[TextPart], Field(max_length=limits.MESSAGES, fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 Messages = Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
 
 
@@ -213,6 +228,7 @@ class Common(Body, Steering):
 
 class Generation(Common, Sampling):
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: bool = False

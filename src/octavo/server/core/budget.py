@@ -100,6 +100,10 @@ class Claim:
             self._budget.used += self._budget.swap(self._shares, {}) - sum(self._parts.values())
             self._parts, self._shares = {}, {}
 
+    @property
+    def most(self) -> int:
+        return self._budget.most
+
     def size(self, name: str) -> int:
         return self._parts.get(name, 0)
 

@@ -39,9 +39,17 @@ class Dispatcher:
         self._open: dict[str, _Open] = {}
         self._choices = 0
         self.jobs = 0  # that are running or waiting
+        metrics.adapters = self.adapters
 
     async def healthy(self) -> bool:
         return not self.failure and await self._engine.responds()
+
+    def adapters(self) -> tuple[list[str], list[str]]:
+        """The names of those that running requests have, and of those that waiting ones have."""
+        named = [entry for entry in self._open.values() if entry.job.adapter]
+        running = {entry.job.adapter_name for entry in named if entry.started}
+        waiting = {entry.job.adapter_name for entry in named if not entry.started}
+        return sorted(running), sorted(waiting)
 
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
@@ -59,7 +67,7 @@ class Dispatcher:
             self._choices += job.choices
             for index, request in enumerate(job.requests):
                 self._open[request.id] = _Open(job, index, arrived)
-            self._engine.add(job.requests)
+            self._engine.add(job.requests, job.adapter)
             yield
         finally:
             self.jobs -= 1
@@ -83,17 +91,18 @@ class Dispatcher:
                     self._metrics.queue.observe(step.began - entry.arrived)
             delivered = sum(self._deliver(event, now) for event in step.events)
             self._metrics.count_step(delivered, step.load)
+            self._metrics.count_drafts(step.acceptance)
         self.failure = self._engine.fate()
         self.fail_all(self.failure)
 
     def _deliver(self, event: Event, now: float) -> bool:
-        # The engine may be a step ahead of an abort.
+        # The engine may be some tokens ahead of a stop string, or of an abort.
         entry = self._open.get(event.request_id)
         if entry is None or event.choice in entry.ended:
             return False
         job, request = entry.job, entry.request
         try:
-            text = job.update(entry.prompt, event)
+            reason, tokens = job.update(entry.prompt, event)
         except RequestError as error:
             self.fail(job, error.with_traceback(None))  # whose frames would keep the job alive
             return False
@@ -102,19 +111,20 @@ class Dispatcher:
             self.fail(job, ApiError(500, "the server could not decode the answer. See its log."))
             return False
         self._measure(entry, event, now)
-        if text.finish_reason:
-            self._finish(entry, event.choice, text.finish_reason, text.count, now)
+        if reason:
+            self._finish(entry, event.choice, reason, tokens, now)
             if not event.finish_reason:  # a stop string
                 self._engine.abort([request.id], event.choice)
         if event.finish_reason == "error":
             self._metrics.corrupted.inc(event.not_finite)
             self.fail(job, _no_token(request, event))
-        return event.finish_reason != "error"
+        return event.finish_reason != "error" and not request.pooling
 
     def _measure(self, entry: _Open, event: Event, now: float) -> None:
         metrics, index = self._metrics, event.choice
         if index in entry.last_token:
-            metrics.inter_token.observe(now - entry.last_token[index])
+            if gap := now - entry.last_token[index]:  # the tokens of one step come together
+                metrics.inter_token.observe(gap)
         else:
             if not entry.first_token:
                 metrics.count_prompt(len(entry.request.prompt), event.cached_tokens)
@@ -164,4 +174,5 @@ def _no_token(request: Request, event: Event) -> RequestError:
             f"no token could go on with the answer under {' and '.join(names)}. Allow more.",
             names[0],
         )
-    return ApiError(500, "the model's logits are not finite. Serve it with --dtype float32.")
+    what = "results" if request.pooling else "logits"
+    return ApiError(500, f"the model's {what} are not finite. Serve it with --dtype float32.")

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 _HOLE = secrets.token_hex(16)  # which no text of a client's or a model's can equal
 SLICE = 2**16
 _IDS_AT_ONCE = 4096
@@ -21,17 +23,32 @@ class Later:
     batch: int = 1
 
 
+@dataclass
+class Written:
+    """A value that is JSON already."""
+
+    text: str
+
+
+def floats(vector: Any) -> Written:
+    """Of a NumPy array, ten times as fast as `json` writes them."""
+    return Written(msgspec.json.encode(vector.tolist()).decode())
+
+
 def pieces(value: Any) -> Iterator[str]:
     """They are ASCII, so no text can break a line. An array of ids counts as a `Later`."""
-    lists: list[Later] = []
+    lists: list[Later | Written] = []
 
-    def defer(items: Later | array) -> str:
-        lists.append(items if isinstance(items, Later) else Later(items, _IDS_AT_ONCE))
+    def defer(items: Later | Written | array) -> str:
+        lists.append(Later(items, _IDS_AT_ONCE) if isinstance(items, array) else items)
         return _HOLE
 
     first, *rest = json.dumps(value, separators=(",", ":"), default=defer).split(f'"{_HOLE}"')
     yield first
     for later, after in zip(lists, rest, strict=True):
+        if isinstance(later, Written):
+            yield later.text + after
+            continue
         items, opening = iter(later.items), "["
         while batch := list(itertools.islice(items, later.batch)):
             yield opening

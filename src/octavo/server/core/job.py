@@ -4,11 +4,13 @@ import asyncio
 import time
 from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
 from octavo.frontend.detokenizer import Detokenizer, TextRules
 from octavo.server.core import limits
 from octavo.server.core.budget import Claim
 from octavo.server.core.errors import ApiError
+from octavo.spec.adapters import Adapter
 from octavo.spec.errors import RequestError
 from octavo.spec.request import Event, Request
 from octavo.spec.scores import SCORE_BYTES, Scores
@@ -46,6 +48,8 @@ class Job:
         self.began: float | None = None  # when the first token came
         self.prompt_scores: dict[int, Scores] = {}
         self.unread: int | None = None  # counts tokens while the reader is held up
+        self.adapter: Adapter | None = None  # of all its requests
+        self.adapter_name = ""
         self._stream = stream
         self._claim = claim
         self._texts: dict[int, Detokenizer] = {}
@@ -59,8 +63,11 @@ class Job:
     def over(self) -> bool:
         return not self.unfinished and not self._grown
 
-    def update(self, prompt: int, event: Event) -> Detokenizer:
-        """Takes a token of an unfinished choice. Raises if there is no room for it."""
+    def update(self, prompt: int, event: Event) -> tuple[str | None, int]:
+        """Takes a token of an unfinished choice. Raises if there is no room for it.
+
+        Returns why the choice has ended, if it has, and how many tokens it has.
+        """
         params, index = self.rules.params, prompt * self.rules.params.n + event.choice
         if first := index not in self._texts:
             self._texts[index] = Detokenizer(self.rules)
@@ -90,7 +97,7 @@ class Job:
         if self._stream or not self.unfinished:
             self._changed.set()
         self._bound(1 + len(event.sampled.top))
-        return text
+        return text.finish_reason, text.count
 
     def fail(self, error: RequestError) -> None:
         self._errors.append(error)
@@ -120,3 +127,19 @@ class Job:
             self.unread += entries
             if self.unread > limits.UNREAD_TOKENS:
                 raise ApiError(408, "the client stopped reading the stream.")
+
+
+class PoolingJob(Job):
+    """Each request has one event, with its result."""
+
+    def __init__(self, requests: list[Request], rules: TextRules, claim: Claim) -> None:
+        super().__init__(requests, rules, False, claim)
+        self.pooled: list[Any] = [None] * len(requests)
+
+    def update(self, prompt: int, event: Event) -> tuple[str | None, int]:
+        self.pooled[prompt] = event.pooled
+        self.cached += event.cached_tokens
+        self.unfinished -= 1
+        if not self.unfinished:
+            self._changed.set()
+        return event.finish_reason, 0

@@ -1,15 +1,17 @@
 """Prometheus metrics under vLLM's names, and the log line under load."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import prometheus_client as prometheus
 
 from octavo.console import log
+from octavo.engine import acceptance
 from octavo.engine.wire import Load
 from octavo.server.core.budget import Budget
 from octavo.spec.plan import Plan
+from octavo.spec.speculation import Acceptance
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 4) for digit in (1, 2.5, 5, 7.5)]
 _TOKENS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
@@ -31,6 +33,8 @@ class Metrics:
         self._labels = (model_name, "0")
         self._blocks = plan.blocks
         self._load = Load()
+        self._slots = plan.config.adapter_slots
+        self.adapters: Callable[[], tuple[list[str], list[str]]] = lambda: ([], [])
 
         gauge, counter = prometheus.Gauge, prometheus.Counter
         running = self._add(gauge, "num_requests_running", "Sequences that hold blocks.")
@@ -72,8 +76,20 @@ class Metrics:
         reasons = ("stop", "length", "abort", "error")
         self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
 
+        self._acceptance = self._logged_acceptance = Acceptance()
+        self._drafts = self._add(counter, "spec_decode_num_drafts", "Drafts that were checked.")
+        self._drafted = self._add(counter, "spec_decode_num_draft_tokens", "Tokens in them.")
+        self._accepted = self._add(counter, "spec_decode_num_accepted_tokens", "Those kept.")
+        by_place = counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Tokens kept, by their place in a draft.",
+            (*_LABELS, "position"),
+            registry=self.registry,
+        )
+        self._by_place = [by_place.labels(*self._labels, at) for at in range(plan.draft_tokens)]
+
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.")
-        self.inter_token = self._seconds("inter_token_latency", "From one token to the next.")
+        self.inter_token = self._seconds("inter_token_latency", "From step to step of a choice.")
         self.latency = self._seconds("e2e_request_latency", "From arrival to the last token.")
         self.queue = self._seconds("request_queue_time", "From arrival to the first step.")
         self.prefill = self._seconds("request_prefill_time", "From then to the first token.")
@@ -101,6 +117,15 @@ class Metrics:
                 for sample in family.samples:
                     twin.samples.append(sample._replace(name=sample.name.replace(family.name, old)))
                 yield twin
+        if self._slots:
+            info = prometheus.Metric(
+                "vllm:lora_requests_info", "Adapters in use, as labels.", "gauge"
+            )
+            running, waiting = map(",".join, self.adapters())
+            labels = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
+            # Gateways take the sample whose value is the latest time.
+            info.add_sample(info.name, labels | {"max_lora": str(self._slots)}, time.time())
+            yield info
 
     def count_prompt(self, tokens: int, cached: int) -> None:
         self._prompt.inc(tokens)
@@ -115,28 +140,39 @@ class Metrics:
 
     def count_step(self, generated: int, load: Load) -> None:
         self._generated.inc(generated)
-        if generated:
+        if generated or self._step_prompt:
             self._iteration.observe(self._step_prompt + generated)
             self._step_prompt = 0
         self._new_generated += generated
         self._preemptions.inc(load.preemptions - self._load.preemptions)
         self._load = load
 
+    def count_drafts(self, total: Acceptance) -> None:
+        if total.drafts != self._acceptance.drafts:
+            new, self._acceptance = acceptance.since(self._acceptance, total), total
+            self._drafts.inc(new.drafts)
+            self._drafted.inc(new.draft_tokens)
+            self._accepted.inc(new.accepted_tokens)
+            for counter, count in zip(self._by_place, new.per_position, strict=False):
+                counter.inc(count)
+
     def log(self) -> None:
         """Logs the time since the last call, unless it was idle."""
         now, load = time.monotonic(), self._load
-        if self._new_generated or load.running or load.waiting:
+        drafts = acceptance.describe(acceptance.since(self._logged_acceptance, self._acceptance))
+        if self._new_prompt or self._new_generated or load.running or load.waiting:
             log.info(
                 "Prompt %.1f tokens/s, generation %.1f tokens/s, running %d, waiting %d, "
-                "KV cache %.1f%%, prefix hits %.1f%%",
+                "KV cache %.1f%%, prefix hits %.1f%%%s",
                 self._new_prompt / (now - self._logged),
                 self._new_generated / (now - self._logged),
                 load.running,
                 load.waiting,
                 100 * load.used_blocks / self._blocks,
                 100 * self._new_hits / max(self._new_prompt, 1),
+                drafts and f", {drafts}",
             )
-        self._logged = now
+        self._logged, self._logged_acceptance = now, self._acceptance
         self._new_prompt = self._new_generated = self._new_hits = 0
 
     def _add(

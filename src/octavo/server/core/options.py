@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from octavo.spec.files import read_template
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.values import boolean, choice, integer, json_object, text
+
+UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 _CALLS, _THOUGHTS = ["auto", *sorted(FORMATS)], ["auto", *sorted(THOUGHTS)]
 
@@ -35,6 +38,28 @@ def _origins(value: Any) -> list[str]:
         raise ValueError(f'must be a list like ["https://a.example"], not {shown(value)}') from None
 
 
+def _modules(value: Any) -> list[dict[str, Any]]:
+    """Each is name=path, or JSON with name, path and perhaps base_model_name."""
+    modules = [_module(each) for each in (value if isinstance(value, list) else [value])]
+    names = Counter(each["name"] for each in modules)
+    for name in (name for name, count in names.items() if count > 1):
+        raise ValueError(f"has the name {shown(name)} twice. Give each adapter its own.")
+    return modules
+
+
+def _module(given: Any) -> dict[str, Any]:
+    if isinstance(given, str) and not given.lstrip().startswith("{"):
+        fields = dict(zip(("name", "path"), map(str.strip, given.split("=", 1)), strict=False))
+    else:
+        fields = {key: each for key, each in json_object(given).items() if each is not None}
+    if not {"name", "path"} <= fields.keys() <= {"name", "path", "base_model_name"}:
+        raise ValueError(
+            'takes name=path, or JSON with "name", "path" and perhaps "base_model_name", '
+            f"not {shown(given)}"
+        )
+    return {key: text(each) for key, each in fields.items()}
+
+
 @dataclass(frozen=True)
 class ServedEngineOptions(EngineOptions):
     disable_log_stats: bool = flag(False, boolean, "log no throughput under load")
@@ -44,6 +69,9 @@ class ServedEngineOptions(EngineOptions):
 class ApiOptions(Flags):
     served_model_name: list[str] | None = flag(
         None, _texts, "names that requests may give as their model", many=True
+    )
+    lora_modules: list[dict[str, Any]] | None = flag(
+        None, _modules, "adapters that requests may give as their model, as name=path", many=True
     )
     chat_template: str | None = flag(None, text, "a Jinja file, or the template itself")
     default_chat_template_kwargs: dict[str, Any] | None = flag(
@@ -118,6 +146,14 @@ class HttpOptions(Flags):
         super().__post_init__()
         if not all(self.keys):
             raise OctavoError("VLLM_API_KEY is set, but empty. Give it a key, or unset it.")
+        self.updates_adapters  # noqa: B018 (refuses a bad value before the model loads)
+
+    @property
+    def updates_adapters(self) -> bool:
+        try:
+            return boolean(os.environ.get(UPDATING) or False)
+        except ValueError as error:
+            raise OctavoError(f"{UPDATING} {error}") from None
 
     @property
     def keys(self) -> list[str]:

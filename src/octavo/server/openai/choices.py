@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from octavo.server.common.answer import LIGHT, Answer, Context, Json, server_sent
+from octavo.server.common.answer import LIGHT, Context, Json, Streamable, server_sent
 from octavo.server.core.encoding import Later
 from octavo.server.core.job import Growth
 from octavo.server.openai.schemas import ChoicesBody, StreamOptions
@@ -17,7 +17,7 @@ from octavo.spec.scores import ranked
 _DONE = "data: [DONE]\n\n"
 
 
-class Choices(Answer):
+class Choices(Streamable):
     PREFIX: ClassVar[str]
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
