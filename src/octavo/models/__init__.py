@@ -44,16 +44,11 @@ _KINDS = ARCHITECTURES | {each.architecture: kind for kind, each in ENCODERS.ite
 _HEADS = re.compile(r"(Text)?(For[A-Z]\w*|LMHeadModel|Model)$")  # what follows a family's name
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _TASKS = {"ForSequenceClassification": CLASSIFY, "ForTokenClassification": TOKEN_CLASSIFY}
-# Of pooling, which `planning/pooling.py` reads or which need no reading.
-_POOLING_KEYS = (
-    "classifier_from_token",
-    "is_original_qwen3_reranker",
-    "method",
-    "is_matryoshka",
-    "matryoshka_dimensions",
-    "sentence_transformers",
-    "sbert_ce_default_activation_function",
-)
+# Of pooling. `planning/pooling.py` reads the first three.
+_POOLING_KEYS = """classifier_from_token is_original_qwen3_reranker method is_matryoshka
+    matryoshka_dimensions sentence_transformers sbert_ce_default_activation_function id2label
+    num_labels problem_type"""
+_WHOLE = re.compile("|".join([keys.WHOLE.pattern, *_POOLING_KEYS.split()]))
 
 
 def read_config(
@@ -82,7 +77,7 @@ def read_config(
     if task := saved_task(raw, model):
         recipe = recipe or Recipe(task)
     if recipe:
-        fields.skip(*_POOLING_KEYS)
+        fields.skip(*_POOLING_KEYS.split())
         config = with_pooler(config, fields, family.classifier, recipe)
         if recipe.length and (length or 0) <= 0:
             config = replace(config, max_length=min(config.max_length, recipe.length))
@@ -110,7 +105,7 @@ def overridden(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
         return {**raw, **overrides}
     own = {k: v for k, v in overrides.items() if k in raw or k in ("architectures", "model_type")}
     inner = {k: v for k, v in overrides.items() if k not in own} | inner
-    whole = {k: v for k, v in inner.items() if keys.WHOLE.fullmatch(str(k))}
+    whole = {k: v for k, v in inner.items() if _WHOLE.fullmatch(str(k))}
     return {**raw, **own, **whole, "text_config": text | inner}
 
 
@@ -175,7 +170,8 @@ def _usual(name: Any) -> Any:
 def _unwrap(outer: Fields, wrapper: Wrapper) -> tuple[Family, Fields]:
     """The text model's fields, with those of the wrapper that concern the whole checkpoint."""
     text = outer.get("text_config", dict)
-    whole = {k: v for k, v in outer.raw.items() if v is not None and keys.WHOLE.fullmatch(str(k))}
+    whole = {k: v for k, v in outer.raw.items() if v is not None and _WHOLE.fullmatch(str(k))}
+    outer.skip(*whole)
     outer.warn_of_unread(keys.HARMLESS_IN_WRAPPER)
     raw = {"tie_word_embeddings": wrapper.tied} | text | whole
     fields = outer.within(raw, f"text_config in {outer.origin}")
