@@ -104,6 +104,30 @@ def test_norms_under_the_names_that_tensorflow_gave_them(saved, tmp_path):
     assert_close(pool(start(folder), PROMPTS), pool(start(model), PROMPTS), 0)
 
 
+def test_a_large_bias_on_the_keys_costs_no_precision(saved, tmp_path):
+    folder = shutil.copytree(model := saved(), tmp_path / "m")
+    tensors = load_file(model / "model.safetensors").items()
+    large = {k: v * 500 if k.endswith("key.bias") else v for k, v in tensors}
+    save_file(large, folder / "model.safetensors")
+    assert_close(
+        pool(start(folder), PROMPTS[:3]),
+        [transformers_rows(folder, each).mean(axis=0) for each in PROMPTS[:3]],
+    )
+    found, wanted = (pool(start(each, dtype="bfloat16"), PROMPTS) for each in (folder, model))
+    assert_close(found, wanted, 0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", ["h100", "tpu-v6e"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "qwen3"])
+def test_accelerators_as_they_are_interpreted(saved, family, device):
+    folder, tokens = saved(family, SEQUENCES), prompts(21, 3, 40)
+    flags = {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 4}
+    engine = start(folder, device=device, interpret=True, **flags)
+    wanted = [transformers_rows(folder, each, SEQUENCES) for each in tokens]
+    assert_close(pool(engine, tokens, use_activation=False), wanted)
+
+
 def last_rows(folder):
     rows = [transformers_rows(folder, each)[-1] for each in PROMPTS]
     return [each / np.linalg.norm(each) for each in rows]

@@ -18,6 +18,8 @@ from octavo.spec.errors import OctavoError, first_line
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 _OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")  # as TensorFlow named them
+# BERT's. Softmax cancels it, so training lets it drift, until it costs 16-bit keys their precision.
+_KEY_BIAS = ".attention.self.key.bias"
 _TYPES = {
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
@@ -36,13 +38,14 @@ class Stored(NamedTuple):
     offset: int
     view: Callable[[np.ndarray], np.ndarray] | None = None  # takes it out of a larger tensor
     whole: tuple[int, ...] = ()  # the shape of that
+    idle: bool = False  # it changes no result, and reads as zeros
 
     def array(self) -> np.ndarray:
         """Mapped from the file. Its pages count as the process's memory for as long as it lives."""
         if self.dtype not in _TYPES:
             raise self.error(f"is of the type {self.dtype}, which Octavo cannot read.")
-        if 0 in self.shape:
-            return np.empty(self.shape, _TYPES[self.dtype])
+        if 0 in self.shape or self.idle:
+            return np.zeros(self.shape, _TYPES[self.dtype])
         # safetensors' own NumPy reader has no FP8.
         shape = self.whole or self.shape or (1,)
         mapped = np.asarray(np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, shape))
@@ -71,7 +74,7 @@ class TensorFiles:
                 key = _OLD_NORM.sub(lambda old: "weight" if old[0] == "gamma" else "bias", key)
             if key in self.tensors:
                 self.repeated.append(stored.key)
-            self.tensors[key] = stored
+            self.tensors[key] = stored._replace(idle=key.endswith(_KEY_BIAS))
         for folder in folders:
             if not (path := source.find(f"{folder}/{SINGLE}")):
                 raise OctavoError(
