@@ -12,6 +12,7 @@ from gpu import rig
 from graph import varied
 from graph.graphs import varied_config
 from graph.test_random_graphs import FLAGS, Threads, seeds
+from pooling import rig as pooling
 from tpu.conftest import _own_compilation_cache  # noqa: F401
 
 from octavo.backends.cpu import kernels
@@ -137,3 +138,25 @@ def test_adapters_lie_over_quantized_weights(kind, quantization):
     config = varied.adapted_llama(hidden_size=64, intermediate_size=576, head_dim=32)
     plan = plan_for(config, DEVICES[kind], quantization=quantization)
     varied.assert_like_the_reference(plan, varied.run(plan, rig.start(plan, kind)))
+
+
+def test_a_carried_token_finds_its_row_of_the_tables_adapter_on_a_gpu():
+    plan = plan_for(varied.adapted_llama(), DEVICES["gpu"])
+    backend, (first, second) = rig.start(plan), rig.conversation(plan, (1, 1), (1, 1))
+    backend.load_adapter(2, factors := varied.random_adapter(plan.config, 1))
+    assert "embed_tokens.weight" in factors
+    first.adapters = second.adapters = [2, NO_ADAPTER]
+    drawn = [each.token for each in backend.submit(first)()]
+    carried = backend.submit(replace(second, carried=[(0, 0), (1, 1)]))()
+    assert carried == backend.submit(replace(second, tokens=drawn))()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.parametrize("chip", ["h100", "tpu-v6e"])
+def test_encoders_agree_with_transformers(tmp_path, chip, family):
+    model, texts = pooling.save_model(tmp_path, family), pooling.prompts(37, 1, 20, 6)
+    flags = {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 3}
+    engine = pooling.start(model, device=chip, interpret=True, block_size=16, **flags)
+    found = pooling.pool(engine, texts, "token_embed", use_activation=False)
+    pooling.assert_close(found, [pooling.transformers_rows(model, each) for each in texts])

@@ -41,12 +41,15 @@ def _attend(
     page=16,
     sinks=None,
     other=None,
+    causal=True,
+    drafts=0,
     **tiles,
 ):
     """The kernel's outputs and the reference's. Every byte that is not in use is 0xFF."""
     flags = {"dtype": dtype, "kv_cache_dtype": name, "block_size": page, "max_model_len": 6 * page}
     plan = plan_for("tpu-v6e", heads(*shape), **flags)
     plan = replace(plan, tiles=plan.tiles._replace(queries=16, pages=2, **tiles), blocks=PAGES - 1)
+    plan = replace(plan, draft_tokens=drafts)
     (count, kv_heads, size), sides, random = (
         shape,
         plan.kv_format.layers[0],
@@ -75,7 +78,8 @@ def _attend(
         Store(each, PAGES * page, kv_heads, size, tuple(scales))
         for each, scales in zip(sides, static, strict=True)
     ]
-    spec, flat = plan.config.specs[0]._replace(window=window), flatten(Batch([], whole), page, 1)
+    spec = plan.config.specs[0]._replace(window=window, causal=causal)
+    flat = flatten(Batch([], whole), page, 1)
     expected = ops.attend(spec, qkv.reshape(len(qkv), -1), stores, flat, page, 0, sinks)[new]
     plan = beside(plan, other) if other else plan
 
@@ -236,3 +240,17 @@ def test_every_small_float_but_infinity_is_decoded_from_its_bits(format):
     bits = bits[~np.isinf(bits.view(dtype))]
     decoded = jax.jit(lambda x: words.field(x, 0, format))(bits.astype(np.int32))
     np.testing.assert_array_equal(decoded, bits.view(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("window", [case(each, quick=False) for each in (None, 2, 19)])
+def test_an_encoder_sees_ahead_across_tiles_and_chunks(window):
+    spans = [(0, 3), (0, 1), (0, 41), (0, 2)]
+    got, wanted = _attend("k=float32,v=int8", "float32", (4, 2, 64), window, spans, causal=False)
+    np.testing.assert_allclose(got, wanted, atol=_tolerance("float32"), equal_nan=False)
+
+
+@pytest.mark.exhaustive
+def test_drafts_take_the_few_rows_of_a_decode():
+    spans = [(70, 3), (31, 4), (0, 1), (14, 4), (5, 2), (62, 4), (21, 19), (9, 4)]
+    got, wanted = _attend("float32", "float32", (7, 1, 64), spans=spans, drafts=3)
+    np.testing.assert_allclose(got, wanted, atol=_tolerance("float32"), equal_nan=False)

@@ -1,15 +1,21 @@
 """Steps as JAX hands them to a TPU's compiler, with the kernels in Mosaic. That needs no libtpu."""
 
 import re
+from dataclasses import replace
 
 import jax
 import pytest
+from graph.varied import as_encoder, with_slots
 from jax._src.pallas.mosaic import tpu_info
 from models.large import HYBRIDS
-from tpu.rig import LARGE, OTHER_EXPERTS, case, plan_for
+from tpu.rig import LARGE, LLAMA_8B, OTHER_EXPERTS, case, plan_for
 
 from octavo.backends.tpu import attention, cache, matmul, recurrence
 from octavo.backends.tpu.step import Programs
+from octavo.models import read_config
+from octavo.planning.planner import make_plan
+from octavo.spec.devices import CHIPS
+from octavo.spec.options import EngineOptions
 
 KINDS = {
     "v4": "TPU v4",
@@ -109,3 +115,18 @@ def test_experts_lower_in_other_formats_and_for_other_chips(monkeypatch, chip, s
     settings = settings | {"num_hidden_layers": 2}
     plan = plan_for(f"tpu-{chip}", settings, LARGE["qwen3-30b-a3b"][0], **flags)
     _assert_only_the_kernel_reads_packed_stacks(*_lower(monkeypatch, plan, -1))
+
+
+@pytest.mark.parametrize("encoder", [case(False, quick=False), True])
+@pytest.mark.parametrize("chip", [case(chip, quick=chip == "v6e") for chip in KINDS])
+def test_adapters_drafts_and_encoders_lower(monkeypatch, chip, encoder):
+    config = read_config(LLAMA_8B | {"num_hidden_layers": 2}, "model")
+    config = with_slots(as_encoder(config) if encoder else config, 16, 16)
+    options = EngineOptions("model", max_model_len=2048, tensor_parallel_size=2)
+    plan = make_plan(options, config, CHIPS[f"tpu-{chip}"].device)
+    plan = replace(plan, encodes=True, draft_tokens=0 if encoder else 4)
+    programs, lowered = _lower(monkeypatch, plan, -1)
+    text = lowered.as_text()
+    assert attention.NAME in text
+    donated = re.findall(r"tf\.aliasing_output|jax\.buffer_donor", text)
+    assert len(donated) == len(jax.tree.leaves(programs.state))
