@@ -1,8 +1,10 @@
 """What is refused when an adapter is loaded, and what is kept in memory."""
 
+import asyncio
 import codecs
 import json
 import logging
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,9 +19,11 @@ from support import edit_json
 from weights.made import edit_tensors
 
 from octavo.checkpoint.adapters import SETTINGS, TENSORS, Adapters, factors
+from octavo.cli.main import main
 from octavo.lora.request import LoRARequest
-from octavo.planning import adapters as room
 from octavo.planning.prepare import prepare
+from octavo.server.core.adapters import ServedAdapters
+from octavo.server.core.budget import Budget, Claim
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.options import EngineOptions
 
@@ -244,15 +248,31 @@ def test_target_modules_choose_the_sites_that_the_plan_counts(model, tmp_path):
     few = {"lora_target_modules": ["qkv_proj", "1.mlp.down_proj"], "max_loras": 3}
     values = 16 * (2 * (3 * 90 + 220) + 150 + 90)
     assert plan(**few).weights_bytes - plan(enable_lora=False).weights_bytes == 3 * 4 * values
-    assert room.host_bytes(options_for(model, **few, max_cpu_loras=5), plan(**few).config) == (
-        5 * 4 * values
-    )
+    kept = plan(**few, max_cpu_loras=8).runtime_bytes - plan(**few).runtime_bytes
+    assert kept == 2 * (8 - 3) * 4 * values  # in both of a server's processes
     folder = make(model, tmp_path, target_modules=["v_proj", "o_proj"]).folder
     assert "leaves out. Add o_proj there" in refusal(model, folder, **few)
     with pytest.raises(OctavoError, match=r"'qproj', which is no module.*did you mean q_proj"):
         plan(lora_target_modules=["qproj"])
     with pytest.raises(OctavoError, match="--max-cpu-loras is 2, but a step may need 3"):
         plan(max_loras=3, max_cpu_loras=2)
+
+
+def test_a_plan_keeps_all_of_a_servers_adapters_and_names_fewer_that_fit(model, capsys):
+    def plan(*flags):
+        status = main(["plan", str(model), "--enable-lora", "--max-lora-rank", "512", *flags])
+        return status, "".join(capsys.readouterr())
+
+    assert "the host keeps 3" in plan("--device", "cpu", "--lora-modules", "a=x", "b=y", "c=z")[1]
+    wide = ["--hf-overrides", '{"intermediate_size": 100000}']
+    for flags, fix in [
+        (["--device", "cpu", "--max-cpu-loras", "4096"], r"--max-cpu-loras \d+"),
+        (["--device", "t4", "--max-loras", "256"], r"--max-loras \d+"),
+        (["--device", "t4", "--max-loras", "256"], r"--max-lora-rank \d+"),
+    ]:
+        status, text = plan(*wide, *flags)
+        assert status == 2
+        assert plan(*wide, *flags, *re.findall(fix, text)[0].split())[0] == 0
 
 
 def test_the_digest_follows_what_decides_the_result_and_nothing_else(model, folder, saved):
@@ -298,6 +318,27 @@ def test_the_longest_unused_is_evicted_unless_a_request_holds_it(model, folder):
     assert adapters.get(named(folder, 0)) is held[0]
     with pytest.raises(RequestError):
         adapters.get(named(folder, 2))
+
+
+def test_a_server_keeps_what_is_in_use_and_charges_only_for_the_rest(model, folder, tmp_path):
+    served, budget = ServedAdapters(shelf(model, max_cpu_loras=2), []), Budget(2**30)
+
+    async def load(name):
+        edit_factors(folder, double)
+        await served.load(name, str(shutil.copytree(folder, tmp_path / name)), None)
+
+    async def take(names):
+        return [await served.take(name, Claim(budget)) for name in names]
+
+    async def use():
+        await load("a"), await load("b"), await take("a"), await load("c")
+        shutil.rmtree(tmp_path / "a")  # so it must not have been the one to leave
+        held = await take("ac")
+        assert budget.used == 0
+        held += await take("bacb")
+        assert budget.used == 2 * sum(a.nbytes + b.nbytes for a, b in held[2].factors.values())
+
+    asyncio.run(use())
 
 
 def test_threads_read_each_adapter_once(model, folder, saved, monkeypatch):

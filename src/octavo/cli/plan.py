@@ -26,10 +26,10 @@ class PlanOptions(Flags):
 
 def run(prog: str, argv: list[str]) -> None:
     purpose = "Shows whether a model fits a device, present or not, without its weights."
-    # The server's flags change nothing, and let a `serve` command or file be planned as it is.
+    # The server's flags let a `serve` command or file be planned as it is.
     sets = (PlanOptions, EngineOptions, ApiOptions, HttpOptions)
-    own, options, _, _ = Parser(prog, purpose, *sets, vllm=vllm_flags.SERVER).read(argv)
-    _, inputs = gather(options, fresh=False)
+    own, options, api, _ = Parser(prog, purpose, *sets, vllm=vllm_flags.SERVER).read(argv)
+    _, inputs = gather(api.with_room(options), fresh=False)
     plan = make_plan(*inputs)
     summary = report.summarize(inputs, plan)
     kernels = []

@@ -13,6 +13,7 @@ from octavo.spec.weights import Weight
 
 # vLLM's names for what it fuses.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_IN_MESSAGE = 2  # more copies of an adapter, while it is encoded or decoded
 
 
 def with_room(options: EngineOptions, config: ModelConfig) -> ModelConfig:
@@ -32,11 +33,13 @@ def with_room(options: EngineOptions, config: ModelConfig) -> ModelConfig:
 
 
 def host_bytes(options: EngineOptions, config: ModelConfig) -> int:
-    """The most that the copies of --max-cpu-loras take in one process."""
-    if not config.adapter_slots:
+    """At worst: --max-cpu-loras in both of a server's processes, one more that is being read, and
+    a step's worth on its way to each rank."""
+    if not (slots := config.adapter_slots):
         return 0
-    each = plain_adapters_bytes(config.graph, Encoding.FLOAT32) // config.adapter_slots
-    return each * _copies(options)
+    ranks = options.tensor_parallel_size * options.pipeline_parallel_size
+    count = 2 * _copies(options) + 1 + (ranks > 1) * (ranks + 1) * (slots + _IN_MESSAGE)
+    return count * plain_adapters_bytes(config.graph, Encoding.FLOAT32) // slots
 
 
 def describe(options: EngineOptions, config: ModelConfig) -> str:

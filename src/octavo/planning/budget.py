@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from octavo.backends.sizes import Arrangement, Layout, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
-from octavo.planning import drafts, formats, overheads, shards, weights
+from octavo.planning import adapters, drafts, formats, overheads, shards, weights
 from octavo.spec.cache import StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
@@ -95,6 +95,8 @@ class Budget:
             self._runtime = min(self._runtime, measured)
         ranks = options.tensor_parallel_size * options.pipeline_parallel_size
         self._sharers = ranks if device.is_host else 1
+        if device.is_host:
+            self._runtime += adapters.host_bytes(options, config) // ranks
         self._longest = longest = _longest(options, config)
         self._recurrent, self._state_dtype = (
             tuple(config.graph.states),

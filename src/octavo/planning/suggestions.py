@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from octavo.planning import shards
+from octavo.planning import adapters, shards
 from octavo.planning.budget import DEFAULT_SHARE
 from octavo.planning.fitting import NoRoomError, fit
 from octavo.spec.config import ModelConfig
@@ -30,11 +30,14 @@ _COSTS = {
     "kv_cache_memory_bytes": 1,
     "num_gpu_blocks_override": 1,
     "enable_chunked_prefill": 1,
-    "max_num_batched_tokens": 4,  # speed
+    "max_cpu_loras": 2,  # speed
+    "max_loras": 3,
+    "max_num_batched_tokens": 4,
     "num_state_slots": 6,  # and prefix hits
     "dtype": 8,  # a trace of accuracy
     "kv_cache_dtype": 16,
     "max_model_len": 32,  # long requests
+    "max_lora_rank": 48,  # large adapters
     "quantization": 64,  # accuracy
     "tensor_parallel_size": 128,  # more devices
     "pipeline_parallel_size": 256,
@@ -48,7 +51,10 @@ def attempt(
     options: EngineOptions, config: ModelConfig, device: Device, **change: Any
 ) -> Plan | None:
     try:
-        return fit(replace(options, **change), config, device)
+        options = replace(options, **change)
+        if change.keys() & {"max_loras", "max_lora_rank"}:
+            config = adapters.with_room(options, config)
+        return fit(options, config, device)
     except OctavoError:
         return None
 
@@ -127,6 +133,9 @@ def _kinds(
     if config.graph.states:
         slots = failure.budget.slots(failure.budget.blocks_for(_goal(options, config)))
         yield [{"num_state_slots": n} for n in (1024, 256, 64, 32, 16, 8, 4) if n < slots]
+    if config.adapter_slots:
+        yield list(_fewer_adapters(options, device))
+        yield [{"max_lora_rank": n} for n in (128, 64, 32, 16) if n < options.max_lora_rank]
     if options.dtype == "float32":
         yield [{"dtype": "auto"}]
     if not options.enable_chunked_prefill:
@@ -144,6 +153,15 @@ def _more_devices(options: EngineOptions, config: ModelConfig) -> Iterator[Chang
     for stages in (2, 4, 8, 16):
         if stages > options.pipeline_parallel_size:
             yield widest | {"pipeline_parallel_size": stages}
+
+
+def _fewer_adapters(options: EngineOptions, device: Device) -> Iterator[Change]:
+    """First in the host's memory, and then in a step."""
+    kept = options.max_cpu_loras if device.is_host else None
+    for count in sorted({256, 64, 16, 4, 1, options.max_loras}, reverse=True):
+        change = {"max_loras": count} if count < options.max_loras else {}
+        if change := change | ({"max_cpu_loras": count} if count < (kept or 0) else {}):
+            yield change
 
 
 def _cache_sizes(

@@ -88,9 +88,9 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
         card = {"object": "model", "created": started, "owned_by": "octavo", "root": model.root}
         card |= {"parent": None, "max_model_len": model.max_length}
         cards = [{"id": name, **card} for name in model.names]
-        for name, named in model.adapters.named.items():
-            parent = named.request.base_model_name or model.names[0]
-            cards.append({"id": name, **card, "root": named.request.lora_path, "parent": parent})
+        for name, adapter in model.adapters.named.items():
+            parent = adapter.base_model_name or model.names[0]
+            cards.append({"id": name, **card, "root": adapter.lora_path, "parent": parent})
         return JsonResponse({"object": "list", "data": cards})
 
     @app.get("/health", summary="Check that the engine can step")

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,7 +35,7 @@ from octavo.server.core.turns import Turns
 from octavo.server.endpoints import ENDPOINTS, Endpoint, refusal, route_of, serves
 from octavo.server.openai.history import recall
 from octavo.server.openai.items import ResponsesBody
-from octavo.spec.errors import OctavoError, RequestError
+from octavo.spec.errors import RequestError
 
 T = TypeVar("T")
 
@@ -133,7 +132,7 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
     threading.stack_size(grammars.STACK_BYTES)
     sys.setswitchinterval(_GIL_SECONDS)
     template = api.read_template()
-    source, plan = prepare(options := _with_room(api, options))
+    source, plan = prepare(options := api.with_room(options))
     frontend = Frontend(options, source, plan)
     if frontend.tokenizer and (template or frontend.tokenizer.templates()):
         pretrained.renderer()  # so that the first chat does not wait for its import
@@ -160,16 +159,6 @@ async def open_service(api: ApiOptions, options: ServedEngineOptions) -> AsyncIt
         finally:
             for task in (service.dispatching, tidying):
                 task.cancel()
-
-
-def _with_room(api: ApiOptions, options: ServedEngineOptions) -> ServedEngineOptions:
-    """Unless told otherwise, the host keeps all the adapters that the server starts with."""
-    if not api.lora_modules:
-        return options
-    if not options.enable_lora:
-        raise OctavoError("--lora-modules needs --enable-lora. Add it.")
-    wanted = min(max(len(api.lora_modules), options.max_loras), limits.ADAPTERS)
-    return replace(options, max_cpu_loras=options.max_cpu_loras or wanted)
 
 
 async def _now_and_then(service: Service, logs: bool) -> None:

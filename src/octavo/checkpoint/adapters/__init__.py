@@ -60,6 +60,10 @@ class Adapters:
             return self.load(request)
         return self._recall(key, follow) or self._load(key, lambda: self._recall(key, follow))
 
+    def in_memory(self, request: Any) -> Adapter | None:
+        """It touches no file, so an event loop may ask."""
+        return self._recall(self._key(request), follow=False)
+
     def load(self, request: Any) -> Adapter:
         """From its files as they are now. If that fails, the copy in memory stays."""
         return self._load(self._key(request), lambda: None)

@@ -3,15 +3,18 @@
 import json
 import os
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from octavo.frontend.formats import FORMATS, THOUGHTS
+from octavo.server.core import limits
 from octavo.spec.errors import OctavoError, shown
 from octavo.spec.files import read_template
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.values import boolean, choice, integer, json_object, text
+
+E = TypeVar("E", bound=EngineOptions)
 
 UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
@@ -41,6 +44,8 @@ def _origins(value: Any) -> list[str]:
 def _modules(value: Any) -> list[dict[str, Any]]:
     """Each is name=path, or JSON with name, path and perhaps base_model_name."""
     modules = [_module(each) for each in (value if isinstance(value, list) else [value])]
+    if len(modules) > limits.ADAPTERS:
+        raise ValueError(f"has more than {limits.ADAPTERS} adapters. Name fewer.")
     names = Counter(each["name"] for each in modules)
     for name in (name for name, count in names.items() if count > 1):
         raise ValueError(f"has the name {shown(name)} twice. Give each adapter its own.")
@@ -107,6 +112,15 @@ class ApiOptions(Flags):
             raise OctavoError(
                 f"--enable-auto-tool-choice needs --tool-call-parser ({', '.join(_CALLS)})."
             )
+
+    def with_room(self, options: E) -> E:
+        """Unless told otherwise, the host keeps all the adapters that the server starts with."""
+        if not self.lora_modules:
+            return options
+        if not options.enable_lora:
+            raise OctavoError("--lora-modules needs --enable-lora. Add it.")
+        wanted = max(len(self.lora_modules), options.max_loras)
+        return replace(options, max_cpu_loras=options.max_cpu_loras or wanted)
 
     def read_template(self) -> str | None:
         return self.chat_template and read_template(self.chat_template)
