@@ -79,15 +79,20 @@ def test_drafts_save_steps_and_leave_the_same_hashes(right, steps, accepted):
     assert hashes[0] == hashes[1] != set()
 
 
-@pytest.mark.parametrize(("count", "seqs"), [(16, 16), (3, 2)], ids=["many run", "some wait"])
-def test_nothing_is_drafted_under_load(count, seqs):
-    engine = engine_for(max_num_seqs=seqs, **ON)
-    for name in range(count):
-        engine.add(request(name, [0, 1, 2, 0, 0, 1, 1, 2, 2, 1, 0, 2, name % 3], 20))
+@pytest.mark.parametrize(
+    ("seqs", "budget", "drafts"),
+    [(16, 256, False), (16, 20, False), (2, 256, True)],
+    ids=["many run", "many are about to", "few may run"],
+)
+def test_nothing_is_drafted_under_load(seqs, budget, drafts):
+    engine = engine_for(max_num_seqs=seqs, max_num_batched_tokens=budget, **ON)
+    engine.speculator.costs.of_row = lambda sequences: 0.0
+    for name in range(16):
+        engine.add(request(name, [0, 1, 2, 0, 0, 1, 1, 2, 2, 1, 0, 2, name % 3], 40))
     for _ in range(15):
         engine.step()
-    assert engine.acceptance.drafts == 0
-    for name in range(1, count):
+    assert bool(engine.acceptance.drafts) == drafts
+    for name in range(1, 15):
         engine.abort(str(name))
     drain(engine)
     assert engine.acceptance.drafts > 0

@@ -8,6 +8,7 @@ from octavo.planning.speculation import draft_source
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 from octavo.spec.rank import Rank
+from octavo.speculation.head import MtpHead
 from octavo.speculation.model import DraftModel
 
 
@@ -20,6 +21,6 @@ def start_drafter(options: EngineOptions, source: Source, target: Plan) -> Draft
     backend.allocate(plan)
     if not plan.interpret:
         warm_up(plan, backend)
-    name = "the MTP head" if plan.encodes else source.name
+    kind, name = (MtpHead, "the MTP head") if plan.encodes else (DraftModel, source.name)
     log.info("Drafts come from %s, in %s", name, format_bytes(plan.peak_bytes))
-    return DraftModel(plan, backend, target)
+    return kind(plan, backend, target)

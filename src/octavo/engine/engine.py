@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
+from octavo.engine.batching import make_batch, request_logits
 from octavo.engine.masks import Masks
 from octavo.engine.sampling_state import SamplingState, allows_any
 from octavo.engine.speculator import Speculator
@@ -21,7 +22,6 @@ from octavo.spec.batch import (
     Remote,
     SamplerOutput,
     SamplingMetadata,
-    Segment,
 )
 from octavo.spec.plan import Plan
 from octavo.spec.request import Event, Request
@@ -124,8 +124,9 @@ class Engine:
         while (room := self._depth - len(self._flights)) and (
             step := self.scheduler.schedule(room)
         ):
-            work = self._pace.work(step)
-            self._flights.append(_Flight(self._submit(step, self._batch(step)), work))
+            self._load_adapters()
+            work, batch = self._pace.work(step), make_batch(step, self.scheduler)
+            self._flights.append(_Flight(self._submit(step, batch), work))
         self._idle = not self._flights
         if self._idle:
             return []
@@ -147,60 +148,18 @@ class Engine:
     def _new_masks(self) -> Masks:
         return Masks(self.speculator.constrain if self.speculator else None)
 
-    def _batch(self, step: list[Work]) -> Batch:
-        """With no requests for logits yet. Its adapters are loaded."""
-        batch = Batch()
-        for sequence, start, stop in step:
-            guesses = sequence.draft if stop == len(sequence.tokens) else ()
-            if stop > len(sequence.tokens):
-                batch.carried.append((len(batch.tokens), sequence.logits_index))
-                batch.tokens.append(0)
-            else:
-                batch.tokens += sequence.tokens[start:stop]
-                batch.tokens += guesses
-            length = stop - start + len(guesses)
-            batch.segments.append(Segment(start, length, sequence.block_tables))
-        if states := self.scheduler.states:
-            batch.states = [states.slots(*each) for each in step]
-        if self.plan.config.adapter_slots:
-            adapters = self.scheduler.adapters
-            while adapters.loads:
-                slot, adapter = adapters.loads.popitem()
-                self.backend.load_adapter(slot, adapter.factors)
-            if any(sequence.request.adapter for sequence, *_ in step):
-                batch.adapters = [adapters.slot(sequence.request.adapter) for sequence, *_ in step]
-        return batch
+    def _load_adapters(self) -> None:
+        loads = self.scheduler.adapters.loads
+        while loads:
+            slot, adapter = loads.popitem()
+            self.backend.load_adapter(slot, adapter.factors)
 
     def _submit(self, step: list[Work], batch: Batch) -> Callable[[], list[Event]]:
-        rows, logits_requests = 0, batch.logits_requests
-        owners: list[Sequence] = []
-        drafts: dict[Sequence, list[int]] = {}
-        for sequence, start, stop in step:
-            request, tokens = sequence.request, sequence.tokens
-            offset = rows - start  # from a position to its row
-            rows += stop - start
-            if sequence.scoring:
-                positions = range(sequence.scored, min(stop, len(request.prompt) - 1))
-                count = self._top(request.params.prompt_logprobs)
-                logits_requests += (
-                    LogitsRequest(offset + at, tokens[at + 1], count) for at in positions
-                )
-                owners += [sequence] * len(positions)
-                sequence.scored += len(positions)
-            if stop >= len(tokens):
-                sequence.logits_index = len(logits_requests)
-                state = self._sampling_states[request.id]
-                count = self._top(-1 if request.logprob_token_ids else request.params.logprobs)
-                for guesses in range(len(sequence.draft) + 1):
-                    metadata = state.metadata(sequence, stop + guesses, guesses)
-                    logits_requests.append(LogitsRequest(rows - 1 + guesses, metadata, count))
-                    owners.append(sequence)
-                if sequence.draft:
-                    drafts[sequence] = sequence.draft
-                    rows += len(sequence.draft)
+        owners = request_logits(batch, step, self._sampling_states, self.plan.config.vocab_size)
+        drafts = {sequence: sequence.draft for sequence, *_ in step if sequence.draft}
 
         def collect(outputs: list[SamplerOutput]) -> list[Event]:
-            return self._collect(zip(owners, logits_requests, outputs, strict=True), drafts)
+            return self._collect(zip(owners, batch.logits_requests, outputs, strict=True), drafts)
 
         if self.speculator and self.speculator.active(self.scheduler):
             return self.speculator.submit(self.backend, step, batch, collect)
@@ -212,9 +171,9 @@ class Engine:
         for sequence, wanted, sampled in rows:
             if sequence.finished:  # since the step was submitted
                 continue
-            if sequence in drafts:
-                own = [(sequence, wanted, sampled), *itertools.islice(rows, len(drafts[sequence]))]
-                events += self._verify(sequence, drafts[sequence], own)
+            if draft := drafts.get(sequence):
+                own = [(sequence, wanted, sampled), *itertools.islice(rows, len(draft))]
+                events += self._verify(sequence, draft, own)
             elif isinstance(wanted.target, SamplingMetadata):
                 events.append(self._accept(sequence, wanted, sampled))
             elif sequence.prompt_scores is not None:
@@ -223,18 +182,13 @@ class Engine:
 
     def _verify(self, sequence: Sequence, draft: list[int], rows: list[_Row]) -> list[Event]:
         """A row counts if every guess before it is what was drawn. No guess ends a sequence."""
-        pairs = zip(draft, rows, strict=False)
-        wrong = (at for at, (guess, (*_, sampled)) in enumerate(pairs) if guess != sampled.token)
-        accepted = next(wrong, len(draft))
+        drawn = [sampled.token for *_, sampled in rows]
+        accepted = next((at for at, guess in enumerate(draft) if guess != drawn[at]), len(draft))
         self.acceptance.count(len(draft), accepted)
         sequence.num_pending_tokens += accepted
         events = [self._accept(*row) for row in rows[:accepted]]
         self.scheduler.memory.keep_draft(sequence, accepted)
         return [*events, self._accept(*rows[accepted])]
-
-    def _top(self, count: int | None) -> int | None:
-        vocab_size = self.plan.config.vocab_size
-        return count if count is None or 0 <= count < vocab_size else vocab_size
 
     def _accept(self, sequence: Sequence, wanted: LogitsRequest, sampled: SamplerOutput) -> Event:
         reason = stop_token = problem = None

@@ -13,9 +13,9 @@ from octavo.scheduling.sequence import Sequence
 
 _SLICE_SECONDS = 0.1  # that a grammar has of a thread at a time, and that a step waits for masks
 _SLOW_SECONDS = 0.02  # for one mask, with those of its draft
-_QUICK_SECONDS = 0.003  # for one mask, if more are to be spent on a draft
+_DRAFT_SECONDS = _SLOW_SECONDS / 2  # after which none is begun, so that no draft makes it slow
 
-LookAhead = Callable[[Sequence, GrammarState], None]
+LookAhead = Callable[[Sequence, GrammarState, float], None]  # until that time of the thread
 
 
 @dataclass
@@ -35,8 +35,8 @@ class _Queue:
             began = time.thread_time()
             if not sequence.finished:
                 grammar_state.mask()
-                if look_ahead and not was_slow and time.thread_time() - began < _QUICK_SECONDS:
-                    look_ahead(sequence, grammar_state)
+                if look_ahead and not was_slow:
+                    look_ahead(sequence, grammar_state, began + _DRAFT_SECONDS)
             self.slow |= time.thread_time() - began > _SLOW_SECONDS
             done.append(sequence)
         return done

@@ -52,7 +52,11 @@ class Pace:
     def work(self, step: Iterable[tuple[Sequence, int, int]]) -> float:
         if not self._seconds:
             return 0.0
-        return sum(self._work(start, stop - start, each.scoring) for each, start, stop in step)
+        total = 0.0
+        for sequence, start, stop in step:
+            guesses = len(sequence.draft) if stop == len(sequence.tokens) else 0
+            total += self._work(start, stop - start + guesses, sequence.scoring or guesses > 0)
+        return total
 
     def learn(self, work: float, seconds: float) -> None:
         """A small step is mostly overhead, and tells nothing unless it took too long."""

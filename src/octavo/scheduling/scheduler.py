@@ -81,8 +81,7 @@ class Scheduler:
             # Choices share their prompt by hitting each other's blocks, prefix caching or not.
             namespace = None
             if self._plan.prefix_caching:
-                digest = request.adapter.digest.hex() if request.adapter else ""
-                namespace = f"{digest}salt {request.cache_salt}"
+                namespace = request.namespace
             elif request.params.n > 1:
                 namespace = f"request {next(self._arrivals)}"
             prompt = Prompt(request, namespace)
@@ -160,7 +159,8 @@ class Scheduler:
             return
         start, size = sequence.num_computed_tokens, self._plan.block_size
         pending = len(sequence.tokens) + sequence.num_pending_tokens - start
-        if sequence.request.logprob_token_ids and pending == 1 and self._sits_out(step, sequence):
+        decodes = pending == 1 or self._repeats(sequence, pending)
+        if sequence.request.logprob_token_ids and decodes and self._sits_out(step, sequence):
             return
         if pending > step.budget and not self._plan.chunked_prefill:
             return
@@ -171,8 +171,12 @@ class Scheduler:
             sequence.num_computed_tokens += 1
             sequence.num_pending_tokens += 1
             step.work.append(Work(sequence, start, start + 1))
-        elif pending == 1 or len(sequence.tokens) <= step.longest:
+        elif decodes or len(sequence.tokens) <= step.longest:
             self._run(step, sequence, pending)
+
+    def _repeats(self, sequence: Sequence, pending: int) -> bool:
+        """Whether these are just the right part of a draft, which a recurrent model runs again."""
+        return pending <= 1 + self._plan.draft_tokens and pending < sequence.generated
 
     def _sits_out(self, step: _Schedule, sequence: Sequence) -> bool:
         """The shortest answers go first. Followers pay by weight, and no step is left empty."""
@@ -215,7 +219,8 @@ class Scheduler:
 
     def _weight(self, sequence: Sequence, pending: int) -> float:
         """No pace slows a leader's answer."""
-        return 1 if pending == 1 and sequence.leads else self._pace.weight(sequence, pending)
+        decodes = pending == 1 or self._repeats(sequence, pending)
+        return 1 if decodes and sequence.leads else self._pace.weight(sequence, pending)
 
     def _hurry(self) -> list[Work]:
         step = _Schedule(self._plan.max_num_batched_tokens / 2)

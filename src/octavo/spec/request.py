@@ -47,13 +47,18 @@ class Request:
     eos: frozenset[int] = frozenset()
     bad_words: tuple[list[int], ...] = ()
     priority: int = 0
-    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    cache_salt: str = ""
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     logprob_token_ids: frozenset[int] = frozenset()  # reported in place of the likeliest tokens
     adapter: Adapter | None = None
     prediction: Sequence[int] = ()  # what the client expects of the answer, to draft from
     pooling: Pooling | None = None  # then `params` are the defaults, and `max_tokens` is 1
+
+    @property
+    def namespace(self) -> str:
+        """Only requests within one profit from each other's prefixes and answers."""
+        return f"{self.adapter.digest.hex() if self.adapter else ''}salt {self.cache_salt}"
 
 
 class Event(NamedTuple):

@@ -1,4 +1,4 @@
-"""Drafts with a second model, or with a model's own MTP head, on a back end and cache of its own.
+"""Drafts with a second model, on a back end and a cache of its own.
 
 Only known tokens count as computed. Guesses go into the blocks after them and into a second slot
 for recurrent states, so there is nothing to roll back.
@@ -7,12 +7,9 @@ for recurrent states, so there is nothing to roll back.
 import math
 import time
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import NamedTuple
 
 from octavo.kv_cache.manager import KVCacheManager, Tables, held
-from octavo.scheduling.scheduler import Work
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import Backend, Batch, LogitsRequest, SamplerOutput, Segment, StateSlots
 from octavo.spec.plan import Plan
@@ -25,12 +22,34 @@ _SMOOTHING = 0.1
 
 
 @dataclass
-class _Context:
+class Context:
+    """What the model holds of one sequence."""
+
+    sequence: Sequence
     tables: Tables
-    slots: int  # the first of its two
-    first: int = 0  # the position in the sequence of its position 0
-    computed: int = 0
-    hidden: list[Any] = field(default_factory=list)  # for MTP: the rows of the tokens after those
+    slot: int  # for the state after its known tokens. The next slot is for guesses.
+    first: int  # the position in the sequence of its position 0
+    computed: int
+    hidden: list[bytes] = field(default_factory=list)  # an MTP head's input for each next token
+
+    @property
+    def behind(self) -> int:
+        return len(self.sequence.tokens) - self.first - self.computed
+
+
+class Drawn(NamedTuple):
+    output: SamplerOutput
+    hidden: bytes = b""  # what an MTP head goes on from
+
+
+class _Input(NamedTuple):
+    """A sequence's part in a step."""
+
+    tokens: list[int]
+    hidden: bytes
+    segment: Segment
+    slots: StateSlots
+    draft: Draft | None  # that wants the token after those
 
 
 class DraftModel:
@@ -45,22 +64,8 @@ class DraftModel:
 
     def reset(self) -> None:
         self._cache = KVCacheManager(self._plan)
-        self._contexts: dict[Sequence, _Context] = {}
+        self._contexts: dict[Sequence, Context] = {}
         self._slots = list(range(0, 2 * self._plan.max_num_seqs, 2))
-
-    def observe(self, step: list[Work], segments: list[Segment], hidden: Any) -> None:
-        """Gives an MTP head the target's hidden states, each of which goes with the next token."""
-        for (sequence, *_), (start, length, _) in zip(step, segments, strict=True):
-            own, hidden = hidden[:length][: len(sequence.tokens) - 1 - start], hidden[length:]
-            if not sequence.block_tables:
-                continue
-            context = self._contexts.get(sequence)
-            end = context.first + context.computed + len(context.hidden) - 1 if context else -1
-            if not 0 <= end - start <= len(own):  # after a prefix hit, or a pause
-                self.finish(sequence)
-                context, end = self._open(sequence, start + 1), start
-            if context:
-                context.hidden.extend(own[end - start :])
 
     def propose(self, drafts: list[Draft]) -> None:
         cost = self._seconds * self.price / max(len(drafts), 1)
@@ -71,104 +76,109 @@ class DraftModel:
         wanted = {each.sequence: each for each in drafts if pays(each, 1) and not _sure(each)}
         if not wanted:
             self._seconds *= 0.99  # so that a slow spell does not end drafting for good
-        going = self._catch_up(wanted)
-        for draft, *_ in going:
+        drawn = self._catch_up(wanted)
+        for draft in drawn:
             draft.clear()
-        while going := [
-            (draft, hidden)
-            for draft, output, hidden in going
+        while inputs := [
+            self._guessed(draft, hidden)
+            for draft, (output, hidden) in drawn.items()
             if self._take(draft, output) and pays(draft, draft.chance) and self._grow(draft)
         ]:
             began = time.monotonic()
-            going = self._run([(d.sequence, d.tokens[-1:], [row], d) for d, row in going])
+            drawn = self._run(inputs)
             seconds = min(time.monotonic() - began, 2 * self._seconds or math.inf)
             self._seconds += (seconds - self._seconds) * (_SMOOTHING if self._seconds else 1)
 
     def finish(self, sequence: Sequence) -> None:
         if context := self._contexts.pop(sequence, None):
             self._cache.free(context.tables, keep=self._hits)
-            self._slots.append(context.slots)
+            self._slots.append(context.slot)
 
     def forget(self) -> None:
         self._cache.pool.forget()
 
-    def _open(self, sequence: Sequence, first: int = 0) -> _Context | None:
+    def _ready(self, wanted: dict[Sequence, Draft]) -> list[tuple[Context, int]]:
+        """The contexts that are to catch up, each with the most tokens that it can run."""
+        contexts = (self._contexts.get(each) or self._open(each) for each in wanted)
+        return [(each, each.behind) for each in contexts if each]
+
+    def _execute(self, batch: Batch) -> list[Drawn]:
+        return list(map(Drawn, self._backend.submit(batch)()))
+
+    def _open(self, sequence: Sequence, first: int = 0) -> Context | None:
+        """None unless all its tokens fit, or it would catch up in vain again and again."""
         for other in [each for each in self._contexts if not each.block_tables]:  # preempted
             self.finish(other)
-        if not self._slots:
+        cache, size, length = self._cache, self._plan.block_size, len(sequence.tokens) - first
+        if not self._slots or length > self._plan.max_model_len:
             return None
-        size = self._plan.block_size
-        blocks = range((len(sequence.tokens) - 1) // size * (self._hits and sequence.shares))
-        tables, _ = self._cache.find_prefix(sequence.block_hash(at, size) for at in blocks)
-        self._cache.pool.share(held(tables))
-        context = _Context(tables, self._slots.pop(), first, len(tables[0]) * size)
-        return self._contexts.setdefault(sequence, context)
+        blocks = range((length - 1) // size if self._hits and sequence.shares else 0)
+        tables, _ = cache.find_prefix(sequence.block_hash(at, size) for at in blocks)
+        hits = held(tables)
+        if cache.blocks_to_finish(tables, length) + cache.pool.count_unused(hits) > cache.pool.free:
+            return None
+        cache.pool.share(hits)
+        context = Context(sequence, tables, self._slots.pop(), first, len(tables[0]) * size)
+        self._contexts[sequence] = context
+        return context
 
-    def _catch_up(self, wanted: dict[Sequence, Draft]) -> list[Any]:
+    def _catch_up(self, wanted: dict[Sequence, Draft]) -> dict[Draft, Drawn]:
         """Runs the known tokens, a step's worth at most. A long prompt takes several calls."""
-        if not self._plan.encodes:
-            for sequence in wanted.keys() - self._contexts.keys():
-                self._open(sequence)
-        budget, work = self._plan.max_num_batched_tokens, []
-        behind = {s: len(s.tokens) - c.first - c.computed for s, c in self._contexts.items()}
-        for sequence in sorted(behind, key=behind.__getitem__):
-            if not (context := self._contexts.get(sequence)):
-                continue
-            ready = len(context.hidden) if self._plan.encodes else behind[sequence]
-            count = min(ready, budget) * (self._plan.encodes or sequence in wanted)
-            if context.computed + count > self._room(context):
-                self.finish(sequence)
+        budget, inputs, starts = self._plan.max_num_batched_tokens, [], []
+        for context, ready in sorted(self._ready(wanted), key=lambda each: each[0].behind):
+            count = min(ready, budget)
+            if not self._reach(context, context.computed + count):
+                self.finish(context.sequence)
             elif count:
-                self._cache.grow(context.tables, context.computed + count)
-                start, budget = context.first + context.computed, budget - count
-                draft = wanted.get(sequence) if count == behind[sequence] else None
-                work.append((sequence, sequence.tokens[start : start + count], None, draft))
-        return self._run(work) if work else []
+                budget -= count
+                starts.append((context, context.computed))
+                inputs.append(self._known(context, count, wanted.get(context.sequence)))
+        drawn = self._run(inputs) if inputs else {}
+        for context, start in starts:
+            self._commit(context, start)
+        return drawn
 
-    def _run(self, work: list[Any]) -> list[Any]:
-        """Takes sequences with tokens, the hidden rows if those are guesses, and any draft that
-        wants the next. Gives those drafts, each with that token and its hidden row."""
-        batch, plan, inputs = Batch(), self._plan, []
-        for sequence, tokens, hidden, draft in work:
-            context = self._contexts[sequence]
-            start, known = context.computed, context.slots
-            if hidden:
-                start += len(draft.tokens) - 1
-                slots = StateSlots(known + (len(draft.tokens) > 1), known + 1)
-            else:
-                slots, hidden = StateSlots(known, known), context.hidden[: len(tokens)]
-                del context.hidden[: len(tokens)]
-                context.computed += len(tokens)
-            batch.tokens += (token if token < plan.config.vocab_size else 0 for token in tokens)
-            batch.segments.append(Segment(start, len(tokens), context.tables))
-            batch.states += [slots] * bool(plan.states)
-            inputs += hidden
+    def _known(self, context: Context, count: int, draft: Draft | None) -> _Input:
+        start = context.first + context.computed
+        segment = Segment(context.computed, count, context.tables)
+        hidden, context.hidden = b"".join(context.hidden[:count]), context.hidden[count:]
+        context.computed += count
+        tokens = context.sequence.tokens[start : start + count]
+        slots = StateSlots(context.slot, context.slot)
+        return _Input(tokens, hidden, segment, slots, None if context.behind else draft)
+
+    def _guessed(self, draft: Draft, hidden: bytes) -> _Input:
+        """For its latest guess."""
+        context, before = self._contexts[draft.sequence], len(draft.tokens) - 1
+        segment = Segment(context.computed + before, 1, context.tables)
+        slots = StateSlots(context.slot + bool(before), context.slot + 1)
+        return _Input(draft.tokens[-1:], hidden, segment, slots, draft)
+
+    def _run(self, inputs: list[_Input]) -> dict[Draft, Drawn]:
+        batch = Batch(inputs=b"".join(each.hidden for each in inputs))
+        vocab_size, drafts = self._plan.config.vocab_size, []
+        for tokens, _, segment, slots, draft in inputs:
+            batch.tokens += (token if token < vocab_size else 0 for token in tokens)
+            batch.segments.append(segment)
+            if self._plan.states:
+                batch.states.append(slots)
             if draft:
-                batch.logits_requests.append(self._request(draft, len(batch.tokens) - 1))
-        if plan.encodes:
-            batch.inputs = np.array(inputs, np.float32).tobytes()
-            batch.hidden_rows = [each.row for each in batch.logits_requests]
-            outputs, rows = self._backend.encode(batch)()
-        else:
-            outputs = rows = self._backend.submit(batch)()
-        for (sequence, *_), segment in zip(work, batch.segments, strict=True):
-            self._commit(sequence, segment.start)
-        return list(zip(filter(None, (each[3] for each in work)), outputs, rows, strict=True))
+                metadata = draft.metadata()
+                if vocab_size != self._vocab_size:  # one of them is padded further
+                    metadata = metadata._replace(allowed=None, bias=(), penalties=None, top_k=0)
+                batch.logits_requests.append(LogitsRequest(len(batch.tokens) - 1, metadata, 0))
+                drafts.append(draft)
+        return dict(zip(drafts, self._execute(batch), strict=True))
 
-    def _request(self, draft: Draft, row: int) -> LogitsRequest:
-        metadata = draft.metadata()
-        if self._plan.config.vocab_size != self._vocab_size:  # one of them is padded further
-            metadata = metadata._replace(allowed=None, bias=(), penalties=None, top_k=0)
-        return LogitsRequest(row, metadata, logprobs=0)
-
-    def _commit(self, sequence: Sequence, start: int) -> None:
-        context, size = self._contexts[sequence], self._plan.block_size
+    def _commit(self, context: Context, start: int) -> None:
+        sequence, size = context.sequence, self._plan.block_size
         if shares := self._hits and sequence.shares:
             for index in range(start // size, context.computed // size):
                 self._cache.publish(context.tables, index, sequence.block_hash(index, size))
         self._cache.trim(context.tables, context.computed, shares, ())
 
     def _take(self, draft: Draft, output: SamplerOutput) -> bool:
+        """Whether the draft has taken the token, and has room for more."""
         if not 0 <= output.token < self._vocab_size:
             return False
         level = min(int(math.exp(output.logprob) * _LEVELS), _LEVELS - 1)
@@ -177,16 +187,18 @@ class DraftModel:
 
     def _grow(self, draft: Draft) -> bool:
         context = self._contexts[draft.sequence]
-        length = context.computed + len(draft.tokens)
-        if fits := length <= self._room(context):
+        return self._reach(context, context.computed + len(draft.tokens))
+
+    def _reach(self, context: Context, length: int) -> bool:
+        """Takes the blocks for so many tokens, if there is room."""
+        if fits := length <= min(self._cache.room(context.tables), self._plan.max_model_len):
             self._cache.grow(context.tables, length)
         return fits
-
-    def _room(self, context: _Context) -> int:
-        return min(self._cache.room(context.tables), self._plan.max_model_len)
 
 
 def _sure(draft: Draft) -> bool:
     """Whether the guesses that it has for free are as good."""
-    usual = draft.odds.chance(_NEXT, _PRIOR)
-    return bool(draft.tokens) and draft.odds.chance(*draft.guesses[0][1:3]) >= usual
+    if not draft.tokens:
+        return False
+    first = draft.guesses[0]
+    return draft.odds.chance(first.kind, first.prior) >= draft.odds.chance(_NEXT, _PRIOR)
