@@ -29,6 +29,22 @@ def test_the_text_shows_the_format_the_bar_and_the_other_formats(octavo, model):
         assert any(line[2:].split()[:2] == [name, f"{tokens:,}"] for line in lines)
 
 
+def test_the_plan_shows_adapters_and_drafts(octavo, model):
+    command = [model("8b"), "--device", "h100", "--kv-cache-memory-bytes", "32G"]
+    bare = octavo.plan(*command)
+    assert (bare["speculation"], bare["adapters_bytes"], bare["draft_bytes"]) == (None, 0, 0)
+    assert "draft" not in octavo("plan", *command).lower()
+    command += ["--enable-lora", "--spec-method", "draft_model", "--spec-model", model("1b")]
+    plan, text = octavo.plan(*command), octavo("plan", *command)
+    assert plan["adapters_bytes"] == plan["weights_bytes"] - bare["weights_bytes"] > 0
+    assert plan["speculation"]["method"] == "draft_model"
+    parts = ("weights", "kv_cache", "working", "runtime", "draft", "reserve")
+    assert sum(plan[f"{part}_bytes"] for part in parts) == plan["memory_bytes"]
+    assert f"Adapters  {plan['adapters_bytes'] / 2**20:.0f} MiB of the weights" in text
+    assert "Drafts    draft_model, up to 7 tokens; its weights take 2.30 GiB" in text
+    assert f"% draft model {plan['draft_bytes'] / 2**30:11.2f} GiB" in text
+
+
 def test_planning_imports_no_arrays_and_no_framework(model):
     script = (
         "import sys; from octavo.cli.main import main; status = main(sys.argv[1:]);"

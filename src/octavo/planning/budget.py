@@ -82,10 +82,10 @@ class Budget:
         width = options.tensor_parallel_size
         stages = stage_layers(config, options.pipeline_parallel_size)
         self._graphs = [layout.program(config, width, layers) for layers in stages]
+        self.adapters_bytes = [layout.adapters_bytes(graph, dtype) for graph in self._graphs]
         self._weights = [
-            layout.weights_bytes(lower(config, width, layers).weights, dtype)
-            + layout.adapters_bytes(graph, dtype)
-            for layers, graph in zip(stages, self._graphs, strict=True)
+            layout.weights_bytes(lower(config, width, layers).weights, dtype) + room
+            for layers, room in zip(stages, self.adapters_bytes, strict=True)
         ]
         specs = {layer: spec.shard(width) for layer, spec in config.specs.items()}
         self._working: dict[tuple[int, int], list[int]] = {}

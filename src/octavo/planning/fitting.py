@@ -82,6 +82,7 @@ def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
         tensor_parallel=options.tensor_parallel_size,
         pipeline_parallel=options.pipeline_parallel_size,
         weights_bytes=usage.weights,
+        adapters_bytes=budget.adapters_bytes[stage],
         working_bytes=usage.working,
         runtime_bytes=usage.runtime,
         request_bytes=budget.request_bytes(usage),
@@ -112,6 +113,11 @@ def _wanted_length(options: EngineOptions, config: ModelConfig) -> int:
         return length
     if asked == LONGEST_THAT_FITS and step >= _SHORTEST:
         return step
+    if config.encoder:
+        raise OctavoError(
+            f"an encoder's step must hold a whole text of {length} tokens. "
+            f"Pass --max-num-batched-tokens {length}, or a smaller --max-model-len."
+        )
     raise OctavoError(
         f"without chunked prefill a step must hold a whole sequence of {length} tokens. "
         f"Pass --max-num-batched-tokens {length}, or --enable-chunked-prefill."

@@ -27,6 +27,7 @@ _PARTS = (  # the key, its label and its mark in the bar
     ("kv_cache_bytes", "cache", "="),
     ("working_bytes", "working space", "+"),
     ("runtime_bytes", "runtime", "~"),
+    ("draft_bytes", "draft model", "%"),
     ("reserve_bytes", "reserve", "."),
 )
 
@@ -83,6 +84,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         **_parameters(plan.config),
         "pooler": _pooler(plan.config.pooler),
         "adapters": adapters.describe(*inputs[:2]) if plan.config.adapter_slots else None,
+        "speculation": _speculation(plan),
         "has_kv_cache": not plan.config.encoder,
         **_capacity(plan, plan.max_model_len),
         "kv_cache_dtype_reason": plan.kv_reason,
@@ -95,9 +97,11 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "memory_bytes": memory,
         "memory_limit": device.limit or None,
         "weights_bytes": plan.weights_bytes,
+        "adapters_bytes": plan.adapters_bytes,
         "kv_cache_bytes": plan.cache_bytes,
         "working_bytes": plan.working_bytes,
         "runtime_bytes": plan.runtime_bytes,
+        "draft_bytes": plan.draft.peak_bytes if plan.draft else 0,
         "peak_bytes": plan.peak_bytes,
         "reserve_bytes": memory - plan.peak_bytes,
         "server_bytes": _server_bytes(plan),
@@ -120,7 +124,8 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         "",
         f"Weights   {_quantized(plan.config)}{plan.dtype.value}",
         *_experts(summary),
-        *([f"Adapters  {summary['adapters']}"] if summary["adapters"] else []),
+        *_adapters(summary),
+        *_drafts(plan),
         *([f"Pooling   {describe_pooler(pooler)}"] if (pooler := plan.config.pooler) else []),
         *_cache(plan, summary),
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.most_running:,} sequences",
@@ -170,6 +175,26 @@ def _pooler(pooler: Pooler | None) -> dict[str, Any] | None:
         "width": pooler.dimensions or pooler.width,
         "use_activation": pooler.use_activation,
     }
+
+
+def _adapters(summary: dict[str, Any]) -> list[str]:
+    size = format_bytes(summary["adapters_bytes"])
+    return [f"Adapters  {size} of the weights: {summary['adapters']}"] * bool(summary["adapters"])
+
+
+def _speculation(plan: Plan) -> dict[str, Any] | None:
+    keys = ("method", "num_speculative_tokens", "model")
+    return plan.speculation and {key: getattr(plan.speculation, key) for key in keys}
+
+
+def _drafts(plan: Plan) -> list[str]:
+    if plan.speculation is None:
+        return []
+    line = f"Drafts    {plan.speculation.method}, up to {plan.draft_tokens} tokens"
+    if draft := plan.draft:
+        weights, cache = map(format_bytes, (draft.weights_bytes, draft.cache_bytes))
+        line += f"; its weights take {weights} and its cache {cache}"
+    return [line]
 
 
 def _values(weight: Weight) -> int:
@@ -313,6 +338,8 @@ def at_any_length(inputs: Inputs, **change: Any) -> Plan | None:
 def _bar(summary: dict[str, Any]) -> list[str]:
     bar, legend, reached = "", [], 0
     for key, label, mark in _PARTS:
+        if key == "draft_bytes" and not summary[key]:
+            continue
         reached += summary[key]
         bar = bar.ljust(round(_BAR * reached / summary["memory_bytes"]), mark)
         estimate = "  (estimate)" * (key in summary["estimates"])

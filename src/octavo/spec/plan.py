@@ -63,6 +63,7 @@ class Plan:
     working_bytes: int
     warnings: tuple[str, ...] = ()
     runtime_bytes: int = 0  # the interpreter and its libraries, or a device's driver
+    adapters_bytes: int = 0  # of the weights', the room for adapters
     request_bytes: int = 0  # of the host's memory, for the requests that a server holds
     kv_reason: str = ""  # why the cache has its format
     kv_scales: tuple[LayerScales, ...] = ()  # the checkpoint's, once it is open: 1 unless static
