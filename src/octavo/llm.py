@@ -109,6 +109,8 @@ class LLM:
         If any prompt is bad, this raises `OctavoError` and gives no result.
         """
         make, many = self._offline.frontend.pooling("encode").requests, _many(prompts)
+        if isinstance(prompts, list | tuple) and not prompts:
+            return []
         changes = {"task": pooling_task, "truncate_prompt_tokens": truncate_prompt_tokens}
         orders = self._orders(len(many), pooling_params, lora_request, tokenization_kwargs, changes)
         return pool_all(self._offline, many, orders, make, use_tqdm)

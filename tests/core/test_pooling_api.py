@@ -1,6 +1,8 @@
 """`LLM.embed`, `encode`, `classify` and `score`, and `AsyncLLM.encode`."""
 
 import asyncio
+import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -61,6 +63,32 @@ def test_many_texts_come_back_in_order(embedder, folder):
     np.testing.assert_allclose([each.outputs.embedding for each in outputs], wanted, atol=1e-5)
 
 
+def test_later_texts_are_tokenized_while_the_model_runs(embedder, monkeypatch):
+    """The first step and the second call of the tokenizer each wait for the other."""
+    meeting = threading.Barrier(2, timeout=60)
+
+    def meet_in(owner, name, call):
+        real, calls = getattr(owner, name), itertools.count()
+
+        def wrapper(*arguments):
+            if next(calls) == call:
+                meeting.wait()
+                met.append(name)
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, wrapper)
+
+    met = []
+    meet_in(embedder._offline.engine.backend, "encode", 0)
+    meet_in(embedder._offline.frontend.tokenizer, "encode_short", 1)
+    assert len(embedder.embed(["token_5"] * 100)) == 100
+    assert sorted(met) == ["encode", "encode_short"]
+
+
+def test_no_texts_give_no_results(embedder):
+    assert embedder.embed([]) == []
+
+
 def test_each_prompt_may_have_its_own_form_and_parameters(embedder, folder):
     [tokens] = prompts(5)
     whole, ids = mean(folder, tokens), [CLS, *tokens, SEP]
@@ -81,7 +109,7 @@ def test_a_text_may_fill_the_context_and_is_cut_only_if_asked(embedder):
 
     assert len(ids(words(tokens[:30]))) == 32
     for prompt in (words(tokens), [*tokens, 5, 5], words(tokens * 5000)):
-        with pytest.raises(OctavoError, match=r"maximum context length is 32.*truncate_prompt"):
+        with pytest.raises(OctavoError, match=r"index 400.*context length is 32.*truncate_prompt"):
             embedder.embed(["token_5"] * 400 + [prompt])
     assert ids(words(tokens * 5000), truncate_prompt_tokens=-1) == [CLS, *tokens[:30], SEP]
     left = {"truncation": True, "max_length": 5, "truncation_side": "left"}
@@ -139,8 +167,8 @@ def test_a_cross_encoder_takes_pairs_with_their_types(tmp_path):
     ids = [CLS, *query, SEP, *document[:26], SEP]
     logit = transformers_rows(folder, ids, SCORER, token_type_ids=[0] * 5 + [1] * 27)
     with load(folder, **FLAGS) as llm:
-        with pytest.raises(OctavoError, match="maximum context length"):
-            llm.score(words(query), words(document))
+        with pytest.raises(OctavoError, match=r"pair at index 1 .*maximum context length"):
+            llm.score(words(query), ["token_5", words(document)])
         params = [PoolingParams(), PoolingParams(use_activation=False)]
         pairs = [words(query)] * 2, [words(document)] * 2
         outputs = llm.score(*pairs, pooling_params=params, truncate_prompt_tokens=-1)

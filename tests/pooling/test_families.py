@@ -86,7 +86,7 @@ def test_modernbert_with_biases_and_the_keys_of_published_configs(saved, tmp_pat
     raw = json.loads((folder / "config.json").read_text())
     del raw["layer_types"], raw["rope_parameters"]
     raw |= {"global_attn_every_n_layers": 2, "global_rope_theta": 300.0, "local_rope_theta": 50.0}
-    raw |= {"position_embedding_type": "absolute", "layer_norm_eps": 1e-5}
+    raw |= {"position_embedding_type": "absolute", "layer_norm_eps": 1e-5, "hidden_act": "silu"}
     (folder / "config.json").write_text(json.dumps(raw))
     found = pool(start(folder), PROMPTS, use_activation=False)
     assert not warnings(caplog)
@@ -200,7 +200,7 @@ def test_every_decoder_embeds_and_classifies_by_tokens(random_model, family):
         ({"is_decoder": True}, "only as an encoder"),
         ({"num_attention_heads": 7}, "7 heads do not fit"),
         ({"architectures": ["BertForSequenceClassification"]}, "lacks the tensor classifier"),
-        ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, "MPNetModel.*BertModel"),
+        ({"architectures": ["MPNetModel"], "model_type": "mpnet"}, "MPNetModel.*built on BertM"),
     ],
 )
 def test_what_cannot_run_is_refused(saved, tmp_path, changes, words):

@@ -6,6 +6,7 @@ import pytest
 
 from octavo.accuracy.scoring import Subject
 from octavo.cli import plan
+from octavo.cli.main import main
 from octavo.planning.prepare import prepare
 from octavo.spec.options import EngineOptions
 
@@ -46,7 +47,7 @@ def by_tokens(*tokens, **others):
         (["bert"], {"runner": "generate"}, "no head to generate with"),
         (["bert"], {"convert": "classify"}, "not saved with a classifier"),
         (["bert"], {"max_model_len": 201}, "more than the 200 positions"),
-        (["bert"], {"max_num_batched_tokens": 100}, "Pass --max-num-batched-tokens 200"),
+        (["bert"], {"max_num_batched_tokens": 100}, "batched-tokens 200, or a smaller"),
         (["bert"], by_tokens("token_5", "token_6"), "only a decoder"),
         (["qwen3", "ForCausalLM"], {"pooler_config": {"dimensions": 4}}, "--runner pooling"),
         (["qwen3", "ForCausalLM"], {"runner": "pooling", "convert": "none"}, "--convert embed"),
@@ -85,6 +86,12 @@ def test_the_plan_of_an_encoder(saved, capsys, device):
     plan.run("plan", [*arguments, "--json"])
     summary = json.loads(capsys.readouterr().out)
     assert (summary["has_kv_cache"], summary["pooler"]["width"]) == (False, 2)
+
+
+@pytest.mark.parametrize("command", ["generate hi"])
+def test_commands_that_generate_name_those_that_pool(saved, capsys, command):
+    assert main([*command.split(), "--model", str(saved())]) == 2
+    assert "the model pools. Use `octavo serve`" in capsys.readouterr().err
 
 
 def test_eval_and_calibrate_refuse_a_pooling_model(saved):

@@ -101,9 +101,9 @@ def test_each_route_needs_the_key_and_is_counted(embedder, path, body):
     ("path", "body", "param", "words"),
     [
         ("/v1/embeddings", {"input": ["a", LONG]}, "input", "maximum context length is 256"),
+        ("/v1/embeddings", {"input": [[5], [6], []]}, "input", "at index 2 is empty"),
         ("/v1/embeddings", {"input": LONG, "truncate_prompt_tokens": 300}, "input", "over 256"),
         ("/v1/embeddings", {"input": []}, "input", "empty"),
-        ("/v1/embeddings", {"input": [[]]}, "input", "empty"),
         ("/v1/embeddings", {"input": [[10**6]]}, "input", "token id"),
         ("/v1/embeddings", {"input": [-1]}, "input", "whole number"),
         ("/v1/embeddings", {"input": ["a", 1]}, "input", "input["),
@@ -117,6 +117,7 @@ def test_each_route_needs_the_key_and_is_counted(embedder, path, body):
         ("/score", {"text_1": "a"}, "documents", "exactly one of"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "text_1", "one for each"),
         ("/score", {"text_1": "a", "text_2": LONG}, "text_2", "maximum context length"),
+        ("/rerank", {"query": LONG * 8, "documents": ["a"] * 2048}, "query", "pairs have over"),
         ("/rerank", {"query": "a", "documents": []}, "documents", "empty"),
         ("/rerank", {"query": "a", "documents": "b", "top_n": -1}, "top_n", "top_n"),
         ("/rerank", {"query": "a", "documents": "b", "instruction": "c"}, "instruction", "templ"),

@@ -40,7 +40,7 @@ def run(prog: str, argv: list[str]) -> None:
     SamplingParams(**given)  # refuses a bad value before the model loads
 
     offline_engine = OfflineEngine(options)
-    offline_engine.frontend.check("generate")
+    offline_engine.frontend.check_command()
     settings = offline_engine.frontend.defaults | given
     settings.setdefault("max_tokens", _MAX_TOKENS)
     params = SamplingParams(**settings)

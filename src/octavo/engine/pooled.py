@@ -13,7 +13,7 @@ from octavo.spec.errors import OctavoError
 from octavo.spec.outputs import PoolingOutput, PoolingRequestOutput
 from octavo.spec.request import Event, Request
 
-Make = Callable[[Sequence[Any], Order], Iterable[Request]]
+Make = Callable[[Sequence[Any], Order, int], Iterable[Request]]  # with the first's index
 Pooled = PoolingRequestOutput[PoolingOutput]
 
 _FIRST_CHUNK, _CHUNK = 32, 256  # inputs; the model waits for the first
@@ -27,7 +27,7 @@ def pool_all(
     outputs: dict[str, Pooled] = {}
 
     def accept(start: int, stop: int) -> list[Request]:
-        return list(make(inputs[start:stop], orders[start]))
+        return list(make(inputs[start:stop], orders[start], start))
 
     def add(chunk: list[Request]) -> None:
         requests.update((each.id, each) for each in chunk)

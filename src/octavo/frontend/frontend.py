@@ -63,6 +63,14 @@ class Frontend:
         if ability not in self.abilities:
             raise RequestError(self.refusal(ability, f"{ability}()", "{}()".format))
 
+    def check_command(self) -> None:
+        """For those that only generate."""
+        if self._pooling:
+            raise OctavoError(
+                "this command generates, and the model pools. Use `octavo serve` or `octavo "
+                "run-batch`, and to time it, `octavo bench serve --backend openai-embeddings`."
+            )
+
     def pooling(self, ability: str) -> PoolingProcessor:
         self.check(ability)
         return cast(PoolingProcessor, self._pooling)

@@ -1,5 +1,6 @@
 """Checks a pooling model's texts and parameters, and makes requests of them."""
 
+import itertools
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -60,9 +61,11 @@ class PoolingProcessor:
             return "classify"
         return "embed" if "embed" in self.pooler.tasks else None
 
-    def requests(self, prompts: Sequence[Any], order: Order) -> Iterator[Request]:
-        """Takes what `InputProcessor.tokenize` does."""
-        make, params = self._maker(order), order.params
+    def requests(
+        self, prompts: Sequence[Any], order: Order, first: int | None = 0
+    ) -> Iterator[Request]:
+        """Takes what `InputProcessor.tokenize` does. Errors number them from `first`, if any."""
+        make, params = self._maker(order, "text", first), order.params
         read = [(each, "") if type(each) is str else _read(each) for each in prompts]
         texts = [valid_text("prompt", each) for each, _ in read if isinstance(each, str)]
         tokenized = self._singles(texts, order)
@@ -87,17 +90,17 @@ class PoolingProcessor:
         return Scoring(list(place), [(place[a], place[b]) for a, b in pairs])
 
     def score_requests(
-        self, inputs: Sequence[Any], order: Order, render: Render | None
+        self, inputs: Sequence[Any], order: Order, first: int = 0, *, render: Render | None
     ) -> Iterator[Request]:
         """Takes the inputs of a `Scoring`."""
         if self.score_task != "classify":
-            return self.requests(inputs, order)
-        make, texts = self._maker(order), self._texts(order)
+            return self.requests(inputs, order, None)  # which are not in the caller's order
+        make, texts = self._maker(order, "pair", first), self._texts(order)
         if render:
             tokenized = texts.templated(inputs, render)
         elif self.pooler.separates:
-            prompt = self.pooler.prompt
-            tokenized = texts.pairs([(prompt + a, b) for a, b in inputs] if prompt else inputs)
+            queries = {a: self.pooler.prompt + a for a in {a for a, _ in inputs}}  # one copy each
+            tokenized = texts.pairs([(queries[a], b) for a, b in inputs])
         else:
             tokenized = (next(self._singles([a + b], order)) for a, b in inputs)
         return (make(tokens, "") for tokens in tokenized)
@@ -119,13 +122,9 @@ class PoolingProcessor:
             )
         return None
 
-    def pooling(self, params: PoolingParams) -> Pooling:
-        pooler, task, dimensions = (
-            self.pooler,
-            params.task or self.pooler.tasks[0],
-            params.dimensions,
-        )
-        if task not in pooler.tasks:
+    def _pooling(self, params: PoolingParams) -> Pooling:
+        pooler, dimensions = self.pooler, params.dimensions
+        if (task := params.task or pooler.tasks[0]) not in pooler.tasks:
             served = ", ".join(pooler.tasks)
             raise RequestError(f"this model has no task {task}. Choose from {served}.", "task")
         if not task.endswith("embed"):
@@ -167,20 +166,23 @@ class PoolingProcessor:
     def _texts(self, order: Order) -> Texts:
         return Texts(self._inputs.tokenizer("a text"), self._most, order.params, order.reserve)
 
-    def _maker(self, order: Order) -> Callable[[Tokens, str], Request]:
-        inputs, plain = self._inputs, self.pooling(order.params)
-        priority = inputs.priority(order.priority)
+    def _maker(
+        self, order: Order, noun: str, first: int | None
+    ) -> Callable[[Tokens, str], Request]:
+        inputs, plain = self._inputs, self._pooling(order.params)
+        priority, indices = inputs.priority(order.priority), itertools.count(first or 0)
 
         def make(tokens: Tokens, salt: str) -> Request:
-            ids, second = tokens
-            if not ids:
-                raise RequestError("a text is empty. Send at least one token.", "prompt")
-            if len(ids) > self._most:
-                raise RequestError(
-                    f"a text has over {self._most} tokens. {inputs.limit}. Shorten the text, or "
-                    "set truncate_prompt_tokens to -1.",
-                    "prompt",
+            (ids, second), index = tokens, next(indices)
+            if not 0 < len(ids) <= self._most:
+                which = f"a {noun}" if first is None else f"the {noun} at index {index}"
+                problem = (
+                    f"has over {self._most} tokens. {inputs.limit}. Shorten it, or set "
+                    "truncate_prompt_tokens to -1."
+                    if ids
+                    else "is empty. Send at least one token."
                 )
+                raise RequestError(f"{which} {problem}", "prompt")
             inputs.check_ids("prompt", ids)
             return Request(
                 inputs.next_id(),

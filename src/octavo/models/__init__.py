@@ -144,9 +144,13 @@ def _architecture(fields: Fields, model: str) -> str:
             f"{model} needs {missing}, which Octavo does not have. Use DeepSeek V3 or Kimi K2."
         )
     if name is None or (named and by_name is None):
+        others = f"one of {', '.join(_KINDS)}"
+        if named and not str(named[0]).endswith(_GENERATING):
+            encoders = ", ".join(each.architecture for each in ENCODERS.values())
+            others = f"a model that is built on {encoders} or one of Octavo's decoders"
         raise OctavoError(
             f"{model} is of the architecture {shown(named[0] if named else kind)}, which Octavo "
-            f"cannot run. Choose one of {', '.join(_KINDS)}."
+            f"cannot run. Choose {others}."
         )
     if kind and by_name and by_name != by_type:
         fields.warn(f"model_type {shown(kind)} does not go with {by_name}. It runs as {name}")

@@ -23,7 +23,7 @@ from octavo.spec.weights import Role
 _IDLE = """initializer_cutoff_factor decoder_bias tie_word_embeddings deterministic_flash_attn
     sparse_prediction sparse_pred_ignore_index reference_compile repad_logits_with_grad
     classifier_pooling classifier_activation classifier_bias layer_norm_eps position_embedding_type
-"""
+    hidden_act"""
 
 
 def modernbert(g: Builder, fields: Fields) -> Traced:

@@ -19,6 +19,7 @@ UNKNOWN_FIELDS = 256  # names that are logged
 MESSAGES = 2**16
 TOOLS = 1024
 CHOICES = 2048  # of one request: its prompts times n, or its texts or pairs
+PAIRED_TEXT = 2**26  # characters of one request's pairs, with the query counted in each
 OPEN_CHOICES = 8192  # running or waiting
 TOKENIZED = 2**20  # by /tokenize and /detokenize, unless the context is longer
 UNREAD_TOKENS = 100_000  # with their logprobs, while a stream's client reads nothing

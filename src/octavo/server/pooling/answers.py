@@ -39,8 +39,8 @@ class Pooled(Answer):
         if self._context.model.options.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": self.job.cached}
         head = {"id": f"{self.PREFIX}-{self._context.trace.id}", "object": "list"}
-        head |= {"model": self._name}
-        return {**head, "created": int(time.time()), **self._results(), "usage": usage}
+        made = {"model": self._name, "created": int(time.time())}
+        return {**head, **made, **self._results(), "usage": usage}
 
     def heavy(self, grown: list[Growth]) -> bool:
         return self._values + 64 * len(self.job.requests) > _LIGHT_VALUES
@@ -50,14 +50,13 @@ class Pooled(Answer):
 
     def _order(self, framed: bool = True, **own: Any) -> Order:
         body = self._body
+        framed = framed if body.add_special_tokens is None else body.add_special_tokens
         params = PoolingParams(
             use_activation=body.use_activation,
             normalize=body.normalize,
             truncate_prompt_tokens=body.truncate_prompt_tokens,
             truncation_side=body.truncation_side,
-            add_special_tokens=framed
-            if body.add_special_tokens is None
-            else body.add_special_tokens,
+            add_special_tokens=framed,
             **own,
         )
         reserve = self._context.claim.reserver(costs.TOKENIZER)
@@ -161,6 +160,12 @@ class Pairs(Pooled):
         context, pooling = self._context, self._pooling
         _check_count(documents, names[1])
         pairs = pair_up(queries, documents, names)
+        if sum(len(query) + len(document) for query, document in pairs) > limits.PAIRED_TEXT:
+            raise RequestError(
+                f"the pairs have over {limits.PAIRED_TEXT} characters, with the query counted for "
+                "each document. Shorten the query, or split the request.",
+                names[0],
+            )
         variables = dict(body.chat_template_kwargs or {})
         if "chat_template" in variables:
             raise RequestError(
@@ -177,7 +182,7 @@ class Pairs(Pooled):
             context.log_prompt(text)
         self._scoring = scoring = pooling.scoring(pairs)
         order = self._order(task=pooling.score_task)
-        self._accept(pooling.score_requests(scoring.inputs, order, render), names[1])
+        self._accept(pooling.score_requests(scoring.inputs, order, render=render), names[1])
 
 
 class Scores(Pairs):
