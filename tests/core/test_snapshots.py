@@ -32,7 +32,7 @@ class StateLedger(Ledger):
             others = {each.source for each in batch.states if each is not own}
             saves = [*own.snapshots, (length, own.target)]
             assert len(own.snapshots) <= MOST_SNAPSHOTS
-            assert sorted(saves) == saves
+            assert sorted(saves, key=lambda each: each[0]) == saves  # two may be at one place
             for count, slot in saves:
                 assert 0 <= count <= length
                 assert slot in set(range(self.plan.states.slots)) - others - written.keys()

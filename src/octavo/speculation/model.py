@@ -77,8 +77,6 @@ class DraftModel:
         if not wanted:
             self._seconds *= 0.99  # so that a slow spell does not end drafting for good
         drawn = self._catch_up(wanted)
-        for draft in drawn:
-            draft.clear()
         while inputs := [
             self._guessed(draft, hidden)
             for draft, (output, hidden) in drawn.items()
@@ -144,8 +142,9 @@ class DraftModel:
         hidden, context.hidden = b"".join(context.hidden[:count]), context.hidden[count:]
         context.computed += count
         tokens = context.sequence.tokens[start : start + count]
-        slots = StateSlots(context.slot, context.slot)
-        return _Input(tokens, hidden, segment, slots, None if context.behind else draft)
+        if draft := None if context.behind else draft:
+            draft.clear()  # of other drafters' guesses, which would shift its random numbers
+        return _Input(tokens, hidden, segment, StateSlots(context.slot, context.slot), draft)
 
     def _guessed(self, draft: Draft, hidden: bytes) -> _Input:
         """For its latest guess."""
