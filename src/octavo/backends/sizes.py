@@ -103,8 +103,13 @@ def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -
 
 
 def arrange_plan(plan: Plan, specs: Specs, layout: Any) -> Arrangement:
-    formats, size = plan.kv_format.layers, plan.block_size
-    return arrange(plan.groups, {i: layout.pieces(specs[i], formats[i], size) for i in specs})
+    return arrange(plan.groups, all_pieces(specs, plan.kv_format, plan.block_size, layout))
+
+
+def all_pieces(specs: Specs, format: KVFormat, size: int, layout: Any) -> dict[int, list[Piece]]:
+    """Of one block of each of `KVFormat.parts`."""
+    parts = format.parts(specs).items()
+    return {i: layout.pieces(specs[max(i, ~i)], each, size) for i, each in parts}
 
 
 def allocated_format(plan: Plan, layers: range, found: Mapping[int, LayerFormat]) -> KVFormat:

@@ -142,6 +142,16 @@ class LoadAdapter(Command):
     factors: dict[str, tuple[Array, Array]]
 
 
+class ReadCache(Command):
+    blocks: list[int]
+    slots: list[int]
+
+
+class WriteCache(Command):
+    blocks: dict[int, list[bytes]]  # an item for each rank
+    slots: dict[int, list[bytes]]
+
+
 class Collect(Command):
     """Asks for the answer to the step with the same ticket."""
 
@@ -167,7 +177,18 @@ def _graph(_: type, plain: Any) -> Graph:
 
 FROM_RANK = msgpack.Decoder(Hello | Heartbeat | Post | Answer | Failed)
 TO_RANK = msgpack.Decoder(
-    Post | Load | Measure | Allocate | Report | Ready | Execute | Collect | Inspect | LoadAdapter,
+    Post
+    | Load
+    | Measure
+    | Allocate
+    | Report
+    | Ready
+    | Execute
+    | Collect
+    | Inspect
+    | LoadAdapter
+    | ReadCache
+    | WriteCache,
     dec_hook=_graph,
 )
 

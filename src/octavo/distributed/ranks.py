@@ -3,9 +3,11 @@
 import atexit
 import secrets
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from msgspec import msgpack
 
 from octavo.backends.shards import join_heads
 from octavo.checkpoint.source import Source
@@ -88,6 +90,14 @@ class Ranks:
                 join_heads(next(specs), list(map(Array.values, shares))) for shares in layers
             ]
         return Inspection(parts[self._speaker[0]][0].values(), joined)
+
+    def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
+        _, wait = self._workers.ask(messages.ReadCache, blocks, slots, answer=list[bytes])
+        return lambda: [msgpack.encode(shares) for shares in zip(*wait(), strict=True)]
+
+    def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
+        own = ({at: msgpack.decode(x) for at, x in each.items()} for each in (blocks, slots))
+        self._workers.tell(messages.WriteCache(0, *own))
 
     def cache_report(self) -> CacheReport:
         """With the bytes of the fullest rank."""

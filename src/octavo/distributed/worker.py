@@ -37,7 +37,7 @@ def config_digest(source: Source) -> bytes:
 
 class Worker:
     def __init__(self, channel: ControlChannel, index: int, load: Load) -> None:
-        self._channel = channel
+        self._channel, self._index = channel, index
         self._patience: float | None = None  # once the engine is ready
         self._held: dict[int, Callable[[], list[SamplerOutput] | Encoded]] = {}
         placement, model = load.placements[index], load.model
@@ -71,6 +71,12 @@ class Worker:
                 arrays = {site: Factors(a.values(), b.values()) for site, (a, b) in factors.items()}
                 backend.load_adapter(slot, arrays)
                 return
+            case messages.WriteCache(_, blocks, slots):
+                own = ({at: x[self._index] for at, x in each.items()} for each in (blocks, slots))
+                backend.write_cache(*own)
+                return
+            case messages.ReadCache(_, blocks, slots):
+                value = backend.read_cache(blocks, slots)()
             case messages.Measure():
                 with phase(Phase.MEASURE):
                     value = backend.measure()

@@ -5,12 +5,14 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, cast
 
 from octavo.engine.batching import make_batch, request_logits
 from octavo.engine.masks import Masks
 from octavo.engine.sampling_state import SamplingState, allows_any
 from octavo.engine.speculator import Speculator
+from octavo.kv_cache.tiers import Disk, Tiers
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
@@ -23,6 +25,7 @@ from octavo.spec.batch import (
     SamplerOutput,
     SamplingMetadata,
 )
+from octavo.spec.errors import RankError
 from octavo.spec.plan import Plan
 from octavo.spec.request import Event, Request
 from octavo.spec.speculation import Acceptance
@@ -39,7 +42,14 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    def __init__(self, plan: Plan, backend: Backend, drafter: DraftModel | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        drafter: DraftModel | None = None,
+        disk: Disk | None = None,
+    ) -> None:
+        self.tiers = Tiers(plan, backend, disk) if disk or plan.offload_bytes else None
         self.plan = plan
         self.backend = backend
         self._pace = Pace(plan)
@@ -52,7 +62,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._open or self._flights)
+        return bool(self._open or self._flights or (self.tiers and self.tiers.busy))
 
     def keep_pace(self, seconds: float) -> None:
         """From now on, a new request is to wait about so long for the steps in flight."""
@@ -80,16 +90,25 @@ class Engine:
                 self._finish(choices[index])
 
     def close(self) -> None:
-        """Ends the back end's processes, if it has any."""
-        if isinstance(self.backend, Remote):
-            self.backend.close()
+        """Writes what the disk is to have, and ends the back end's processes. Not within a step."""
+        try:
+            if tiers := self.tiers:
+                for request_id in list(self._open):
+                    self.abort(request_id)
+                self.scheduler.memory.settle()
+                self.tiers = None
+                with suppress(RankError):
+                    tiers.close()
+        finally:
+            if isinstance(self.backend, Remote):
+                self.backend.close()
 
     def reset(self) -> None:
         """Drops every request and every cached prefix. Safe after a step was cut off anywhere."""
         self._clear()
 
     def _clear(self) -> None:
-        self.scheduler = Scheduler(self.plan, self._pace)
+        self.scheduler = Scheduler(self.plan, self._pace, self.tiers)
         if self._drafter:
             self._drafter.reset()
         settings = self.plan.speculation
@@ -112,7 +131,10 @@ class Engine:
         collecting = gc.isenabled()
         try:
             gc.disable()
-            return self._step()
+            events = self._step()
+            if self.tiers:
+                self.tiers.save()
+            return events
         finally:
             if collecting:
                 gc.enable()
@@ -120,11 +142,15 @@ class Engine:
     def _step(self) -> list[Event]:
         self._prepare()
         self._masks.collect(self._idle)
+        if self.tiers:
+            self.tiers.receive(self._idle)
         began = time.monotonic()
         while (room := self._depth - len(self._flights)) and (
             step := self.scheduler.schedule(room)
         ):
             self._load_adapters()
+            if self.tiers:
+                self.tiers.flush()
             work, batch = self._pace.work(step), make_batch(step, self.scheduler)
             self._flights.append(_Flight(self._submit(step, batch), work))
         self._idle = not self._flights

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from octavo.spec.batch import NULL_BLOCK
 
@@ -18,6 +18,8 @@ class BlockPool:
 
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
+        self.on_evict: Callable[[bytes, int], None] | None = None  # before the block is used again
+        self.on_release: Callable[[bytes], None] | None = None  # of one that may well be hit
         self._users: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
         self._empty: list[int] = []
@@ -42,7 +44,9 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._cached.popitem(last=False)
-            del self._by_hash[self._hashes.pop(block)]
+            del self._by_hash[block_hash := self._hashes.pop(block)]
+            if self.on_evict:
+                self.on_evict(block_hash, block)
         self._users[block] = 1
         return block
 
@@ -72,6 +76,8 @@ class BlockPool:
         """With `keep`, those that are published stay cached, and are evicted in this order.
         Those that are `unlikely` to be hit go before all others."""
         for block in blocks:
+            if self.on_release and keep and not unlikely and block in self._hashes:
+                self.on_release(self._hashes[block])
             self._users[block] -= 1
             if self._users[block]:
                 continue

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, MutableSequence
+from collections.abc import Callable, Collection, Iterable, MutableSequence
 
 from octavo.kv_cache.block_pool import BlockPool
 from octavo.spec.batch import NULL_BLOCK
@@ -13,6 +13,7 @@ from octavo.spec.plan import Plan
 # window becomes the null block, so that positions keep their entries. They are arrays of int32,
 # which a step copies without looking at each entry.
 Tables = list[MutableSequence[int]]
+ELSEWHERE = -1  # in the place of a block that only a tier has
 
 
 class KVCacheManager:
@@ -25,16 +26,29 @@ class KVCacheManager:
         # Groups hold other layers, so each knows a block by a hash of its own.
         self._suffixes = [bytes(index) for index in range(len(plan.groups))]
 
-    def find_prefix(self, hashes: Iterable[bytes]) -> tuple[Tables, int]:
+    def find_prefix(
+        self, hashes: Iterable[bytes], elsewhere: Callable[[bytes], bool] | None = None
+    ) -> tuple[Tables, int]:
         """The longest prefix that every group can serve: a window needs only its end. Also how
         many blocks the groups without a window have."""
         found: list[list[int]] = [[] for _ in self._groups]
         for block_hash in hashes:
             for group, table, suffix in zip(self._groups, found, self._suffixes, strict=True):
                 table.append(self.pool.lookup(block_hash + suffix))
+                if table[-1] == NULL_BLOCK and elsewhere and elsewhere(block_hash + suffix):
+                    table[-1] = ELSEWHERE
                 if table[-1] == NULL_BLOCK and group.window is None:
                     return self._longest(found, len(table) - 1), len(table) - 1
         return self._longest(found, len(found[0])), len(found[0])
+
+    def missing(self, tables: Tables, hash_of: Callable[[int], bytes]) -> list[bytes]:
+        """The hashes of the blocks that are elsewhere, by position."""
+        return [
+            hash_of(at) + suffix
+            for at, entry in enumerate(zip(*tables, strict=True))
+            for block, suffix in zip(entry, self._suffixes, strict=True)
+            if block == ELSEWHERE
+        ]
 
     def blocks_to_finish(self, tables: Tables, tokens: int) -> int:
         """The most that a sequence holds beyond these blocks, on its way to so many tokens."""
@@ -73,7 +87,8 @@ class KVCacheManager:
         """
         for group, table in zip(self._groups, tables, strict=True):
             start = stop = group.first_block(position, self._size)
-            while start and table[start - 1] != NULL_BLOCK:
+            pinned, minor = group.pinned(self._size), self._has_full or group.fine
+            while start > pinned and table[start - 1] != NULL_BLOCK:
                 start -= 1
             for at in range(start, stop):
                 # A chat's next turn may differ in the last tokens, hence a block's margin.
@@ -81,7 +96,7 @@ class KVCacheManager:
                     group.first_block((each - 1) * self._size, self._size) <= at <= each
                     for each in anchors
                 )
-                self.pool.release([table[at]], keep, unlikely=self._has_full and not any(reach))
+                self.pool.release([table[at]], keep, unlikely=minor and not any(reach))
                 table[at] = NULL_BLOCK
 
     def free(self, tables: Tables, keep: bool) -> None:
@@ -97,7 +112,8 @@ class KVCacheManager:
             users.update(held(tables))
             for index, (group, table) in enumerate(zip(self._groups, tables, strict=True)):
                 first = group.first_block(position, self._size)
-                if len(table) != -(-position // self._size) or NULL_BLOCK in table[first:]:
+                read = [*table[: group.pinned(self._size)], *table[first:]]
+                if len(table) != -(-position // self._size) or NULL_BLOCK in read:
                     raise RuntimeError(f"group {index} lacks a block that is still read")
                 for at, block in enumerate(table):
                     if block != NULL_BLOCK and owners.setdefault(block, (index, at)) != (index, at):
@@ -111,13 +127,19 @@ class KVCacheManager:
             return group.first_block(count * self._size, self._size)
 
         pairs = list(zip(self._groups, found, strict=True))
+        for group, table in pairs:
+            if NULL_BLOCK in table[: min(group.pinned(self._size), count)]:
+                count = table.index(NULL_BLOCK)
         while gaps := [
             table.index(NULL_BLOCK, first(group))
             for group, table in pairs
             if group.window and NULL_BLOCK in table[first(group) : count]
         ]:
             count = min(gaps)
-        return [array("i", [NULL_BLOCK] * first(g) + table[first(g) : count]) for g, table in pairs]
+        for group, table in pairs:
+            left = range(group.pinned(self._size), first(group))
+            table[left.start : left.stop] = [NULL_BLOCK] * len(left)
+        return [array("i", table[:count]) for table in found]
 
 
 def held(tables: Tables) -> list[int]:

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 _MOST_HITS = 16  # that count, so that a prompt that has gone out of use is evicted in the end
@@ -22,6 +23,7 @@ class SlotPool:
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
+        self.on_evict: Callable[[bytes, int], None] | None = None  # before the slot is used again
         self._users: Counter[int] = Counter()
         self._empty: list[int] = []
         self._untouched = 0  # this one and those after it have never been used
@@ -44,6 +46,8 @@ class SlotPool:
             worth, slot, block_hash, *_ = self._unused.pop(0)
             self._floor = max(self._floor, worth)
             del self._snapshots[slot], self._by_hash[block_hash]
+            if self.on_evict:
+                self.on_evict(block_hash, slot)
         self._users[slot] = 1
         return slot
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from octavo.backends.sizes import Arrangement, Layout, arrange
+from octavo.backends.sizes import Arrangement, Layout, all_pieces, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
 from octavo.planning import adapters, drafts, formats, overheads, shards, weights
@@ -117,12 +117,11 @@ class Budget:
             if options.block_size:
                 raise
             raise OctavoError(f"{options.model} does not fit: {error}") from None
-        pieces = {
-            i: layout.pieces(each, format.layers[i], self.block_size) for i, each in specs.items()
-        }
+        pieces = all_pieces(specs, format, self.block_size, layout)
 
         def by_stage(groups: Groups) -> list[Arrangement]:
-            return [arrange(groups, {i: pieces[i] for i in own if i in pieces}) for own in stages]
+            owned = ({i: pieces[i] for i in pieces if max(i, ~i) in own} for own in stages)
+            return [arrange(groups, each) for each in owned]
 
         def block_bytes(groups: Groups) -> int:
             return max(each.block_bytes for each in by_stage(groups))

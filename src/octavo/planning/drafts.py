@@ -48,6 +48,8 @@ def draft_options(
         kv_cache_dtype=asked.kv_cache_dtype or options.kv_cache_dtype,
         kv_cache_dtype_skip_layers=(),
         kv_cache_profile=None,
+        kv_offloading_size=None,
+        kv_cache_dir=None,
         max_model_len=None,
         kv_cache_memory_bytes=None,
         num_gpu_blocks_override=None,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from octavo.planning import formats, shards, weights
 from octavo.planning.budget import Budget, last_true
 from octavo.spec.config import ModelConfig
-from octavo.spec.devices import Device
+from octavo.spec.devices import GIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
@@ -88,6 +88,7 @@ def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
         request_bytes=budget.request_bytes(usage),
         tiles=budget.tiles,
         interpret=options.interpret,
+        offload_bytes=int((options.kv_offloading_size or 0) * GIB),
         eager=options.enforce_eager,
         encodes=bool(config.pooler or (speculation and speculation.method == "mtp")),
         speculation=speculation,

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from octavo.kv_cache.manager import KVCacheManager, Tables, held
+from octavo.kv_cache.manager import ELSEWHERE, KVCacheManager, Tables, held
+from octavo.kv_cache.tiers import Key, Tiers
 from octavo.scheduling.sequence import Sequence
 from octavo.scheduling.states import States
+from octavo.spec.cache import LEAST_SLOTS
 from octavo.spec.plan import Plan
 
 
@@ -17,9 +19,11 @@ class Hit(NamedTuple):
 class Memory:
     """A draft's tokens never count as computed, so nothing is published or trimmed by them."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.cache = KVCacheManager(plan)
-        self.states = States(plan.states, plan) if plan.states else None
+    def __init__(self, plan: Plan, tiers: Tiers | None = None) -> None:
+        self.cache, self._tiers = KVCacheManager(plan), tiers
+        self.states = States(plan.states, plan, tiers) if plan.states else None
+        if tiers:
+            tiers.attach(self.cache.pool, self.states.pool if self.states else None)
         self._size, self._caching = plan.block_size, plan.prefix_caching
         self._advanced: list[Sequence] = []  # in the last step, so that their windows have moved
 
@@ -38,19 +42,21 @@ class Memory:
         self.cache.pool.forget()
         if self.states:
             self.states.forget()
+        if self._tiers:
+            self._tiers.forget()
 
     def find(self, sequence: Sequence, displaces: bool) -> Hit | None:
-        """Its prefix hit, which ends at a snapshot if there are states. None if it is to wait."""
-
-        def find(count: int) -> tuple[Tables, int]:
-            return self.cache.find_prefix(sequence.block_hash(at, size) for at in range(count))
-
-        size, states = self._size, self.states
+        """Its prefix hit, or None if it is to wait for a longer one."""
+        size, states, tiers = self._size, self.states, self._tiers
         reusable = sequence.skippable // size if sequence.shares else 0
-        tables, shared = find(reusable)
-        while states and (most := states.reach(sequence, len(tables[0]))) < len(tables[0]):
-            tables, _ = find(most)
-        hit = Hit(tables, len(tables[0]) * size, shared)
+        hit = self._hit(sequence, reusable)
+        if tiers:
+            if sequence.near_tokens is None:
+                sequence.near_tokens = hit.tokens
+            if (far := self._hit(sequence, reusable, tiers)).tokens > hit.tokens:
+                coming = self._restore(sequence, far, tiers)
+                if (hit := self._hit(sequence, reusable)).tokens < far.tokens and coming:
+                    return None
         waits = states and not states.admits(sequence, hit.tokens, reusable * size, displaces)
         return None if waits else hit
 
@@ -64,6 +70,10 @@ class Memory:
         sequence.anchors = hit.tokens // size, hit.shared, last
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.tokens
+            if self._tiers:
+                near = min(hit.tokens, sequence.near_tokens or 0)
+                self._tiers.queries += len(sequence.tokens) - near
+                self._tiers.hits += hit.tokens - near
 
     def fits(self, sequence: Sequence, hit: Hit, kept: list[Sequence] | None) -> bool:
         """Whether all its tokens do, beside those sequences or else beside all that run."""
@@ -122,3 +132,31 @@ class Memory:
             self.states.release(sequence)
         sequence.block_tables, sequence.draft = [], []
         sequence.num_computed_tokens = 0
+
+    def _hit(self, sequence: Sequence, blocks: int, tiers: Tiers | None = None) -> Hit:
+        """Within so many blocks. It ends at a snapshot if there are recurrent states."""
+
+        def find(count: int) -> tuple[Tables, int]:
+            hashes = (sequence.block_hash(at, self._size) for at in range(count))
+            return self.cache.find_prefix(hashes, tiers and (lambda each: tiers.has(Key(each))))
+
+        (tables, shared), states = find(blocks), self.states
+        while states and (most := states.reach(sequence, len(tables[0]), tiers)) < len(tables[0]):
+            tables, _ = find(most)
+        return Hit(tables, len(tables[0]) * self._size, shared)
+
+    def _restore(self, sequence: Sequence, hit: Hit, tiers: Tiers) -> bool:
+        """Has the tiers bring what the hit lacks, if there is room. False if they will not."""
+        pool, size = self.cache.pool, self._size
+        hashes = self.cache.missing(hit.tables, lambda at: sequence.block_hash(at, size))
+        keys, here = list(map(Key, hashes)), [x for x in held(hit.tables) if x != ELSEWHERE]
+        last = sequence.block_hash(hit.tokens // size - 1, size)
+        if self.states and self.states.pool.lookup(last) is None:
+            if self.states.pool.free < LEAST_SLOTS:
+                return False
+            keys.append(Key(last, snapshot=True))
+        if len(hashes) + pool.count_unused(here) > pool.free:
+            return False
+        pool.share(here)  # so that they are evicted last
+        pool.release(here, keep=True)
+        return tiers.restore(keys)

@@ -23,6 +23,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.kv_cache.manager import held
+from octavo.kv_cache.tiers import Tiers
 from octavo.scheduling.adapters import AdapterSlots
 from octavo.scheduling.memory import Memory
 from octavo.scheduling.pace import Pace
@@ -58,8 +59,8 @@ class _Schedule:
 class Scheduler:
     """Every sequence must fit the pool alone. Then the first that runs always makes progress."""
 
-    def __init__(self, plan: Plan, pace: Pace) -> None:
-        self.memory = memory = Memory(plan)
+    def __init__(self, plan: Plan, pace: Pace, tiers: Tiers | None = None) -> None:
+        self.memory = memory = Memory(plan, tiers)
         self.cache, self.pool, self.states = memory.cache, memory.cache.pool, memory.states
         self.adapters = AdapterSlots(plan.config.adapter_slots)
         self.running: list[Sequence] = []  # in order

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from octavo.kv_cache.slot_pool import SlotPool
+from octavo.kv_cache.tiers import Key, Tiers
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import StateSlots
 from octavo.spec.cache import StateGroup
@@ -52,7 +53,8 @@ class _Running:
 
 
 class States:
-    def __init__(self, group: StateGroup, plan: Plan) -> None:
+    def __init__(self, group: StateGroup, plan: Plan, tiers: Tiers | None = None) -> None:
+        self._tiers = tiers
         self.pool = SlotPool(group.slots)
         self._size, self._caching = plan.block_size, plan.prefix_caching
         self._period = max(_GAP // plan.block_size, 1) * plan.block_size
@@ -65,15 +67,20 @@ class States:
         """Before a step is scheduled. Steps run in order, so the last one counts as done."""
         for slot, (_, block_hash, saves, branch, _) in self._written:
             self.pool.publish(slot, block_hash, saves, branch)
-            self._promised.pop(block_hash, None)
+            if self._promised.pop(block_hash, None):  # an answer's wait for its end
+                self._save(block_hash)
         for slot in self._held:
             self.pool.release(slot)
         self._written, self._held = [], []
 
-    def reach(self, sequence: Sequence, blocks: int) -> int:
-        """The most of so many blocks of a sequence that end at a snapshot."""
+    def reach(self, sequence: Sequence, blocks: int, tiers: Tiers | None = None) -> int:
+        """The most of so many blocks of a sequence that end at a snapshot, here or in the tiers."""
+
+        def known(block_hash: bytes) -> bool:
+            return self._is_cached(block_hash) or bool(tiers and tiers.has(Key(block_hash, True)))
+
         ends = range(blocks * self._size, 0, -self._size)
-        found = (end for end in ends if self._is_cached(self._hash(sequence, end)))
+        found = (end for end in ends if known(self._hash(sequence, end)))
         return next(found, 0) // self._size
 
     def admits(self, sequence: Sequence, cached: int, reusable: int, displaces: bool) -> bool:
@@ -106,6 +113,8 @@ class States:
                 self.pool.release(slot)
             for each in own.planned:
                 self._promised.pop(each.block_hash, None)
+            for block_hash in own.latest:
+                self._save(block_hash)
 
     def begin_draft(self, sequence: Sequence, count: int) -> int:
         """How many of so many guesses it may have. None may pass a snapshot's place."""
@@ -198,6 +207,10 @@ class States:
                     return end, tuple(earlier)
                 earlier.append(block_hash)
         return 0, tuple(earlier)
+
+    def _save(self, block_hash: bytes) -> None:
+        if self._tiers:
+            self._tiers.mark(Key(block_hash, snapshot=True))
 
     def _is_cached(self, block_hash: bytes) -> bool:
         return self.pool.lookup(block_hash) is not None

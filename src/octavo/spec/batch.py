@@ -144,6 +144,14 @@ class Backend(Protocol):
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
         """Runs a small step at once, and shows its insides. The requests' targets are not used."""
 
+    def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
+        """Copies blocks, and then recurrent states, as they lie after the steps submitted so far.
+        The handle waits for that. Later steps and writes do not affect what it gives."""
+
+    def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
+        """Puts such copies back, anywhere, after the earlier steps and before the later ones. They
+        may be from another process, whose cache had another size."""
+
     def cache_report(self) -> CacheReport: ...
 
 

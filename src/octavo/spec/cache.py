@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import FIRST_TOKENS, Encoding
 
 LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 
@@ -25,11 +25,20 @@ class CacheGroup(NamedTuple):
     """Layers with attention. All such groups take their blocks from one pool."""
 
     window: int | None  # a sequence gives back the blocks that have left it
-    layers: tuple[int, ...]
+    layers: tuple[int, ...]  # or their 8-bit copies, as in `KVFormat.parts`
     scratch: bool = False  # an encoder's: each layer writes over the one before
 
+    @property
+    def fine(self) -> bool:
+        """Whether it holds 8-bit copies."""
+        return bool(self.layers) and self.layers[0] < 0
+
+    def pinned(self, block_size: int) -> int:
+        """How many of a table's first entries stay, wherever the window is."""
+        return -(-FIRST_TOKENS // block_size) * self.fine
+
     def first_block(self, position: int, block_size: int) -> int:
-        """The first entry of a block table that a query at this position reads."""
+        """The first entry of a block table that a query here reads, beside the pinned ones."""
         return max(position - self.window + 1, 0) // block_size if self.window else 0
 
     def blocks(self, length: int, chunk: int, block_size: int) -> int:
@@ -37,7 +46,7 @@ class CacheGroup(NamedTuple):
         whole = -(-length // block_size)
         if self.window is None:
             return whole
-        return min(whole, -(-(self.window + chunk - 2) // block_size) + 1)
+        return min(whole, -(-(self.window + chunk - 2) // block_size) + 1 + self.pinned(block_size))
 
 
 def held_tokens(

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 GROUP = 32  # values that share a scale in a 4-bit cache; a head's last group takes the rest too
 INT4_DIVISORS = (6.9, 7.2, 7.5, 7.8, 8.1, 8.4, 8.7, 9.0)  # the stretches that its search tries
+# Beside a 4-bit cache, a query reads these tokens at 8 bits: the first ones, and the latest, which
+# are its own group of positions and the groups before it.
+FIRST_TOKENS, LATEST_TOKENS, LATEST_GROUP = 16, 64, 16
+CENTRED_TOKENS = 64  # aligned positions whose keys share a centre
 _BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int4": 4, "fp4_e2m1": 4}
 
 
@@ -66,6 +70,12 @@ class LayerFormat(NamedTuple):
         """Each with the size of its head vectors."""
         return list(zip(self, spec.sizes, strict=True))
 
+    @property
+    def fine(self) -> "LayerFormat | None":
+        """That of its copy of the first and the latest tokens, if it has one."""
+        sides = (Encoding.INT8 if each is Encoding.INT4 else each for each in self)
+        return LayerFormat(*sides) if Encoding.INT4 in self else None
+
     def head_bytes(self, spec: "LayerSpec") -> int:
         return sum(each.vector_bytes(size) for each, size in self.sides(spec))
 
@@ -81,6 +91,18 @@ class LayerScales(NamedTuple):
     v: tuple[float, ...]
 
 
+class KeyStatistics(NamedTuple):
+    """How a layer's keys are centred and balanced before a Hadamard transform.
+
+    A key's centre is `mean` after RoPE, without its scale, at the first of the key's group of
+    `CENTRED_TOKENS` positions. What is stored is (key - centre) * balance. So a score is the dot
+    product of query / balance with that, plus the query's with the centre.
+    """
+
+    mean: bytes  # float32 [KV head, channel]
+    balance: bytes  # the same. It is above 0, and equal within each of RoPE's pairs.
+
+
 @dataclass(frozen=True)
 class KVFormat:
     """The encodings of keys and values, layer by layer."""
@@ -90,6 +112,11 @@ class KVFormat:
     @classmethod
     def uniform(cls, encoding: Encoding, layers: int) -> "KVFormat":
         return cls((LayerFormat(encoding, encoding),) * layers)
+
+    def parts(self, layers: Iterable[int]) -> dict[int, LayerFormat]:
+        """What the cache holds of these layers. The 8-bit copy of layer i goes by ~i."""
+        own = {layer: self.layers[layer] for layer in layers}
+        return own | {~layer: fine for layer, each in own.items() if (fine := each.fine)}
 
     def bits(self, specs: Mapping[int, "LayerSpec"]) -> float:
         """For a value on average, with the scales."""

@@ -9,6 +9,7 @@ from octavo.spec.layers import LayerSpec, StateSpec
 from octavo.spec.ops import (
     AllReduce,
     Attention,
+    Concat,
     Convolution,
     Embed,
     Matmul,
@@ -101,6 +102,13 @@ class Graph:
         """The distinct ones. A step works out the angles of each once."""
         found = (node.op.rope if isinstance(node.op, Attention) else node.op for node in self)
         return list(dict.fromkeys(each for each in found if isinstance(each, Rope)))
+
+    def key_rope(self, layer: int) -> Rope | None:
+        """What has turned a layer's keys, whether or not its attention is fused."""
+        node = next(n for n in self if n.layer == layer and isinstance(n.op, Attention))
+        joined = self[node.inputs[0]]
+        keys = self[joined.inputs[1]].op if isinstance(joined.op, Concat) else None
+        return self.attentions[layer].rope or (keys if isinstance(keys, Rope) else None)
 
     @cached_property
     def reads(self) -> Counter[int]:

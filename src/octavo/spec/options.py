@@ -25,6 +25,7 @@ from octavo.spec.values import (
     integer,
     json_object,
     listed,
+    number,
     positive,
     text,
 )
@@ -48,6 +49,10 @@ def _length(value: Any) -> int:
     if str(value).strip().lower() in ("auto", "-1"):
         return LONGEST_THAT_FITS
     return int(integer(2)(value))
+
+
+def _gibibytes(value: Any) -> float | None:
+    return positive(2**20)(value) if number(value) else None
 
 
 _device = choice(["auto", "cpu", "reference", "cuda", "rocm", "tpu", *CHIPS])
@@ -159,6 +164,13 @@ class EngineOptions(Flags):
     )
     mamba_ssm_cache_dtype: str = flag("auto", parse_dtype, "the same; wins over the other")
     enable_prefix_caching: bool = flag(True, boolean, "reuse the cache of repeated prefixes")
+    kv_offloading_size: float | None = flag(
+        None, _gibibytes, "GiB of host memory in which to keep evicted blocks"
+    )
+    kv_cache_dir: str | None = flag(None, text, "a folder in which to keep blocks across restarts")
+    kv_cache_dir_size: int = flag(
+        2**34, integer(2**20, 2**50), "the most that it may hold, such as 50G"
+    )
 
     enable_chunked_prefill: bool = flag(True, boolean, "split long prompts across steps")
     max_num_batched_tokens: int | None = flag(None, integer(1, 2**24), "most tokens in a step")

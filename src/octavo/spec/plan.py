@@ -1,12 +1,12 @@
 """The decisions that are made once, before any weight is read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from octavo.spec.cache import LEAST_SLOTS, CacheGroup, StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device as Device
-from octavo.spec.formats import Encoding, KVFormat, LayerScales
+from octavo.spec.formats import Encoding, KeyStatistics, KVFormat, LayerScales
 from octavo.spec.speculation import Speculation
 
 
@@ -67,6 +67,9 @@ class Plan:
     request_bytes: int = 0  # of the host's memory, for the requests that a server holds
     kv_reason: str = ""  # why the cache has its format
     kv_scales: tuple[LayerScales, ...] = ()  # the checkpoint's, once it is open: 1 unless static
+    # By layer, once they are measured. Latent attention has none.
+    key_statistics: dict[int, KeyStatistics] = field(default_factory=dict, hash=False, repr=False)
+    offload_bytes: int = 0  # of host memory, for evicted blocks
     eager: bool = False  # no CUDA graphs
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
@@ -87,12 +90,24 @@ class Plan:
         first = tensor * count // ranks
         return LayerScales(*(side[first : first + max(count // ranks, 1)] for side in whole))
 
+    def statistics(self, layer: int, tensor: int | None = None) -> KeyStatistics | None:
+        """As `scales`. None where keys are stored as they are."""
+        whole = self.key_statistics.get(layer) if self.kv_format.layers[layer].k.rotated else None
+        if whole is None or tensor is None:
+            return whole
+        count, ranks = self.config.specs[layer].kv_heads, self.tensor_parallel
+        size = len(whole.mean) // count
+        first, length = tensor * count // ranks * size, max(count // ranks, 1) * size
+        return KeyStatistics(*(each[first : first + length] for each in whole))
+
     def lone_tables(self, length: int) -> list[list[int]]:
         """Block tables for a sequence that has the cache to itself. A window goes round a ring."""
         tables, first = [], 1
         for group in self.groups:
             ring = group.blocks(length, self.max_num_batched_tokens, self.block_size)
-            tables.append([first + at % ring for at in range(-(-length // self.block_size))])
+            entries, kept = range(-(-length // self.block_size)), group.pinned(self.block_size)
+            places = (at if at < ring else kept + (at - kept) % (ring - kept) for at in entries)
+            tables.append([first + place for place in places])
             first += ring
         return tables
 

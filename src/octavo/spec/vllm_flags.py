@@ -93,7 +93,7 @@ ENGINE = _TOKENIZER | table(
         --per-request-spec-decode-metrics=X --jit-monitor-mode=X --jit-monitor-verbose
         """,
         Feature("the older choice of a task", "Pass --runner pooling."): "--task=auto|generate",
-        Feature("offloading"): "--cpu-offload-gb=0 --offload-group-size=0 --kv-offloading-size=0",
+        Feature("offloading"): "--cpu-offload-gb=0 --offload-group-size=0",
         Feature("a cache that other programs share"): """
         --kv-transfer-config=X --kv-events-config=X --ec-transfer-config=X
         """,

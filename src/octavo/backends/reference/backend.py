@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,11 @@ class ReferenceBackend:
         places = sizes.arrange_plan(plan, self._graph.specs, layout)
         self._stores: dict[Any, Store] = {}
         self._caches: dict[int, tuple[int, list[Store]]] = {}
-        for layer, spec in self._graph.specs.items():
+        for layer, format in plan.kv_format.parts(self._graph.specs).items():
+            spec, scales = self._graph.specs[max(layer, ~layer)], plan.scales(max(layer, ~layer))
             self._caches[layer] = places.group_of[layer], []
-            pieces = layout.pieces(spec, format := plan.kv_format.layers[layer], plan.block_size)
-            sides = format.sides(spec), pieces, places.offsets[layer], plan.scales(layer)
+            pieces = layout.pieces(spec, format, plan.block_size)
+            sides = format.sides(spec), pieces, places.offsets[layer], scales
             for (encoding, width), (kind, size), offset, static in zip(*sides, strict=True):
                 if kind not in self._stores:
                     count = places.sizes[kind] // size * slots
@@ -81,6 +82,26 @@ class ReferenceBackend:
     def _ops(self, batch: Batch, heads: bool) -> ReferenceOps:
         held = self._weights, self._caches, self._states, self._adapters
         return ReferenceOps(self._plan, *held, batch, heads)
+
+    def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
+        views = [*map(self._block, blocks), *map(self._slot, slots)]
+        copies = [b"".join(each.tobytes() for each in own) for own in views]
+        return lambda: copies
+
+    def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
+        views = [*map(self._block, blocks), *map(self._slot, slots)]
+        for own, data in zip(views, [*blocks.values(), *slots.values()], strict=True):
+            for each in own:
+                each[...] = np.frombuffer(data, each.dtype, each.size).reshape(each.shape)
+                data = data[each.nbytes :]
+
+    def _block(self, block: int) -> list[np.ndarray]:
+        shape = self._plan.blocks + 1, self._plan.block_size
+        arrays = (x for each in self._stores.values() for x in (each.codes, each.scales) if x.size)
+        return [x.reshape(-1, *shape, *x.shape[1:])[:, block] for x in arrays]
+
+    def _slot(self, slot: int) -> list[np.ndarray]:
+        return [each[slot] for state in self._states.values() for each in state]
 
     def cache_report(self) -> CacheReport:
         plan, caches = self._plan, {layer: sides for layer, (_, sides) in self._caches.items()}

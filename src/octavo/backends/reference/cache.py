@@ -1,12 +1,24 @@
 """The paged cache, and the definition of each format."""
 
 import copy
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
 from octavo.backends.arrays import NUMPY_TYPES, rotate
-from octavo.spec.formats import GROUP, INT4_DIVISORS, Encoding
+from octavo.backends.reference.rope import rope
+from octavo.spec.formats import (
+    CENTRED_TOKENS,
+    FIRST_TOKENS,
+    GROUP,
+    INT4_DIVISORS,
+    LATEST_GROUP,
+    LATEST_TOKENS,
+    Encoding,
+    KeyStatistics,
+)
+from octavo.spec.ops import Rope
 
 
 class Store:
@@ -57,6 +69,32 @@ class Store:
         if self.encoding.scaled:
             x = x * self.scales[slots].astype(np.float32)[..., self._group_of]
         return (rotate(x) if self.encoding.rotated else x) * self._static
+
+
+class Centred:
+    """A store of keys, which are centred and balanced on their way in."""
+
+    def __init__(self, store: Store, statistics: KeyStatistics | None, rope: Rope | None) -> None:
+        self._store, self._rope, shape = store, rope and replace(rope, scale=1.0), store.codes.shape
+        arrays = (np.frombuffer(each, np.float32).reshape(shape[1:]) for each in statistics or ())
+        self._mean, self._balance = arrays if statistics else (np.zeros(shape[1:], "f"), 1)
+
+    def write(self, slots: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> None:
+        self._store.write(slots, (keys - self._centres(positions)) * self._balance)
+
+    def read(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self._store.read(slots) / self._balance + self._centres(positions)
+
+    def _centres(self, positions: np.ndarray) -> np.ndarray:
+        means = np.broadcast_to(self._mean, (len(positions), *self._mean.shape))
+        firsts = positions - positions % CENTRED_TOKENS
+        return rope(self._rope, firsts, means) if self._rope else means
+
+
+def is_fine(queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For positions: whether each query reads each key, and its value, from the 8-bit copy."""
+    latest = queries - queries % LATEST_GROUP + LATEST_GROUP - LATEST_TOKENS
+    return (keys < FIRST_TOKENS) | (keys >= latest[:, None])
 
 
 def _saturate(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -8,11 +8,13 @@ import numpy as np
 from numpy import ndarray as Array  # noqa: N812
 
 from octavo.backends.arrays import FlatBatch, flatten, split_heads
-from octavo.backends.reference.cache import Store
+from octavo.backends.reference.cache import Centred, Store, is_fine
 from octavo.backends.reference.recurrence import State, convolve, recur
+from octavo.backends.reference.rope import rope
 from octavo.spec import ops
 from octavo.spec.adapters import NO_ADAPTER, Factors
 from octavo.spec.batch import Batch
+from octavo.spec.formats import KeyStatistics
 from octavo.spec.graph import Node
 from octavo.spec.layers import LayerSpec
 from octavo.spec.ops import Activation
@@ -42,12 +44,12 @@ class ReferenceOps:
         batch: Batch,
         watched: bool,
     ) -> None:
-        """`caches` has each layer's group, and its keys and values."""
+        """`caches` has the group, keys and values of each of `KVFormat.parts`."""
         self.heads: list[Array] = []  # each attention's Q, K and V, if they are watched
         self.hidden: Any = None  # what the head took
         self._watched, self._states, self._adapters = watched, states, adapters
         self._weights, self._caches, self._batch = weights, caches, batch
-        self._block_size = plan.block_size
+        self._plan = plan
         self._flat = flatten(batch, plan.block_size, len(plan.groups))
         slots = batch.adapters or [NO_ADAPTER] * len(batch.segments)
         self._slots = np.repeat(slots, self._flat.lengths)  # for each row
@@ -102,9 +104,11 @@ class ReferenceOps:
             case ops.Attention(spec, sinks=sinks, source=source):
                 if self._watched and source is None:
                     self.heads.append(x.reshape(len(x), -1, spec.unit))
-                group, stores = self._caches[node.layer if source is None else source]
-                scores = w[sinks.key] if sinks else None
-                return attend(spec, x, stores, self._flat, self._block_size, group, scores)
+                layer, plan = node.layer if source is None else source, self._plan
+                (group, stores), fine = self._caches[layer], self._caches.get(~layer)
+                centring = plan.statistics(layer), plan.config.graph.key_rope(layer)
+                own = group, w[sinks.key] if sinks else None, fine, centring
+                return attend(spec, x, stores, self._flat, plan.block_size, *own)
             case ops.Add():
                 return x + others[0]
             case ops.Mul():
@@ -182,17 +186,6 @@ def route(op: ops.Route, logits: Array, bias: Any = 0, scales: Any = 1) -> Array
     return np.concatenate([chosen, weights], axis=1)
 
 
-def rope(op: ops.Rope, positions: Array, x: Array) -> Array:
-    pairs = np.arange(len(op.frequencies))
-    first, second = (2 * pairs, 2 * pairs + 1) if op.interleaved else (pairs, pairs + len(pairs))
-    angles = positions.astype(np.float32)[:, None, None] * np.array(op.frequencies, np.float32)
-    cos, sin = np.cos(angles) * op.scale, np.sin(angles) * op.scale
-    heads = x.reshape(len(x), -1, op.head_size).copy()
-    a, b = heads[..., first], heads[..., second]
-    heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
-    return heads.reshape(x.shape)
-
-
 def attend(
     spec: LayerSpec,
     qkv: Array,
@@ -201,24 +194,35 @@ def attend(
     block_size: int,
     group: int = 0,
     sinks: Array | None = None,
+    fine: tuple[int, Sequence[Store]] | None = None,
+    centring: tuple[KeyStatistics | None, ops.Rope | None] = (None, None),
 ) -> Array:
-    keys, values = stores
+    """`fine` is the group and the stores of any 8-bit copy."""
     q, k, v, *latent = split_heads(spec, qkv)
-    slots = batch.blocks[:, group] * block_size + batch.positions % block_size
-    if k.size:
-        keys.write(slots, k)
+    parts = [
+        (at, Centred(keys, *centring), values)
+        for at, (keys, values) in filter(None, [(group, stores), fine])
+    ]
+    for at, keys, values in parts if k.size else ():
+        slots = batch.blocks[:, at] * block_size + batch.positions % block_size
+        keys.write(slots, batch.positions, k)
         values.write(slots, v)
 
     out = np.empty((len(q), spec.heads, spec.head_size), q.dtype)
-    tables = np.split(batch.tables[:, group], batch.entries.cumsum()[:-1])
+    tables = np.split(batch.tables, batch.entries.cumsum()[:-1])
     for rows, table in zip(
         np.split(np.arange(len(q)), batch.lengths.cumsum()[:-1]), tables, strict=True
     ):
         positions = batch.positions[rows]
-        window = spec.window or positions[-1] + 1
-        seen = np.arange(max(positions[0] + 1 - window, 0), positions[-1] + 1)
-        slots = table[seen // block_size] * block_size + seen % block_size
-        k, v, age = keys.read(slots), values.read(slots), positions[:, None] - seen
+        window, pieces = spec.window or positions[-1] + 1, []
+        for index, (at, keys, values) in enumerate(parts):
+            age = positions[:, None] - (seen := np.arange(positions[-1] + 1))
+            visible = ((age >= 0) | (not spec.causal)) & (abs(age) < window)
+            visible &= is_fine(positions, seen) == index if fine else True
+            seen = seen[visible.any(axis=0)]
+            slots = table[seen // block_size, at] * block_size + seen % block_size
+            pieces.append((keys.read(slots, seen), values.read(slots), visible[:, seen].T))
+        k, v, visible = map(np.concatenate, zip(*pieces, strict=True))
         for head in range(spec.heads):
             shared = head * spec.kv_heads // spec.heads
             scores = q[rows, head] @ k[:, shared].T
