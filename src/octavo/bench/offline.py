@@ -26,7 +26,7 @@ def load(options: EngineOptions, dataset: DatasetOptions) -> tuple[OfflineEngine
         options = replace(options, speculative_config="none")
     offline_engine = OfflineEngine(options)
     frontend = offline_engine.frontend
-    frontend.check("generate")
+    frontend.check_command()
     special = frontend.tokenizer.special if frontend.tokenizer else set()
     samples = make_samples(
         dataset,
