@@ -1,11 +1,12 @@
 """Times real text with speculation and without, in alternation, and checks that no token differs.
 
-Nothing is remembered from one round to the next, as a repeated answer would be drafted whole.
+Nothing is remembered from one prompt to the next, as a repeated answer would be drafted whole.
 """
 
 import argparse
 import statistics
 import time
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from contest.field import MIXTURE, SMALL
 from contest.limits import processor
 
 from octavo import LLM, SamplingParams
+from octavo.engine.engine import Engine
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PARAGRAPHS = files("octavo.accuracy").joinpath("evaluation.txt").read_text("utf-8").split("\n\n")
@@ -52,13 +54,16 @@ WORKS = {
     "draft-model": Work(MEDIUM, _ESSAYS[:3], {"max_tokens": 96}, config=_DRAFT),
     "free": Work(MEDIUM, _ESSAYS[:3], {"max_tokens": 96, "temperature": 0.8}),
     "free-moe": Work(MIXTURE, _ESSAYS[:2], {"max_tokens": 96, "temperature": 0.8}),
+    "streams": Work(SMALL, _ESSAYS, {"max_tokens": 96, "temperature": 0.8}, together=True),
     "batch": Work(SMALL, _BATCH, {"max_tokens": 96, "temperature": 0.8}, together=True),
 }
 
 
-def answer(llm: LLM, work: Work, prompts: list[str]) -> tuple[float, list[Any]]:
+def answer(llm: LLM, engine: Engine, work: Work, prompts: list[str]) -> tuple[float, list[Any]]:
     params = SamplingParams(**{"temperature": 0, "seed": 1} | work.params)
     chats = [[{"role": "user", "content": each}] for each in prompts]
+    llm._offline.engine = engine
+    llm.reset_prefix_cache()
     began = time.perf_counter()
     outputs = (llm.chat if work.chat else llm.generate)(
         chats if work.chat else prompts, params, use_tqdm=False
@@ -68,22 +73,20 @@ def answer(llm: LLM, work: Work, prompts: list[str]) -> tuple[float, list[Any]]:
 
 def compare(name: str, work: Work, rounds: int) -> str:
     groups = [work.prompts] if work.together else [[each] for each in work.prompts]
-    with (
-        LLM(work.model, device="cpu", speculative_config="none") as plain,
-        LLM(work.model, device="cpu", speculative_config=work.config) as drafting,
-    ):
+    with LLM(work.model, device="cpu", speculative_config=work.config) as llm:
+        drafting = llm._offline.engine
+        # On the same weights: where a second copy lies in memory can make a tenth of difference.
+        plain = Engine(replace(drafting.plan, speculation=None), drafting.backend)
         seconds = {plain: [0.0] * rounds, drafting: [0.0] * rounds}
-        for llm in seconds:  # compiles the grammar and the template
-            answer(llm, work._replace(params=work.params | {"max_tokens": 2}), groups[0])
-        tokens, counts = 0, drafting._offline.engine.acceptance
+        for engine in seconds:  # compiles the grammar and the template
+            answer(llm, engine, work._replace(params=work.params | {"max_tokens": 2}), groups[0])
+        tokens, counts = 0, drafting.acceptance
         for turn in range(rounds):
-            for llm in seconds:
-                llm.reset_prefix_cache()
             for at, prompts in enumerate(groups):
                 results = {}
-                for llm in list(seconds)[:: -1 if (turn + at) % 2 else 1]:
-                    taken, results[llm] = answer(llm, work, prompts)
-                    seconds[llm][turn] += taken
+                for engine in list(seconds)[:: -1 if (turn + at) % 2 else 1]:
+                    taken, results[engine] = answer(llm, engine, work, prompts)
+                    seconds[engine][turn] += taken
                 if results[plain] != results[drafting]:
                     raise SystemExit(f"{name}: the answers differ")
                 tokens += sum(map(len, results[plain]))

@@ -38,7 +38,7 @@ class Lookup:
         """What follows its tokens, as `propose` last saw them, and these. For any thread."""
         own, predicted = self._texts.get(sequence, ("", ""))
         own += _text(after)
-        texts = predicted, own, self._answers.get(sequence.request.cache_salt, "")
+        texts = predicted, own, self._answers.get(sequence.request.namespace, "")
         best, length = None, self._shortest - 1
         for source, text in enumerate(texts):
             end = len(text)
@@ -64,19 +64,19 @@ class Lookup:
             return
         start = max(len(sequence.request.prompt) - _LEAD, len(sequence.tokens) - REMEMBERED_TOKENS)
         answer = _text(sequence.tokens[max(start, 0) : -1]) + _END
-        salt = sequence.request.cache_salt
-        self._answers[salt] = self._answers.get(salt, "") + answer
-        self._order.append((salt, len(answer)))
-        self._held += len(answer) + len(salt)
+        name = sequence.request.namespace
+        self._answers[name] = self._answers.get(name, "") + answer
+        self._order.append((name, len(answer)))
+        self._held += len(answer) + len(name)
         while self._held > REMEMBERED_TOKENS or len(self._order) > self._most:
-            salt, size = self._order.popleft()
-            self._held -= size + len(salt)
-            if rest := self._answers.pop(salt)[size:]:
-                self._answers[salt] = rest
+            name, size = self._order.popleft()
+            self._held -= size + len(name)
+            if rest := self._answers.pop(name)[size:]:
+                self._answers[name] = rest
 
     def forget(self) -> None:
-        self._answers: dict[str, str] = {}  # by salt, the oldest first
-        self._order: deque[tuple[str, int]] = deque()  # the salt and the length of each
+        self._answers: dict[str, str] = {}  # by namespace, the oldest first
+        self._order: deque[tuple[str, int]] = deque()  # the namespace and length of each
         self._held = 0
 
 
