@@ -231,9 +231,7 @@ def attend(
             )
             if spec.softcap:
                 scores = spec.softcap * np.tanh(scores / spec.softcap)
-            scores = np.where(
-                ((age >= 0) | (not spec.causal)) & (abs(age) < window), scores, -np.inf
-            )
+            scores = np.where(visible.T, scores, -np.inf)
             sink = -np.inf if sinks is None else sinks[head]
             top = np.maximum(scores.max(axis=1, keepdims=True), sink)
             weights = np.exp(scores - top)
