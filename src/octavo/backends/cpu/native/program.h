@@ -21,6 +21,8 @@ namespace OCTAVO_ISA {
 using Vector = std::span<const float>;  // empty if absent
 
 void require(bool condition, const char* problem);
+// A vector's values, once it is known to have so many. Null if it is absent, and may be.
+const float* checked(Vector vector, int size, bool optional = true);
 inline bool within(int value, int size) { return 0 <= value && value < size; }
 
 class Program {

@@ -1,4 +1,4 @@
-// The half of a program that checks a batch, and runs it.
+// Checks a batch, and runs a program's kernels on it.
 #include <chrono>
 
 #include "program.h"
