@@ -30,10 +30,7 @@ struct Heads {
   int read(int row, int index, float* out) const;
 
   // Prefetches a head, if it and those before it have the keys' size.
-  void fetch(int row, int index) const {
-    for (int i = 0; i < key_size; i += kLine / 4)
-      __builtin_prefetch(qkv.row(row) + index * key_size + i);
-  }
+  void fetch(int row, int index) const { prefetch(qkv.row(row) + index * key_size, key_size * 4); }
 
   void query(int row, int head, float* out) const { read(row, head, out); }
   void key(int row, int head, float* out) const { read(row, query_heads + head, out); }

@@ -17,6 +17,34 @@ NOINLINE void shrink_rows(const char* x, const char* leaf, int microtiles, float
   tile.save(out, stride);
 }
 
+template <class S, int R>
+NOINLINE void expand_rows(const Lora::Run& run, int panel, float* out) {
+  constexpr int C = std::min(tile_width(R), 2);
+  constexpr bool kPaired = S::kSteps < kSide;
+  const Adapter& f = *run.adapter;
+  const int steps = f.rank >> kPaired, pitch = f.padded_rank() * 4 >> kPaired;
+  for (int leaf = 2 * panel; leaf < 2 * panel + 2; leaf += C, out += C * kSide) {
+    const char *products[C], *b = f.b + size_t(leaf) * steps * S::kStepBytes;
+    UNROLLED (int c = 0; c < C; ++c)
+      products[c] =
+          run.products + (std::max(f.section_of[leaf + c], 0) * kRows + run.start % kRows) * pitch;
+    Tile<S, R, C> tile;
+    tile.clear();
+    for (int step = 0; step < steps; ++step) {
+      UNROLLED (int c = 0; c < C; ++c) {
+        Vec right[kParts][1];
+        UNROLLED (int v = 0; v < kParts; ++v) S::read(b, c * steps + step, v, right[v]);
+        UNROLLED (int r = 0; r < R; ++r) {
+          const Vec left = Vec(Bits{} + load<uint32_t>(products[c] + r * pitch + step * 4));
+          Vec* sums = tile.sums[r] + c * kParts;
+          UNROLLED (int v = 0; v < kParts; ++v) sums[v] = S::dot(left, right[v][0], sums[v]);
+        }
+      }
+    }
+    tile.save(out, kPanel);
+  }
+}
+
 // Sets each section apart, in the type that B is multiplied by.
 void keep(const Lora::Run& run, Format format, const float* sums, int stride) {
   const Adapter& f = *run.adapter;
@@ -37,7 +65,6 @@ void keep(const Lora::Run& run, Format format, const float* sums, int stride) {
 
 void Lora::assign(std::span<const int> slots) {
   runs_.clear(), first_run_.clear(), tasks_.clear();
-  run_of_.assign(slots.size(), -1);
   for (int row = 0; row < int(slots.size()); ++row) {
     const int count = int(runs_.size()), slot = slots[row];
     if (row % kRows == 0) first_run_.push_back(count);
@@ -47,7 +74,7 @@ void Lora::assign(std::span<const int> slots) {
       if (!same || count - tasks_.back() == kTaskRuns) tasks_.push_back(count);
       runs_.push_back({row, row, slot, nullptr, nullptr});
     }
-    run_of_[row] = int(runs_.size()) - 1, ++runs_.back().stop;
+    ++runs_.back().stop;
   }
   first_run_.push_back(int(runs_.size())), tasks_.push_back(int(runs_.size()));
 }
@@ -86,8 +113,7 @@ const Lora* Lora::shrink(Pool& pool, const Site& site, Operand x) {
     const Adapter& f = *run.adapter;
 #ifdef __AMX_BF16__
     auto fetch = [=](const char* tile) {
-      for (int at = 0; cold && at < kTileBytes; at += kLine)
-        __builtin_prefetch(tile + kFetchAhead + at, 0, 2);
+      if (cold) prefetch<2>(tile + kFetchAhead, kTileBytes);
     };
     if (x.on_amx())
       return multiply_across(x.at(run.start / kRows * kRows, 0), x.chunks(),
@@ -121,43 +147,28 @@ const Lora* Lora::shrink(Pool& pool, const Site& site, std::span<const int> toke
   });
 }
 
-bool Lora::expand(int row, int panel, float* out) const {
-  if (run_of_[row] < 0) return false;
-  const Run& run = runs_[run_of_[row]];
-  const Adapter& f = *run.adapter;
-  if (!f.sections) return false;
-  const int* section = &f.section_of[2 * panel];
-  if (section[0] < 0 && section[1] < 0) return false;
+unsigned Lora::expand(int top, int panel, float* out) const {
+  unsigned adapted = 0;
   site_->format.visit<Encoding::kFloat16>([&]<class S>(S) {
-    constexpr bool kPaired = S::kSteps < kSide;
-    const int steps = f.rank >> kPaired, pitch = f.padded_rank() * 4 >> kPaired;
-    const char *products[2], *leaves[2];
-    UNROLLED (int half = 0; half < 2; ++half) {
-      products[half] = run.products + (std::max(section[half], 0) * kRows + row % kRows) * pitch;
-      leaves[half] = f.b + size_t(2 * panel + half) * steps * S::kStepBytes;
+    for (const Run& run : of_tiles(top, top + kRows)) {
+      const Adapter& f = *run.adapter;
+      if (!f.adds_to(panel)) continue;
+      const int first = run.start - top, rows = run.stop - run.start;
+      with_rows<kRows>(rows,
+                       [&](auto r) { expand_rows<S, r()>(run, panel, out + first * kPanel); });
+      adapted |= ((1u << rows) - 1) << first;
     }
-    Vec sums[2 * kParts] = {};
-    for (int step = 0; step < steps; ++step) {
-      UNROLLED (int v = 0; v < 2 * kParts; ++v) {
-        Vec b[1];
-        S::read(leaves[v / kParts], step, v % kParts, b);
-        const Vec left = Vec(Bits{} + load<uint32_t>(products[v / kParts] + step * 4));
-        sums[v] = S::dot(left, b[0], sums[v]);
-      }
-    }
-    UNROLLED (int v = 0; v < 2 * kParts; ++v) store(out + v * kLanes, sums[v]);
   });
-  return true;
+  return adapted;
 }
 
 void Lora::fetch(int top, int bottom, int panel) const {
   const Adapter* last = nullptr;
   for (const Run& run : of_tiles(top, bottom)) {
     const Adapter& f = *run.adapter;
-    if (std::exchange(last, &f) == &f || !f.sections) continue;
-    if (f.section_of[2 * panel] < 0 && f.section_of[2 * panel + 1] < 0) continue;
+    if (std::exchange(last, &f) == &f || !f.adds_to(panel)) continue;
     const size_t bytes = 2 * site_->leaf_bytes(f.rank);
-    for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(f.b + panel * bytes + at, 0, 2);
+    prefetch<2>(f.b + panel * bytes, int(bytes));
   }
 }
 

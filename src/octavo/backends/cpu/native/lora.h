@@ -21,6 +21,9 @@ struct Adapter {
   int sections = 0, rank = 0;   // A has `rank` columns for each section, and that is even
   std::vector<int> section_of;  // each leaf of B, or -1 if it is all zeros
 
+  bool adds_to(int panel) const {
+    return sections && std::max(section_of[2 * panel], section_of[2 * panel + 1]) >= 0;
+  }
   int leaves() const { return ceil_div(sections * rank, kSide); }
   int padded_rank() const { return round_up(rank, 2 * kSide); }
 };
@@ -53,8 +56,9 @@ class Lora {
   const Lora* shrink(Pool& pool, const Site& site, Operand x);
   const Lora* shrink(Pool& pool, const Site& site, std::span<const int> tokens, int first);
 
-  // Writes what a row's adapter adds to a panel, if it adds anything.
-  bool expand(int row, int panel, float* out) const;
+  // Writes what adapters add to a panel, as [row][kPanel], for the tile of rows that starts at
+  // `top`. Returns a bit for each row that it wrote.
+  unsigned expand(int top, int panel, float* out) const;
 
   // Brings a panel's B from memory, for the rows from `top` to `bottom`.
   void fetch(int top, int bottom, int panel) const;
@@ -96,7 +100,6 @@ class Lora {
   const Site* site_ = nullptr;
   std::vector<Run> runs_;
   std::vector<int> first_run_;  // of each tile, and of the one after the last
-  std::vector<int> run_of_;     // each row, or -1
   std::vector<int> tasks_;      // the first run of each, and the end
   Scratch products_;
 };

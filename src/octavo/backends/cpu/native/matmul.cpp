@@ -95,9 +95,12 @@ INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, F
     if (units && row == top) prefetch(units + panel * pitch, kPanel * 4);
     fetch(row, panel);
   };
-  vector_matmul(matmul, task, fetch_all, [=](int row, int panel, const float* sums) {
-    alignas(kLine) float extra[kPanel];
-    const bool adapted = lora && lora->expand(row, panel, extra);
+  alignas(kLine) float extras[kRows * kPanel];
+  unsigned adapted_rows = 0;  // of the tile that is being finished
+  vector_matmul(matmul, task, fetch_all, [&](int row, int panel, const float* sums) {
+    if (lora && row % kRows == 0) adapted_rows = lora->expand(row, panel, extras);
+    const bool adapted = adapted_rows >> row % kRows & 1;
+    const float* extra = extras + row % kRows * kPanel;
     finish(row, panel, [&](int i) {
       const Vec y = units ? load(sums + i) * load(units + panel * pitch + i * 4) : load(sums + i);
       return adapted ? y + load(extra + i) : y;
@@ -133,17 +136,23 @@ void expand(const Matmul& matmul, MatmulTask task, Gate gate, Operand out) {
   const float *bias = matmul.bias, limit = gate.limit;
   const bool gated = matmul.w.gated;
   const int step = gated ? kSide : kPanel, padded = round_up(out.width, kSide);
-  auto fetch = [=](int row, int panel) { prefetch(out.at(row, panel * step), kLine); };
+  auto fetch = [=](int row, int panel) {
+    for (int i = 0; i < step; i += kSide << out.on_amx())
+      prefetch(out.at(row, panel * step + i), kLine);
+  };
   blocked_matmul(matmul, task, fetch, [=](int row, int panel, auto sums) {
-    for (int i = 0, column = panel * step; i < step && column < padded;
-         i += kLanes, column += kLanes) {
-      Vec y = biased(sums(i), bias, column);
-      y = activate(gate.activation, limit ? at_most(y, limit) : y);
-      if (gated) {
-        const Vec up = biased(sums(kSide + i), bias, padded + column);
-        y *= limit ? 1 - at_most(-at_most(up, limit), limit) : up;
+    for (int leaf = 0; leaf < step && panel * step + leaf < padded; leaf += kSide) {
+      char* to = out.at(row, panel * step + leaf);
+      UNROLLED (int i = 0; i < kSide; i += kLanes) {
+        const int column = panel * step + leaf + i;
+        Vec y = biased(sums(leaf + i), bias, column);
+        y = activate(gate.activation, limit ? at_most(y, limit) : y);
+        if (gated) {
+          const Vec up = biased(sums(kSide + i), bias, padded + column);
+          y *= limit ? 1 - at_most(-at_most(up, limit), limit) : up;
+        }
+        out.put(to + i * 4, y);  // where it is paired, a leaf is one vector
       }
-      out.put(out.at(row, column), y);
     }
     if (panel == 0) out.clear_padding(row);
   });

@@ -38,11 +38,17 @@ void embed(Pool& pool, std::span<const int> ids, const Matrix& table, int first,
     std::fill_n(out.row(row), out.stride, 0.0f);
     const int id = ids[row] - first;
     if (id >= 0 && id < table.outputs) table.add_row(id, out.row(row));
-    for (int column = 0; lora && column < out.width; column += kPanel) {
-      alignas(kLine) float extra[kPanel];
-      if (!lora->expand(row, column / kPanel, extra)) continue;
-      float* to = out.row(row) + column;
-      for (int i = 0; i < kPanel; i += kLanes) store(to + i, load(to + i) + load(extra + i));
+  });
+  pool.run(lora ? ceil_div(int(ids.size()), kRows) : 0, [&](int tile) {
+    for (int column = 0; column < out.width; column += kPanel) {
+      alignas(kLine) float extras[kRows * kPanel];
+      const unsigned adapted = lora->expand(tile * kRows, column / kPanel, extras);
+      for (int r = 0; r < kRows; ++r) {
+        if (!(adapted >> r & 1)) continue;
+        float* to = out.row(tile * kRows + r) + column;
+        for (int i = 0; i < kPanel; i += kLanes)
+          store(to + i, load(to + i) + load(extras + r * kPanel + i));
+      }
     }
   });
 }

@@ -83,9 +83,12 @@ INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Into the cache of that level.
+template <int Level = 1>
 INLINE void prefetch(const void* from, int bytes) {
+  asm volatile("");  // or GCC drops every call of a function that only prefetches
   UNROLLED (int at = 0; at < bytes; at += kLine)
-    __builtin_prefetch(static_cast<const char*>(from) + at);
+    __builtin_prefetch(static_cast<const char*>(from) + at, 0, 4 - Level);
 }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
