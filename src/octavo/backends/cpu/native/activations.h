@@ -9,6 +9,19 @@ enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2 };
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(x * -kLog2E)); }
 
+// The normal distribution is a quotient of polynomials, fitted to 1e-8 up to where floats reach 1.
+INLINE Vec gelu(Vec x) {
+  constexpr float kEnd = 5.5f;
+  x = max(splat(-kEnd), x);
+  const Vec z = x < kEnd ? x : splat(kEnd), square = z * z;
+  Vec above = splat(2.27492905e-8f), below = splat(1.19750257e-6f);
+  for (float c : {6.35212928e-6f, 1.68827231e-4f, 4.67727007e-3f, 0.0338528007f, 0.398942232f})
+    above = fma(above, square, splat(c));
+  for (float c : {7.36480069e-5f, 1.8844537e-3f, 0.0286459588f, 0.251522303f, 1.0f})
+    below = fma(below, square, splat(c));
+  return x * fma(above / below, z, splat(0.5f));
+}
+
 INLINE Vec activate(Activation activation, Vec x) {
   if (activation == Activation::kSilu) return x * sigmoid(x);
   if (activation == Activation::kGeluTanh)
@@ -16,12 +29,7 @@ INLINE Vec activate(Activation activation, Vec x) {
   if (activation == Activation::kQuickGelu) return x * sigmoid(x * 1.702f);
   if (activation == Activation::kRelu) return max(Vec{}, x);
   if (activation == Activation::kRelu2) return max(Vec{}, x) * max(Vec{}, x);
-  // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun.
-  Vec t = 1 / fma(abs(x), splat(0.2316419f), splat(1)), series = splat(1.330274429f);
-  for (float c : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
-    series = fma(series, t, splat(c));
-  Vec tail = 0.3989422804f * exp2(x * x * (-kLog2E / 2)) * series * t;
-  return x * (x < 0 ? tail : 1 - tail);
+  return gelu(x);
 }
 
 // cap * tanh(x / cap). Near zero a series takes over, where the quotient would lose its digits.

@@ -8,6 +8,12 @@ namespace OCTAVO_ISA {
 
 constexpr int kTileBytes = 16 * kLine;
 
+// Whole tiles on the right side, with the bytes to the next along the depth and across.
+struct RightTiles {
+  const char* first;
+  ptrdiff_t down, across;
+};
+
 #ifdef __AMX_BF16__
 
 // Not the intrinsics, which do not tell GCC that they touch memory. Tests emulate these.
@@ -70,12 +76,6 @@ class Tiles {
   }
 
   int rows_ = 0;
-};
-
-// Whole tiles on the right side, with the bytes to the next along the depth and across.
-struct RightTiles {
-  const char* first;
-  ptrdiff_t down, across;
 };
 
 // One tile of rows by so many `columns` of tiles. Calls read(tile) before it reads one of those.

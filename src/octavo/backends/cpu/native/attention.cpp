@@ -321,9 +321,8 @@ void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cach
   const AttentionShape shape{cache.heads,   heads.query_heads / cache.heads,
                              window,        partial_size(cache.head_size),
                              selected_only, causal};
-#ifdef __AMX_BF16__
-  const bool plain = !cap && !sinks && !cache.latent && heads.kv_heads && out.on_amx();
-  if (!causal && plain && heads.size % (2 * kSide) == 0) {
+  const bool plain = !cap && !sinks && !cache.latent && heads.kv_heads;
+  if (!causal && plain && can_attend_whole(heads, out)) {
     std::vector<const Segment*> whole;
     Batch rest{step.tokens, {}, {}, step.selected, {}};
     for (const Segment& s : step.segments)
@@ -331,7 +330,6 @@ void attend(Pool& pool, const Batch& step, const Heads& heads, const Cache& cach
     attend_whole(pool, step, whole, heads, shape, scale, out);
     return attend_paged(pool, rest, heads, cache, shape, scale, cap, sinks, out);
   }
-#endif
   attend_paged(pool, step, heads, cache, shape, scale, cap, sinks, out);
 }
 

@@ -1,5 +1,3 @@
-#ifdef __AMX_BF16__
-
 #include "whole.h"
 
 #include "amx.h"
@@ -8,42 +6,96 @@
 namespace OCTAVO_ISA {
 namespace {
 
-constexpr int kChunk = 2 * kSide;  // the depth of a tile
+// The two forms that are multiplied. In both, a line holds a row's `kChunk` values of depth, and a
+// right tile has `kTileBytes`: that depth by 16 columns. read(i) gives a vector from value i on.
+constexpr int kLeftBytes = kRows * kLine;
+
+struct InFloats {
+  static constexpr int kChunk = kSide;
+  static constexpr bool kPaired = false;
+
+  template <class Read>
+  static INLINE void put(char* line, Read read) {
+    UNROLLED (int i = 0; i < kSide; i += kLanes) store(line + i * 4, read(i));
+  }
+
+  // Two lines of a right tile.
+  static INLINE void put_two(char* tile, int depth, const float* even, const float* odd) {
+    std::memcpy(tile + depth * kLine, even, kLine);
+    std::memcpy(tile + (depth + 1) * kLine, odd, kLine);
+  }
+
+  static NOINLINE void multiply(const char* left, int steps, RightTiles right, int columns,
+                                float* out, int stride) {
+    for (int column = 0; column < columns; ++column, right.first += right.across) {
+      Tile<MicroTile<Encoding::kFloat32, false>, kRows, 1> tile;
+      tile.clear();
+      for (int step = 0; step < steps; ++step)
+        tile.add(left + step * kLeftBytes, &right.first, step * right.down, [](int) {});
+      tile.save(out + column * kSide, stride);
+    }
+  }
+};
+
+#ifdef __AMX_BF16__
+struct OnAmx {
+  static constexpr int kChunk = 2 * kSide;
+  static constexpr bool kPaired = true;
+
+  template <class Read>
+  static INLINE void put(char* line, Read read) {
+    const Vec first = read(0);
+    store(line, to_bfloat16(first, read(kSide)));
+  }
+
+  static INLINE void put_two(char* tile, int depth, const float* even, const float* odd) {
+    const Bits a = load<Bits>(even), b = load<Bits>(odd);
+    store(tile + depth / 2 * kLine, to_bfloat16(Vec(zip<1, 0>(a, b)), Vec(zip<1, 1>(a, b))));
+  }
+
+  static INLINE void multiply(const char* left, int steps, RightTiles right, int columns,
+                              float* out, int stride) {
+    multiply_across(left, steps, right, columns, out, stride);
+  }
+};
+#endif
 
 // One sequence, with a thread's memory for one of its heads at a time.
+template <class Form>
 class Whole {
+  static constexpr int kChunk = Form::kChunk;
+
  public:
   Whole(const Segment& segment, const Heads& heads, const AttentionShape& shape)
       : s_(segment),
         heads_(heads),
         shape_(shape),
         chunks_(heads.size / kChunk),
+        leaves_(heads.size / kSide),
         padded_(round_up(segment.length, kChunk)) {
     thread_local Scratch memory[4];
-    keys_ = memory[0].get<char>(4 * padded_ * heads.size);
-    values_ = keys_ + 2 * padded_ * heads.size;
-    left_ = memory[1].get<char>(2 * kRows * std::max(padded_, heads.size));
+    const int side_bytes = padded_ * chunks_ * kLine;
+    keys_ = memory[0].get<char>(2 * side_bytes), values_ = keys_ + side_bytes;
+    left_ = memory[1].get<char>(std::max(padded_ / kChunk * kLeftBytes, chunks_ * kTileBytes));
     scores_ = memory[2].get<float>(kRows * (padded_ + kLanes) + kLanes) + kLanes;
     sums_ = memory[3].get<float>(kRows * heads.size);
   }
 
-  // Keys become tiles as [leaf][chunk], and values as [chunk of tokens][16 channels].
+  // Keys become tiles as [16 tokens][chunk], and values as [chunk of tokens][16 channels].
   void take(int head) {
     const int key = heads_.query_heads + head, value = key + heads_.kv_heads;
-    for (int first = 0; first < s_.length; first += kRows) {
-      gather(first, key, 1);
-      transpose(false, left_, kTileBytes, chunks_, keys_ + first / kRows * chunks_ * kTileBytes);
+    for (int first = 0; first < s_.length; first += kSide) {
+      gather<kSide>(first, key, 1);
+      transpose(false, left_, kTileBytes, chunks_, keys_ + first * chunks_ * kLine);
     }
+    auto row = [&](int token) {  // padding has a weight of 0
+      return heads_.qkv.row(s_.row + std::min(token, s_.length - 1)) + value * heads_.size;
+    };
     for (int token = 0; token < padded_; token += 2) {
-      auto row = [&](int at) {  // padding has a weight of 0
-        return heads_.qkv.row(s_.row + std::min(at, s_.length - 1)) + value * heads_.size;
-      };
       const float *even = row(token), *odd = row(token + 1);
-      char* to = values_ + token / kChunk * 2 * chunks_ * kTileBytes + token % kChunk / 2 * kLine;
-      for (int i = 0; i < heads_.size; i += kLanes, to += kTileBytes) {
-        const Bits a = load<Bits>(even + i), b = load<Bits>(odd + i);
-        store(to, to_bfloat16(Vec(zip<1, 0>(a, b)), Vec(zip<1, 1>(a, b))));
-      }
+      char* tile = values_ + token / kChunk * leaves_ * kTileBytes;
+      for (int i = 0; i < heads_.size; i += kSide, tile += kTileBytes)
+        Form::put_two(tile, token % kChunk, even + i, odd + i);
     }
   }
 
@@ -52,10 +104,10 @@ class Whole {
     const int rows = std::min(kRows, s_.length - first);
     const int start = shape_.first_seen(first) / kChunk * kChunk;
     const int end = shape_.horizon(s_, first + rows - 1) - start, size = round_up(end, kChunk);
-    const int stride = size + kLanes, leaf_bytes = chunks_ * kTileBytes;
-    gather(first, head, scale);
-    multiply_across(left_, chunks_, {keys_ + start / kSide * leaf_bytes, kTileBytes, leaf_bytes},
-                    ceil_div(end, kSide), scores_, stride);
+    const int stride = size + kLanes, offset = start * chunks_ * kLine;
+    gather<kRows>(first, head, scale);
+    Form::multiply(left_, chunks_, {keys_ + offset, kTileBytes, chunks_ * kTileBytes},
+                   ceil_div(end, kSide), scores_, stride);
     for (int r = 0; r < rows; ++r) {
       float* row = scores_ + r * stride;
       for (int i = shape_.first_seen(first + r) - start; i > 0; i -= kLanes)
@@ -69,102 +121,113 @@ class Whole {
       if (next >= 0) fetch(first + r, next);
       inverses[r] = 1 / weights(scores_ + r * stride, size, most[r], left_ + r * kLine);
     }
-    multiply_across(left_, size / kChunk,
-                    {values_ + start / kSide * leaf_bytes, 2 * leaf_bytes, kTileBytes}, 2 * chunks_,
-                    sums_, heads_.size);
+    Form::multiply(left_, size / kChunk, {values_ + offset, leaves_ * kTileBytes, kTileBytes},
+                   leaves_, sums_, heads_.size);
     for (int r = 0; r < rows; ++r) {
       const float* from = sums_ + r * heads_.size;
       char* to = out.at(s_.row + first + r, head * heads_.size);
-      for (int i = 0; i < heads_.size; i += kChunk, to += kTileBytes)
-        store(to, to_bfloat16(load(from + i) * inverses[r], load(from + i + kSide) * inverses[r]));
+      for (int i = 0; i < heads_.size; i += kChunk, to += kLeftBytes)
+        Form::put(to, [&](int at) { return load(from + i + at) * inverses[r]; });
     }
   }
 
+ private:
   INLINE void fetch(int token, int head) const {
     const int key = heads_.query_heads + head;
     for (int index : {head * shape_.group, key, key + heads_.kv_heads})
-      for (int i = 0; i < heads_.size; i += kLanes)
-        __builtin_prefetch(heads_.qkv.row(s_.row + token) + index * heads_.size + i, 0, 2);
+      prefetch<2>(heads_.qkv.row(s_.row + token) + index * heads_.size, heads_.size * 4);
   }
 
- private:
-  // Makes a tile of queries or keys the left side. Rows past the end stay as they are.
+  // Makes so many queries or keys the left side. Past the end the last is repeated.
+  template <int Count>
   INLINE void gather(int first, int index, float scale) {
     const bool plain = !heads_.rope.angles.data && !heads_.q_norm && !heads_.k_norm;
-    for (int r = 0; r < std::min(kRows, s_.length - first); ++r) {
+    for (int r = 0; r < Count; ++r) {
       alignas(kLine) float copy[kMaxHeadSize];
-      const float* x = plain ? heads_.qkv.row(s_.row + first + r) + index * heads_.size : copy;
-      if (!plain) heads_.read(s_.row + first + r, index, copy);
+      const int row = s_.row + std::min(first + r, s_.length - 1);
+      const float* x = plain ? heads_.qkv.row(row) + index * heads_.size : copy;
+      if (!plain) heads_.read(row, index, copy);
       char* to = left_ + r * kLine;
-      for (int i = 0; i < heads_.size; i += kChunk, to += kTileBytes)
-        store(to, to_bfloat16(load(x + i) * scale, load(x + i + kSide) * scale));
+      for (int i = 0; i < heads_.size; i += kChunk, to += Count * kLine)
+        Form::put(to, [&](int at) { return load(x + i + at) * scale; });
     }
   }
 
   static INLINE float highest(const float* scores, int size) {
     Vec most = splat(-kInfinity);
-    for (int i = 0; i < size; i += kChunk)
-      most = max(most, max(load(scores + i), load(scores + i + kSide)));
+    for (int i = 0; i < size; i += kChunk) {
+      Vec own = load(scores + i);
+      UNROLLED (int at = kLanes; at < kChunk; at += kLanes) own = max(own, load(scores + i + at));
+      most = max(most, own);
+    }
     return max_of(most);
   }
 
   // Returns their sum.
   static INLINE float weights(const float* scores, int size, float most, char* to) {
     Vec total{};
-    for (int i = 0; i < size; i += kChunk, to += kTileBytes) {
-      const Vec a = exp2<true>(load(scores + i) - most);
-      const Vec b = exp2<true>(load(scores + i + kSide) - most);
-      store(to, to_bfloat16(a, b)), total += a + b;
-    }
+    for (int i = 0; i < size; i += kChunk, to += kLeftBytes)
+      Form::put(to, [&](int at) {
+        const Vec weight = exp2<Form::kPaired>(load(scores + i + at) - most);
+        total += weight;
+        return weight;
+      });
     return sum_of(total);
   }
 
-  const Segment s_;
+  const Segment& s_;
   const Heads heads_;
   const AttentionShape shape_;
-  const int chunks_, padded_;
+  const int chunks_, leaves_, padded_;
   char *keys_, *values_, *left_;
   float *scores_, *sums_;  // a vector lies free on each side of a row of scores
 };
+
+// Some neighbouring KV heads of one sequence.
+struct WholeTask {
+  const Segment* segment;
+  int first, stop;
+};
+
+template <class Form>
+void run_whole(WholeTask task, const Batch& step, const Heads& heads, const AttentionShape& shape,
+               float scale, Operand out) {
+  const Segment& s = *task.segment;
+  Whole<Form> whole(s, heads, shape);
+  Tiles tiles;
+  if (Form::kPaired) tiles.shape(kRows);
+  for (int head = task.first; head < task.stop; ++head) {
+    whole.take(head);
+    for (int first = 0; first < s.length; first += kRows) {
+      const auto wanted = step.selected.begin() + s.row + first;
+      if (shape.selected_only &&
+          std::none_of(wanted, wanted + std::min(kRows, s.length - first), std::identity{}))
+        continue;
+      for (int i = 0; i < shape.group; ++i)
+        whole.attend(head * shape.group + i, first, !i && head + 1 < task.stop ? head + 1 : -1,
+                     scale * kLog2E, out);
+    }
+  }
+}
 
 }  // namespace
 
 void attend_whole(Pool& pool, const Batch& step, std::span<const Segment*> segments,
                   const Heads& heads, const AttentionShape& shape, float scale, Operand out) {
   std::ranges::sort(segments, std::greater{}, &Segment::length);
-  // Each task has neighbouring heads, and about as many tokens as any other.
-  struct Task {
-    const Segment* segment;
-    int first, stop;
-  };
-  std::vector<Task> tasks;
+  // Each task has about as many tokens as any other.
+  std::vector<WholeTask> tasks;
   const int64_t fair = ceil_div(int(step.tokens.size()), 4 * pool.threads());
   for (const Segment* s : segments) {
     const int each = int(std::clamp<int64_t>(fair * shape.kv_heads / s->length, 1, shape.kv_heads));
     for (int head = 0; head < shape.kv_heads; head += each)
       tasks.push_back({s, head, std::min(head + each, shape.kv_heads)});
   }
-  pool.run(int(tasks.size()), [&](int index) {
-    const Task task = tasks[index];
-    const Segment& s = *task.segment;
-    Whole whole(s, heads, shape);
-    Tiles tiles;
-    tiles.shape(kRows);
-    for (int head = task.first; head < task.stop; ++head) {
-      whole.take(head);
-      for (int first = 0; first < s.length; first += kRows) {
-        const auto wanted = step.selected.begin() + s.row + first;
-        if (shape.selected_only &&
-            std::none_of(wanted, wanted + std::min(kRows, s.length - first), std::identity{}))
-          continue;
-        for (int i = 0; i < shape.group; ++i)
-          whole.attend(head * shape.group + i, first, !i && head + 1 < task.stop ? head + 1 : -1,
-                       scale * kLog2E, out);
-      }
-    }
-  });
+  auto run = run_whole<InFloats>;
+#ifdef __AMX_BF16__
+  if (out.on_amx()) run = run_whole<OnAmx>;
+#endif
+  pool.run(int(tasks.size()), [&](int i) { run(tasks[i], step, heads, shape, scale, out); });
 }
 
 }  // namespace OCTAVO_ISA
-
-#endif
