@@ -1,9 +1,9 @@
 """Times Octavo, ONNX Runtime, OpenVINO, sentence-transformers and vLLM on texts of mixed length,
 text in and vectors out, in alternation.
 
-Each engine runs in its fastest precision at which every text's vector has a cosine of --cosine to
-that of sentence-transformers in float32. The faster precisions that fall short are listed too. A
-trial chooses each peer's batch size. The first run installs the peers from PyPI and exports the
+Each engine runs in each of its precisions. One counts if every text's vector has a cosine of
+--cosine to that of sentence-transformers in float32. A trial chooses each peer's batch size, and
+Octavo gets no flag but the length. The first run installs the peers from PyPI and exports the
 model, which must be a BERT with mean pooling. It needs Linux and a quiet machine.
 """
 
@@ -30,16 +30,17 @@ ORACLE = "sentence-transformers", "float32"
 
 class Contestant(NamedTuple):
     name: str
-    precisions: tuple[str, ...]  # the fastest first
+    precisions: tuple[str, ...]
+    halves: tuple[str, ...] = ()  # more, which need a processor with bfloat16 instructions
     batches: tuple[int, ...] = (0,)  # texts at a time, if it pads
 
 
 FIELD = {
-    "octavo": Contestant("Octavo", ("bfloat16", "float32")),
-    "onnxruntime": Contestant("ONNX Runtime", ("int8", "float32"), (2, 8, 32)),
-    "openvino": Contestant("OpenVINO", ("bf16", "f16", "f32"), (1, 2, 4, 8, 32)),
-    ORACLE[0]: Contestant(ORACLE[0], ("bfloat16", "autocast", "float32"), (8, 32)),
-    "vllm": Contestant("vLLM", ("bfloat16", "float32")),
+    "octavo": Contestant("Octavo", ("auto", "float32")),
+    "onnxruntime": Contestant("ONNX Runtime", ("int8", "float32"), (), (1, 2, 8, 32)),
+    "openvino": Contestant("OpenVINO", ("f32",), ("bf16", "f16"), (1, 2, 8, 32)),
+    ORACLE[0]: Contestant(ORACLE[0], ("float32",), ("bfloat16", "autocast"), (8, 32)),
+    "vllm": Contestant("vLLM", ("float32",), ("bfloat16",)),
 }
 
 
@@ -75,8 +76,8 @@ def parse() -> argparse.Namespace:
 
 
 def qualify(args: argparse.Namespace, texts: list[str], stack: ExitStack) -> Iterator[Entry]:
-    """Each engine's precisions, up to the first that holds the cosine. This also warms them up."""
-    folder = Folder(args.folder)
+    """Each engine's precisions, with their cosines. This also warms them up."""
+    folder, has_halves = Folder(args.folder), "bf16" in Path("/proc/cpuinfo").read_text()
 
     def start(engine: str, precision: str) -> Embedder:
         model = folder.model(args.model)
@@ -85,8 +86,8 @@ def qualify(args: argparse.Namespace, texts: list[str], stack: ExitStack) -> Ite
     with closing(start(*ORACLE)) as oracle:
         _, exact = oracle.run(texts, 8)
     for engine in ("octavo", *dict.fromkeys(args.peers)):
-        _, precisions, batches = FIELD[engine]
-        for precision in precisions:
+        _, precisions, halves, batches = FIELD[engine]
+        for precision in halves * has_halves + precisions:
             embedder = start(engine, precision)
             _, vectors = embedder.run(texts, batches[0])
             lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(exact, axis=1)
@@ -95,8 +96,6 @@ def qualify(args: argparse.Namespace, texts: list[str], stack: ExitStack) -> Ite
             trials = {batch: embedder.run(texts, batch)[0] for batch in batches * 2 if batch}
             batch, holds = min(batches, key=trials.get), cosines.min() >= args.cosine
             yield Entry(engine, precision, embedder, batch, cosines, holds)
-            if holds:
-                break
 
 
 def table(entries: list[Entry], texts: int, tokens: int) -> str:
@@ -141,11 +140,12 @@ def main() -> None:
         f"{min(lengths)} to {max(lengths)} tokens, {statistics.median(lengths):.0f} in the median\n"
     )
     print(table(entries, len(texts), sum(lengths)))
-    ours = [each for each in entries if each.engine == "octavo"][-1]
-    if peers := [each for each in entries if each.holds and each.engine != "octavo"]:
+    ours = next((each for each in entries if each.holds and each.engine == "octavo"), None)
+    if ours and (peers := [each for each in entries if each.holds and each.engine != "octavo"]):
         best = min(peers, key=lambda each: each.median)
-        lead = best.median / ours.median
-        print(f"\nOctavo is {lead:.2f} times as fast as {FIELD[best.engine].name}.")
+        leads = [a / b for a, b in zip(best.seconds, ours.seconds, strict=True)]
+        lead = f"{statistics.median(leads):.2f} ({min(leads):.2f} to {max(leads):.2f})"
+        print(f"\nOctavo in {ours.precision} is {lead} times as fast as {FIELD[best.engine].name}.")
 
 
 if __name__ == "__main__":
