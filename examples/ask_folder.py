@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("question")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     args = parser.parse_args()
     if not (found := list(passages(args.folder))):
         sys.exit(f"Found no text under {args.folder}. Name a folder with .txt or .md files.")
@@ -69,6 +69,7 @@ def main() -> None:
         prompt = f"{notes}\n\nAnswer from the text above: {args.question}"
         greedy = SamplingParams(temperature=0, max_tokens=200)
         [output] = llm.chat([{"role": "user", "content": prompt}], greedy)
+    sys.stdout.reconfigure(errors="replace")  # a pipe may not be UTF-8
     print(output.outputs[0].text)
     print("\nFrom:", ", ".join(dict.fromkeys(each.file for each in found)))
 

@@ -1,9 +1,10 @@
-"""examples/ask_folder.py, with its published models."""
+"""examples/ask_folder.py, with published models."""
 
 import runpy
 from pathlib import Path
 
 import pytest
+from support import SMOL
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "ask_folder.py")
 NOTES = {
@@ -15,7 +16,8 @@ NOTES = {
 
 
 def ask(monkeypatch, folder):
-    monkeypatch.setattr("sys.argv", [EXAMPLE, str(folder), "Where does the Mull ferry leave from?"])
+    question = "Where does the Mull ferry leave from?"
+    monkeypatch.setattr("sys.argv", [EXAMPLE, str(folder), question, "--model", SMOL])
     runpy.run_path(EXAMPLE, run_name="__main__")
 
 
