@@ -250,7 +250,7 @@ class LLM:
 
 
 def _many(prompts: Any) -> list[Any]:
-    single = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+    single = isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable)
     many = [prompts] if single else list(prompts)
     return [many] if not many or isinstance(many[0], numbers.Integral) else many  # one prompt's ids
 

@@ -135,6 +135,7 @@ def test_a_text_may_fill_the_context_and_is_cut_only_if_asked(embedder):
         (lambda llm: llm.embed([[]]), "empty"),
         (lambda llm: llm.embed([[999]]), "token id 999"),
         (lambda llm: llm.embed(["a", None]), "must be text"),
+        (lambda llm: llm.embed(b"a"), "must be text"),
         (lambda llm: llm.embed("\ud800"), "lone surrogate"),
         (lambda llm: llm.score(["a", "b"], ["a"] * 3), "data_1 has 2 texts, and data_2 has 3"),
         (lambda llm: llm.score("a", []), "data_2 is empty"),

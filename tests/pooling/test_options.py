@@ -88,7 +88,7 @@ def test_the_plan_of_an_encoder(saved, capsys, device):
     assert (summary["has_kv_cache"], summary["pooler"]["width"]) == (False, 2)
 
 
-@pytest.mark.parametrize("command", ["generate hi"])
+@pytest.mark.parametrize("command", ["generate hi", "bench throughput", "bench latency"])
 def test_commands_that_generate_name_those_that_pool(saved, capsys, command):
     assert main([*command.split(), "--model", str(saved())]) == 2
     assert "the model pools. Use `octavo serve`" in capsys.readouterr().err

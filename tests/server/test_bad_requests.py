@@ -12,6 +12,7 @@ from octavo.server.endpoints import ENDPOINTS
 
 CROWD = dict.fromkeys(range(257), 1)
 ALIKE = ("/invocations", "/v1/messages/count_tokens")  # in their bodies, to other routes
+SERVED = [path for path, each in ENDPOINTS.items() if each.needs in (None, "generate")]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -151,7 +152,7 @@ def document(server):
     return schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=key)
 
 
-@pytest.mark.parametrize("path", [path for path in ENDPOINTS if path not in ALIKE])
+@pytest.mark.parametrize("path", [path for path in SERVED if path not in ALIKE])
 def test_schemathesis_finds_no_server_error(tiny_server, path):
     examples = 30 if path in ("/v1/responses", "/v1/messages") else 100
     with tiny_server.unharmed():
@@ -165,6 +166,6 @@ def test_schemathesis_finds_no_server_error_on_routes_without_a_body(tiny_server
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("path", ENDPOINTS)
+@pytest.mark.parametrize("path", SERVED)
 def test_schemathesis_finds_no_server_error_with_parsers(agent_server, path):
     assert {200, 400} <= fuzz(agent_server, document(agent_server)[path]["POST"], 300)

@@ -130,6 +130,17 @@ def test_a_bad_request_is_refused_by_its_field(embedder, path, body, param, word
     eventually(embedder.idle)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/pooling", "/score", "/rerank"])
+def test_schemathesis_finds_no_server_error(embedder, path):
+    from server.test_bad_requests import document, fuzz
+
+    before = embed(embedder, TEXTS).data
+    assert 400 in fuzz(embedder, document(embedder)[path]["POST"], 100)
+    assert embed(embedder, TEXTS).data == before
+    eventually(embedder.idle)
+
+
 def test_a_route_that_the_model_cannot_serve_says_which_it_can(embedder, tiny_server):
     with pytest.raises(openai.NotFoundError, match="It serves /v1/embeddings, /score, /rerank"):
         embedder.chat()
