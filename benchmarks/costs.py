@@ -110,6 +110,7 @@ def main() -> None:
     given = parser.parse_args()
     flags = [MODEL, "--load-format", "dummy", "--hf-overrides", json.dumps(SHAPE)]
     flags += ["--chat-template", TEMPLATE, "--request-memory-bytes", str(BUDGET)]
+    flags += ["--speculative-config", "none"]  # the answers of random weights loop
     random.seed(0)
     print(f"{'':30}{'seconds':>12}{'in the server':>14}{'MiB taken':>12}{'MiB claimed':>12}")
     for name, (least, make) in INPUTS.items():

@@ -72,6 +72,7 @@ SAMPLING = [
     lambda rng: {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "top_p": 0.9},
     lambda rng: {"structured_outputs": grammar(rng)},
     lambda rng: {"prompt_logprobs": near(rng, 20)},
+    lambda rng: {"prediction": {"content": text(rng, 2**19)}},
     lambda rng: {"return_token_ids": True},
     lambda rng: {"echo": True},
     lambda rng: {"stream": True},

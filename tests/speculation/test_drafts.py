@@ -115,7 +115,7 @@ def test_options_are_read_as_vllm_spells_them(flags, wanted):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"method": "eagle3", "model": "a/b"}, "'eagle3' is a method that Octavo does not have"),
+        ({"method": "eagle3", "model": "a/b"}, "method cannot be 'eagle3', which Octavo does not"),
         ({"method": "draft_model"}, 'needs a "model"'),
         ({"method": "ngram", "quantization": "int8"}, "settings for a draft model"),
         ({"num_speculative_tokens": 64}, "num_speculative_tokens must be at most 63"),

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from lora.rig import make
 from models.matrix import MODELS
 from safetensors.torch import load_file, save_file
 from speculation.rig import bits, engine_of, unthrottle
@@ -94,6 +95,28 @@ def test_what_cannot_draft_is_refused_at_start(config, words):
         prepare(EngineOptions(SMOL, speculative_config=config))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "tokenizer", "words"),
+    [
+        ("EAGLE-Llama", {"num_hidden_layers": 1}, None, "method 'eagle', which"),
+        ("head", {"architectures": ["LlamaForCausalLMEagle3"]}, None, "method 'eagle3', which"),
+        ("bert", {"architectures": ["BertModel"], "model_type": "bert"}, None, "cannot generate"),
+        ("bare", {"vocab_size": 100}, None, "another tokenizer"),
+        ("torn", {}, '{"model": {"vocab": {}}, "added_tokens": [1]}', "another tokenizer"),
+    ],
+)
+def test_folders_that_cannot_draft_are_refused(
+    random_model, tmp_path, name, changes, tokenizer, words
+):
+    (folder := tmp_path / name).mkdir()
+    shutil.copy(random_model() / "config.json", folder)
+    edit_json(folder / "config.json", **changes)
+    if tokenizer:
+        (folder / "tokenizer.json").write_text(tokenizer)
+    with pytest.raises(OctavoError, match=words):
+        prepare(EngineOptions(random_model(), spec_model=str(folder)))
+
+
 _QWEN = "mtp.pre_fc_norm_embedding mtp.pre_fc_norm_hidden mtp.fc mtp.norm mtp.layers.0"
 _DEEPSEEK = "@.enorm @.hnorm @.eh_proj @.shared_head.norm @".replace("@", "model.layers.2")
 _NEMOTRON = "@0.enorm @0.hnorm @0.eh_proj @1.final_layernorm @0 @1".replace("@", "mtp.layers.")
@@ -147,6 +170,20 @@ class Headed:
         return twin(ids[:, 1:]).logits[0].argmax(-1).tolist()
 
 
+def test_an_mtp_head_changes_no_bit_beside_adapters_and_preemption(random_model, tmp_path):
+    folder = Headed(random_model, "qwen3_5_text", tmp_path).folder
+    adapter = make(folder, tmp_path / "lora").request
+    prompts = [random_tokens(40), random_tokens(50), random_tokens(5, 1)]
+    params = SamplingParams(seed=1, n=2, max_tokens=60, repetition_penalty=1.2, logprobs=0)
+    flags, adapters = {"enable_lora": True, "num_gpu_blocks_override": 11}, [adapter, None, adapter]
+    with load(folder, speculative_config="none", **SMALL | flags) as plain:
+        wanted = plain.generate(prompts, params, lora_request=adapters)
+    with drafting(folder, {"method": "mtp"}, **flags) as llm:
+        assert bits(llm.generate(prompts, params, lora_request=adapters)) == bits(wanted)
+        assert engine_of(llm).acceptance.drafts > 100
+        assert engine_of(llm).scheduler.preemptions
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -154,6 +191,7 @@ class Headed:
         ("qwen3_5_text", {}),
         *(pytest.param(each, {}, marks=slow) for each in ("glm4_moe", "qwen3_next", "nemotron_h")),
         pytest.param("qwen3_5_moe_text", {"tensor_parallel_size": 2}, marks=slow),
+        pytest.param("deepseek_v3", {"pipeline_parallel_size": 2}, marks=slow),
         *(pytest.param("glm4_moe", each, marks=slow) for each in CHIPS),
     ],
     ids=str,

@@ -1,6 +1,8 @@
 """Reads the model that drafts, if there is one, and checks it against the target."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from octavo import models
@@ -13,6 +15,7 @@ from octavo.spec.files import read_json
 from octavo.spec.options import EngineOptions
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_OTHER_METHODS = re.compile("eagle3?|medusa|mlp_speculator|dflash", re.IGNORECASE)
 
 
 def draft_source(options: EngineOptions, target: Source) -> Source:
@@ -35,32 +38,46 @@ def with_drafter(
         if draft.hidden_size != config.hidden_size:
             raise OctavoError(f"the head of {own.name} is not {source.name}'s. Leave its name out.")
     else:
-        draft = models.read_config(raw, own.name)
-        if options.load_format != "dummy":
-            draft = with_stored_head(own, draft, download=fresh)
-    if draft.pooler:
-        raise OctavoError(f"{own.name} cannot generate, and so cannot draft. Choose a decoder.")
-    if own is not source:
-        _check_tokenizer(own, source.of_tokenizer(options))
+        draft = _read_model(own, raw)
+    if own is not source and not _same_tokens(own, source.of_tokenizer(options), draft, config):
+        raise OctavoError(
+            f"the draft model {own.name} has another tokenizer than {source.name}. Choose one of "
+            'the same family, or the method "suffix", which needs no second model.'
+        )
+    if options.speculation.method != "mtp" and options.load_format != "dummy":
+        draft = with_stored_head(own, draft, download=fresh)
     return replace(config, draft=draft)
 
 
-def _check_tokenizer(draft: Source, target: Source) -> None:
+def _read_model(source: Source, raw: dict[str, Any]) -> ModelConfig:
+    """vLLM infers other methods from a model. EAGLE's first heads claim to be a Llama's layer."""
+    lone = raw.get("num_hidden_layers") == 1
+    names = f"{raw.get('architectures')} {raw.get('model_type')} {source.name * lone}"
+    if found := _OTHER_METHODS.search(names):
+        raise OctavoError(
+            f"{source.name} is a head for the method {found[0].lower()!r}, which Octavo does not "
+            'have. Choose a small model of the same family, or the method "suffix".'
+        )
+    draft = models.read_config(raw, source.name)
+    if draft.pooler or draft.encoder:
+        raise OctavoError(f"{source.name} cannot generate, and so cannot draft. Choose a decoder.")
+    return draft
+
+
+def _same_tokens(own: Source, other: Source, draft: ModelConfig, target: ModelConfig) -> bool:
+    """With no files to compare, only their numbers tell."""
     for file in _VOCABULARIES:
-        if (own := draft.find(file)) and (other := target.find(file)):
-            read = _tokens if file.endswith(".json") else lambda path: path.read_bytes()
-            if read(own) == read(other):
-                return
-            raise OctavoError(
-                f"the draft model {draft.name} has another tokenizer than {target.name}. Choose "
-                'one of the same family, or the method "suffix", which needs no second model.'
-            )
+        if (first := own.find(file)) and (second := other.find(file)):
+            return _tokens(first) == _tokens(second)
+    return draft.vocab_size == target.vocab_size
 
 
-def _tokens(path: Any) -> Any:
+def _tokens(path: Path) -> object:
     """What each id stands for. How a text is cut into them does not matter to a draft."""
-    whole = read_json(path)
-    if not isinstance(model := whole.get("model"), dict):
-        return whole
-    added = {each.get("id"): each.get("content") for each in whole.get("added_tokens") or ()}
-    return model.get("vocab"), added
+    if path.suffix != ".json":
+        return path.read_bytes()
+    match whole := read_json(path):
+        case {"model": {"vocab": vocab}, "added_tokens": list(added)}:
+            entries = (each for each in added if isinstance(each, dict))
+            return vocab, [(each.get("id"), each.get("content")) for each in entries]
+    return whole

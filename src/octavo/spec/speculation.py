@@ -52,7 +52,7 @@ def parse_method(value: Any) -> str:
     word = "mtp" if word.endswith("_mtp") else word.removesuffix("_gpu").strip("[]")
     if word not in (*METHODS, "none"):
         raise ValueError(
-            f"{shown(value)} is a method that Octavo does not have. Choose from "
+            f"cannot be {shown(value)}, which Octavo does not have. Choose from "
             f"{', '.join(METHODS)} or none."
         )
     return word
