@@ -5,20 +5,37 @@ therefore dealt into several groups, of about the size of the others'.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from octavo.spec.cache import CacheGroup
 from octavo.spec.config import ModelConfig
 from octavo.spec.formats import LATEST_TOKENS
 
 Groups = tuple[CacheGroup, ...]
-Kinds = list[tuple[int | None, list[int]]]  # a window, and its layers
 
 _MOST_GROUPS = 12
 _TABLE_COST = 0.01  # what one more block table must save
+_COPY_GROUPS = 3  # at most, for each of the others: a copy is nearly twice its layer
 
 
 def make_groups(
+    config: ModelConfig, layer_bytes: Mapping[int, int], block_bytes: Callable[[Groups], int]
+) -> Groups:
+    """The 8-bit copies go into the fewest further groups for which a block need not grow, so that
+    only a sequence's first and latest tokens pay for them."""
+    groups, copies = _of_layers(config, layer_bytes, block_bytes), [i for i in layer_bytes if i < 0]
+    if not copies:
+        return groups
+    least, candidates = block_bytes(groups), []
+    for count in range(1, min(_COPY_GROUPS * len(groups), len(copies)) + 1):
+        hands = _deal(copies, count, layer_bytes)
+        candidates.append((*groups, *(CacheGroup(LATEST_TOKENS, tuple(each)) for each in hands)))
+        if block_bytes(candidates[-1]) == least:
+            return candidates[-1]
+    return min(candidates, key=block_bytes)
+
+
+def _of_layers(
     config: ModelConfig, layer_bytes: Mapping[int, int], block_bytes: Callable[[Groups], int]
 ) -> Groups:
     """The groups that take least for short sequences and for the longest, by the product."""
@@ -29,30 +46,27 @@ def make_groups(
         window = spec.window if (spec.window or 0) < config.max_length else None
         kinds.setdefault(window, []).append(layer)
     widest = None if None in kinds else max(filter(None, kinds))
-    fine = [(LATEST_TOKENS, copies)] if (copies := [i for i in layer_bytes if i < 0]) else []
-    together: Kinds = [(widest, list(config.specs))]
-    if len(kinds) == 1 and not fine:
-        return (CacheGroup(widest, tuple(config.specs)),)
-    candidates = [*_dealings(together + fine, layer_bytes)]
-    candidates += _dealings([*kinds.items(), *fine], layer_bytes) if len(kinds) > 1 else ()
+    candidates: list[Groups] = [(CacheGroup(widest, tuple(config.specs)),)]
+    # Each choice of running totals is a count of groups for each kind.
+    for totals in (
+        itertools.combinations(range(1, _MOST_GROUPS + 1), len(kinds)) if len(kinds) > 1 else ()
+    ):
+        counts = (high - low for low, high in itertools.pairwise((0, *totals)))
+        dealt = (
+            CacheGroup(window, tuple(layers))
+            for window, count in zip(kinds, counts, strict=True)
+            for layers in _deal(kinds[window], count, layer_bytes)
+        )
+        candidates.append(tuple(dealt))
+
+    if len(candidates) == 1:
+        return candidates[0]
 
     def cost(groups: Groups) -> float:
         longest = sum(min(group.window or config.max_length, config.max_length) for group in groups)
         return block_bytes(groups) ** 2 * len(groups) * longest * (1 + _TABLE_COST * len(groups))
 
     return min(candidates, key=cost)
-
-
-def _dealings(kinds: Kinds, sizes: Mapping[int, int]) -> Iterator[Groups]:
-    most = _MOST_GROUPS if kinds[1:] else 1
-    # Each choice of running totals is a count of groups for each kind.
-    for totals in itertools.combinations(range(1, most + 1), len(kinds)):
-        counts = (high - low for low, high in itertools.pairwise((0, *totals)))
-        yield tuple(
-            CacheGroup(window, tuple(hand))
-            for (window, layers), count in zip(kinds, counts, strict=True)
-            for hand in _deal(layers, count, sizes)
-        )
 
 
 def _deal(layers: list[int], count: int, sizes: Mapping[int, int]) -> list[list[int]]:

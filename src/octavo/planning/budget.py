@@ -26,6 +26,8 @@ _INTERPRETED_CACHE = 64 * MIB  # the chip's own would not fit the machine that p
 _USUAL_LEAST_SLOTS = 4
 _SLOTS_A_SEQUENCE = 4  # its own, two snapshots, and one that an earlier request has left
 _TOKENS_A_SNAPSHOT = 256
+_SHORTEST_STEP = 128  # that the default shrinks to for the sake of a small cache
+_CROWD = 16  # a chunk's copies are worth a shorter step if they take over one block in so many
 _MOST_BLOCKS = 2**31 - 2  # block tables hold int32
 
 
@@ -109,6 +111,7 @@ class Budget:
         # A large GPU of the generations with FP8 ends a longer step in about the same time.
         large = device.backend == "gpu" and device.memory_bytes > 70 * GIB
         self._long_steps = large and device.fp8 in device.native
+        self._usual_step = 2048
         _, seqs = self.step_size(longest)
         try:
             self.block_size = layout.block_size(options.block_size, longest, seqs)
@@ -134,11 +137,14 @@ class Budget:
         self.limits = self._limits()
         if self._long_steps and self.blocks(longest) < self.blocks_for(longest):
             self._long_steps = False  # the cache needs their memory more
+        while self._copies_crowd(longest):
+            self._usual_step //= 2
 
     def step_size(self, length: int) -> tuple[int, int]:
         """The most tokens and the most sequences in a step."""
         options, device = self.options, self.device
-        usual, seqs = (8192, 1024) if self._long_steps else (2048, 128 if device.is_host else 256)
+        usual, seqs = self._usual_step, 128 if device.is_host else 256
+        usual, seqs = (8192, 1024) if self._long_steps else (usual, seqs)
         whole = 0 if options.enable_chunked_prefill and not self._encoder else length
         tokens = options.max_num_batched_tokens or max(whole, usual)
         return tokens, min(options.max_num_seqs or seqs, tokens)
@@ -147,6 +153,13 @@ class Budget:
         """The most that one sequence holds."""
         chunk, _ = self.step_size(length)
         return sum(group.blocks(length, chunk, self.block_size) for group in self.groups)
+
+    def bits(self, length: int) -> float:
+        """For each value that a sequence of this length needs, what it takes while it decodes."""
+        stored = self._decoding(length) * sum(sum(each.elements()) for each in self._regions)
+        specs = (spec for graph in self._graphs for spec in graph.specs.values())
+        values = sum(min(s.window or length, length) * s.kv_heads * sum(s.sizes) for s in specs)
+        return 8 * stored / values
 
     def longest(self, blocks: int) -> int:
         """The tokens of the longest sequence that so many blocks hold."""
@@ -176,6 +189,19 @@ class Budget:
 
     def stage_block_bytes(self, stage: int) -> int:
         return sum(self._regions[stage].elements())
+
+    def _decoding(self, length: int) -> int:
+        """The blocks of a sequence that takes a token at a time."""
+        return sum(group.blocks(length, 1, self.block_size) for group in self.groups)
+
+    def _copies_crowd(self, length: int) -> bool:
+        """Whether a sequence lacks room because all of a chunk has 8-bit copies during its step."""
+        chunk, _ = self.step_size(length)
+        copies = sum(group.fine for group in self.groups) * chunk // self.block_size
+        if not copies or self.options.max_num_batched_tokens or self._usual_step <= _SHORTEST_STEP:
+            return False
+        blocks = self.blocks(length)
+        return chunk == self._usual_step and blocks < min(self.blocks_for(length), _CROWD * copies)
 
     def _within(self, size: int) -> int:
         """The most blocks of a cache of so many bytes."""
@@ -243,7 +269,7 @@ class Budget:
         """A draft model's blocks and length, for a target whose cache holds so many tokens."""
         own = min(length, self._longest)
         sequences = min(tokens / length, self.step_size(own)[1])
-        return int(self.blocks_for(own) * max(sequences, 1)), own
+        return self.blocks_for(own) + int(self._decoding(own) * max(sequences - 1, 0)), own
 
     def _draft_budget(self, config: ModelConfig) -> "Budget":
         device = self.device

@@ -72,6 +72,7 @@ def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
         block_size=budget.block_size,
         blocks=blocks,
         block_bytes=budget.stage_block_bytes(stage),
+        kv_bits=budget.bits(length),
         states=budget.states(blocks, stage),
         max_model_len=length,
         max_num_seqs=seqs,

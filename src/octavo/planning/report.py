@@ -13,7 +13,7 @@ from octavo.planning.suggestions import attempt
 from octavo.spec.cache import CacheGroup
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
-from octavo.spec.formats import CACHE_DTYPES, Encoding
+from octavo.spec.formats import CACHE_DTYPES, FIRST_TOKENS, Encoding
 from octavo.spec.ops import Experts
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
@@ -157,6 +157,8 @@ def _cache(plan: Plan, summary: dict[str, Any]) -> list[str]:
         ]
     return [
         f"KV cache  {plan.kv_format} ({plan.kv_reason})",
+        f"          {plan.kv_bits:.2f} bits a value at {plan.max_model_len:,} tokens, with scales, "
+        f"{'8-bit copies, ' * any(group.fine for group in plan.groups)}padding and whole blocks",
         f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
         f"{plan.max_model_len:,}",
         *_groups(summary["kv_cache_groups"]),
@@ -266,18 +268,23 @@ def _states(group: dict[str, Any] | None, ranks: int) -> list[str]:
 
 
 def _group(plan: Plan, group: CacheGroup) -> dict[str, Any]:
-    blocks = group.blocks(plan.max_model_len, 1, plan.block_size)
-    size = blocks * plan.block_bytes
-    return {"window": group.window, "layers": list(group.layers), "bytes_per_sequence": size}
+    return {
+        "window": group.window,
+        "layers": [max(each, ~each) for each in group.layers],
+        "copies": group.fine,
+        "bytes_per_sequence": group.blocks(plan.max_model_len, 1, plan.block_size)
+        * plan.block_bytes,
+    }
 
 
 def _groups(groups: list[dict[str, Any]]) -> list[str]:
     lines: list[str] = []
-    for window in dict.fromkeys(each["window"] for each in groups):
-        same = [each for each in groups if each["window"] == window]
+    for window, copies in dict.fromkeys((each["window"], each["copies"]) for each in groups):
+        same = [each for each in groups if (each["window"], each["copies"]) == (window, copies)]
         layers = sum(len(each["layers"]) for each in same)
         size = format_bytes(sum(each["bytes_per_sequence"] for each in same))
         kept = f"a window of {window:,}" if window else "every token"
+        kept = f"the first {FIRST_TOKENS} and latest {window} in 8 bits too" if copies else kept
         label = "" if lines else "Groups"
         lines.append(f"{label:10}{layers} of the layers keep {kept}: {size} a sequence")
     return lines if any(each["window"] for each in groups) else []
@@ -305,6 +312,7 @@ def _capacity(plan: Plan, length: int) -> dict[str, Any]:
     return {
         "kv_cache_dtype": str(plan.kv_format),
         "kv_cache_tokens": plan.cache_tokens,
+        "kv_cache_bits": plan.kv_bits,
         "max_model_len": plan.max_model_len,
         "max_concurrency": min(plan.cache_tokens / length, most),
     }

@@ -23,7 +23,7 @@ _MOST_FIXES = 5
 _HIGHEST_SHARE = 0.98  # above it, a driver's own growth fails an allocation
 _RANKS = ("tensor_parallel_size", "pipeline_parallel_size")
 # Of any other kind of change, the last step saves most.
-_UNORDERED = (*_RANKS, "kv_cache_memory_bytes", "num_gpu_blocks_override")
+_UNORDERED = (*_RANKS, "kv_cache_dtype", "kv_cache_memory_bytes", "num_gpu_blocks_override")
 # What a change costs the user, as a rank among the others.
 _COSTS = {
     "gpu_memory_utilization": 1,  # spare memory
@@ -119,12 +119,8 @@ def _kinds(
     options: EngineOptions, config: ModelConfig, device: Device, failure: NoRoomError
 ) -> Iterator[list[Change]]:
     """Each kind of change, in steps from the mildest."""
-    # No flag may be added to a profile, and int4 costs too much accuracy to be offered unmeasured.
-    sides = cache_sides(options.kv_cache_dtype)
-    if not options.kv_cache_profile and not all(each.startswith(("int", "fp8")) for each in sides):
-        # A plain FP8 cache has no scales, which may be just enough.
-        plain = "fp8_e4m3" if device.fp8 is Encoding.E5M2 else "fp8"
-        yield [{"kv_cache_dtype": "int8"}, {"kv_cache_dtype": plain}]
+    if not options.kv_cache_profile:  # no flag may be added to one
+        yield [{"kv_cache_dtype": name} for name in _smaller_formats(options, device)]
     if not config.quantization and not options.quantization:
         yield [{"quantization": "int8"}]
     if not device.is_host:
@@ -143,6 +139,17 @@ def _kinds(
     tokens, _ = failure.budget.step_size(failure.length)
     chunked = {} if options.enable_chunked_prefill else {"enable_chunked_prefill": True}
     yield [chunked | {"max_num_batched_tokens": n} for n in (2048, 512, 64) if n < tokens]
+
+
+def _smaller_formats(options: EngineOptions, device: Device) -> list[str]:
+    """With its 8-bit copies, int4 takes more than int8 does for short sequences."""
+    sides = cache_sides(options.kv_cache_dtype)
+    if "int4" in sides:
+        return ["int8", "int4"]
+    if all(each.startswith(("int", "fp8")) for each in sides):
+        return ["int4"]
+    # A plain FP8 cache has no scales, which may be just enough.
+    return ["int8", "fp8_e4m3" if device.fp8 is Encoding.E5M2 else "fp8", "int4"]
 
 
 def _more_devices(options: EngineOptions, config: ModelConfig) -> Iterator[Change]:

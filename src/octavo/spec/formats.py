@@ -119,7 +119,8 @@ class KVFormat:
         return own | {~layer: fine for layer, each in own.items() if (fine := each.fine)}
 
     def bits(self, specs: Mapping[int, "LayerSpec"]) -> float:
-        """For a value on average, with the scales."""
+        """For a value on average, with the scales. The 8-bit copies do not grow with a sequence,
+        and so count only in `Plan.kv_bits`."""
         stored = sum(s.kv_heads * self.layers[i].head_bytes(s) for i, s in specs.items())
         return 8 * stored / sum(spec.kv_heads * sum(spec.sizes) for spec in specs.values())
 

@@ -65,6 +65,7 @@ class Plan:
     runtime_bytes: int = 0  # the interpreter and its libraries, or a device's driver
     adapters_bytes: int = 0  # of the weights', the room for adapters
     request_bytes: int = 0  # of the host's memory, for the requests that a server holds
+    kv_bits: float = 0.0  # a value, in a sequence of the longest length, with everything counted
     kv_reason: str = ""  # why the cache has its format
     kv_scales: tuple[LayerScales, ...] = ()  # the checkpoint's, once it is open: 1 unless static
     # By layer, once they are measured. Latent attention has none.
@@ -99,6 +100,12 @@ class Plan:
         size = len(whole.mean) // count
         first, length = tensor * count // ranks * size, max(count // ranks, 1) * size
         return KeyStatistics(*(each[first : first + length] for each in whole))
+
+    @property
+    def centres_keys(self) -> bool:
+        """Whether any layer has a use for statistics."""
+        specs, formats = self.config.specs, self.kv_format.layers
+        return any(formats[i].k.rotated and not spec.rope_size for i, spec in specs.items())
 
     def lone_tables(self, length: int) -> list[list[int]]:
         """Block tables for a sequence that has the cache to itself. A window goes round a ring."""
