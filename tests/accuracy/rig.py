@@ -50,6 +50,19 @@ def with_key_bias(model, folder, biases):
     return edited(model, folder, change, architectures=["Qwen2ForCausalLM"], model_type="qwen2")
 
 
+def with_large_keys(model, folder, factors, head_size):
+    """The same function, with {pair of RoPE: power of two} times the keys in every head."""
+
+    def change(tensors):
+        for name, weight in tensors.items():
+            if power := {"k_proj": 1, "q_proj": -1}.get(name.split(".")[-2]):
+                halves = weight.reshape(-1, head_size // 2, weight.shape[1])
+                for pair, factor in factors.items():
+                    halves[:, pair] *= float(factor) ** power
+
+    return edited(model, folder, change)
+
+
 def octavo(*arguments):
     """The status, the output and the errors of a command, in this process."""
     out, err = io.StringIO(), io.StringIO()
@@ -81,15 +94,19 @@ def fp8(x, scale=1.0):
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 
-def int8(x):
+def rotated(x):
     import torch
 
     hadamard = torch.ones(1, 1)
     while len(hadamard) < x.shape[-1]:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5, hadamard)
-    x = x @ hadamard
+    return x @ hadamard
+
+
+def int8(x):
+    x = rotated(x)
     step = (x.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
-    return (x / step).round().clamp(-127, 127) * step @ hadamard
+    return rotated((x / step).round().clamp(-127, 127) * step)
 
 
 class Oracle:
@@ -100,7 +117,9 @@ class Oracle:
         import transformers
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-        def attend(module, q, k, v, *arguments, store=None, **keywords):
+        def attend(module, q, k, v, *arguments, store=None, attention=None, **keywords):
+            if attention:
+                return attention(module.layer_idx, q, k, v).transpose(1, 2), None
             k, v = store(module.layer_idx, k, v) if store else (k, v)
             return sdpa_attention_forward(module, q, k, v, *arguments, **keywords)
 
@@ -109,15 +128,17 @@ class Oracle:
             model, dtype=torch.float32, attn_implementation="rounded"
         )
 
-    def logprobs(self, tokens, store=None, last=0):
+    def logprobs(self, tokens, store=None, last=0, attention=None):
         """After each token but the last, or the `last` of those.
 
         `store(layer, k, v)` gives what a cache would return for [1, heads, tokens, channels].
+        `attention(layer, q, k, v)` takes the place of all of attention.
         """
         import torch
 
         with torch.no_grad():
-            found = self._model(torch.tensor([tokens[:-1]]), store=store, logits_to_keep=last)
+            hooks = {"store": store, "attention": attention}
+            found = self._model(torch.tensor([tokens[:-1]]), logits_to_keep=last, **hooks)
         return found.logits[0].log_softmax(-1).numpy()
 
 

@@ -3,6 +3,7 @@
 Errors in different layers add up in the KL, and each grows with the square of the error that it
 makes in its layer's attention. So one run for each layer, in int4, finds how much the model minds
 that error, and the reference codecs tell how much of it each format would make on each side.
+That is done for prose and for recall, which count alike: each as a share of its KL in int4.
 """
 
 import math
@@ -26,12 +27,14 @@ _CHOICES = (Encoding.INT4, Encoding.INT8, Encoding.SCALED_E4M3, Encoding.BFLOAT1
 _RUINED = 100.0  # nats that stand for logits that are not finite
 # In nats. A 16-bit side of another type than the weights' is slower, so it has to gain this much.
 _FOREIGN_HALF = 2e-5
+_TINY = 1e-30  # in place of a divisor of 0
 
 
 class Calibration(NamedTuple):
     profile: Profile
-    kl: float  # of the profile, on the text that it was made from
-    sensitivity: dict[int, tuple[float, float]]  # by layer, the KL that int4 makes in K and in V
+    # Each array has an item for prose, and one for recall unless the text is too short.
+    kl: np.ndarray  # of the profile, on the text that it was made from
+    sensitivity: dict[int, np.ndarray]  # by layer, the KL that int4 makes in K and in V
 
 
 def calibrate(subject: Subject, bits: float) -> Calibration:
@@ -57,35 +60,41 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
     with (
         tempfile.TemporaryFile() as file,
         subject.loaded(options.quantization) as scorer,
-        progress("Calibrating", (len(config.specs) + 2) * len(subject.positions)) as advance,
+        progress("Calibrating", (len(config.specs) + 2) * subject.work) as advance,
     ):
 
-        def measure(format: KVFormat) -> float:
+        def measure(format: KVFormat) -> np.ndarray:
             scorer.use(format)
-            kl = baseline.compare(scorer.rows(advance)).kl
-            return float(np.nan_to_num(kl, nan=_RUINED).mean())
+            parts = baseline.compare(scorer.rows(advance)).split(len(subject.positions))
+            return np.array([np.nan_to_num(x.kl, nan=_RUINED).mean() for x in parts if len(x.kl)])
 
         scorer.use(subject.unquantized)
-        layers, plan = scorer.watch(), scorer.plan
-        baseline = Baseline(file, scorer.rows(advance))
-        costs: list[list[float]] = []
-        sensitivity = {}
-        for index, attention in layers.items():
-            trials = [only(index, each, Encoding.FLOAT32) for each in choices]
-            trials += [only(index, Encoding.FLOAT32, each) for each in choices]
-            errors = [attention.damage(replace(plan, kv_format=each)).error for each in trials]
-            k, v = np.square(errors).reshape(2, -1)
-            gain = measure(only(index, Encoding.INT4, Encoding.INT4)) / (k[0] + v[0] or 1)
-            costs += (list(gain * side + tolls) for side in (k, v))
-            sensitivity[index] = gain * k[0], gain * v[0]
-        chosen = [choices[each] for each in cheapest(costs, sizes, budget)]
-        by_layer = dict(zip(layers, map(LayerFormat, chosen[::2], chosen[1::2]), strict=True))
+        tasks = [scorer.watch(), *([scorer.watch(recall=True)] if subject.recalls else [])]
+        baseline, plan = Baseline(file, scorer.rows(advance)), scorer.plan
+
+        def estimate(layer: int) -> np.ndarray:
+            """KLs as [task, side, choice]."""
+            formats = [only(layer, each, Encoding.FLOAT32) for each in choices]
+            formats += [only(layer, Encoding.FLOAT32, each) for each in choices]
+            trials = [replace(plan, kv_format=each) for each in formats]
+            errors = [[task[layer].damage(each).error for each in trials] for task in tasks]
+            squares = np.square(errors).reshape(len(tasks), 2, -1)
+            measured = measure(only(layer, Encoding.INT4, Encoding.INT4))
+            gain = measured / np.maximum(squares[..., 0].sum(axis=1), _TINY)
+            return np.asarray(gain[:, None, None] * squares)
+
+        kls = np.array([estimate(layer) for layer in config.specs])
+        in_int4 = np.maximum(kls[..., 0].sum(axis=(0, 2)), _TINY)
+        weights = in_int4[0] / in_int4 / len(tasks)  # which leave the sum in nats of prose
+        costs = np.einsum("ltsc,t->lsc", kls, weights).reshape(len(sides), -1) + tolls
+        chosen = [choices[each] for each in cheapest(costs.tolist(), sizes, budget)]
+        by_layer = dict(zip(config.specs, map(LayerFormat, chosen[::2], chosen[1::2]), strict=True))
         plain = enumerate(subject.unquantized.layers)
         format = KVFormat(tuple(by_layer.get(index, each) for index, each in plain))
         kl = measure(format)
     digest = weights_digest(options, config, subject.source)
     profile = Profile(options.model, shape_of(config), digest, format)
-    return Calibration(profile, kl, sensitivity)
+    return Calibration(profile, kl, dict(zip(config.specs, kls[..., 0], strict=True)))
 
 
 def cheapest(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from octavo.accuracy.scoring import Baseline, Scorer, Scores, Subject
+from octavo.accuracy.texts import SHORTEST_RECALL
 from octavo.checkpoint.identity import check_profile
 from octavo.console import progress
 from octavo.planning import report
@@ -41,9 +42,11 @@ def evaluate(subject: Subject, names: Sequence[str], skipped: Sequence[Any]) -> 
 
     def add(scorer: Scorer, scores: Scores, quantization: str | None) -> None:
         setting = settings[scorer.plan.kv_format]
+        prose, recall = scores.split(len(bins))
         rows.append(
             _memory(subject, scorer, setting, quantization)
-            | _accuracy(scores, bins)
+            | _accuracy(prose, bins)
+            | _recall(recall)
             | {
                 "error_by_layer": [
                     _number(each.damage(scorer.plan).error) for each in layers.values()
@@ -56,11 +59,11 @@ def evaluate(subject: Subject, names: Sequence[str], skipped: Sequence[Any]) -> 
             scorer.use(format)
             add(scorer, baseline.compare(scorer.rows(advance)), asked)
 
-    work = len(subject.positions) * len(settings)
+    work = subject.work * len(settings)
     with tempfile.TemporaryFile() as file:
         with subject.loaded(None) as scorer:
             check_profile(options, replace(scorer.plan, config=config), subject.source)
-            with progress("Measuring", len(subject.positions) if asked else work) as advance:
+            with progress("Measuring", subject.work if asked else work) as advance:
                 scorer.use(plain)
                 layers = scorer.watch()
                 baseline = Baseline(file, scorer.rows(advance))
@@ -75,6 +78,7 @@ def evaluate(subject: Subject, names: Sequence[str], skipped: Sequence[Any]) -> 
         "tokens": len(subject.positions),
         "windows": len(subject.windows),
         "window_length": max(map(len, subject.windows)),
+        "recall_tokens": sum(len(tokens) - 1 - repeat for tokens, repeat in subject.recalls),
         "positions": [width * each for each in range(bins.max() + 1)],
         "formats": rows,
     }
@@ -102,13 +106,15 @@ def _memory(
     subject: Subject, scorer: Scorer, setting: _Setting, quantization: str | None
 ) -> dict[str, Any]:
     plan = scorer.plan
+    lasting = sum(not group.fine for group in plan.groups)
     served = report.at_any_length(subject.inputs, **setting.change, quantization=quantization)
     return {
         "kv_cache_dtype": setting.label,
         "quantization": plan.config.quantization and plan.config.quantization.method,
         "weights_bytes": plan.weights_bytes,
         "bits": plan.kv_format.bits(plan.config.specs),
-        "bytes_per_token": plan.block_bytes * len(plan.groups) // plan.block_size,
+        "bytes_per_token": plan.block_bytes * lasting // plan.block_size,
+        "planned_bits": served.kv_bits if served else None,
         "kv_cache_tokens": served.cache_tokens if served else 0,
     }
 
@@ -117,12 +123,23 @@ def _memory(
 def _accuracy(scores: Scores, bins: np.ndarray) -> dict[str, Any]:
     kl = scores.kl
     return {
-        "kl": _number(kl.mean()),
-        "kl_standard_error": _number(kl.std() / math.sqrt(max(len(kl) - 1, 1))),
+        **_mean("kl", kl),
         "top1_agreement": float(scores.agrees.mean()),
         "perplexity": _number(np.exp(-scores.logprob.mean())),
         "kl_by_position": [_number(each) for each in np.bincount(bins, kl) / np.bincount(bins)],
     }
+
+
+def _recall(scores: Scores) -> dict[str, Any]:
+    if not len(scores.kl):
+        return dict.fromkeys(("recall_kl", "recall_kl_standard_error", "recall_accuracy"))
+    return _mean("recall_kl", scores.kl) | {"recall_accuracy": float(scores.right.mean())}
+
+
+@np.errstate(all="ignore")
+def _mean(key: str, kl: np.ndarray) -> dict[str, Any]:
+    error = kl.std() / math.sqrt(max(len(kl) - 1, 1))
+    return {key: _number(kl.mean()), f"{key}_standard_error": _number(error)}
 
 
 def _number(value: float) -> float | None:
@@ -132,17 +149,17 @@ def _number(value: float) -> float | None:
 
 def render(result: dict[str, Any], text: str) -> str:
     rows, windows = result["formats"], result["windows"]
-    table = [["cache", "bits", "bytes/token", "tokens that fit", "KL", "top-1", "perplexity"]]
+    tasks = {"prose KL": "kl"} | ({"recall KL": "recall_kl"} if result["recall_tokens"] else {})
+    table = [["cache", "bits", "bytes/token", "tokens that fit", *tasks, "top-1", "perplexity"]]
     for row in rows:
-        kl, error, perplexity = row["kl"], row["kl_standard_error"], row["perplexity"]
-        distance = "not finite" if kl is None else f"{1e6 * kl:,.0f} +- {1e6 * error:,.0f}"
+        perplexity = row["perplexity"]
         table.append(
             [
                 row["kv_cache_dtype"],
                 f"{row['bits']:.2f}",
                 f"{row['bytes_per_token']:,}",
                 f"{row['kv_cache_tokens']:,}",
-                "baseline" if row is rows[0] else distance,
+                *("baseline" if row is rows[0] else _distance(row, key) for key in tasks.values()),
                 f"{row['top1_agreement']:.1%}",
                 "not finite" if perplexity is None else f"{perplexity:,.3f}",
             ]
@@ -171,5 +188,20 @@ def render(result: dict[str, Any], text: str) -> str:
             *lines,
             "",
             "KL is from the baseline, in millionths of a nat a token, with its standard error.",
+            _about_recall(result["recall_tokens"], rows[0]["recall_accuracy"]),
         ]
+    )
+
+
+def _distance(row: dict[str, Any], key: str) -> str:
+    kl, error = row[key], row[f"{key}_standard_error"]
+    return "not finite" if kl is None else f"{1e6 * kl:,.0f} +- {1e6 * error:,.0f}"
+
+
+def _about_recall(tokens: int, accuracy: float | None) -> str:
+    if not tokens:
+        return f"Recall of far tokens needs a text and windows of {SHORTEST_RECALL} tokens or more."
+    return (
+        f"Recall is on {tokens:,} shuffled tokens that come again far later. The baseline predicts "
+        f"{accuracy:.0%} of them."
     )

@@ -1,29 +1,24 @@
-"""Measures what the cache's format does to each layer, and warns of damage."""
+"""Runs a fixed text at start-up: for the statistics of keys, and to warn of a format's damage."""
 
-import random
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from octavo.accuracy import passage
 from octavo.checkpoint.source import Source
 from octavo.console import log
 from octavo.planning.formats import cache_format
 from octavo.spec.batch import Backend
-from octavo.spec.files import read_text
 from octavo.spec.flags import dashed
 from octavo.spec.formats import Encoding, LayerFormat, cache_sides, name_layers
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import NumPy
     from octavo.accuracy.damage import Attention, Damage
+    from octavo.accuracy.watching import Heads
 
-# Common words, so that each is one token.
-_TEXT = (
-    "The printer took a large sheet of paper and turned it into eight leaves. People could carry "
-    "such a book in one hand, and read it on the road."
-)
+_QUERIES = 32  # the last ones, whose attention is checked
 
 # Errors in attention's output that count as damage. In healthy models the worst layer has about
 # 0.02 with int8, 0.1 with e4m3, and 0.25 with e5m2 or int4.
@@ -33,46 +28,60 @@ _MOST_ERROR_OTHERWISE = 0.1
 _MOST_CLIPPED = 0.1
 
 
-def check_cache(options: EngineOptions, source: Source, plan: Plan, backend: Backend) -> None:
-    formats = plan.kv_format.layers
-    quantized = [i for i in plan.config.specs if min(each.bits for each in formats[i]) < 16]
-    if not quantized or options.load_format == "dummy":
-        return
-    from octavo.accuracy.damage import watch
+class Probe:
+    """The text runs at most once. Its heads serve both purposes."""
 
-    tokens = _tokens(options, source, plan.config.vocab_size)
-    layers = watch(plan, backend, tokens[: plan.max_model_len])
-    found = {index: layers[index].damage(plan) for index in quantized if layers[index].finite}
-    if not found:
-        return
-    if wrecked := {i: each for i, each in found.items() if _harmful(each, formats[i])}:
-        _warn(wrecked, plan, _fix(options, plan, layers, set(wrecked)))
-    else:
-        worst = max(found, key=lambda index: found[index].error)
-        log.info(
-            "Checked the cache: attention is off by at most %.1f%% (layer %d); %.1f%% is clipped",
-            100 * found[worst].error,
-            worst,
-            100 * max(each.clipped for each in found.values()),
-        )
+    def __init__(self, options: EngineOptions, source: Source) -> None:
+        self._options, self._source = options, source
+        self._heads: Heads = {}
 
+    def allocate(
+        self, plan: Plan, backend: Backend, target: tuple[Plan, Backend] | None = None
+    ) -> Plan:
+        """Makes the plan's cache, with the statistics that it needs. A draft has a `target`."""
+        if plan.centres_keys:
+            from octavo.accuracy.statistics import key_statistics
+            from octavo.accuracy.watching import hidden_states, watch_unquantized
 
-def _tokens(options: EngineOptions, source: Source, vocab_size: int) -> list[int]:
-    """Looks the text's words up in the vocabulary: loading a tokenizer would double the check's
-    time. Without one, any common tokens do, because outliers come from the weights."""
-    source = source.of_tokenizer(options)
-    path = None if options.skip_tokenizer_init else source.find("tokenizer.json")
-    pieces = re.findall(r" ?\w+|\S", _TEXT)
-    words = "|".join(re.escape(piece.strip()) for piece in pieces)
-    # Vocabularies spell a leading space in one of two ways.
-    entries = re.findall(
-        rf'"(?<!\\")([Ġ▁]?)({words})": ?(\d{{1,9}})\b', read_text(path) if path else ""
-    )
-    known = {" " * len(space) + word: int(token) for space, word, token in entries}
-    tokens = [known[piece] for piece in pieces if known.get(piece, vocab_size) < vocab_size]
-    if 2 * len(tokens) > len(pieces):
-        return tokens
-    return random.Random(0).choices(range(min(vocab_size, 2000)), k=len(pieces))
+            tokens, inputs = self._tokens(plan), b""
+            if target and plan.encodes:  # an MTP head takes a token with the hidden state before it
+                tokens = tokens[: target[0].max_model_len]
+                tokens, inputs = tokens[1:], hidden_states(*target, tokens[:-1])
+            self._heads = watch_unquantized(plan, backend, tokens, inputs)
+            plan = replace(plan, key_statistics=key_statistics(plan.config, self._heads))
+        backend.allocate(plan)
+        return plan
+
+    def check(self, plan: Plan, backend: Backend) -> None:
+        formats = plan.kv_format.layers
+        quantized = [i for i in plan.config.specs if min(each.bits for each in formats[i]) < 16]
+        if not quantized or self._options.load_format == "dummy":
+            return
+        from octavo.accuracy.damage import attentions
+        from octavo.accuracy.statistics import key_statistics
+        from octavo.accuracy.watching import watch
+
+        if not (heads := self._heads):
+            far = any(formats[index].fine for index in quantized)
+            length = min(passage.TOKENS if far else _QUERIES, plan.max_model_len)
+            heads = watch(plan, backend, self._tokens(plan)[:length])
+        layers = attentions(plan.config, heads, _QUERIES)
+        found = {index: layers[index].damage(plan) for index in quantized if layers[index].finite}
+        if wrecked := {i: each for i, each in found.items() if _harmful(each, formats[i])}:
+            centred = replace(plan, key_statistics=key_statistics(plan.config, heads))
+            _warn(wrecked, plan, _fix(self._options, centred, layers, set(wrecked)))
+        elif found:
+            worst = max(found, key=lambda index: found[index].error)
+            log.info(
+                "Checked the cache: attention is off by at most %.1f%% (layer %d); %.1f%% is "
+                "clipped",
+                100 * found[worst].error,
+                worst,
+                100 * max(each.clipped for each in found.values()),
+            )
+
+    def _tokens(self, plan: Plan) -> list[int]:
+        return passage.tokens(self._options, self._source, plan.config)
 
 
 def _harmful(damage: "Damage", format: LayerFormat) -> bool:

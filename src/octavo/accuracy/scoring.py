@@ -8,7 +8,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from octavo.accuracy import damage, texts
+from octavo.accuracy import damage, passage, texts, watching
+from octavo.accuracy.statistics import key_statistics
 from octavo.checkpoint.scales import with_scales
 from octavo.distributed.launch import launch
 from octavo.frontend.frontend import Frontend
@@ -35,6 +36,10 @@ class Scores(NamedTuple):
     kl: np.ndarray  # from the baseline, in nats
     agrees: np.ndarray  # on the likeliest token
     logprob: np.ndarray  # of the text's own token
+    right: np.ndarray  # whether that is the likeliest
+
+    def split(self, at: int) -> tuple["Scores", "Scores"]:
+        return Scores(*(each[:at] for each in self)), Scores(*(each[at:] for each in self))
 
 
 class Subject:
@@ -65,6 +70,11 @@ class Subject:
             text, tokenizer, config.vocab_size, plan.max_model_len, most_tokens
         )
         self.positions = np.concatenate([np.arange(len(each) - 1) for each in self.windows])
+        self.recalls = texts.recall_windows(self.windows, tokenizer, plan.max_model_len)
+        self.short_recalls = texts.recall_windows(
+            self.windows, tokenizer, min(_WATCHED_TOKENS, plan.max_model_len)
+        )[:1]
+        self.work = len(self.positions) + sum(len(each.tokens) - 1 for each in self.recalls)
 
     def plan(self, format: KVFormat, quantization: str | None) -> Plan:
         options = replace(self._options, kv_cache_profile="trial", quantization=quantization)
@@ -77,6 +87,7 @@ class Subject:
         options = replace(self._options, quantization=quantization)
         scorer = Scorer(self, options)
         try:
+            scorer.measure_keys()
             yield scorer
         finally:
             scorer.close()
@@ -90,22 +101,40 @@ class Scorer:
         self.plan = subject.plan(subject.unquantized, options.quantization)
         self._backend: Backend = launch(options, self.plan, subject.source)
 
+    def measure_keys(self) -> None:
+        """As start-up does, so that each format gives the bits that serving would."""
+        config = self.plan.config
+        tokens = passage.tokens(self._options, self._subject.source, config)
+        heads = watching.watch_unquantized(self.plan, self._backend, tokens)
+        self.plan = replace(self.plan, key_statistics=key_statistics(config, heads))
+
     def use(self, format: KVFormat) -> None:
         plan = self._subject.plan(format, self._options.quantization)
+        plan = replace(plan, key_statistics=self.plan.key_statistics)
         self.plan = with_scales(self._options, plan, self._subject.source)
         self._backend.allocate(self.plan)
 
     def rows(self, advance: Callable[[int], None]) -> Iterator[tuple[np.ndarray, int]]:
-        """The logits at each position, with the token that comes next."""
-        for window in self._subject.windows:
-            following = iter(window[1:])
-            for batch in damage.batches(self.plan, window[:-1], scored=True):
-                yield from zip(self._backend.inspect(batch).logits, following, strict=False)
+        """Logits, with the token that comes next: at each position of the text, and then in the
+        repeats."""
+        for tokens, first in [
+            *((each, 0) for each in self._subject.windows),
+            *self._subject.recalls,
+        ]:
+            for batch in watching.batches(self.plan, tokens[:-1], first):
+                logits, start = self._backend.inspect(batch).logits, batch.segments[0].start
+                for row, wanted in zip(logits, batch.logits_requests, strict=False):
+                    if (position := start + wanted.row) >= first:
+                        yield row, tokens[position + 1]
                 advance(len(batch.tokens))
 
-    def watch(self) -> dict[int, damage.Attention]:
-        tokens = max(self._subject.windows, key=len)[:_WATCHED_TOKENS]
-        return damage.watch(self.plan, self._backend, tokens)
+    def watch(self, recall: bool = False) -> dict[int, damage.Attention]:
+        """Each layer's attention on a short piece of the text, or in a short repeat."""
+        tokens, first = max(self._subject.windows, key=len)[:_WATCHED_TOKENS], 0
+        if recall:
+            [(tokens, first)] = self._subject.short_recalls
+        heads = watching.watch(self.plan, self._backend, tokens)
+        return damage.attentions(self.plan.config, heads, len(tokens) - first)
 
     def close(self) -> None:
         if isinstance(self._backend, Remote):
@@ -127,8 +156,9 @@ class Baseline:
                     "--dtype float32, or download the model again."
                 )
             self._write(logprobs)
-            own.append(logprobs[token])
-        self.scores = Scores(np.zeros(len(own)), np.ones(len(own), bool), np.array(own, float))
+            own.append((logprobs[token], logprobs.argmax() == token))
+        logprob, right = np.array(own, float).T
+        self.scores = Scores(np.zeros(len(own)), np.ones(len(own), bool), logprob, right > 0)
 
     @np.errstate(all="ignore")
     def compare(self, rows: Iterator[tuple[np.ndarray, int]]) -> Scores:
@@ -137,10 +167,10 @@ class Baseline:
         for logits, token in rows:
             true = np.frombuffer(self._file.read(4 * len(logits)), np.float32)
             logprobs = _log_softmax(logits)
-            kl = (np.exp(true) * (true - logprobs)).sum()
-            found.append((kl, true.argmax() == logprobs.argmax(), logprobs[token]))
-        kl, agrees, own = np.array(found, float).T
-        return Scores(np.where(np.isfinite(kl), kl.clip(0), np.nan), agrees > 0, own)
+            kl, likeliest = (np.exp(true) * (true - logprobs)).sum(), logprobs.argmax()
+            found.append((kl, likeliest == true.argmax(), logprobs[token], likeliest == token))
+        kl, agrees, own, right = np.array(found, float).T
+        return Scores(np.where(np.isfinite(kl), kl.clip(0), np.nan), agrees > 0, own, right > 0)
 
     def _write(self, logprobs: np.ndarray) -> None:
         try:

@@ -1,9 +1,10 @@
 """The text to measure on, as windows of tokens. The built-in texts are model-written."""
 
 import json
+import random
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from octavo.frontend.tokenizer import Tokenizer
 from octavo.spec.errors import OctavoError, RequestError
@@ -15,6 +16,16 @@ CALIBRATION = Path(__file__).with_name("calibration.txt")
 _JSON = (".json", ".jsonl", ".ndjson")
 _TEXT_KEYS = ("text", "prompt", "content")
 _CHARACTERS_A_TOKEN = 32  # more than any text has, so that a huge file is not tokenized whole
+_RECALLED = 200  # tokens, and at most a fifth of a window
+SHORTEST_RECALL = 128  # in a shorter window nothing is far
+
+
+class Recall(NamedTuple):
+    """Distinct tokens in a random order, then prose, then the same again. Only attention to far
+    tokens can tell what comes next in the repeat, whereas prose leans on the latest ones."""
+
+    tokens: list[int]
+    repeat: int  # the position where it starts
 
 
 def read_windows(
@@ -44,6 +55,27 @@ def read_windows(
     if not windows:
         raise OctavoError(f"{path} has no text of two tokens or more. Pass a longer one.")
     return windows
+
+
+def recall_windows(
+    windows: list[list[int]], tokenizer: Tokenizer | None, length: int
+) -> list[Recall]:
+    """Of up to `length` tokens each, from the windows' own, and about as many in all."""
+    lead = _lead(tokenizer)
+    text = [token for window in windows for token in window[len(lead) :]]
+    length, distinct = min(length, len(lead) + len(text)), list(dict.fromkeys(text))
+    count = min(_RECALLED, length // 5, len(distinct))
+    if length < SHORTEST_RECALL or count < 2:
+        return []
+    found = []
+    for index in range(round((len(lead) + len(text)) / length)):
+        recalled = random.Random(index).sample(distinct, count)
+        size = length - len(lead) - 2 * count
+        start = min(index * length, len(text) - size)
+        found.append(
+            Recall(lead + recalled + text[start : start + size] + recalled, length - count)
+        )
+    return found
 
 
 def _lead(tokenizer: Tokenizer | None) -> list[int]:

@@ -14,6 +14,7 @@ from octavo.spec.options import EngineOptions
 from octavo.spec.profile import profile_text
 
 _TOKENS = 1024
+_TASKS = "prose", "recall"
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,14 @@ def run(prog: str, argv: list[str]) -> None:
     subject = Subject(options, own.text or str(texts.CALIBRATION), tokens)
     found = calibrate(subject, own.bits)
     bits = found.profile.format.bits(subject.inputs.config.specs)
-    notes = {"bits": round(bits, 4), "tokens": len(subject.positions), "kl": round(found.kl, 7)}
+    kls = dict(zip(("kl", "recall_kl"), found.kl.round(7).tolist(), strict=False))
+    notes = {"bits": round(bits, 4), "tokens": len(subject.positions), **kls}
     write_whole(path, profile_text(found.profile, notes).encode())
     print(_table(found))
+    figures = (f"{1e6 * kl:,.0f} on {task}" for kl, task in zip(found.kl, _TASKS, strict=False))
     print(
-        f"\n{bits:.2f} bits a value. KL from the {subject.dtype.value} cache is "
-        f"{1e6 * found.kl:,.0f} millionths of a nat on this text.\n"
+        f"\n{bits:.2f} bits a value. KL from the {subject.dtype.value} cache on this text, in "
+        f"millionths of a nat: {' and '.join(figures)}.\n"
         f"Pass --kv-cache-profile {shlex.quote(own.output)} to serve, or to eval for other text."
     )
 
@@ -62,9 +65,11 @@ def run(prog: str, argv: list[str]) -> None:
 def _table(found: Calibration) -> str:
     layers = found.profile.format.layers
     width = max(len(each.value) for layer in layers for each in layer) + 2
-    lines = [f"layer  {'K':{width}}{'V':{width}}KL of int4 in K        in V"]
-    for index, (in_k, in_v) in found.sensitivity.items():
+    titles = (f"{f'{task}, in {side}':>14}" for task in _TASKS[: len(found.kl)] for side in "KV")
+    lines = [" " * (7 + 2 * width + 3) + "KL of int4", f"layer  {'K':{width}}{'V':{width}}"]
+    lines[1] += "".join(titles)
+    for index, kls in found.sensitivity.items():
         k, v = layers[index]
-        figures = f"{1e6 * in_k:15,.0f}{1e6 * in_v:12,.0f}"
+        figures = "".join(f"{1e6 * each:14,.0f}" for each in kls.flat)
         lines.append(f"{index:5}  {k.value:{width}}{v.value:{width}}{figures}")
     return "\n".join(lines)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from octavo.accuracy.probe import check_cache
+from octavo.accuracy.probe import Probe
 from octavo.checkpoint.identity import check_profile
 from octavo.checkpoint.scales import with_scales
 from octavo.checkpoint.source import Source
@@ -42,7 +42,7 @@ def _engine_kind(
     """A pooler's head is read first, so that a fault in it costs no wait for the weights."""
     if not (pooler := plan.config.pooler):
         return lambda settled, backend: Engine(
-            settled, backend, start_drafter(options, source, settled)
+            settled, backend, start_drafter(options, source, settled, backend)
         )
     from octavo.engine.pooler import Head  # these import NumPy
     from octavo.engine.pooling import PoolingEngine
@@ -57,7 +57,8 @@ def _finish(
     check_profile(options, plan, source)
     each = " a rank" * (plan.ranks > 1)
     plan = settle(options, with_scales(options, plan, source), backend.measure())
-    backend.allocate(plan)
+    probe = Probe(options, source)
+    plan = probe.allocate(plan, backend)
     log.info(
         "Loaded %s (%s, %s) on %s in %.1f s",
         source.name,
@@ -76,7 +77,7 @@ def _finish(
         _log_cache(plan, backend, each)
     if not plan.interpret:
         warm_up(plan, backend)
-        check_cache(options, source, plan, backend)
+        probe.check(plan, backend)
         memory = report.describe_memory(plan.device)
         log.info("Warmed up. Memory: %s; planned peak %s", memory, report.describe_peak(plan))
     return plan

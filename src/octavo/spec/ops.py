@@ -134,6 +134,13 @@ class Rope:
     scale: float = 1.0
     interleaved: bool = False
 
+    @property
+    def pairs(self) -> tuple[slice, slice]:
+        """The first channel of each, and the second."""
+        end = 2 * (count := len(self.frequencies))
+        halves = slice(0, count), slice(count, end)
+        return (slice(0, end, 2), slice(1, end, 2)) if self.interleaved else halves
+
 
 @dataclass(frozen=True)
 class Attention:

@@ -167,7 +167,7 @@ class TpuBackend:
 
 
 def _shape(plan: Plan) -> Any:
-    return plan.kv_format, plan.blocks, plan.states
+    return plan.kv_format, plan.groups, plan.max_model_len, plan.blocks, plan.states
 
 
 def _wait(ended: jax.Array) -> list[SamplerOutput]:
