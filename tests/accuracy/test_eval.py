@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from accuracy.rig import (
     SMALL,
-    Oracle,
     as_json,
     divergence,
     edited,
@@ -23,6 +22,7 @@ from octavo.frontend.tokenizer import FILES, Tokenizer
 
 DOCUMENTS = [random_tokens(250, seed=1), random_tokens(70, seed=2)]
 WINDOWS = [DOCUMENTS[0][:150], DOCUMENTS[0][150:], DOCUMENTS[1]]
+RECALLS = texts.recall_windows(WINDOWS, None, 150)
 
 
 @pytest.fixture
@@ -39,16 +39,18 @@ def tokenizer():
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_the_figures_agree_with_transformers(command, device):
+    from accuracy.recipe import Recipe
+
+    oracle = Recipe(command[1])
     stores = {
         "float32": None,
         "fp8_e4m3": lambda layer, k, v: (fp8(k), fp8(v)),
-        "int8": lambda layer, k, v: (int8(k), int8(v)),
-        "k=int8,v=fp8_e4m3": lambda layer, k, v: (int8(k), fp8(v)),
+        "int8": lambda layer, k, v: (oracle.keys(layer, k, int8), int8(v)),
+        "k=int8,v=fp8_e4m3": lambda layer, k, v: (oracle.keys(layer, k, int8), fp8(v)),
     }
     result = as_json(
         *command, "--device", device, "--dtype", "float32", "--kv-cache-dtype", *stores
     )
-    oracle = Oracle(command[1])
     following = np.concatenate([each[1:] for each in WINDOWS])
     positions = np.concatenate([np.arange(len(each) - 1) for each in WINDOWS])
     assert (result["tokens"], result["windows"]) == (len(following), 3)
@@ -68,6 +70,32 @@ def test_the_figures_agree_with_transformers(command, device):
         assert row["top1_agreement"] == pytest.approx(agreement, abs=0.01)
         perplexity = np.exp(-other[np.arange(len(other)), following].mean())
         assert row["perplexity"] == pytest.approx(perplexity, rel=2e-3)
+        true_recall, recall = (
+            np.concatenate([oracle.logprobs(each.tokens, own, last=29) for each in RECALLS])
+            for own in (None, store)
+        )
+        assert result["recall_tokens"] == len(recall) == 58
+        assert row["recall_kl"] == pytest.approx(divergence(true_recall, recall).mean(), **near)
+        repeats = np.concatenate([each.tokens[-29:] for each in RECALLS])
+        assert row["recall_accuracy"] == (recall.argmax(1) == repeats).mean()
+
+
+@pytest.mark.parametrize(("length", "count", "windows"), [(128, 25, 2), (200, 40, 2), (999, 64, 1)])
+def test_a_recall_repeats_distinct_tokens_after_a_piece_of_the_text(length, count, windows):
+    text, found = [*DOCUMENTS[0], *DOCUMENTS[1]], texts.recall_windows(WINDOWS, None, length)
+    assert len({tuple(tokens[:count]) for tokens, _ in found}) == windows
+    for tokens, repeat in found:
+        assert len(tokens) == min(length, len(text))
+        assert tokens[:count] == tokens[repeat:]
+        assert len(set(tokens[:count]) & set(text)) == count
+        assert bytes(tokens[count:repeat]) in bytes(text)
+
+
+def test_a_text_too_short_for_recall_is_still_measured(command):
+    flags = ["--max-tokens", 100, "--formats", "int4"]
+    assert "Recall of far tokens needs" in octavo(*command, *flags)[1]
+    _, row = as_json(*command, *flags)["formats"]
+    assert (row["kl"] > 0, row["recall_kl"]) == (True, None)
 
 
 def test_sizes_are_those_of_the_plan_and_errors_grow_as_bits_shrink(command):
@@ -80,7 +108,9 @@ def test_sizes_are_those_of_the_plan_and_errors_grow_as_bits_shrink(command):
     assert (rows["int4"]["bits"], rows["int4"]["bytes_per_token"]) == (4.5, 4 * 2 * 2 * 18)
     for name, row in rows.items():
         flags = ["--kv-cache-memory-bytes", "1M", "--kv-cache-dtype", name]
-        assert row["kv_cache_tokens"] == as_json("plan", command[1], *flags)["kv_cache_tokens"]
+        plan = as_json("plan", command[1], "--max-model-len", 150, *flags)
+        assert row["kv_cache_tokens"] == plan["kv_cache_tokens"]
+        assert row["planned_bits"] == plan["kv_cache_bits"]
 
 
 def test_quantized_weights_are_measured_against_the_checkpoints(command):
@@ -99,6 +129,7 @@ def test_the_table_and_the_plot(command, tmp_path, name, start):
     status, out, _ = octavo(*command, *flags, "--plot", tmp_path / name)
     assert status == 0
     assert "317 tokens in 3 windows of up to 150" in out
+    assert "recall KL" in out
     assert "\nint4 except bfloat16 in layer 1 " in out
     assert (tmp_path / name).read_bytes().startswith(start)
 
@@ -163,6 +194,9 @@ def test_every_window_starts_with_the_start_token_of_a_model_that_has_one(tmp_pa
     windows = texts.read_windows(tmp_path / "a.txt", tokenizer, 49152, 4, 100)
     start = tokenizer.hf.bos_token
     assert list(map(tokenizer.decode, windows)) == [f"{start}one two three", f"{start} four five"]
+    lead = windows[0][0]
+    [(tokens, repeat)] = texts.recall_windows([[lead, *range(10, 160)]], tokenizer, 150)
+    assert (tokens.index(lead), tokens.count(lead), tokens[1:31]) == (0, 1, tokens[repeat:])
 
 
 def test_the_built_in_texts_share_no_passage():

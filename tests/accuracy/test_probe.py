@@ -9,10 +9,10 @@ import pytest
 from accuracy.rig import OUTLIERS, SMALL, edited, with_key_bias
 from support import GPT2, SMOL, greedy, load, random_tokens, score
 
-from octavo.accuracy import probe
+from octavo.accuracy import passage
 from octavo.accuracy.texts import EVALUATION
-from octavo.checkpoint.source import Source
 from octavo.frontend.tokenizer import FILES, Tokenizer
+from octavo.planning.inputs import gather
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import EngineOptions
 
@@ -94,15 +94,16 @@ def test_the_check_leaves_no_trace_and_skips_what_it_cannot_judge(wrecked, caplo
     assert "attention is off" not in caplog.text
     load(wrecked, kv_cache_dtype="int8", max_model_len=2)
     checked = answer()
-    monkeypatch.setattr("octavo.engine.start.check_cache", lambda *arguments: None)
+    monkeypatch.setattr("octavo.accuracy.probe.Probe.check", lambda *arguments: None)
     assert checked == answer()
 
 
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_the_text_gets_the_tokens_that_the_tokenizer_gives(model):
-    source = Source(model)
-    tokens = Tokenizer(model, source.find_all(FILES)).encode(probe._TEXT)
-    assert probe._tokens(EngineOptions(model=model), source, 60_000) == tokens
+    source, (options, config, _) = gather(EngineOptions(model=model, device="cpu"))
+    tokenizer = Tokenizer(model, source.find_all(FILES))
+    tokens = [tokenizer.token_for("bos_token"), *tokenizer.encode(passage.TEXT)]
+    assert passage.tokens(options, source, config) == tokens[:128]
 
 
 def test_the_engine_checks_its_text_without_transformers():

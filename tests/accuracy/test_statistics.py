@@ -34,7 +34,7 @@ def model(random_model):
 def test_int4_is_what_the_recipe_says(random_model, tmp_path, device):
     from accuracy.recipe import Recipe
 
-    biases = dict.fromkeys(range(2), {3: 2, 9: -4, 15: 20, 44: 5})
+    biases = {0: {3: 2, 9: -4, 15: 20}, 1: {12: 3, 44: 5}}
     model = with_key_bias(random_model(head_dim=32), tmp_path, biases)
     recipe, tokens = Recipe(model), random_tokens(230)
     true, wanted = (
@@ -87,6 +87,17 @@ def test_a_draft_model_has_its_own(model, random_model):
     draft = random_model()
     llm = load(model, kv_cache_dtype="int8", speculative_config={"model": str(draft)})
     assert llm._offline.engine._drafter._plan.key_statistics == measured(draft)
+
+
+@pytest.mark.parametrize("length", [2, 128])
+def test_an_mtp_head_is_measured_on_the_targets_hidden_states(random_model, tmp_path, length):
+    from speculation.test_models import Headed
+
+    folder = Headed(random_model, "qwen3_5_text", tmp_path).folder
+    flags = {"kv_cache_dtype": "int4", "max_model_len": length}
+    llm = load(folder, speculative_config={"method": "mtp"}, **flags)
+    plan = llm._offline.engine._drafter._plan
+    assert (str(plan.kv_format), len(plan.key_statistics)) == ("int8", length > 2)
 
 
 def test_tokens_and_layers_that_are_not_finite_are_left_out(model):

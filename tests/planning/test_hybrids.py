@@ -63,7 +63,8 @@ def test_a_refusal_names_the_states_and_offers_fewer(published):
 @pytest.mark.parametrize(("format", "size"), [("bfloat16", 1152), ("fp8", 576), ("int4", 324)])
 def test_a_latent_alone_is_planned(octavo, published, format, size):
     flags = ["--device", "mi300x", "-tp", 8, "--max-model-len", 4096, "--kv-cache-dtype", format]
-    [group] = octavo.plan(published("deepseek-v3"), *flags)["kv_cache_groups"]
+    group, *copies = octavo.plan(published("deepseek-v3"), *flags)["kv_cache_groups"]
+    assert len(copies) == (2 if format == "int4" else 0)
     assert group["bytes_per_sequence"] == 4096 * 61 * size
 
 

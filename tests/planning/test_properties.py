@@ -60,7 +60,7 @@ def check(plan, inputs):
     assert 1 <= plan.max_model_len <= min(plan.cache_tokens, plan.config.max_length)
     assert plan.chunked_prefill or plan.max_num_batched_tokens >= plan.max_model_len
     assert inputs.options.max_model_len in (None, -1, plan.max_model_len)
-    assert inputs.options.num_gpu_blocks_override in (None, plan.blocks)
+    assert inputs.options.num_gpu_blocks_override in (None, plan.blocks / len(plan.groups))
     assert pickle.loads(pickle.dumps(plan)) == plan == make_plan(*inputs)
     summary = json.loads(json.dumps(report.summarize(inputs, plan), allow_nan=False))
     assert str(plan.kv_format) in report.render(plan, summary)

@@ -47,7 +47,12 @@ def test_a_refusal_is_short_and_each_of_its_fixes_fits(octavo, model, shape, fla
         ("8b", "l4 --max-model-len 48K", "--kv-cache-dtype --max-model-len -q -tp"),
         ("8b", "l4 --max-model-len 40K", "--gpu-memory-utilization+--max-num-batched-tokens"),
         ("8b", "t4", "-q+--max-model-len -tp"),
-        ("72b-gptq", "h100", "-tp --gpu-memory-utilization+--max-model-len"),  # too short to chat
+        (
+            "72b-gptq",
+            "h100",  # where the last leaves too short a length to chat
+            "--kv-cache-dtype+--gpu-memory-utilization -tp "
+            "--gpu-memory-utilization+--max-model-len",
+        ),
     ],
 )
 def test_the_cheapest_fix_comes_first(octavo, model, shape, flags, order):

@@ -17,7 +17,7 @@ TEXT = """The printer took a large sheet of paper and turned it into eight leave
 carry such a book in one hand, and read it on the road.
 Question: Why does ice float on water? I think my teacher said that cold things were heavy!
 for key in table: total = value * rate - cost
-The police in London closed three schools last Monday after strong winds, while oil prices fell again.
+The police in London closed three schools last Monday after strong winds, while oil prices fell.
 Add butter, sugar and two eggs; then mix well until smooth.
 She never told him what happened that night, because he would not understand.
 Our study shows how blood cells respond to light during early development."""

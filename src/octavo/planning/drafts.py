@@ -5,6 +5,7 @@ from dataclasses import replace
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
+from octavo.spec.formats import parse_cache_dtype
 from octavo.spec.options import EngineOptions
 from octavo.spec.speculation import OFF, Speculation
 
@@ -37,6 +38,9 @@ def draft_options(
     """`step` is the target's most tokens and sequences. An MTP head keeps up with all of those."""
     asked, (tokens, seqs) = options.speculation, step
     head, seqs = asked.method == "mtp", min(seqs, _SEQUENCES[not device.is_host])
+    cache = options.kv_cache_dtype
+    if len(draft.specs) == 1:  # whose blocks would all need the room of its 8-bit copy
+        cache = parse_cache_dtype(cache.replace("int4", "int8"))
     return replace(
         options,
         model=asked.model or options.model,
@@ -45,7 +49,7 @@ def draft_options(
         spec_model=None,
         spec_tokens=None,
         quantization=asked.quantization or (options.quantization if head else None),
-        kv_cache_dtype=asked.kv_cache_dtype or options.kv_cache_dtype,
+        kv_cache_dtype=asked.kv_cache_dtype or cache,
         kv_cache_dtype_skip_layers=(),
         kv_cache_profile=None,
         kv_offloading_size=None,

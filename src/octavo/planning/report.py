@@ -157,8 +157,8 @@ def _cache(plan: Plan, summary: dict[str, Any]) -> list[str]:
         ]
     return [
         f"KV cache  {plan.kv_format} ({plan.kv_reason})",
-        f"          {plan.kv_bits:.2f} bits a value at {plan.max_model_len:,} tokens, with scales, "
-        f"{'8-bit copies, ' * any(group.fine for group in plan.groups)}padding and whole blocks",
+        f"Bits      {plan.kv_bits:.2f} a value in a sequence of {plan.max_model_len:,}, "
+        "everything counted",
         f"Capacity  {plan.cache_tokens:,} tokens: {summary['max_concurrency']:,.1f} sequences of "
         f"{plan.max_model_len:,}",
         *_groups(summary["kv_cache_groups"]),
