@@ -75,7 +75,7 @@ class Bare:
         # Prefilling all of it would take minutes, and untouched pages cost nothing to read.
         self.step(1, 0, 4 * size)
         config = self.plan.config
-        for memory in self._backend.cache_memory:
+        for memory in self._backend.cache.memory:
             leaves = memory.reshape((self.plan.blocks + 1) * config.specs[0].kv_heads, -1)
             leaves[:] = np.resize(leaves[1:5], leaves.shape)  # the first head of blocks 1 to 4
 

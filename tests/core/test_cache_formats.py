@@ -41,7 +41,7 @@ def test_any_head_shape_matches_the_reference(random_model, head_size, group):
 def test_stale_bytes_in_free_blocks_change_nothing(random_model, format, isa):
     flags = {"kv_cache_dtype": format, "cpu_isa": isa, "skip_tokenizer_init": True}
     used, params = load(random_model(), num_gpu_blocks_override=16, **flags), greedy(4, logprobs=2)
-    for memory in used._offline.engine.backend.cache_memory:
+    for memory in used._offline.engine.backend.cache.memory:
         memory[:] = 0xFF
     for turn in range(28):  # each leaves three blocks cached, so the pool wraps five times
         prompts = [random_tokens(count, seed=100 * turn + count) for count in (5, 17, 33)]

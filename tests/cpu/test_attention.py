@@ -1,3 +1,5 @@
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,16 +10,65 @@ from support import FORMATS
 from octavo.backends.arrays import NUMPY_TYPES, flatten
 from octavo.backends.reference import ops
 from octavo.backends.reference.cache import Store
+from octavo.backends.reference.rope import rope
 from octavo.spec.batch import Batch, Segment
-from octavo.spec.formats import Encoding, cache_sides
+from octavo.spec.formats import Encoding, KeyStatistics, cache_sides
 from octavo.spec.layers import LayerSpec
+from octavo.spec.ops import Rope
 
 
-def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, scales=None):
+def parts(format):
+    """With any 8-bit copy."""
+    return list(dict.fromkeys([format, format.replace("int4", "int8")]))
+
+
+class Centring:
+    def __init__(self, kv_heads, size, interleaved):
+        rng = np.random.default_rng(2)
+        self.mean = rng.normal(size=(kv_heads, size)).astype("f")
+        self.balance = rng.uniform(0.7, 1.4, self.mean.shape).astype("f")
+        self.rope = Rope(size, tuple(0.3 ** np.arange(size // 3)), 1.0, interleaved)
+        self.statistics = KeyStatistics(self.mean.tobytes(), self.balance.tobytes())
+
+    def undo(self, qkv):
+        """Rows whose keys are stored as those of these would be without it."""
+        qkv, (count, width) = qkv.copy(), (len(qkv), self.mean.size)
+        means = np.tile(self.mean.ravel(), (count, 1))
+        keys = qkv[:, -2 * width : -width]
+        keys[:] = keys / self.balance.ravel() + rope(self.rope, np.arange(count) // 64 * 64, means)
+        return qkv
+
+    def apply(self, r, cache):
+        angles = np.float32(np.arange(0, 600, 64))[:, None] * np.float32(self.rope.frequencies)
+        rows, _ = r.rows(np.hstack([np.cos(angles), np.sin(angles)]))
+        padding = (0, 0), (0, 0), (0, -self.mean.shape[1] % 16)
+        both = np.pad([self.mean, self.balance], padding)
+        both[1][both[1] == 0] = 1
+        cache.centre(both.ravel(), rows, self.rope.interleaved)
+
+
+def attend(
+    r,
+    format,
+    shape,
+    qkv,
+    tables,
+    chunk,
+    window=None,
+    block_size=16,
+    scales=None,
+    centring=None,
+    refined=True,
+):
     """Feeds each sequence's rows through a poisoned cache, `chunk` of them a step."""
     heads, kv_heads, size = shape
     total, width = sum(map(len, qkv)), heads * size
-    cache = r.cache(format, 1 + max(map(max, tables)), block_size, kv_heads, size, scales)
+    sizes = 1 + max(map(max, tables)), block_size, kv_heads, size, scales
+    cache, *fine = (r.cache(each, *sizes) for each in parts(format))
+    if fine and refined:
+        cache.refine(*fine)
+    if centring:
+        centring.apply(r, cache)
     rows, staged = r.rows(np.concatenate(qkv))
     out = r.operand(total, width)
     r.program.attend(rows, cache, size**-0.5, window, None, None, 0.0, None, False, out)
@@ -27,10 +78,10 @@ def attend(r, format, shape, qkv, tables, chunk, window=None, block_size=16, sca
         inputs = np.concatenate([x for _, x in live])
         staged[: len(inputs)] = inputs
         r.program.run([0] * len(inputs), [Segment(start, len(x), [tables[i]]) for i, x in live], [])
-        parts = np.split(seen[: len(inputs)].copy(), np.cumsum([len(x) for _, x in live]))
-        for (i, _), part in zip(live, parts, strict=False):
+        pieces = np.split(seen[: len(inputs)].copy(), np.cumsum([len(x) for _, x in live]))
+        for (i, _), part in zip(live, pieces, strict=False):
             results[i].append(part)
-    return np.concatenate([part for parts in results for part in parts])
+    return np.concatenate([part for pieces in results for part in pieces])
 
 
 def off_the_boundaries(qkv, format, shape, scales):
@@ -39,7 +90,8 @@ def off_the_boundaries(qkv, format, shape, scales):
     heads, kv_heads, size = shape
     sides = np.split(qkv[:, heads * size :].reshape(len(qkv), -1, size), 2, axis=1)
     safe, rng, slots = np.ones(len(qkv), bool), np.random.default_rng(1), np.arange(len(qkv))
-    for name, x, static in zip(cache_sides(format), sides, scales, strict=True):
+    named = (zip(cache_sides(each), sides, scales, strict=True) for each in parts(format))
+    for name, x, static in itertools.chain(*named):
         stores = [Store(Encoding(name), len(x), kv_heads, size, static) for _ in range(9)]
         for index, store in enumerate(stores if Encoding(name).rotated else []):
             store.write(slots, x + np.float32(bool(index) * rng.normal(0, 2e-6, x.shape)))
@@ -48,16 +100,23 @@ def off_the_boundaries(qkv, format, shape, scales):
     return np.where(safe[:, None], qkv, qkv[safe.argmax()])
 
 
-def reference(format, shape, qkv, tables, window, block_size, scales):
+def reference(format, shape, qkv, tables, window, block_size, scales, centring):
     heads, kv_heads, size = shape
     spec = LayerSpec(heads, kv_heads, size, size**-0.5, window)
     batch = Batch([], [Segment(0, len(x), [table]) for x, table in zip(qkv, tables, strict=True)])
     slots = (1 + max(map(max, tables))) * block_size
-    cache = [
-        Store(Encoding(name), slots, kv_heads, size, static)
-        for name, static in zip(cache_sides(format), scales, strict=True)
-    ]
-    return ops.attend(spec, np.concatenate(qkv), cache, flatten(batch, block_size, 1), block_size)
+    cache, *fine = (
+        [
+            Store(Encoding(name), slots, kv_heads, size, static)
+            for name, static in zip(cache_sides(each), scales, strict=True)
+        ]
+        for each in parts(format)
+    )
+    return ops.attend(
+        *(spec, np.concatenate(qkv), cache, flatten(batch, block_size, 1), block_size),
+        fine=(0, *fine) if fine else None,
+        centring=(centring.statistics, centring.rope) if centring else (None, None),
+    )
 
 
 @pytest.mark.parametrize("format", [*FORMATS, "k=int8,v=int4", "k=int4,v=float16"])
@@ -73,9 +132,10 @@ def reference(format, shape, qkv, tables, window, block_size, scales):
     window=st.sampled_from([None, 1, 20, 300]),
     block_size=st.sampled_from([16, 48]),
     chunk=st.sampled_from([1, 2, 23]),
+    interleaved=st.sampled_from([False, True, None]),  # None for keys that are not centred
 )
 def test_ragged_batches_match_the_reference_however_they_are_cut(
-    rig, format, dtype, group, kv_heads, size, lengths, window, block_size, chunk
+    rig, format, dtype, group, kv_heads, size, lengths, window, block_size, chunk, interleaved
 ):
     rng, shape = np.random.default_rng(0), (group * kv_heads, kv_heads, size)
     qkv = [rng.normal(size=(n, (group + 2) * kv_heads * size)).astype("f") for n in lengths]
@@ -83,6 +143,9 @@ def test_ragged_batches_match_the_reference_however_they_are_cut(
     tables = [[next(free) for _ in range(-(-n // block_size))] for n in lengths]
     settings = (window, block_size, [(0.3, 2.0)[:kv_heads], (0.05, 0.7)[:kv_heads]])
     qkv = [off_the_boundaries(x, format, shape, settings[-1]) for x in qkv]
+    centred = interleaved is not None and Encoding(cache_sides(format)[0]).rotated
+    centring = Centring(kv_heads, size, interleaved) if centred else None
+    qkv, settings = list(map(centring.undo, qkv)) if centring else qkv, (*settings, centring)
     whole = attend(rig(dtype), format, shape, qkv, tables, 1000, *settings)
     expected = reference(format, shape, qkv, tables, *settings)
     # bfloat16 rounds the queries, the weights and the result to 8 bits each.
@@ -95,7 +158,7 @@ def round_trip(r, format, values):
     """A sequence's first token attends only to itself, so the result is its stored value."""
     size = values.shape[1]
     qkv = [np.concatenate([np.ones(size), row, row])[None] for row in values]
-    return attend(r, format, (1, 1, size), qkv, [[i] for i in range(len(qkv))], 1)
+    return attend(r, format, (1, 1, size), qkv, [[i] for i in range(len(qkv))], 1, refined=False)
 
 
 @pytest.mark.parametrize(

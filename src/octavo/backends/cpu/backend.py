@@ -1,4 +1,4 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -6,13 +6,13 @@ import numpy as np
 from octavo.backends import sizes
 from octavo.backends.cpu import kernels, layout
 from octavo.backends.cpu.adapters import Slots, by_adapter
+from octavo.backends.cpu.cache import Cache
 from octavo.backends.cpu.recorder import Recorder
 from octavo.backends.cpu.weights import Packer
 from octavo.backends.shards import share_factors
 from octavo.spec import ops
 from octavo.spec.adapters import Factors
 from octavo.spec.batch import Batch, CacheReport, Encoded, Inspection, LogitsRequest, SamplerOutput
-from octavo.spec.cache import StateGroup
 from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
@@ -54,41 +54,21 @@ class CpuBackend:
         return None
 
     def allocate(self, plan: Plan) -> None:
-        native, specs, blocks = self._native, self._graph.specs, plan.blocks + 1
+        native = self._native
         self._program = native.Program(self._plan.device.threads)
-        self._caches: dict[int, Tensor] = {}
-        places = sizes.arrange_plan(plan, specs, layout)
-        # Each region starts on a huge page, or its first blocks would touch two.
-        self.cache_memory = [kernels.allocate(blocks * size) for size in places.regions]
-        for at, (layer, spec) in enumerate(specs.items()):
-            format, (start, stride) = plan.kv_format.layers[layer], places.in_bytes(layer, blocks)
-            self._caches[layer] = native.Cache(
-                self.cache_memory[at] if places.lone else self.cache_memory[0][start:],
-                *(native.Encoding[each.name] for each in (plan.dtype, *format)),
-                *(plan.block_size, spec.kv_heads, spec.head_size),
-                np.array(plan.scales(layer, self._rank.tensor), np.float32).ravel(),
-                table=places.group_of[layer],
-                stride=stride,
-                rope_size=spec.rope_size,
-            )
-        states = self._allocate_states(plan.states) if plan.states and self._graph.states else {}
+        self.cache = cache = Cache(native, plan, self._rank, self._graph)
         self._plan = replace(plan, device=self._plan.device)
         recorder = Recorder(
             native, self._program, plan, self._rank, self._weights, self._slots.sites
         )
-        self._logits = recorder.record(self._graph, self._caches, states)
+        self._logits = recorder.record(self._graph, cache.layers, cache.states)
 
-    def _allocate_states(self, group: StateGroup) -> dict[int, list[Tensor]]:
-        """Each layer's, for its convolution and any recurrence. A slot lies in one piece, and so
-        takes no memory until it is used."""
-        parts = {i: layout.state_parts(spec, group.dtype) for i, spec in self._graph.states.items()}
-        stride, start = sum(map(sum, parts.values())), 0
-        self.cache_memory.append(memory := kernels.allocate(group.slots * stride))
-        states: dict[int, list[Tensor]] = {layer: [] for layer in parts}
-        for layer, size in ((i, size) for i in parts for size in parts[i] if size):
-            states[layer].append(self._native.States(memory[start:], size, stride))
-            start += size
-        return states
+    def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
+        copies = self.cache.read(blocks, slots)
+        return lambda: copies
+
+    def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
+        self.cache.write(blocks, slots)
 
     def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
         plan = self._plan
@@ -130,11 +110,11 @@ class CpuBackend:
         return Encoded(list(map(SamplerOutput._make, results)), hidden)
 
     def cache_report(self) -> CacheReport:
-        caches = self._caches.items()
+        caches = self.cache.layers.items()
         found = {i: LayerFormat(*(Encoding[e.name] for e in c.encodings)) for i, c in caches}
         format = sizes.allocated_format(self._plan, self._rank.layers, found)
         blocks = min((cache.blocks for _, cache in caches), default=self._plan.blocks + 1)
-        return CacheReport(format, blocks, sum(map(len, self.cache_memory)))
+        return CacheReport(format, blocks, sum(map(len, self.cache.memory)))
 
 
 def _gated(op: ops.Op) -> tuple[Weight | None, ...]:

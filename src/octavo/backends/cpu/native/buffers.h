@@ -96,6 +96,27 @@ void load_slot(Site& site, int slot, int sections, int rank, std::vector<int> se
   site.slots[slot] = std::move(f);
 }
 
+void refine(Cache& cache, const Cache* fine) {
+  auto form = [](const Cache& c) {
+    auto side = [](const Side& s) {
+      return std::tuple(s.size, s.rotated(), s.fixed, s.format.paired);
+    };
+    return std::tuple(c.block_size, c.heads, c.latent, side(c.k), side(c.v));
+  };
+  require(form(cache) == form(*fine), "a cache and its copy differ in shape");
+  cache.fine = fine;
+}
+
+// The statistics are the means and then the balances.
+void centre(Cache& cache, Floats statistics, std::optional<Rows> angles, bool interleaved) {
+  const int padded = cache.k.microtiles * kSide, count = cache.heads * padded;
+  const Rope rope{angles.value_or(Rows{}), interleaved};
+  require(cache.k.rotated() && statistics.size() == 2 * size_t(count) &&
+              rope.angles.width <= cache.k.size,
+          "statistics do not match the keys");
+  cache.centring = {statistics.data(), statistics.data() + count, padded, rope};
+}
+
 void bind_buffers(nb::module_& m) {
   const auto memory = "memory"_a.noconvert();
   const nb::keep_alive<1, 2> keep;
@@ -165,8 +186,7 @@ void bind_buffers(nb::module_& m) {
                         within(rope_size, kMaxHeadSize + 1) && cached(k) && cached(v),
                     "no cache has this shape");
             require(scales.size() == 2 * size_t(heads), "a cache needs two scales a head");
-            const bool paired = pairs(dtype) && fits_bfloat16(k) && fits_bfloat16(v);
-            Cache cache({k, paired}, {v, paired}, block_size, heads, head_size, rope_size);
+            Cache cache(dtype, k, v, block_size, heads, head_size, rope_size);
             cache.data =
                 claim(memory, {block_size, heads, head_size}, [&] { return cache.block_bytes(); });
             require(table >= 0 && stride % 4 == 0 && (!stride || stride >= cache.block_bytes()),
@@ -181,6 +201,9 @@ void bind_buffers(nb::module_& m) {
           memory, "dtype"_a, "k"_a, "v"_a, "block_size"_a, "heads"_a, "head_size"_a,
           "scales"_a.noconvert(), "table"_a = 0, "stride"_a = 0, "rope_size"_a = 0, keep,
           nb::keep_alive<1, 9>())
+      .def("refine", refine, "fine"_a, keep)
+      .def("centre", centre, "statistics"_a.noconvert(), "angles"_a.none(), "interleaved"_a, keep,
+           nb::keep_alive<1, 3>())
       .def_ro("blocks", &Cache::blocks)
       .def_prop_ro("block_bytes", &Cache::block_bytes)
       .def_prop_ro("encodings", [](const Cache& c) {

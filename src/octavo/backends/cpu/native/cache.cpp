@@ -1,13 +1,12 @@
 // backends/reference/cache.py defines the formats.
 #include "cache.h"
 
+#include "fixed_span.h"
+
 namespace OCTAVO_ISA {
 namespace {
 
 constexpr float kInt4Divisors[] = {6.9f, 7.2f, 7.5f, 7.8f, 8.1f, 8.4f, 8.7f, 9.0f};
-
-// An int4 micro-tile is words of eight depths, as [depth / 8][column].
-constexpr int nibble_word(int depth, int column) { return depth / 8 * kSide + column; }
 
 // Stores a scale, and returns it as it was rounded.
 float put_scale(float scale, char* to) {
@@ -56,15 +55,15 @@ float fit_int4(float* x, int count) {
 template <bool Key>
 void put_int4(const Side& side, float* x, int slot, char* leaf) {
   for (int group = 0; group < side.groups; ++group) {
-    const int microtiles = group + 1 < side.groups ? 2 : side.microtiles - 2 * group;
+    const int microtiles = side.group_end(group) - 2 * group;
     const float scale = fit_int4(x + 2 * group * kSide, microtiles * kSide);
     put_scale(scale, leaf + side.scales_at + group * kScalesBytes + slot * 2);
   }
   auto* words = reinterpret_cast<uint32_t*>(leaf + side.codes_at);
   for (int microtile = 0; microtile < side.microtiles; ++microtile, words += 2 * kSide) {
-    for (int i = 0; i < kSide; ++i) {
+    UNROLLED (int i = 0; i < kSide; ++i) {
       uint32_t& word = words[Key ? nibble_word(i, slot) : nibble_word(slot, i)];
-      const int shift = (Key ? i : slot) % 8 * 4;
+      const int shift = nibble_shift(Key ? i : slot);
       word = (word & ~(15u << shift)) | (uint32_t(int(*x++)) & 15) << shift;
     }
   }
@@ -85,8 +84,10 @@ void put_codes(const float* x, int microtiles, int slot, char* to) {
 
 // Encodes one token's head vector into its leaf.
 template <bool Key>
-void put(const Side& side, int head, float* x, int slot, char* leaf) {
+void put(const Side& side, int head, const float* vector, int slot, char* leaf) {
   const int size = side.size;
+  alignas(kLine) float x[kMaxHeadSize];
+  std::copy_n(vector, side.microtiles * kSide, x);
   divide(x, size, side.statics[head]);
   if (side.rotated()) hadamard(x, size);
   if (side.format.encoding == Encoding::kInt4) return put_int4<Key>(side, x, slot, leaf);
@@ -95,8 +96,10 @@ void put(const Side& side, int head, float* x, int slot, char* leaf) {
     const float scale = std::abs(extreme(x, size)) / largest;
     divide(x, size, put_scale(scale, leaf + side.scales_at + slot * 2));
   }
-  side.format.visit(
-      [&]<class S>(S) { put_codes<S, Key>(x, side.microtiles, slot, leaf + side.codes_at); });
+  auto codes = [&]<class S>(S) {
+    put_codes<S, Key>(x, side.microtiles, slot, leaf + side.codes_at);
+  };
+  side.fixed ? codes(FixedTile<Encoding::kInt8>{}) : side.format.visit(codes);
 }
 
 template <bool Key, bool Paired>
@@ -112,7 +115,7 @@ void decode_int4(const Side& side, const char* leaf, char* to, int pitch) {
     for (int column = 0; column < kSide; column += kLanes) {
       auto value = [&](int depth) {
         const Bits word = load<Bits>(words + nibble_word(depth, column) * 4);
-        const Vec code = to_floats(Ints(word << (28 - depth % 8 * 4)) >> 28);
+        const Vec code = to_floats(Ints(word << (28 - nibble_shift(depth))) >> 28);
         return code * (Key ? load(scales + column) : splat(scales[depth]));
       };
       UNROLLED (int step = 0; step < Plain::kSteps; ++step) {
@@ -129,22 +132,23 @@ void decode_int4(const Side& side, const char* leaf, char* to, int pitch) {
   }
 }
 
-Side make_side(Format format, int size) {
-  const Encoding e = format.encoding;
+Side make_side(Encoding e, bool paired, bool fixed, int size) {
+  fixed &= e == Encoding::kInt8 || e == Encoding::kInt4;
   const bool scaled = e == Encoding::kInt8 || e == Encoding::kScaledE4M3;
   const int groups = e == Encoding::kInt4 ? std::max(size / 32, 1) : scaled;
-  return {format, size, ceil_div(size, kSide), groups, 0, 0, nullptr};
+  return {{e, paired && !fixed}, fixed, size, ceil_div(size, kSide), groups, 0, 0, nullptr};
 }
 
 }  // namespace
 
-Cache::Cache(Format keys, Format values, int block_size, int heads, int head_size, int rope_size)
-    : k(make_side(keys, rope_size ? rope_size : head_size)),
-      v(make_side(values, head_size)),
-      block_size(block_size),
-      heads(heads),
-      head_size(head_size),
-      latent(rope_size) {
+Cache::Cache(Encoding dtype, Encoding keys, Encoding values, int block_size, int heads,
+             int head_size, int rope_size)
+    : block_size(block_size), heads(heads), head_size(head_size), latent(rope_size) {
+  const bool paired =
+      kHasPairs && dtype == Encoding::kBfloat16 && fits_bfloat16(keys) && fits_bfloat16(values);
+  const bool fixed = kFixedSpans && dtype != Encoding::kFloat32 && !latent;
+  k = make_side(keys, paired, fixed, latent ? rope_size : head_size);
+  v = make_side(values, paired, fixed, head_size);
   v.codes_at = k.codes_bytes();
   k.scales_at = v.codes_at + v.codes_bytes();
   v.scales_at = k.scales_at + k.groups * kScalesBytes;
@@ -164,19 +168,29 @@ void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache&
   const int grain = runs.size() * 4 > step.tokens.size() ? 4 : 1;  // single tokens are too cheap
   pool.run(int(runs.size()), grain, [&](int index) {
     const auto [segment, start, stop] = runs[index];
-    alignas(kLine) float x[kMaxHeadSize];
+    const Centring& centring = cache.centring;
+    alignas(kLine) float x[kMaxHeadSize], centre[kMaxHeadSize];
     for (int head = 0; head < cache.heads; ++head) {
-      char* leaf = cache.leaf(*segment, head, start);
-      if (start % kSide == 0) std::memset(leaf, 0, cache.leaf_bytes);
+      auto open = [&](const Cache& each) {
+        char* leaf = each.leaf(*segment, head, start);
+        if (start % kSide == 0) std::memset(leaf, 0, each.leaf_bytes);
+        return leaf;
+      };
+      char *leaf = open(cache), *fine = cache.fine ? open(*cache.fine) : nullptr;
+      if (centring) centring.centre(head, start, centre);
       for (int position = start; position < stop; ++position) {
         const int row = segment->row + position - segment->start, slot = position % kSide;
         if (position + 2 < stop) heads.fetch(row + 2, heads.query_heads + head);
         if (position + 2 < stop && !cache.latent)
           heads.fetch(row + 2, heads.query_heads + cache.heads + head);
         heads.key(row, head, x);
+        for (int i = 0; i < centring.padded; ++i)
+          x[i] = (x[i] - centre[i]) * centring.balance[head * centring.padded + i];
         put<true>(cache.k, head, x, slot, leaf);
+        if (fine) put<true>(cache.fine->k, head, x, slot, fine);
         heads.value(row, head, x);
         put<false>(cache.v, head, x, slot, leaf);
+        if (fine) put<false>(cache.fine->v, head, x, slot, fine);
       }
     }
   });

@@ -13,9 +13,12 @@ constexpr int kShelf = 64;
 
 constexpr int kScalesBytes = kSide * 2;  // a bfloat16 for each token of a leaf
 
+constexpr int kFirstTokens = 16, kLatestTokens = 64, kCentredTokens = 64;  // as in spec/formats.py
+
 // The keys or the values of a cache.
 struct Side {
   Format format;
+  bool fixed;                    // its integers are multiplied as such; see fixed_span.cpp
   int size, microtiles, groups;  // of a head; `groups` counts its scales
   int codes_at, scales_at;       // in a leaf
   const float* statics;          // for each head, its static scale
@@ -24,10 +27,25 @@ struct Side {
   bool rotated() const {
     return format.encoding == Encoding::kInt8 || format.encoding == Encoding::kInt4;
   }
-  // A token's one scale goes into its score or its weight. Those of int4 go in as it is decoded.
-  bool scaled_by_token() const { return groups && format.encoding != Encoding::kInt4; }
+  // A token's one scale goes into its score or its weight. Else they go in as codes are read.
+  bool scaled_by_token() const { return groups && !fixed && format.encoding != Encoding::kInt4; }
   int group_of(int microtile) const { return std::min(microtile / 2, groups - 1); }
+  int group_end(int group) const { return group + 1 < groups ? 2 * group + 2 : microtiles; }
   int codes_bytes() const { return microtiles * microtile_bytes(format.encoding); }
+};
+
+// `KeyStatistics` of spec/formats.py, as [head][channel] in whole micro-tiles.
+struct Centring {
+  const float *mean = nullptr, *balance = nullptr;
+  int padded = 0;
+  Rope rope = {};  // with a row for each `kCentredTokens` positions
+
+  explicit operator bool() const { return mean; }
+
+  void centre(int head, int position, float* out) const {
+    std::copy_n(mean + head * padded, padded, out);
+    if (rope.angles.data) rope.apply(position / kCentredTokens, out);
+  }
 };
 
 // Laid out as [shelf][head][block][leaf]. A leaf is 16 tokens of one head: their keys, their
@@ -40,11 +58,14 @@ struct Cache {
   char* data = nullptr;
   Side k, v;
   int blocks = 0, block_size, heads, head_size, leaf_bytes;
-  bool latent;        // the values are scored too, and the keys have a size of their own
-  int table = 0;      // which of a segment's block tables is this layer's
-  size_t stride = 0;  // bytes from a block to the next, if there are no shelves
+  bool latent;                  // the values are scored too, and the keys have a size of their own
+  int table = 0;                // which of a segment's block tables is this layer's
+  size_t stride = 0;            // bytes from a block to the next, if there are no shelves
+  const Cache* fine = nullptr;  // the 8-bit copy beside a 4-bit cache
+  Centring centring;            // of the keys of both
 
-  Cache(Format k, Format v, int block_size, int heads, int head_size, int rope_size);
+  Cache(Encoding dtype, Encoding k, Encoding v, int block_size, int heads, int head_size,
+        int rope_size);
 
   size_t block_bytes() const { return size_t(block_size / kSide) * heads * leaf_bytes; }
 

@@ -17,7 +17,7 @@ std::vector<AttentionTask> by_queries(const Batch& step, const AttentionShape& s
       const int start = s.start + from, stop = s.start + to;
       for (int head = 0; from < to && head < shape.kv_heads; ++head)
         tasks.push_back({&s, head, start, stop, shape.first_seen(start) / kSpan,
-                         (shape.horizon(s, stop - 1) - 1) / kSpan});
+                         shape.last_span(s, stop - 1) + shape.fine_spans});
     }
   }
   return tasks;

@@ -47,12 +47,14 @@ struct AttentionShape {
   int partial_size;
   bool selected_only;  // nobody reads the other rows
   bool causal = true;  // if not, the window reaches as far ahead
+  int fine_spans = 0;  // of an 8-bit copy, which are numbered after a task's last one
 
   int first_seen(int position) const { return std::max(position - window + 1, 0); }
   // The first position after those that a query sees.
   int horizon(const Segment& s, int position) const {
     return position + (causal ? 1 : std::min(window, s.start + s.length - position));
   }
+  int last_span(const Segment& s, int position) const { return (horizon(s, position) - 1) / kSpan; }
 };
 
 // The queries of some tokens that share one KV head, against some spans.

@@ -42,8 +42,11 @@ void Program::attend(Rows qkv, Cache cache, float scale, std::optional<int> wind
   encoder_ |= !causal;
   require(window.value_or(1) > 0, "a window must hold a token");
   require(block_size_ == 0 || block_size_ == cache.block_size, "caches differ in block size");
-  block_size_ = cache.block_size, blocks_ = std::min(blocks_, cache.blocks);
-  tables_ = std::max(tables_, cache.table + 1);
+  block_size_ = cache.block_size;
+  for (const Cache* each = &cache; each; each = each->fine)
+    blocks_ = std::min(blocks_, each->blocks), tables_ = std::max(tables_, each->table + 1);
+  if (const Rows& centres = cache.centring.rope.angles; centres.data)
+    positions_ = int(std::min<int64_t>(positions_, int64_t(centres.capacity) * kCentredTokens));
   const Heads heads{qkv,
                     count,
                     cache.heads * writes,

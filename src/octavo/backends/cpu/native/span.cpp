@@ -3,14 +3,6 @@
 namespace OCTAVO_ISA {
 namespace {
 
-// A full tile is one of many on its span, so it fetches only a line for each micro-tile.
-template <int R>
-INLINE auto pace(Fetcher& fetcher) {
-  return [&](int bytes) {
-    if constexpr (R < kRows) fetcher(bytes);
-  };
-}
-
 template <class S, int R>
 NOINLINE void score_tile(const SpanMatmul& p) {
   constexpr int C = tile_width(R);

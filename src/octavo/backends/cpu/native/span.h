@@ -44,6 +44,14 @@ class Fetcher {
       at_ = 0;  // the first stream's leaf, the next to fetch, and where in it
 };
 
+// A full tile is one of many on its span, so it fetches only a line for each micro-tile.
+template <int R>
+INLINE auto pace(Fetcher& fetcher) {
+  return [&](int bytes) {
+    if constexpr (R < kRows) fetcher(bytes);
+  };
+}
+
 struct SpanMatmul {
   const char* operand;           // queries, or the weights from the first leaf on
   const char* const* leaves;     // `count` of them

@@ -120,7 +120,7 @@ struct Tile {
   INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
     constexpr int kBytes = C * S::kBurst * S::kStepBytes;
     // With 16 registers, a longer body of floats gets its accumulators spilled.
-    constexpr int kUnrolled = kAccumulators >= 24                ? 2
+    constexpr int kUnrolled = kAccumulators >= 24 && S::kBytes >= kSide * kSide ? 2
                               : S::kEncoding == Encoding::kInt16 ? 8
                                                                  : ceil_div(kLine, kBytes);
     _Pragma("GCC unroll 1") for (int step = 0; step < S::kSteps; step += kUnrolled * S::kBurst) {
