@@ -33,7 +33,7 @@ def recorded(plan, monkeypatch):
 @exhaustive
 @pytest.mark.parametrize("seed", range(7))
 def test_random_graphs_replay_with_adapters_that_come_after_the_recording(seed, monkeypatch):
-    flags = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_state_slots": 12}
+    flags = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_state_slots": varied.STATE_SLOTS}
     plan = rig.plan_for(config := varied_config(seed), max_model_len=32, **flags)
     plan = replace(plan, encodes=True, draft_tokens=4 * bool(config.graph.head))
     varied.assert_like_the_reference(plan, varied.run(plan, recorded(plan, monkeypatch)))

@@ -32,7 +32,8 @@ DEVICES = {"cpu": CPU, "gpu": CHIPS["h100"].device, "tpu": CHIPS["tpu-v6e"].devi
 
 
 def plan_for(config, device, drafts=0, **flags):
-    flags = FLAGS | {"max_model_len": 32, "interpret": not device.is_host} | flags
+    usual = {"max_model_len": 32, "num_state_slots": varied.STATE_SLOTS}
+    flags = FLAGS | usual | {"interpret": not device.is_host} | flags
     plan = make_plan(EngineOptions("random", **flags), config, device)
     return replace(plan, encodes=True, draft_tokens=drafts * bool(config.graph.head))
 

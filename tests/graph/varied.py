@@ -15,6 +15,7 @@ from octavo.spec.batch import Batch, LogitsRequest, Penalties, SamplingMetadata,
 from octavo.spec.graph import Graph
 
 STEPS = [(19, 3), (4, 1, 22), (2, 5, 1, 3), (1, 1, 1)]
+STATE_SLOTS = 16  # each of four sequences may have its source, its target and two snapshots
 
 
 def with_slots(config, slots, rank, wanted=lambda _: True):

@@ -18,7 +18,7 @@ from lora.rig import (
     scores,
 )
 from models.matrix import MODELS, every_model
-from support import SMOL, greedy, random_tokens, transformers_score
+from support import GPT2, SMOL, greedy, random_tokens, transformers_score
 from tpu.conftest import _own_compilation_cache  # noqa: F401
 
 from octavo import SamplingParams
@@ -176,9 +176,15 @@ def test_the_prefix_cache_goes_by_an_adapters_content(random_model, four, tmp_pa
 
 
 @slow
-def test_a_published_model(tmp_path):
-    made = make(SMOL, tmp_path, size=0.02, r=16, lora_alpha=16, target_modules=EVERYTHING)
+@pytest.mark.parametrize(
+    ("model", "targets"),
+    [(SMOL, EVERYTHING), (GPT2, ["c_attn", "c_proj", "c_fc", "wte", "lm_head"])],
+)
+def test_a_published_model(tmp_path, model, targets):
+    """With `-rP`, pytest shows the distance."""
+    made = make(model, tmp_path, size=0.02, r=16, lora_alpha=16, target_modules=targets)
     tokens = random_tokens(100, vocab=49152)
-    with engine(SMOL, kv_cache_memory_bytes="64M") as llm:
+    with engine(model, kv_cache_memory_bytes="64M") as llm:
         found, plain = scores(llm, [made.request, None], tokens)
+    print(f"from PEFT: {np.abs(found - made.score(tokens)).max():.1e}")
     assert_like_peft(found, made, plain, tokens, atol=2e-3)

@@ -111,7 +111,7 @@ def test_what_peft_saves_and_octavo_lacks_is_refused_by_name(model, tmp_path, se
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"peft_type": None}, "peft_type is missing"),
         ({"init_lora_weights": "loftq"}, "'loftq', which changed the base"),
-        ({"use_next_years_trick": 0.5}, "'use_next_years_trick' is 0.5"),
+        ({"use_next_years_trick": 0.5}, "trick' is 0.5, and Octavo does not have that setting. If"),
         ({"r": 4}, "has the rank 4 here, but not in its tensors"),
         ({"r": "5"}, "r must be a whole number"),
         ({"lora_alpha": float("nan")}, "lora_alpha must be a number"),

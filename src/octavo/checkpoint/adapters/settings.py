@@ -37,6 +37,10 @@ _MEANINGS = {
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activated LoRA",
 }
+_UNKNOWN = (
+    "that setting. If it changes no result, remove it from adapter_config.json. Otherwise merge "
+    "the adapter into its base."
+)
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -88,9 +92,9 @@ class Settings(Fields):
             )
         for key, value in self.raw.items():
             if value and key not in _KNOWN:
-                what = _MEANINGS.get(key, "that setting")
+                what = f"{_MEANINGS[key]}. {MERGE}" if key in _MEANINGS else _UNKNOWN
                 raise OctavoError(
-                    f"{shown(key)} is {shown(value)}, and Octavo does not have {what}. {MERGE}"
+                    f"{shown(key)} is {shown(value)}, and Octavo does not have {what}"
                 )
 
     def _real(self, key: str, default: Any) -> float:
