@@ -1,13 +1,14 @@
 """Drafts, adapters and hidden states need no step outside a graph, and no kernel beyond those that
 the start compiles."""
 
+import json
 import random
 from dataclasses import replace
 
 import pytest
 import triton
 from gpu import rig
-from gpu.test_compiled import Unlaunched, check, compile_kernels
+from gpu.test_compiled import Unlaunched, check, compile_kernels, run
 from gpu.test_fast_paths import Played
 from graph import varied
 from graph.graphs import varied_config
@@ -110,3 +111,13 @@ def test_adapters_drafts_and_encoders_compile(chip):
         check(each["kernels"], "sample" if "drafts" in each["case"] else "expand")
         assert {"shrink", "pick", "expand"} <= {k["name"].split()[0] for k in each["kernels"]}
         print(chip, {k["name"]: k["spilled_bytes"] for k in each["kernels"] if k["spilled_bytes"]})
+
+
+@exhaustive
+def test_a_plan_compiles_its_draft_model_too(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(rig.config()))
+    model = str(tmp_path)
+    flags = ["--spec-model", model, "--max-num-batched-tokens", "16", "--compile", "--json"]
+    found = json.loads(run("-m", "octavo", "plan", model, "--device", "h100", *flags))["compiled"]
+    check(found)
+    assert any(each["name"].startswith("draft's attention") for each in found)

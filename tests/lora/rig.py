@@ -26,12 +26,20 @@ class Made(NamedTuple):
     def request(self):
         return LoRARequest(self.folder.name, 1, str(self.folder))
 
-    def score(self, tokens=TOKENS):
+    def logprobs(self, tokens):
         import torch
 
         with torch.no_grad():
-            logits = self.model(input_ids=torch.tensor([tokens])).logits[0]
-        return logits.log_softmax(-1).numpy()[np.arange(len(tokens) - 1), tokens[1:]]
+            return self.model(input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+
+    def score(self, tokens=TOKENS):
+        return self.logprobs(tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+
+    def answer(self, prompt, count):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logprobs(tokens)[-1].argmax()))
+        return tokens[len(prompt) :]
 
 
 def pretrained(model):

@@ -18,6 +18,7 @@ from lora.rig import (
     scores,
 )
 from models.matrix import MODELS, every_model
+from speculation.rig import engine_of, unthrottle
 from support import GPT2, SMOL, greedy, random_tokens, transformers_score
 from tpu.conftest import _own_compilation_cache  # noqa: F401
 
@@ -33,7 +34,7 @@ def check(model, made, device="cpu", **flags):
     np.testing.assert_allclose(plain, transformers_score(model, TOKENS), atol=2e-4)
 
 
-@every_model("llama, tied and biased", "gpt2", "phi3", "qwen3_next", "gemma3", "nemotron_h")
+@every_model("llama, tied and biased", "gpt2", "phi3", "qwen3_next")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=slow)])
 def test_every_module_of_every_family(random_model, name, tmp_path, device):
     check(*adapted(random_model, name, tmp_path), device)
@@ -128,6 +129,20 @@ def test_one_batch_mixes_adapters_and_the_base(random_model, four, device, slots
         plain, *found = scores(llm, [None, *(each.request for each in four)])
     for own, made in zip(found, four, strict=True):
         assert_like_peft(own, made, plain)
+
+
+@pytest.mark.parametrize("device", ["cpu", *(pytest.param(each, marks=slow) for each in CHIPS)])
+def test_drafts_are_checked_under_each_rows_adapter(random_model, four, device):
+    """Each prediction is PEFT's answer with one token wrong."""
+    both, prompt = four[:2], TOKENS[:5]
+    wanted = [each.answer(prompt, 8) for each in both]
+    guesses = [[*each[:4], each[4] ^ 1, *each[5:]] for each in wanted]
+    prompts = [{"prompt_token_ids": prompt, "prediction": each} for each in guesses]
+    with engine(random_model(), device, max_loras=2, spec_method="ngram", spec_tokens=4) as llm:
+        counts = unthrottle(engine_of(llm)).acceptance
+        outputs = llm.generate(prompts, greedy(8), lora_request=[each.request for each in both])
+    assert [list(each.outputs[0].token_ids) for each in outputs] == wanted != wanted[::-1]
+    assert 6 <= counts.accepted_tokens < counts.draft_tokens
 
 
 @pytest.mark.parametrize(

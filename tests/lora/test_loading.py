@@ -182,6 +182,8 @@ def test_wrong_paths_and_pickles_are_refused(model, folder):
     assert "--enable-lora" in refusal(model, folder, enable_lora=False)
     with pytest.raises(RequestError, match="must be a LoRARequest"):
         shelf(model).get(str(folder))
+    with pytest.raises(OctavoError, match=r"is an adapter\. Pass its base"):
+        shelf(folder)
 
 
 def test_the_header_alone_refuses_a_rank(model, folder, monkeypatch):

@@ -94,6 +94,11 @@ class Source:
         files = cached if cached and not fresh and cached.has(CONFIG) else self._files
         self._beside_config = files
         path = files.find(CONFIG)
+        if path is None and not self._hub and files.has("adapter_config.json"):
+            raise OctavoError(
+                f"{self.name} is an adapter. Pass its base as the model, with --enable-lora, and "
+                "name this in --lora-modules or in a LoRARequest."
+            )
         if path is None:
             raise OctavoError(
                 f"{self.name} has no config.json. Pass a model in Transformers' format."

@@ -1,7 +1,9 @@
 """`octavo plan`"""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from octavo.backends.gpu import backend as gpu
 from octavo.backends.tpu import backend as tpu
@@ -16,6 +18,8 @@ from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Compiled, CompiledKernel, Plan, format_bytes
 from octavo.spec.values import boolean
+
+C = TypeVar("C", Compiled, CompiledKernel)
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,9 @@ def run(prog: str, argv: list[str]) -> None:
     summary = report.summarize(inputs, plan)
     kernels = []
     if own.compile and plan.device.backend == "gpu":
-        kernels = gpu.compile_absent(plan)
+        kernels = _with_draft(gpu.compile_absent, plan)
     elif own.compile:
-        summary["compiled"] = [each._asdict() for each in _compile_steps(plan)]
+        summary["compiled"] = [each._asdict() for each in _with_draft(_compile_steps, plan)]
     report.log_notices(options, plan)
     if own.json:
         summary |= {"compiled": [each._asdict() for each in kernels]} if kernels else {}
@@ -48,6 +52,11 @@ def run(prog: str, argv: list[str]) -> None:
             f"the shared memory of {plan.device.name} is too small for {', '.join(large)}, as this "
             "version of Triton compiles it. Try another --kv-cache-dtype or --dtype."
         )
+
+
+def _with_draft(compile: Callable[[Plan], list[C]], plan: Plan) -> list[C]:
+    own, drafts = compile(plan), compile(plan.draft) if plan.draft else []
+    return own + [each._replace(name=f"draft's {each.name}") for each in drafts]
 
 
 def _compile_steps(plan: Plan) -> list[Compiled]:

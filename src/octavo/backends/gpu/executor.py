@@ -69,10 +69,7 @@ class GpuBackend:
                 site.load(slot, shares.get(name))
 
     def measure(self) -> int | None:
-        """Also compiles every kernel, so that no request has to wait for one.
-
-        It counts whatever else the process has put on the device, such as a draft model.
-        """
+        """Also compiles every kernel, so that no request has to wait for one."""
         plan, runtime = self.model.plan, self._runtime
         if plan.interpret:
             return None
