@@ -6,6 +6,7 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 import triton
 from gpu import rig
 from gpu.test_compiled import Unlaunched, check, compile_kernels, run
@@ -15,6 +16,7 @@ from graph.graphs import varied_config
 from graph.varied import adapted_llama
 
 from octavo.backends.gpu import absent, graphs, layout
+from octavo.backends.gpu.adapters import Site
 from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.present import Present
 from octavo.spec.batch import Batch, Segment
@@ -102,6 +104,29 @@ def test_no_step_needs_a_kernel_that_the_start_did_not_compile(seed, monkeypatch
         backend.encode(batch)
     assert {"shrink", "expand"} <= {kernel.__name__ for kernel, _ in asked}
     assert set(asked) <= at_the_start
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype"),
+    [
+        ("h100", "bfloat16"),
+        *(pytest.param(chip, "float16", marks=exhaustive) for chip in rig.GPUS),
+        *(pytest.param(chip, "float32", marks=exhaustive) for chip in ("h100", "mi300x")),
+    ],
+)
+def test_the_adapters_kernels_compile(chip, dtype):
+    """The interpreter takes code that the compiler does not."""
+    plan = rig.plan_for(adapted_llama(), chip, absent=True, dtype=dtype)
+    runtime, (table, qkv, *_) = absent.Absent(plan.device), plan.config.graph.sites.values()
+    with runtime.active():
+        ids, tiles = (runtime.empty(*shape, dtype=torch.int32) for shape in [(4,), (1, 17)])
+        x, y = (
+            runtime.empty(4, qkv.weight.columns, dtype=getattr(torch, dtype)),
+            runtime.empty(4, 1),
+        )
+        Site(runtime, plan.dtype, table).add_rows(y, ids, ids, 0, tiles)
+        Site(runtime, plan.dtype, qkv).add_product(y, x, tiles)
+    assert [each.name for each in runtime.kernels] == ["pick", "expand", "shrink", "expand"]
 
 
 @exhaustive

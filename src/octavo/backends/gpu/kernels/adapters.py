@@ -103,9 +103,10 @@ def expand(
     slot, rank, row = _tile(tiles, ranks)
     if rank == 0:
         return
+    sections: tl.constexpr = shape.sections
     index = tl.program_id(1)
     section, start, stop = index * 0, index * 0, index * 0 + sizes[0]
-    for each in tl.static_range(1, shape.sections):
+    for each in tl.static_range(1, sections):
         count = tl.cdiv(stop - start, columns)
         beyond = index >= count
         index, section = tl.where(beyond, index - count, index), tl.where(beyond, each, section)
