@@ -80,11 +80,11 @@ void place(Matrix* self, Matrix matrix, const Memory& memory) {
 }
 
 // Says what a slot's memory holds: A, and then B.
-void load_slot(Site& site, int slot, int sections, int rank, std::vector<int> section_of) {
+void load_slot(Site& site, int slot, int sections, int rank, std::vector<int8_t> section_of) {
   require(within(slot, int(site.slots.size())), "an adapter has no slot");
   site.slots[slot] = {};
   if (!sections) return;
-  require(within(sections, 1 << 10) && within(rank - 1, 1 << 20) && rank % 2 == 0 &&
+  require(within(sections, INT8_MAX) && within(rank - 1, 1 << 20) && rank % 2 == 0 &&
               section_of.size() == 2 * size_t(site.panels) &&
               std::ranges::all_of(section_of, [=](int each) { return each < sections; }),
           "an adapter's shapes do not match");

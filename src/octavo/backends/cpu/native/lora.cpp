@@ -6,38 +6,51 @@ namespace {
 constexpr int kTaskRuns = 4;
 constexpr int kFetchAhead = 4096;  // bytes of A
 
-template <class S, int R>
-NOINLINE void shrink_rows(const char* x, const char* leaf, int microtiles, float* out, int stride) {
-  Tile<S, R, 1> tile;
-  tile.clear();
-  for (int i = 0; i < microtiles; ++i) {
-    prefetch(leaf + i * S::kBytes + kFetchAhead, S::kBytes);
-    tile.add(x + i * tile.kOperandBytes, &leaf, size_t(i) * S::kBytes, [](int) {});
+// By `count` leaves, which lie `pitch` apart. Few rows take several at once, each as a stream.
+template <class S, int R, int C = std::min(tile_width(R), 3)>
+NOINLINE void shrink_rows(const char* x, const char* a, size_t pitch, int count, int microtiles,
+                          float* out, int stride) {
+  for (; count >= C; count -= C, a += C * pitch, out += C * kSide) {
+    const char* leaves[C];
+    UNROLLED (int c = 0; c < C; ++c) leaves[c] = a + c * pitch;
+    Tile<S, R, C> tile;
+    tile.clear();
+    for (int i = 0; i < microtiles; ++i) {
+      UNROLLED (int c = 0; c < C; ++c)
+        prefetch(leaves[c] + i * S::kBytes + kFetchAhead / C, S::kBytes);
+      tile.add(x + i * tile.kOperandBytes, leaves, size_t(i) * S::kBytes, [](int) {});
+    }
+    tile.save(out, stride);
   }
-  tile.save(out, stride);
+  if constexpr (C > 1) shrink_rows<S, R, C - 1>(x, a, pitch, count, microtiles, out, stride);
 }
 
+// It fetches the next panel's B meanwhile, since the matmul leaves memory idle here.
 template <class S, int R>
 NOINLINE void expand_rows(const Lora::Run& run, int panel, float* out) {
   constexpr int C = std::min(tile_width(R), 2);
   constexpr bool kPaired = S::kSteps < kSide;
   const Adapter& f = *run.adapter;
   const int steps = f.rank >> kPaired, pitch = f.padded_rank() * 4 >> kPaired;
+  const size_t leaf_bytes = size_t(steps) * S::kStepBytes;
   for (int leaf = 2 * panel; leaf < 2 * panel + 2; leaf += C, out += C * kSide) {
-    const char *products[C], *b = f.b + size_t(leaf) * steps * S::kStepBytes;
+    const char *products[C], *b = f.b + leaf * leaf_bytes, *next = b + 2 * leaf_bytes;
     UNROLLED (int c = 0; c < C; ++c)
-      products[c] =
-          run.products + (std::max(f.section_of[leaf + c], 0) * kRows + run.start % kRows) * pitch;
+      products[c] = run.products +
+                    (std::max<int>(f.section_of[leaf + c], 0) * kRows + run.start % kRows) * pitch;
     Tile<S, R, C> tile;
     tile.clear();
-    for (int step = 0; step < steps; ++step) {
+    for (ptrdiff_t step = 0; step < steps; ++step, b += S::kStepBytes, next += C * S::kStepBytes) {
+      prefetch<2>(next, C * S::kStepBytes);
       UNROLLED (int c = 0; c < C; ++c) {
         Vec right[kParts][1];
-        UNROLLED (int v = 0; v < kParts; ++v) S::read(b, c * steps + step, v, right[v]);
+        UNROLLED (int v = 0; v < kParts; ++v) S::read(b + c * leaf_bytes, 0, v, right[v]);
         UNROLLED (int r = 0; r < R; ++r) {
           const Vec left = Vec(Bits{} + load<uint32_t>(products[c] + r * pitch + step * 4));
-          Vec* sums = tile.sums[r] + c * kParts;
-          UNROLLED (int v = 0; v < kParts; ++v) sums[v] = S::dot(left, right[v][0], sums[v]);
+          UNROLLED (int v = 0; v < kParts; ++v) {
+            Vec& sum = tile.sums[r][c * kParts + v];
+            sum = S::dot(left, right[v][0], sum);
+          }
         }
       }
     }
@@ -50,7 +63,7 @@ void keep(const Lora::Run& run, Format format, const float* sums, int stride) {
   const Adapter& f = *run.adapter;
   const Operand type{nullptr, 0, 0, format.plain().encoding};
   const int size = format.paired ? 2 : 4, pitch = f.padded_rank() * size;
-  std::memset(run.products, 0, size_t(f.sections) * kRows * pitch);
+  if (kHasAmx) std::memset(run.products, 0, size_t(f.sections) * kRows * pitch);
   for (int section = 0; section < f.sections; ++section) {
     for (int row = run.start; row < run.stop; ++row) {
       const float* from = sums + row % kRows * stride + section * f.rank;
@@ -119,11 +132,13 @@ const Lora* Lora::shrink(Pool& pool, const Site& site, Operand x) {
       return multiply_across(x.at(run.start / kRows * kRows, 0), x.chunks(),
                              {f.a, kTileBytes, ptrdiff_t(pitch)}, f.leaves(), sums, stride, fetch);
 #endif
+    // Another core may have written the rows, and would hand them over one line at a time.
+    for (unsigned chunk = 0; cold && chunk < x.chunks(); ++chunk)
+      prefetch(x.at(run.start, chunk * kSide), (run.stop - run.start) * x.chunk_bytes());
     site.format.visit<Encoding::kFloat16, !kHasAmx>([&]<class S>(S) {
       with_rows<kRows>(run.stop - run.start, [&](auto r) {
-        for (int leaf = 0; leaf < f.leaves(); ++leaf)
-          shrink_rows<S, r()>(x.at(run.start, 0), f.a + leaf * pitch, x.chunks(),
-                              sums + run.start % kRows * stride + leaf * kSide, stride);
+        shrink_rows<S, r()>(x.at(run.start, 0), f.a, pitch, f.leaves(), x.chunks(),
+                            sums + run.start % kRows * stride, stride);
       });
     });
   });

@@ -18,8 +18,8 @@ constexpr int kNoAdapter = -1;
 // One adapter at one site. With no sections, it adds nothing there.
 struct Adapter {
   const char *a = nullptr, *b = nullptr;
-  int sections = 0, rank = 0;   // A has `rank` columns for each section, and that is even
-  std::vector<int> section_of;  // each leaf of B, or -1 if it is all zeros
+  int sections = 0, rank = 0;      // A has `rank` columns for each section, and that is even
+  std::vector<int8_t> section_of;  // each leaf of B, or -1 if it is all zeros
 
   bool adds_to(int panel) const {
     return sections && std::max(section_of[2 * panel], section_of[2 * panel + 1]) >= 0;
@@ -47,7 +47,7 @@ class Lora {
   struct Run {
     int start, stop, slot;
     const Adapter* adapter;
-    char* products;  // [section][row of the tile][padded rank], with zeros for its other rows
+    char* products;  // [section][row of the tile][padded rank], on AMX zeros for other rows
   };
 
   void assign(std::span<const int> slots);  // of each row
@@ -70,7 +70,8 @@ class Lora {
     for (const Run& run : of_tiles(row, row + kRows)) {
       const Adapter& f = *run.adapter;
       if (!f.sections) continue;
-      const int *section = &f.section_of[2 * panel], pitch = 2 * f.padded_rank();
+      const int8_t* section = &f.section_of[2 * panel];
+      const int pitch = 2 * f.padded_rank();
       const size_t leaf_bytes = size_t(f.rank) * kSide * 2;
       // Where the rank ends within a tile, the next leaf meets the products' padding.
       for (int at = 0; at < pitch; at += kLine) {
