@@ -150,10 +150,12 @@ def test_a_route_that_the_model_cannot_serve_says_which_it_can(embedder, tiny_se
         embed(tiny_server, "a")
 
 
-def test_a_client_that_leaves_frees_its_texts(embedder):
-    body = {"input": ["a " * 254] * 2000}
+def test_many_texts_let_one_pass_and_are_freed_if_their_client_leaves(embedder):
+    body = {"input": ["a " * 254] * 1000}
     with closing(embedder.open("POST", "/v1/embeddings", body)):
         eventually(lambda: embedder.metric("num_requests_waiting"))
+        assert embed(embedder, "a").data
+        assert embedder.metric("num_requests_waiting")
     eventually(embedder.idle)
     assert embedder.metric("request_success_total", finished_reason="abort") > 0
 
