@@ -5,6 +5,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import VOCAB
 
 from octavo.engine.start import start_engine
@@ -34,6 +35,8 @@ _OWN = {
     "llama": {"num_key_value_heads": 2},
 }
 _IDS = itertools.count()
+
+slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def save_model(folder, model_type="bert", head="", **settings):

@@ -5,7 +5,16 @@ import shutil
 import numpy as np
 import pytest
 import tokenizers
-from pooling.rig import assert_close, events, pool, prompts, requests, start, transformers_rows
+from pooling.rig import (
+    assert_close,
+    events,
+    pool,
+    prompts,
+    requests,
+    slow,
+    start,
+    transformers_rows,
+)
 from safetensors.numpy import load_file, save_file
 from support import greedy, load
 from weights.made import FIXTURES, NAMES, expected, few
@@ -94,7 +103,7 @@ def test_what_is_not_finite_harms_no_other_request(saved, tmp_path, head):
 
 
 @pytest.mark.parametrize(("method", "cosine"), [("int8", 0.999), ("fp8", 0.98), ("int4", 0.9)])
-@pytest.mark.parametrize("family", ["roberta", "modernbert"])
+@pytest.mark.parametrize("family", ["roberta", slow("modernbert")])
 def test_weights_are_quantized_at_load(saved, family, method, cosine):
     plain = start(saved(family), pooler_config={"use_activation": True})
     flags = {"quantization": method, "pooler_config": {"use_activation": True}}
@@ -123,11 +132,12 @@ def test_a_quantized_checkpoint_scores_by_its_own_head(name, tmp_path):
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
-        ("bert", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
-        pytest.param("roberta", {"tensor_parallel_size": 4}, marks=pytest.mark.exhaustive),
-        pytest.param("modernbert", {"tensor_parallel_size": 2}, marks=pytest.mark.exhaustive),
-        pytest.param("modernbert", {"pipeline_parallel_size": 3}, marks=pytest.mark.exhaustive),
-        pytest.param("qwen3", {"pipeline_parallel_size": 2}, marks=pytest.mark.exhaustive),
+        ("bert", {"tensor_parallel_size": 2}),
+        slow("bert", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        slow("roberta", {"tensor_parallel_size": 4}),
+        slow("modernbert", {"tensor_parallel_size": 2}),
+        slow("modernbert", {"pipeline_parallel_size": 3}),
+        slow("qwen3", {"pipeline_parallel_size": 2}),
     ],
 )
 def test_ranks_share_a_pooling_model(saved, family, ranks):

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from models.matrix import FAMILIES
-from pooling.rig import ENCODERS, assert_close, pool, prompts, start, transformers_rows
+from pooling.rig import ENCODERS, assert_close, pool, prompts, slow, start, transformers_rows
 from safetensors.numpy import load_file, save_file
 from support import edit_json
 
@@ -20,7 +20,7 @@ def warnings(caplog):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("head", ["", "ForMaskedLM"])
+@pytest.mark.parametrize("head", [slow(""), "ForMaskedLM"])
 @pytest.mark.parametrize("family", ENCODERS)
 def test_an_encoder_gives_the_hidden_states_of_transformers(saved, family, head, device, caplog):
     engine = start(folder := saved(family, head), device=device)
@@ -38,7 +38,7 @@ def test_every_position_can_be_filled(saved, family, length):
 
 
 @pytest.mark.parametrize("head", [SEQUENCES, TOKENS])
-@pytest.mark.parametrize("family", [*ENCODERS, "qwen3"])
+@pytest.mark.parametrize("family", ["bert", "roberta", slow("xlm-roberta"), "modernbert", "qwen3"])
 def test_a_classifier_gives_the_logits_of_transformers(saved, family, head, caplog):
     folder = saved(family, head, id2label={0: "low", 1: "middle", 2: "high"})
     engine = start(folder)

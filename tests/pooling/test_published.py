@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from pooling.rig import slow
 from support import SMOL, load
 
-SLOW = pytest.mark.exhaustive
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 NER = "dslim/bert-base-NER"
@@ -52,12 +52,12 @@ def embedder(name):
     return SentenceTransformer(name, device="cpu", model_kwargs={"dtype": "float32"})
 
 
-@pytest.mark.parametrize("name", [MINI, *(pytest.param(each, marks=SLOW) for each in OTHERS)])
+@pytest.mark.parametrize("name", [MINI, *map(slow, OTHERS)])
 def test_an_encoder_embeds(name):
     check_embedder(embedder(name), name)
 
 
-@SLOW
+@pytest.mark.exhaustive
 def test_a_decoder_embeds(tmp_path):
     """Saved as embedders such as Qwen3's are. Its texts go through the chat template."""
     from sentence_transformers.sentence_transformer.modules import Normalize
@@ -67,7 +67,7 @@ def test_a_decoder_embeds(tmp_path):
     check_embedder(oracle, tmp_path)
 
 
-@SLOW
+@pytest.mark.exhaustive
 def test_a_cross_encoder():
     from sentence_transformers import CrossEncoder
 
@@ -80,7 +80,7 @@ def test_a_cross_encoder():
     assert_agree("alone", classes, [oracle.model(**each).logits[0].tolist() for each in inputs])
 
 
-@SLOW
+@pytest.mark.exhaustive
 def test_a_classifier_of_tokens():
     """sentence-transformers has none, so the oracle is Transformers."""
     import transformers
