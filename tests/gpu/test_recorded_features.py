@@ -1,19 +1,22 @@
 """Drafts, adapters and hidden states need no step outside a graph, and no kernel beyond those that
 the start compiles."""
 
+import json
 import random
 from dataclasses import replace
 
 import pytest
+import torch
 import triton
 from gpu import rig
-from gpu.test_compiled import Unlaunched, check, compile_kernels
+from gpu.test_compiled import Unlaunched, check, compile_kernels, run
 from gpu.test_fast_paths import Played
 from graph import varied
 from graph.graphs import varied_config
 from graph.varied import adapted_llama
 
 from octavo.backends.gpu import absent, graphs, layout
+from octavo.backends.gpu.adapters import Site
 from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.present import Present
 from octavo.spec.batch import Batch, Segment
@@ -33,7 +36,7 @@ def recorded(plan, monkeypatch):
 @exhaustive
 @pytest.mark.parametrize("seed", range(7))
 def test_random_graphs_replay_with_adapters_that_come_after_the_recording(seed, monkeypatch):
-    flags = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_state_slots": 12}
+    flags = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_state_slots": varied.STATE_SLOTS}
     plan = rig.plan_for(config := varied_config(seed), max_model_len=32, **flags)
     plan = replace(plan, encodes=True, draft_tokens=4 * bool(config.graph.head))
     varied.assert_like_the_reference(plan, varied.run(plan, recorded(plan, monkeypatch)))
@@ -103,6 +106,29 @@ def test_no_step_needs_a_kernel_that_the_start_did_not_compile(seed, monkeypatch
     assert set(asked) <= at_the_start
 
 
+@pytest.mark.parametrize(
+    ("chip", "dtype"),
+    [
+        ("h100", "bfloat16"),
+        *(pytest.param(chip, "float16", marks=exhaustive) for chip in rig.GPUS),
+        *(pytest.param(chip, "float32", marks=exhaustive) for chip in ("h100", "mi300x")),
+    ],
+)
+def test_the_adapters_kernels_compile(chip, dtype):
+    """The interpreter takes code that the compiler does not."""
+    plan = rig.plan_for(adapted_llama(), chip, absent=True, dtype=dtype)
+    runtime, (table, qkv, *_) = absent.Absent(plan.device), plan.config.graph.sites.values()
+    with runtime.active():
+        ids, tiles = (runtime.empty(*shape, dtype=torch.int32) for shape in [(4,), (1, 17)])
+        x, y = (
+            runtime.empty(4, qkv.weight.columns, dtype=getattr(torch, dtype)),
+            runtime.empty(4, 1),
+        )
+        Site(runtime, plan.dtype, table).add_rows(y, ids, ids, 0, tiles)
+        Site(runtime, plan.dtype, qkv).add_product(y, x, tiles)
+    assert [each.name for each in runtime.kernels] == ["pick", "expand", "shrink", "expand"]
+
+
 @exhaustive
 @pytest.mark.parametrize("chip", rig.GPUS)
 def test_adapters_drafts_and_encoders_compile(chip):
@@ -110,3 +136,13 @@ def test_adapters_drafts_and_encoders_compile(chip):
         check(each["kernels"], "sample" if "drafts" in each["case"] else "expand")
         assert {"shrink", "pick", "expand"} <= {k["name"].split()[0] for k in each["kernels"]}
         print(chip, {k["name"]: k["spilled_bytes"] for k in each["kernels"] if k["spilled_bytes"]})
+
+
+@exhaustive
+def test_a_plan_compiles_its_draft_model_too(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(rig.config()))
+    model = str(tmp_path)
+    flags = ["--spec-model", model, "--max-num-batched-tokens", "16", "--compile", "--json"]
+    found = json.loads(run("-m", "octavo", "plan", model, "--device", "h100", *flags))["compiled"]
+    check(found)
+    assert any(each["name"].startswith("draft's attention") for each in found)

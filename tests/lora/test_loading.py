@@ -111,7 +111,7 @@ def test_what_peft_saves_and_octavo_lacks_is_refused_by_name(model, tmp_path, se
         ({"peft_type": "IA3"}, "peft_type is 'IA3'"),
         ({"peft_type": None}, "peft_type is missing"),
         ({"init_lora_weights": "loftq"}, "'loftq', which changed the base"),
-        ({"use_next_years_trick": 0.5}, "'use_next_years_trick' is 0.5"),
+        ({"use_next_years_trick": 0.5}, "trick' is 0.5, and Octavo does not have that setting. If"),
         ({"r": 4}, "has the rank 4 here, but not in its tensors"),
         ({"r": "5"}, "r must be a whole number"),
         ({"lora_alpha": float("nan")}, "lora_alpha must be a number"),
@@ -182,6 +182,8 @@ def test_wrong_paths_and_pickles_are_refused(model, folder):
     assert "--enable-lora" in refusal(model, folder, enable_lora=False)
     with pytest.raises(RequestError, match="must be a LoRARequest"):
         shelf(model).get(str(folder))
+    with pytest.raises(OctavoError, match=r"is an adapter\. Pass its base"):
+        shelf(folder)
 
 
 def test_the_header_alone_refuses_a_rank(model, folder, monkeypatch):
