@@ -42,15 +42,6 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     data: bytes
 
-    @classmethod
-    def of(cls, values: Any) -> "Array":
-        return cls(values.shape, values.astype("<f4").tobytes())
-
-    def values(self) -> Any:
-        import numpy as np  # which counts its cores, so a rank must have taken its own
-
-        return np.frombuffer(self.data, "<f4").reshape(self.shape).copy()
-
 
 class Phase(Enum):
     """Of start-up. The values go after "while" in a sentence."""

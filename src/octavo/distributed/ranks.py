@@ -12,6 +12,7 @@ from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_weights
 from octavo.console import log, progress
 from octavo.distributed import messages, placement, rendezvous, worker_group
+from octavo.distributed.arrays import pack, unpack
 from octavo.distributed.children import Children
 from octavo.distributed.messages import Array, Model
 from octavo.distributed.worker import config_digest
@@ -70,12 +71,12 @@ class Ranks:
 
         def handle() -> Encoded:
             sampled, hidden = wait()
-            return Encoded(sampled, hidden.values())
+            return Encoded(sampled, unpack(hidden))
 
         return handle
 
     def load_adapter(self, slot: int, factors: Mapping[str, Factors]) -> None:
-        arrays = {site: (Array.of(a), Array.of(b)) for site, (a, b) in factors.items()}
+        arrays = {site: (pack(a), pack(b)) for site, (a, b) in factors.items()}
         self._workers.tell(messages.LoadAdapter(0, slot, arrays))
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
@@ -84,10 +85,8 @@ class Ranks:
         specs = iter(self._plan.config.specs.values())
         for first in range(0, len(parts), width):
             layers = zip(*(layers for _, layers in parts[first : first + width]), strict=True)
-            joined += [
-                join_heads(next(specs), list(map(Array.values, shares))) for shares in layers
-            ]
-        return Inspection(parts[self._speaker[0]][0].values(), joined)
+            joined += [join_heads(next(specs), list(map(unpack, shares))) for shares in layers]
+        return Inspection(unpack(parts[self._speaker[0]][0]), joined)
 
     def cache_report(self) -> CacheReport:
         """With the bytes of the fullest rank."""

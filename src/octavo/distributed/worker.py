@@ -18,8 +18,9 @@ from typing import Any, NoReturn
 from octavo.checkpoint.source import Source
 from octavo.console import log, tick
 from octavo.distributed import cores, gpu_variables, local, messages
+from octavo.distributed.arrays import pack, unpack
 from octavo.distributed.channel import CommunicatorError, ControlChannel
-from octavo.distributed.messages import Answer, Array, Hello, Load, Phase, Placement
+from octavo.distributed.messages import Answer, Hello, Load, Phase, Placement
 from octavo.spec.adapters import Factors
 from octavo.spec.batch import Backend, Encoded, SamplerOutput
 from octavo.spec.devices import Device
@@ -68,7 +69,7 @@ class Worker:
                     self._collect([each for each in self._held if each <= ticket])
                 return
             case messages.LoadAdapter(_, slot, factors):
-                arrays = {site: Factors(a.values(), b.values()) for site, (a, b) in factors.items()}
+                arrays = {site: Factors(unpack(a), unpack(b)) for site, (a, b) in factors.items()}
                 backend.load_adapter(slot, arrays)
                 return
             case messages.Measure():
@@ -86,7 +87,7 @@ class Worker:
             case messages.Inspect(_, batch, heads):
                 with phase(Phase.INSPECT):
                     logits, layers = backend.inspect(batch, heads)
-                value = Array.of(logits) if self._speaks else None, list(map(Array.of, layers))
+                value = pack(logits) if self._speaks else None, list(map(pack, layers))
         self._channel.send(Answer(command.ticket, messages.encode(value)))
 
     def _collect(self, tickets: list[int]) -> None:
@@ -94,7 +95,7 @@ class Worker:
             result: Any = self._held.pop(ticket)()
             if self._speaks:
                 if isinstance(result, Encoded):
-                    result = result.sampled, Array.of(result.hidden)
+                    result = result.sampled, pack(result.hidden)
                 self._channel.send(Answer(ticket, messages.encode(result)))
 
     def _stepping(self) -> AbstractContextManager[None]:
