@@ -184,10 +184,10 @@ class LLM:
         return True
 
     def close(self) -> None:
-        """Frees the weights, the cache and the threads, and ends the ranks."""
+        """Writes what `kv_cache_dir` is to have, frees the memory, and ends the ranks."""
         offline, self._loaded = self._loaded, None
         if offline:
-            offline.engine.close()
+            offline.close()
 
     def __enter__(self) -> Self:
         return self

@@ -147,7 +147,7 @@ def test_a_launch_line_is_understood(line, options, ignored):
         ("--lora-modules a=x a=y", "has the name 'a' twice"),
         ("--lora-modules a=", "--lora-modules must be some text"),
         ("""--lora-modules '{"name": "a", "pth": "x"}'""", "--lora-modules takes name=path"),
-        ("--kv-offloading-size 8", "--kv-offloading-size '8' asks for offloading"),
+        ("--cpu-offload-gb 8", "--cpu-offload-gb '8' asks for offloading"),
         ("-dp 2", "Start a server for each replica"),
         ("--nnodes 2", "Pass --distributed-executor-backend ray"),
         ("--ssl-cert-reqs 2", "--ssl-cert-reqs '2' asks for TLS"),

@@ -45,7 +45,11 @@ class Shelf:
 
     def __init__(self, lost=0.0):
         self.files, self._reads, self._lost, self._random = {}, [], lost, random.Random(0)
-        self.has, self.write = self.files.__contains__, self.files.__setitem__
+        self.has, self.uses = self.files.__contains__, {}
+        self.touch = self.uses.__setitem__
+
+    def write(self, name, data, used):
+        self.files[name], self.uses[name] = data, used
 
     def read(self, names):
         self._reads.append((names, future := Future()))
@@ -125,7 +129,7 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
                 engine.add(requests[-1])
         events += finish(engine, disk)
         engine.scheduler.cache.check_integrity([])
-        engine.close()
+        engine.save()
         for each in (each for each in requests if each.id not in aborted):
             for choice in range(each.params.n):
                 own = (e.sampled.token for e in events if e[:2] == (each.id, choice))
@@ -141,9 +145,8 @@ def test_an_evicted_prefix_is_hit_in_a_tier(groups, tier):
     hits = []
     for prompt, salt in (first, ""), (second, ""), (first, "other"), (first, ""):
         engine.add(request(0, prompt, salt=salt))
-        hits += (event.cached_tokens for event in finish(engine, disk))
-    assert hits == [0, 0, 0, 40]
-    assert (engine.tiers.queries, engine.tiers.hits) == (4 * 41, 40)
+        hits += ((each.cached_tokens, each.restored_tokens) for each in finish(engine, disk))
+    assert hits == [(0, 0), (0, 0), (0, 0), (40, 40)]
 
 
 def test_a_disk_that_hangs_holds_up_no_step_and_prompts_only_for_a_while(monkeypatch):
@@ -157,3 +160,45 @@ def test_a_disk_that_hangs_holds_up_no_step_and_prompts_only_for_a_while(monkeyp
     assert [event.request_id for _ in range(9) for event in engine.step()] == ["running"] * 9
     monkeypatch.setattr(tiers, "_PATIENCE", 0)
     assert [e.cached_tokens for e in drain(engine) if e.request_id == "waiting"] == [0]
+
+
+def test_the_host_keeps_the_starts_of_the_latest_prompts_and_no_passed_window():
+    engine = engine_for(groups=(FULL, WINDOW), blocks=22, offload_bytes=10**6)
+    for salt in "abc":
+        engine.add(request(0, [0] * 41, salt=salt))
+        drain(engine)
+    windows = [key for key in engine.tiers._host if len(key.block_hash) > 32]
+    assert 0 < len(windows) <= (len(engine.tiers._host) - len(windows)) * 0.6
+
+    engine = engine_for(groups=(FULL,), blocks=11, offload_bytes=600)
+    for salt in "aba":
+        engine.add(request(0, [0] * 41, salt=salt))
+        [event] = drain(engine)
+        assert engine.tiers.host_bytes == sum(map(len, engine.tiers._host.values())) <= 600
+    assert 0 < event.restored_tokens < 40
+
+
+def test_a_prompt_is_written_while_its_answer_runs_and_is_evicted_from_its_end():
+    engine = engine_for(disk := Shelf())
+    engine.add(request(0, [0] * 21, 30))
+    engine.step()
+    engine.step()
+    [sequence] = engine.scheduler.running
+    names = [sequence.block_hash(at, SIZE) for at in range(5)]
+    assert (list(disk.files), sorted(names, key=disk.uses.get)) == (names, names[::-1])
+
+
+def test_no_copy_is_awaited_before_the_steps_that_it_follows(monkeypatch):
+    engine = engine_for(disk := Shelf(), pipeline_parallel=3, blocks=30, offload_bytes=10**6)
+    backend, read, followed = engine.backend, engine.backend.read_cache, []
+
+    def watched(blocks, slots):
+        before, handle = list(map(id, kept := backend.in_flight[:])), read(blocks, slots)
+        followed.append(kept)
+        return lambda: None if set(before) & set(map(id, backend.in_flight)) else handle()
+
+    monkeypatch.setattr(backend, "read_cache", watched)
+    for name in range(12):
+        engine.add(request(name, [0] * 13, 3 + name, salt=str(name)))
+    assert len(finish(engine, disk)) == sum(range(3, 15))
+    assert max(map(len, followed)) == 2

@@ -68,3 +68,4 @@ def _stream(offline_engine: OfflineEngine, processors: list[OutputProcessor]) ->
             print(
                 choice.text[shown:], end="\n" if processor is processors[-1] else "\n\n", flush=True
             )
+        next(growing, None)  # to its end, or the engine would drop what is still to be saved

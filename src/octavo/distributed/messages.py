@@ -143,6 +143,10 @@ class WriteCache(Command):
     slots: dict[int, list[bytes]]
 
 
+class TakeFingerprint(Command):
+    known: dict[str, bytes]
+
+
 class Collect(Command):
     """Asks for the answer to the step with the same ticket."""
 
@@ -179,7 +183,8 @@ TO_RANK = msgpack.Decoder(
     | Inspect
     | LoadAdapter
     | ReadCache
-    | WriteCache,
+    | WriteCache
+    | TakeFingerprint,
     dec_hook=_graph,
 )
 

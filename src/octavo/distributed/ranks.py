@@ -16,6 +16,7 @@ from octavo.console import log, progress
 from octavo.distributed import messages, placement, rendezvous, worker_group
 from octavo.distributed.arrays import pack, unpack
 from octavo.distributed.children import Children
+from octavo.distributed.fingerprint import Digests
 from octavo.distributed.messages import Array, Model
 from octavo.distributed.worker import config_digest
 from octavo.spec.adapters import Factors
@@ -97,6 +98,9 @@ class Ranks:
     def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
         own = ({at: msgpack.decode(x) for at, x in each.items()} for each in (blocks, slots))
         self._workers.tell(messages.WriteCache(0, *own))
+
+    def fingerprints(self, known: Digests) -> list[tuple[bytes, Digests]]:
+        return self._call(messages.TakeFingerprint, known, answer=tuple[bytes, Digests])
 
     def cache_report(self) -> CacheReport:
         """With the bytes of the fullest rank."""

@@ -20,6 +20,7 @@ from octavo.console import log, tick
 from octavo.distributed import cores, gpu_variables, local, messages
 from octavo.distributed.arrays import pack, unpack
 from octavo.distributed.channel import CommunicatorError, ControlChannel
+from octavo.distributed.fingerprint import Fingerprint
 from octavo.distributed.messages import Answer, Hello, Load, Phase, Placement
 from octavo.spec.adapters import Factors
 from octavo.spec.batch import Backend, Encoded, SamplerOutput
@@ -49,7 +50,8 @@ class Worker:
         source = Source(model.name, model.revision, model.download_dir, model.token)
         if config_digest(source) != model.config_digest:
             raise OctavoError(f"its {model.name} has another config.json. Copy the model again.")
-        plan = replace(load.plan, device=device)
+        self._plan = plan = replace(load.plan, device=device)
+        self._fingerprint = Fingerprint(source, model.dummy)
         self._rank = Rank.of(plan, index, self._join(load, index), placement.gpu)
         self._speaks = self._rank.last and not self._rank.tensor
         self.backend: Backend = local.load(plan, self._rank, source, model.dummy, self._progress)
@@ -78,6 +80,8 @@ class Worker:
                 return
             case messages.ReadCache(_, blocks, slots):
                 value = backend.read_cache(blocks, slots)()
+            case messages.TakeFingerprint(_, known):
+                value = self._fingerprint.take(self._plan, known)
             case messages.Measure():
                 with phase(Phase.MEASURE):
                     value = backend.measure()

@@ -144,7 +144,7 @@ class AsyncLLM:
         return sum(not (call.stream and call.stream.over) for call in self._calls.copy())
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Ends the engine's process at once. Open requests raise `OctavoError`."""
+        """Ends the engine's process, once `kv_cache_dir` is written. Open requests raise."""
         self._close()
 
     @property

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,12 +26,18 @@ from octavo.spec.request import Event, Grammar, Request
 
 # A one-token request waits for one step, which takes twice as long if the server is busy too.
 _STEP_SECONDS = 0.3
+_SAVE_SECONDS = 25  # for the step to end and the disk to be written, once the server has gone
+_POLL_SECONDS = 0.02  # for room in the disk's queue
 _SHORT_GRAMMAR = 2**13  # characters; a longer one compiles in threads that those never wait for
 
 
 class _Compiled(NamedTuple):
     requests: list[Request]
     result: Future[Grammar]
+
+
+class _HangUp(NamedTuple):
+    """The server has gone."""
 
 
 class _Link:
@@ -46,11 +53,8 @@ class _Link:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: Any) -> None:
-        try:
-            with self._sending:
-                self._connection.sendall(wire.pack(message))
-        except OSError:
-            self.leave(0)
+        with suppress(OSError), self._sending:  # `_listen` notices that too
+            self._connection.sendall(wire.pack(message))
 
     def leave(self, status: int) -> NoReturn:
         try:
@@ -71,6 +75,9 @@ class _Link:
         except BaseException:
             traceback.print_exc()
             self.leave(1)
+        if self.engine and self.engine.plan.disk_bytes:
+            self.inbox.put(_HangUp())
+            time.sleep(_SAVE_SECONDS)
         self.leave(0)
 
 
@@ -91,7 +98,11 @@ class _Loop:
             backend.check()
         while True:
             if not engine.busy:
-                self._handle(link.inbox.get())
+                behind = engine.tiers and engine.tiers.behind
+                try:
+                    self._handle(link.inbox.get(timeout=_POLL_SECONDS if behind else None))
+                except queue.Empty:
+                    continue
             while not link.inbox.empty():
                 self._handle(link.inbox.get())
             link.step_began = began = time.monotonic()
@@ -103,6 +114,7 @@ class _Loop:
                 scheduler.waiting,
                 scheduler.pool.used,
                 scheduler.preemptions,
+                engine.tiers.host_bytes if engine.tiers else 0,
             )
             link.send(
                 wire.StepOutput(began, self._started(events), events, load, engine.acceptance)
@@ -138,6 +150,9 @@ class _Loop:
                     self._engine.abort(request_id, choice)
             case wire.ResetPrefixCache():
                 self._engine.forget()
+            case _HangUp():
+                self._engine.save()
+                self._link.leave(0)
             case Remote():
                 message.check()
 

@@ -32,7 +32,8 @@ class EngineClient:
         self.process, self._socket = spawn("octavo.engine.child")
         self._failure: str | None = None
         self._hang_up = self._socket.close
-        self._may_have_ranks = plan.ranks > 1 or options.distributed_executor_backend == "ray"
+        ranks = plan.ranks > 1 or options.distributed_executor_backend == "ray"
+        self._tidies = ranks or plan.disk_bytes > 0
         with suppress(OSError):  # `connect` reports a child that has died
             self._socket.sendall(wire.pack((options, source, plan, vocabulary)))
         self._pong: asyncio.Future[wire.Ping] | None = None
@@ -109,7 +110,7 @@ class EngineClient:
         return self._failure or f"the engine's process {describe_exit(self.process.wait())}."
 
     def close(self) -> None:
-        if self._may_have_ranks:  # which it ends before it exits
+        if self._tidies:  # it writes its blocks and ends its ranks before it exits
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             with suppress(subprocess.TimeoutExpired):

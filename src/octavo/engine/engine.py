@@ -6,13 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from octavo.engine.batching import make_batch, request_logits
 from octavo.engine.masks import Masks
 from octavo.engine.sampling_state import SamplingState, allows_any
 from octavo.engine.speculator import Speculator
-from octavo.kv_cache.tiers import Disk, Tiers
+from octavo.kv_cache.tiers import Tiers
 from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
@@ -31,6 +31,9 @@ from octavo.spec.request import Event, Request
 from octavo.spec.speculation import Acceptance
 from octavo.speculation.model import DraftModel
 
+if TYPE_CHECKING:
+    from octavo.kv_cache.disk import Disk
+
 _Row = tuple[Sequence, LogitsRequest, SamplerOutput]
 
 
@@ -47,7 +50,7 @@ class Engine:
         plan: Plan,
         backend: Backend,
         drafter: DraftModel | None = None,
-        disk: Disk | None = None,
+        disk: "Disk | None" = None,
     ) -> None:
         self.tiers = Tiers(plan, backend, disk) if disk or plan.offload_bytes else None
         self.plan = plan
@@ -89,16 +92,21 @@ class Engine:
             if index in choices:
                 self._finish(choices[index])
 
+    def save(self) -> None:
+        """Ends all requests, and gives the disk what it is to have. Only between whole steps: one
+        that was cut off has published blocks that it never wrote."""
+        if self.tiers and self.tiers.disk:
+            for request_id in list(self._open):
+                self.abort(request_id)
+            self.scheduler.memory.settle()
+            with suppress(RankError):
+                self.tiers.save_all()
+
     def close(self) -> None:
-        """Writes what the disk is to have, and ends the back end's processes. Not within a step."""
+        """Writes what the disk was given, and ends the back end's processes. At any time."""
         try:
-            if tiers := self.tiers:
-                for request_id in list(self._open):
-                    self.abort(request_id)
-                self.scheduler.memory.settle()
-                self.tiers = None
-                with suppress(RankError):
-                    tiers.close()
+            if self.tiers and self.tiers.disk:
+                self.tiers.disk.close()
         finally:
             if isinstance(self.backend, Remote):
                 self.backend.close()
@@ -133,6 +141,7 @@ class Engine:
             gc.disable()
             events = self._step()
             if self.tiers:
+                self.scheduler.memory.settle()
                 self.tiers.save()
             return events
         finally:
@@ -149,9 +158,9 @@ class Engine:
             step := self.scheduler.schedule(room)
         ):
             self._load_adapters()
-            if self.tiers:
-                self.tiers.flush()
             work, batch = self._pace.work(step), make_batch(step, self.scheduler)
+            if self.tiers:  # after the batch, whose snapshots may evict others
+                self.tiers.flush()
             self._flights.append(_Flight(self._submit(step, batch), work))
         self._idle = not self._flights
         if self._idle:
@@ -247,9 +256,10 @@ class Engine:
                 grammar_state.advance(token)
         elif sequence.num_computed_tokens == length and not length % self.plan.block_size:
             self.scheduler.memory.publish(sequence, length - 1)  # it has run ahead
-        choice, cached = sequence.choice, sequence.cached_tokens or 0
         return Event(
-            request.id, choice, sampled, reason, stop_token, cached, scores, not_finite, problem
+            *(request.id, sequence.choice, sampled, reason, stop_token),
+            *(sequence.cached_tokens or 0, scores, not_finite, problem),
+            restored_tokens=sequence.restored_tokens,
         )
 
     def _finish(self, sequence: Sequence) -> None:

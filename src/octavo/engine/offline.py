@@ -3,12 +3,14 @@
 import os
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from octavo.checkpoint.adapters import Adapters
 from octavo.console import progress
+from octavo.engine.ending import at_end
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
 from octavo.frontend.detokenizer import TextRules
@@ -47,6 +49,39 @@ def accept_prompts(
     return processors
 
 
+class _Turns:
+    """Gives an engine to one thread at a time."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}  # by process: a fork may inherit one held
+        self._user: int | None = None  # the process in which the engine has work
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        process = os.getpid()
+        with self._locks.setdefault(process, threading.RLock()):
+            if self._user not in (None, process):
+                raise OctavoError(
+                    "this process was forked while its parent was generating, so its LLM is in "
+                    "mid-step. Fork between calls, or make a new LLM here."
+                )
+            outer = self._user
+            try:
+                self._user = process
+                yield
+            finally:
+                self._user = outer
+
+    def close(self, engine: Engine) -> None:
+        """It waits for no turn. An engine that is at work copies no more for the disk."""
+        try:
+            if self._user is None:
+                with self.take():
+                    engine.save()
+        finally:
+            engine.close()
+
+
 class OfflineEngine:
     """Accepts requests once it is made, and runs them once it is started."""
 
@@ -57,12 +92,16 @@ class OfflineEngine:
         self._source, self.plan = prepare(options)
         self.frontend = Frontend(options, self._source, self.plan)
         self.adapters = Adapters(options, self._source, self.plan)
-        self._locks: dict[int, threading.RLock] = {}  # by process: a fork may inherit one held
-        self._user: int | None = None  # the process in which the engine has work
+        self._turns = _Turns()
 
     def start(self) -> None:
         self.engine = start_engine(self._options, self._source, self.plan)
         self.plan = self.engine.plan
+        if self.plan.disk_bytes:
+            at_end(self, partial(self._turns.close, self.engine))
+
+    def close(self) -> None:
+        self._turns.close(self.engine)
 
     def accept(
         self,
@@ -81,22 +120,9 @@ class OfflineEngine:
         with self.exclusive():  # compiling and tokenizing take locks that a fork would inherit
             return accept_prompts(self.frontend, prompts, params, templated)
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self) -> AbstractContextManager[None]:
         """Gives this thread the engine."""
-        process = os.getpid()
-        with self._locks.setdefault(process, threading.RLock()):
-            if self._user not in (None, process):
-                raise OctavoError(
-                    "this process was forked while its parent was generating, so its LLM is in "
-                    "mid-step. Fork between calls, or make a new LLM here."
-                )
-            outer = self._user
-            try:
-                self._user = process
-                yield
-            finally:
-                self._user = outer
+        return self._turns.take()
 
     @contextmanager
     def stepping(self) -> Iterator[Engine]:

@@ -1,7 +1,7 @@
 """The engine of a model that pools: a prompt runs as any other, and ends in one result."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from octavo.spec.plan import Plan
 from octavo.spec.pooling import TOKEN_CLASSIFY, TOKEN_EMBED, Pooling, PoolingType
 from octavo.spec.request import Event, Request
 from octavo.spec.weights import Role
+
+if TYPE_CHECKING:
+    from octavo.kv_cache.disk import Disk
 
 _NOTHING = SamplerOutput(NO_TOKEN, 0.0, 0, [])
 
@@ -53,8 +56,10 @@ class _Share(NamedTuple):
 
 
 class PoolingEngine(Engine):
-    def __init__(self, plan: Plan, backend: Backend, head: Head) -> None:
-        super().__init__(plan, backend)
+    def __init__(
+        self, plan: Plan, backend: Backend, head: Head, disk: "Disk | None" = None
+    ) -> None:
+        super().__init__(plan, backend, disk=disk)
         self._head = head
         self._pools: dict[Sequence, _Pool] = {}
         tables = (each for each in plan.config.graph.weights if each.role is Role.TOKEN_TYPES)
@@ -115,6 +120,7 @@ class PoolingEngine(Engine):
             cached_tokens=sequence.cached_tokens or 0,
             not_finite=result is None,
             pooled=result,
+            restored_tokens=sequence.restored_tokens,
         )
 
     def _finish(self, sequence: Sequence) -> None:

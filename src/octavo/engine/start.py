@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from octavo.accuracy.probe import Probe
 from octavo.checkpoint.identity import check_profile
@@ -14,35 +16,51 @@ from octavo.distributed.launch import launch
 from octavo.engine.drafters import start_drafter
 from octavo.engine.engine import Engine
 from octavo.engine.warmup import warm_up
-from octavo.planning import report
+from octavo.planning import report, tiers
 from octavo.planning.planner import settle
 from octavo.spec.batch import Backend, Remote
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 
+if TYPE_CHECKING:
+    from octavo.kv_cache.disk import Disk
+
 
 def start_engine(options: EngineOptions, source: Source, plan: Plan) -> Engine:
     began = time.perf_counter()
-    make_engine = _engine_kind(options, source, plan)
+    make_engine, open_disk = _engine_kind(options, source, plan), _disk_opener(options, source)
     backend = launch(options, plan, source)
-    if not isinstance(backend, Remote):
-        return make_engine(_finish(options, source, plan, backend, began), backend)
-    try:
-        engine = make_engine(_finish(options, source, plan, backend, began), backend)
-        backend.ready()
-    except BaseException:
-        backend.close()
-        raise
+    with ExitStack() as on_failure:
+        if isinstance(backend, Remote):
+            on_failure.callback(backend.close)
+        plan = _finish(options, source, plan, backend, began)
+        if disk := open_disk(plan, backend):
+            on_failure.callback(disk.close)
+        if summary := tiers.summarize(options, plan):
+            found = f". The folder has {disk.entries:,} blocks for this setup" if disk else ""
+            log.info("Tiers: %s%s", tiers.describe(summary), found)
+        engine = make_engine(plan, backend, disk=disk)
+        if isinstance(backend, Remote):
+            backend.ready()
+        on_failure.pop_all()
     return engine
 
 
-def _engine_kind(
-    options: EngineOptions, source: Source, plan: Plan
-) -> Callable[[Plan, Backend], Engine]:
+def _disk_opener(
+    options: EngineOptions, source: Source
+) -> Callable[[Plan, Backend], "Disk | None"]:
+    if not options.kv_cache_dir:
+        return lambda *_: None
+    from octavo.engine.persistence import Persistence  # which imports SQLite
+
+    return Persistence(options.kv_cache_dir, options, source).open
+
+
+def _engine_kind(options: EngineOptions, source: Source, plan: Plan) -> Callable[..., Engine]:
     """A pooler's head is read first, so that a fault in it costs no wait for the weights."""
     if not (pooler := plan.config.pooler):
-        return lambda settled, backend: Engine(
-            settled, backend, start_drafter(options, source, settled, backend)
+        return lambda settled, backend, disk: Engine(
+            settled, backend, start_drafter(options, source, settled, backend), disk
         )
     from octavo.engine.pooler import Head  # these import NumPy
     from octavo.engine.pooling import PoolingEngine

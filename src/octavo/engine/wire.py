@@ -53,6 +53,7 @@ class Load(NamedTuple):
     waiting: int = 0
     used_blocks: int = 0
     preemptions: int = 0
+    offloaded_bytes: int = 0
 
 
 class StepOutput(NamedTuple):

@@ -18,10 +18,11 @@ class BlockPool:
 
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
-        self.on_evict: Callable[[bytes, int], None] | None = None  # before the block is used again
-        self.on_release: Callable[[bytes], None] | None = None  # of one that may well be hit
+        # Before a block is used again, with whether it was likely to be hit.
+        self.on_evict: Callable[[bytes, int, bool], None] | None = None
+        self.on_use: Callable[[bytes], None] | None = None  # of one that may well be hit
         self._users: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
+        self._cached: OrderedDict[int, bool] = OrderedDict()  # if likely; the longest unused first
         self._empty: list[int] = []
         self._untouched = NULL_BLOCK + 1  # this one and those after it have never been used
         self._by_hash: dict[bytes, int] = {}
@@ -43,10 +44,10 @@ class BlockPool:
             block = self._untouched
             self._untouched += 1
         else:
-            block, _ = self._cached.popitem(last=False)
+            block, likely = self._cached.popitem(last=False)
             del self._by_hash[block_hash := self._hashes.pop(block)]
             if self.on_evict:
-                self.on_evict(block_hash, block)
+                self.on_evict(block_hash, block, likely)
         self._users[block] = 1
         return block
 
@@ -75,20 +76,31 @@ class BlockPool:
     def release(self, blocks: list[int], keep: bool, unlikely: bool = False) -> None:
         """With `keep`, those that are published stay cached, and are evicted in this order.
         Those that are `unlikely` to be hit go before all others."""
+        if keep and not unlikely:
+            self.announce(blocks)
         for block in blocks:
-            if self.on_release and keep and not unlikely and block in self._hashes:
-                self.on_release(self._hashes[block])
             self._users[block] -= 1
             if self._users[block]:
                 continue
             del self._users[block]
             if keep and block in self._hashes:
-                self._cached[block] = None
+                self._cached[block] = not unlikely
                 self._cached.move_to_end(block, last=not unlikely)
                 continue
             if block in self._hashes:
                 del self._by_hash[self._hashes.pop(block)]
             self._empty.append(block)
+
+    def announce(self, blocks: list[int]) -> None:
+        """Tells `on_use` of those that are published."""
+        if self.on_use:
+            for block in filter(self._hashes.__contains__, blocks):
+                self.on_use(self._hashes[block])
+
+    def renew(self, blocks: list[int]) -> None:
+        """Those that are cached are evicted last, in this order."""
+        for block in filter(self._cached.__contains__, blocks):
+            self._cached.move_to_end(block)
 
     def forget(self) -> None:
         """Drops every hash, so that nothing computed so far is hit again."""

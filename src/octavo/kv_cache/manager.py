@@ -100,9 +100,7 @@ class KVCacheManager:
                 table[at] = NULL_BLOCK
 
     def free(self, tables: Tables, keep: bool) -> None:
-        """From the end, so that a prefix is evicted from there, and in all groups alike."""
-        blocks = (block for entry in zip(*tables, strict=True) for block in entry)
-        self.pool.release([block for block in blocks if block != NULL_BLOCK][::-1], keep)
+        self.pool.release(from_end(tables), keep)
 
     def check_integrity(self, sequences: Iterable[tuple[Tables, int]]) -> None:
         """Takes the tables and the computed tokens of all that run. Raises if anything is amiss."""
@@ -140,6 +138,12 @@ class KVCacheManager:
             left = range(group.pinned(self._size), first(group))
             table[left.start : left.stop] = [NULL_BLOCK] * len(left)
         return [array("i", table[:count]) for table in found]
+
+
+def from_end(tables: Tables) -> list[int]:
+    """So that a prefix is evicted from there, and in all groups alike."""
+    blocks = (block for entry in zip(*tables, strict=True) for block in entry)
+    return [block for block in blocks if block not in (NULL_BLOCK, ELSEWHERE)][::-1]
 
 
 def held(tables: Tables) -> list[int]:

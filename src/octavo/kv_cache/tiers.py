@@ -2,22 +2,30 @@
 
 What a prompt could hit there is put back into the cache first, so admission sees one kind of hit.
 Copies take their turn among the back end's steps, and so need no locks on blocks.
+
+A prefix is of use only from its start. So its blocks are marked from its end, which the disk then
+evicts first, and the last to be marked are written first.
 """
 
-import itertools
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from octavo.kv_cache.block_pool import BlockPool
 from octavo.kv_cache.slot_pool import SlotPool
 from octavo.spec.batch import NULL_BLOCK, Backend
 from octavo.spec.plan import Plan
 
+if TYPE_CHECKING:
+    from octavo.kv_cache.disk import Disk
+
+# Each of these may be exceeded by one block or snapshot.
 FETCH_BYTES = 2**26  # that are read from the disk at a time
-_SAVE_BYTES = 2**24  # that are copied for it after a step
+QUEUE_BYTES = 2**26  # that wait to be written
+SAVE_BYTES = 2**24  # that are copied for the disk after a step
+
 _PATIENCE = 5.0  # seconds for which prompts wait for one read
 _IDLE_SECONDS = 0.05
 
@@ -31,156 +39,176 @@ class Key(NamedTuple):
         return self.block_hash + b"s" * self.snapshot
 
 
-class Disk(Protocol):
-    """Only `drain` and `close` wait for the disk, and nothing raises. What goes wrong is a miss."""
+class _Trip(NamedTuple):
+    """Of a block or a snapshot, out of the cache."""
 
-    @property
-    def room(self) -> int:
-        """The bytes that `write` takes now."""
-
-    def has(self, name: bytes) -> bool:
-        """Also true of what is being written. Once a read has failed, it is false."""
-
-    def read(self, names: list[bytes]) -> Future[list[bytes | None]]: ...
-
-    def write(self, name: bytes, data: bytes) -> None: ...
-
-    def drain(self) -> None:
-        """Waits until all is written."""
-
-    def forget(self) -> None:
-        """Finds none of what it has now. The files stay."""
-
-    def close(self) -> None:
-        """Writes what it has taken."""
+    place: int
+    to_host: bool
+    used: int | None  # when it was marked, if it goes to the disk
 
 
 class _Copy(NamedTuple):
-    """On its way from the back end."""
-
-    keys: list[Key]
+    trips: dict[Key, _Trip]
     handle: Callable[[], list[bytes]]
-    evicted: bool
+    due: int  # the step by whose end it has arrived
+
+
+class _Fetch(NamedTuple):
+    keys: list[Key]
+    tokens: int  # of the hit
+    future: Future[list[bytes | None]]
+    began: float
+
+
+def entry_sizes(plan: Plan) -> tuple[int, int]:
+    """About the bytes of a block and of a snapshot, with the shares of all ranks."""
+    slot = plan.states.slot_bytes if plan.states else 0
+    return max(plan.block_bytes, 1) * plan.ranks, max(slot, 1) * plan.ranks
 
 
 class Tiers:
-    def __init__(self, plan: Plan, backend: Backend, disk: Disk | None) -> None:
-        self.queries = self.hits = 0  # tokens that the cache itself lacked, and that were found
-        self._backend, self._disk, self._room = backend, disk, plan.offload_bytes
-        slot = plan.states.slot_bytes if plan.states else 0
-        self._sizes = plan.block_bytes * plan.ranks, slot * plan.ranks  # at most
+    def __init__(self, plan: Plan, backend: Backend, disk: "Disk | None") -> None:
+        self.disk = disk
+        self._backend, self._room, self._sizes = backend, plan.offload_bytes, entry_sizes(plan)
+        self._lag = plan.pipeline_parallel - 1  # to wait for a copy sooner would stall the stages
         self._host: OrderedDict[Key, bytes] = OrderedDict()  # the longest unused first
-        self._offloads, self._held = plan.offload_bytes > 0, 0
+        self._steps = self._clock = 0
 
     def attach(self, blocks: BlockPool, slots: SlotPool | None) -> None:
         """To an empty cache."""
         self._blocks, self._slots = blocks, slots
-        self._unsaved: dict[Key, None] = {}  # in the cache, and yet to be copied for the disk
-        self._evicted: dict[Key, int] = {}  # and where each still lies
-        self._copies: list[_Copy] = []
-        self._fetch: tuple[list[Key], Future[list[bytes | None]], float] | None = None
-        blocks.on_evict = lambda block_hash, block: self._evict(Key(block_hash), block)
-        blocks.on_release = lambda block_hash: self.mark(Key(block_hash))
+        self.host_bytes = sum(map(len, self._host.values()))
+        self._unsaved: dict[Key, int] = {}  # in the cache but not on disk, as they were marked
+        self._evicted: dict[Key, _Trip] = {}
+        self._copies: deque[_Copy] = deque()
+        self._promised = 0  # bytes of those two, for the disk
+        self._fetch: _Fetch | None = None
+        blocks.on_evict = lambda block_hash, at, likely: self._evict(Key(block_hash), at, likely)
+        blocks.on_use = lambda block_hash: self.mark(Key(block_hash))
         if slots:
-            slots.on_evict = lambda block_hash, slot: self._evict(Key(block_hash, True), slot)
+            slots.on_evict = lambda block_hash, at: self._evict(Key(block_hash, True), at, True)
 
     @property
     def busy(self) -> bool:
         """Whether `save` has work that it can do now."""
-        return bool(self._copies or (self._unsaved and self._spare() >= max(self._sizes)))
+        return bool(self._copies or (self._unsaved and self._spare() > 0))
+
+    @property
+    def behind(self) -> bool:
+        """Whether it will have more once the disk has caught up."""
+        return bool(self._unsaved)
+
+    @property
+    def reading(self) -> bool:
+        """One prompt at a time is restored, or two could go on evicting each other's blocks."""
+        return self._fetch is not None and time.monotonic() < self._fetch.began + _PATIENCE
 
     def has(self, key: Key) -> bool:
-        return key in self._host or bool(self._disk and self._disk.has(key.name))
+        return key in self._host or (self.disk is not None and self.disk.has(key.name))
 
     def mark(self, key: Key) -> None:
-        """For the disk."""
-        if self._disk and not self._disk.has(key.name):
-            self._unsaved[key] = None
+        """It has just been used, and the disk should have it."""
+        if self.disk:
+            self._clock = max(self._clock + 1, time.time_ns())
+            self._unsaved.pop(key, None)
+            if self.disk.has(key.name):
+                self.disk.touch(key.name, self._clock)
+            else:
+                self._unsaved[key] = self._clock
 
-    def restore(self, keys: list[Key]) -> bool:
-        """Puts some of them back into the cache, or starts to read them. False if that is not to
-        be waited for."""
+    def restore(self, keys: list[Key], tokens: int) -> bool:
+        """Puts some of them back into the cache, or starts to read them, for a hit of so many
+        tokens. False if there is nothing to wait for."""
         if near := {key: self._host[key] for key in keys if key in self._host}:
-            for key in near:
-                self._host.move_to_end(key)
-            self._install(near)
-        elif self._disk and not self._fetch:
+            self._install(near, tokens)
+        elif self.disk and not self._fetch:
             keys = self._within(keys, FETCH_BYTES)
-            self._fetch = keys, self._disk.read([key.name for key in keys]), time.monotonic()
-        return bool(near or (self._fetch and time.monotonic() < self._fetch[2] + _PATIENCE))
+            future = self.disk.read([key.name for key in keys])
+            self._fetch = _Fetch(keys, tokens, future, time.monotonic())
+        return bool(near) or self.reading
 
     def receive(self, idle: bool) -> None:
         """Before a step is scheduled. It waits a little if there is nothing else to do."""
-        if self._fetch and not wait([self._fetch[1]], _IDLE_SECONDS * idle).not_done:
-            (keys, future, _), self._fetch = self._fetch, None
-            self._install({k: data for k, data in zip(keys, future.result(), strict=True) if data})
+        if (fetch := self._fetch) and wait([fetch.future], _IDLE_SECONDS * idle).done:
+            self._fetch, found = None, zip(fetch.keys, fetch.future.result(), strict=True)
+            self._install({key: data for key, data in found if data}, fetch.tokens)
 
     def flush(self) -> None:
         """Before anything is written where the evicted ones lie."""
         evicted, self._evicted = self._evicted, {}
-        self._copy(evicted, evicted=True)
+        self._copy(evicted)
 
     def save(self) -> None:
-        """After a step. The copies that were asked for before it have arrived by then."""
-        copies, self._copies = self._copies, []
-        for keys, handle, evicted in copies:
-            for key, data in zip(keys, handle(), strict=True):
-                if evicted and self._offloads:
+        """After a step."""
+        while self._copies and self._copies[0].due <= self._steps:
+            trips, handle, _ = self._copies.popleft()
+            for (key, trip), data in zip(trips.items(), handle(), strict=True):
+                if trip.to_host:
                     self._keep(key, data)
-                if self._disk and (not evicted or key in self._unsaved):
-                    self._unsaved.pop(key, None)
-                    self._disk.write(key.name, data)
-        if self._unsaved and (spare := self._spare()) >= max(self._sizes):
-            places = {}
-            for key in self._within(self._unsaved, min(spare, _SAVE_BYTES)):
-                del self._unsaved[key]
-                if (place := self._place(key)) is not None:
-                    places[key] = place
-            self._copy(places, evicted=False)
+                if self.disk and trip.used is not None:
+                    self._promised -= self._sizes[key.snapshot]
+                    self.disk.write(key.name, data, trip.used)
+        if self.disk and self._unsaved:
+            trips = {}
+            for key in self._within(reversed(self._unsaved), min(self._spare(), SAVE_BYTES)):
+                if self.disk.has(key.name):  # it was on its way when it was marked
+                    self.disk.touch(key.name, self._unsaved.pop(key))
+                elif (place := self._place(key)) is None:
+                    del self._unsaved[key]
+                else:
+                    trips[key] = _Trip(place, False, self._promise(key))
+            self._copy(trips)
+        self._steps += 1
+
+    def save_all(self) -> None:
+        """It waits for the disk, and gives up if that takes no more."""
+        self.flush()
+        while self.disk and (self._copies or self._unsaved):
+            if not self.busy:
+                self.disk.drain()
+            if not self.busy:
+                break
+            self.save()
 
     def forget(self) -> None:
         self._host.clear()
-        self._held = 0
         self.attach(self._blocks, self._slots)
-        if self._disk:
-            self._disk.forget()
-
-    def close(self) -> None:
-        if not self._disk:
-            return
-        try:
-            self.flush()
-            while self._copies or self._unsaved:
-                if not self.busy:
-                    self._disk.drain()
-                if not self.busy:
-                    break
-                self.save()
-        finally:
-            self._disk.close()
+        if self.disk:
+            self.disk.forget()
 
     def _spare(self) -> int:
-        return self._disk.room if self._disk else 0
+        return self.disk.room - self._promised if self.disk else 0
 
-    def _evict(self, key: Key, place: int) -> None:
-        wanted = self._offloads and key not in self._host
-        if wanted or (key in self._unsaved and self._spare() > len(self._evicted) * self._sizes[0]):
-            self._evicted[key] = place
-        else:
-            self._unsaved.pop(key, None)
+    def _promise(self, key: Key) -> int | None:
+        """Takes it off the unsaved ones. Gives when it was marked, if the disk has room for it."""
+        used = self._unsaved.pop(key, None)
+        if used is None or self._spare() <= 0:
+            return None
+        self._promised += self._sizes[key.snapshot]
+        return used
 
-    def _copy(self, places: dict[Key, int], evicted: bool) -> None:
-        if keys := sorted(places, key=lambda key: key.snapshot):
-            blocks, slots = ([places[k] for k in keys if k.snapshot == of] for of in (False, True))
-            self._copies.append(_Copy(keys, self._backend.read_cache(blocks, slots), evicted))
+    def _evict(self, key: Key, place: int, likely: bool) -> None:
+        if kept := key in self._host:
+            self._host.move_to_end(key)
+        trip = _Trip(place, likely and self._room > 0 and not kept, self._promise(key))
+        if trip.to_host or trip.used is not None:
+            self._evicted[key] = trip
+
+    def _copy(self, trips: dict[Key, _Trip]) -> None:
+        if trips:
+            blocks = {key: trip for key, trip in trips.items() if not key.snapshot}
+            slots = {key: trip for key, trip in trips.items() if key.snapshot}
+            places = ([trip.place for trip in each.values()] for each in (blocks, slots))
+            handle = self._backend.read_cache(*places)
+            self._copies.append(_Copy(blocks | slots, handle, self._steps + self._lag))
 
     def _keep(self, key: Key, data: bytes) -> None:
-        self._held += len(data) - len(self._host.get(key, b""))
+        self.host_bytes += len(data) - len(self._host.get(key, b""))
         self._host[key] = data
-        while self._held > self._room:
-            self._held -= len(self._host.popitem(last=False)[1])
+        while self.host_bytes > self._room:
+            self.host_bytes -= len(self._host.popitem(last=False)[1])
 
-    def _install(self, found: dict[Key, bytes]) -> None:
+    def _install(self, found: dict[Key, bytes], tokens: int) -> None:
         """As far as there is room. They count as cached, and as used last."""
         blocks: dict[int, bytes] = {}
         slots: dict[int, bytes] = {}
@@ -192,10 +220,11 @@ class Tiers:
                 self._blocks.publish(block, key.block_hash)
             elif key.snapshot and self._slots and self._slots.free:
                 slots[slot := self._slots.allocate()] = data
-                self._slots.publish(slot, key.block_hash, saves=0, branch=False)
-        self.flush()
-        self._backend.write_cache(blocks, slots)
-        self._blocks.release(list(blocks), keep=True)
+                self._slots.publish(slot, key.block_hash, saves=tokens, branch=False)
+        if blocks or slots:
+            self.flush()
+            self._backend.write_cache(blocks, slots)
+        self._blocks.release(list(blocks)[::-1], keep=True)
         if self._slots:
             for slot in slots:
                 self._slots.release(slot)
@@ -207,7 +236,11 @@ class Tiers:
         return None if block == NULL_BLOCK else block
 
     def _within(self, keys: Iterable[Key], size: int) -> list[Key]:
-        """The first of them, and at least one."""
-        first = list(itertools.islice(keys, size // self._sizes[0] + 1))
-        ends = itertools.accumulate(self._sizes[key.snapshot] for key in first)
-        return first[: max(sum(end <= size for end in ends), 1)]
+        """The first of them, up to the one that reaches so many bytes."""
+        first = []
+        for key in keys:
+            if size <= 0:
+                break
+            first.append(key)
+            size -= self._sizes[key.snapshot]
+        return first

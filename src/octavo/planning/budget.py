@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from octavo.backends.sizes import Arrangement, Layout, all_pieces, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
-from octavo.planning import adapters, drafts, formats, overheads, shards, weights
+from octavo.planning import adapters, drafts, formats, overheads, shards, tiers, weights
 from octavo.spec.cache import StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
@@ -133,6 +133,9 @@ class Budget:
         self.groups = make_groups(config, layer_bytes, block_bytes)
         self._regions = [Counter(each.regions) for each in by_stage(self.groups)]
         self.block_bytes = max(sum(each.elements()) for each in self._regions)
+        if device.is_host and (size := tiers.disk_bytes(options)):
+            largest = ranks * max(self.block_bytes, *self._slot_bytes)
+            self._runtime += tiers.disk_overhead(size, self.block_bytes, largest) // ranks
         self.draft = config.draft and self._draft_budget(config.draft)
         self.limits = self._limits()
         if self._long_steps and self.blocks(longest) < self.blocks_for(longest):

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from octavo.planning import formats, shards, weights
+from octavo.planning import formats, shards, tiers, weights
 from octavo.planning.budget import Budget, last_true
 from octavo.spec.config import ModelConfig
-from octavo.spec.devices import GIB, Device
+from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
@@ -30,6 +30,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
             f"--interpret runs a chip's kernels on the CPU, and the device is {device.name}. "
             "Pass one, such as --device h100 or tpu-v6e, or leave --interpret out."
         )
+    tiers.check_options(options, config, device)
     if config.encoder:
         options = replace(options, enable_prefix_caching=False, enable_chunked_prefill=False)
     config = replace(config, quantization=weights.quantization(options, config))
@@ -55,7 +56,8 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
             f"--max-model-len is {length}: the cache holds {budget.longest(blocks):,} tokens, "
             f"fewer than one sequence of {wanted:,}.",
         )
-    return replace(plan_of(budget, blocks, length), kv_reason=cache.reason, warnings=warnings)
+    tiers.check_size(plan := plan_of(budget, blocks, length))
+    return replace(plan, kv_reason=cache.reason, warnings=warnings)
 
 
 def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
@@ -89,7 +91,8 @@ def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
         request_bytes=budget.request_bytes(usage),
         tiles=budget.tiles,
         interpret=options.interpret,
-        offload_bytes=int((options.kv_offloading_size or 0) * GIB),
+        offload_bytes=tiers.offload_bytes(options, budget.device),
+        disk_bytes=tiers.disk_bytes(options),
         eager=options.enforce_eager,
         encodes=bool(config.pooler or (speculation and speculation.method == "mtp")),
         speculation=speculation,

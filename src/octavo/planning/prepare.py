@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from octavo.checkpoint.source import Source
 from octavo.console import log
-from octavo.planning import accelerators, host, report
+from octavo.planning import accelerators, host, report, tiers
 from octavo.planning.inputs import Inputs, gather
 from octavo.planning.planner import make_plan
 from octavo.spec.devices import CHIPS
@@ -25,6 +25,8 @@ def prepare(options: EngineOptions) -> tuple[Source, Plan]:
             "the CPU."
         )
     _check_gpus(options, plan)
+    if plan.offload_bytes:
+        tiers.check_host(plan, host.cpu().free_bytes or 0)
     report.log_notices(options, plan)
     _advise_ranks(inputs, plan)
     return source, plan

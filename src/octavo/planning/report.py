@@ -6,7 +6,7 @@ from typing import Any
 
 from octavo.console import log
 from octavo.graph.sharding import weight_table
-from octavo.planning import adapters
+from octavo.planning import adapters, tiers
 from octavo.planning.inputs import Inputs
 from octavo.planning.overheads import SERVER_PROCESS_BYTES
 from octavo.planning.suggestions import attempt
@@ -34,6 +34,7 @@ _PARTS = (  # the key, its label and its mark in the bar
 
 def log_notices(options: EngineOptions, plan: Plan) -> None:
     ignored = ["--enforce-eager"] * (plan.eager and plan.device.backend != "gpu")
+    ignored += ["--kv-offloading-size"] * bool(options.kv_offloading_size and plan.device.is_host)
     if ignored := [*ignored, *options.ignored]:
         log.info("Without effect here: %s", ", ".join(ignored))
     for note in plan.config.quantization.notes if plan.config.quantization else ():
@@ -91,6 +92,7 @@ def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
         "block_size": plan.block_size,
         "kv_cache_groups": [_group(plan, group) for group in plan.groups],
         "state_group": _state_group(plan),
+        "tiers": tiers.summarize(inputs.options, plan),
         "tiles": plan.tiles._asdict() if plan.tiles else None,
         "max_num_seqs": plan.max_num_seqs,
         "max_num_batched_tokens": plan.max_num_batched_tokens,
@@ -128,6 +130,7 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
         *_drafts(plan),
         *([f"Pooling   {describe_pooler(pooler)}"] if (pooler := plan.config.pooler) else []),
         *_cache(plan, summary),
+        *([f"Tiers     {tiers.describe(summary['tiers'])}"] if summary["tiers"] else []),
         f"Step      up to {plan.max_num_batched_tokens:,} tokens, {plan.most_running:,} sequences",
         *_tiles(plan),
         f"Peak      {describe_peak(plan)}",

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from octavo.kv_cache.manager import ELSEWHERE, KVCacheManager, Tables, held
+from octavo.kv_cache.manager import KVCacheManager, Tables, from_end, held
 from octavo.kv_cache.tiers import Key, Tiers
 from octavo.scheduling.sequence import Sequence
 from octavo.scheduling.states import States
@@ -26,6 +26,7 @@ class Memory:
             tiers.attach(self.cache.pool, self.states.pool if self.states else None)
         self._size, self._caching = plan.block_size, plan.prefix_caching
         self._advanced: list[Sequence] = []  # in the last step, so that their windows have moved
+        self._prefilled: list[Sequence] = []  # by it, so that the tiers can take their prompts
 
     def settle(self) -> None:
         """Before a step is scheduled."""
@@ -36,6 +37,8 @@ class Memory:
             if tables := sequence.block_tables:
                 position = sequence.num_computed_tokens
                 self.cache.trim(tables, position, sequence.shares, sequence.anchors)
+        while self._prefilled:
+            self.cache.pool.announce(from_end(self._prefilled.pop().block_tables))
 
     def forget(self) -> None:
         """Nothing that is cached now will be hit."""
@@ -51,12 +54,13 @@ class Memory:
         reusable = sequence.skippable // size if sequence.shares else 0
         hit = self._hit(sequence, reusable)
         if tiers:
-            if sequence.near_tokens is None:
-                sequence.near_tokens = hit.tokens
             if (far := self._hit(sequence, reusable, tiers)).tokens > hit.tokens:
-                coming = self._restore(sequence, far, tiers)
+                near, coming = hit.tokens, tiers.reading or self._restore(sequence, far, tiers)
+                if coming and sequence.near_tokens is None:
+                    sequence.near_tokens = near
                 if (hit := self._hit(sequence, reusable)).tokens < far.tokens and coming:
                     return None
+            hit = hit._replace(shared=far.shared)  # it may branch off a prompt that they have
         waits = states and not states.admits(sequence, hit.tokens, reusable * size, displaces)
         return None if waits else hit
 
@@ -70,10 +74,8 @@ class Memory:
         sequence.anchors = hit.tokens // size, hit.shared, last
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.tokens
-            if self._tiers:
-                near = min(hit.tokens, sequence.near_tokens or 0)
-                self._tiers.queries += len(sequence.tokens) - near
-                self._tiers.hits += hit.tokens - near
+            if sequence.near_tokens is not None:
+                sequence.restored_tokens = max(hit.tokens - sequence.near_tokens, 0)
 
     def fits(self, sequence: Sequence, hit: Hit, kept: list[Sequence] | None) -> bool:
         """Whether all its tokens do, beside those sequences or else beside all that run."""
@@ -90,6 +92,8 @@ class Memory:
         self.cache.grow(sequence.block_tables, stop)
         if stop == len(sequence.tokens) + sequence.num_pending_tokens:
             sequence.num_pending_tokens += 1
+        if self._tiers and start < len(sequence.request.prompt) <= stop:
+            self._prefilled.append(sequence)
         self.publish(sequence, start)
         return stop
 
@@ -125,6 +129,8 @@ class Memory:
         self.publish(sequence, start)
 
     def release(self, sequence: Sequence) -> None:
+        if self._tiers and self.cache.has_windows and sequence.block_tables:
+            self._favour_end(sequence)
         # The other choices wait for the first one's snapshot, and may not have hit its blocks yet.
         awaited = self.states is not None and sequence.shares and sequence.choice == 0
         self.cache.free(sequence.block_tables, keep=self._caching or awaited)
@@ -132,6 +138,15 @@ class Memory:
             self.states.release(sequence)
         sequence.block_tables, sequence.draft = [], []
         sequence.num_computed_tokens = 0
+
+    def _favour_end(self, sequence: Sequence) -> None:
+        """Of what has left the windows, the tiers take only what a chat's next turn needs."""
+        position = min(sequence.num_computed_tokens, len(sequence.tokens))
+        self.cache.trim(sequence.block_tables, position, True, sequence.anchors)
+        end = position // self._size
+        for blocks in range(max(end - 1, 1), end + 1):  # it may differ in the last tokens
+            self.cache.pool.share(hit := from_end(self._hit(sequence, blocks).tables))
+            self.cache.pool.release(hit, keep=True)
 
     def _hit(self, sequence: Sequence, blocks: int, tiers: Tiers | None = None) -> Hit:
         """Within so many blocks. It ends at a snapshot if there are recurrent states."""
@@ -149,7 +164,7 @@ class Memory:
         """Has the tiers bring what the hit lacks, if there is room. False if they will not."""
         pool, size = self.cache.pool, self._size
         hashes = self.cache.missing(hit.tables, lambda at: sequence.block_hash(at, size))
-        keys, here = list(map(Key, hashes)), [x for x in held(hit.tables) if x != ELSEWHERE]
+        keys, here = list(map(Key, hashes)), from_end(hit.tables)
         last = sequence.block_hash(hit.tokens // size - 1, size)
         if self.states and self.states.pool.lookup(last) is None:
             if self.states.pool.free < LEAST_SLOTS:
@@ -157,6 +172,5 @@ class Memory:
             keys.append(Key(last, snapshot=True))
         if len(hashes) + pool.count_unused(here) > pool.free:
             return False
-        pool.share(here)  # so that they are evicted last
-        pool.release(here, keep=True)
-        return tiers.restore(keys)
+        pool.renew(here)
+        return tiers.restore(keys, hit.tokens)

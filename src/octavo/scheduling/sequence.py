@@ -42,7 +42,8 @@ class Sequence:
         self.runs_ahead = False  # whether a step may take its token from the step before
         self.logits_index = 0  # of its latest logits request, within that step
         self.cached_tokens: int | None = None  # the prefix hit when it first ran
-        self.near_tokens: int | None = None  # what that would have been without the tiers
+        self.near_tokens: int | None = None  # its hit before the tiers restored more
+        self.restored_tokens = 0  # of `cached_tokens`, those from the tiers
         self.finished = False
         # Scores of the prompt from its second token on, and how many have been scheduled.
         wanted = choice == 0 and request.params.prompt_logprobs is not None

@@ -98,6 +98,7 @@ class States:
         source = self.pool.lookup(self._hash(sequence, cached)) if cached else None
         if source is not None:
             self.pool.share(source)
+            self._save(self._hash(sequence, cached))
         planned = list(self._plan(sequence, shared))
         self._promised |= {each.block_hash: sequence for each in planned}
         anchor = planned[-1].position if planned else cached

@@ -165,11 +165,11 @@ class EngineOptions(Flags):
     mamba_ssm_cache_dtype: str = flag("auto", parse_dtype, "the same; wins over the other")
     enable_prefix_caching: bool = flag(True, boolean, "reuse the cache of repeated prefixes")
     kv_offloading_size: float | None = flag(
-        None, _gibibytes, "GiB of host memory in which to keep evicted blocks"
+        None, _gibibytes, "GiB of host memory for the blocks that a GPU or TPU evicts"
     )
     kv_cache_dir: str | None = flag(None, text, "a folder in which to keep blocks across restarts")
     kv_cache_dir_size: int = flag(
-        2**34, integer(2**20, 2**50), "the most that it may hold, such as 50G"
+        2**34, integer(2**20, 2**50), "the most bytes in that folder, such as 50G"
     )
 
     enable_chunked_prefill: bool = flag(True, boolean, "split long prompts across steps")

@@ -71,6 +71,7 @@ class Plan:
     # By layer, once they are measured. Latent attention has none.
     key_statistics: dict[int, KeyStatistics] = field(default_factory=dict, hash=False, repr=False)
     offload_bytes: int = 0  # of host memory, for evicted blocks
+    disk_bytes: int = 0  # the bound on --kv-cache-dir, if there is one
     eager: bool = False  # no CUDA graphs
     tensor_parallel: int = 1
     pipeline_parallel: int = 1

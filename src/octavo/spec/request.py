@@ -74,3 +74,4 @@ class Event(NamedTuple):
     not_finite: bool = False  # the error came from the logits, not from what the request bans
     problem: str | None = None  # or from a limit that its grammar has met
     pooled: Any = None  # a NumPy array of float32. It comes with the reason stop, and no token.
+    restored_tokens: int = 0  # of the cached ones, those that came from the tiers

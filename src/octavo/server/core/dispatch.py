@@ -127,7 +127,8 @@ class Dispatcher:
                 metrics.inter_token.observe(gap)
         else:
             if not entry.first_token:
-                metrics.count_prompt(len(entry.request.prompt), event.cached_tokens)
+                tokens = len(entry.request.prompt)
+                metrics.count_prompt(tokens, event.cached_tokens, event.restored_tokens)
                 metrics.prefill.observe(now - entry.started)
             entry.first_token[index] = now
             metrics.first_token.observe(now - entry.arrived)

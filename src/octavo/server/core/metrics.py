@@ -46,7 +46,8 @@ class Metrics:
         claimed = self._add(gauge, "request_memory_usage_perc", "Share of the requests' budget.")
         claimed.set_function(lambda: budget.used / budget.size)
         self._add(gauge, "num_requests_swapped", "Always 0: a preempted sequence is recomputed.")
-        self._add(gauge, "cpu_cache_usage_perc", "Always 0: no block is swapped to the host.")
+        host = self._add(gauge, "cpu_cache_usage_perc", "Share of --kv-offloading-size in use.")
+        host.set_function(lambda: self._load.offloaded_bytes / (plan.offload_bytes or 1))
         cache = {
             "block_size": plan.block_size,
             "cache_dtype": plan.kv_format,
@@ -61,6 +62,10 @@ class Metrics:
         self._generated = self._add(counter, "generation_tokens", "Tokens written.")
         self._queries = self._add(counter, "prefix_cache_queries", "Prompt tokens looked up.")
         self._hits = self._add(counter, "prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._tier_queries = self._add(
+            counter, "external_prefix_cache_queries", "The rest, looked up in the tiers."
+        )
+        self._tier_hits = self._add(counter, "external_prefix_cache_hits", "Those found there.")
         self._preemptions = self._add(
             counter, "num_preemptions", "Sequences that lost their blocks."
         )
@@ -104,7 +109,7 @@ class Metrics:
         self.prompt_length = self._tokens("request_prompt_tokens", "Tokens in a prompt.")
         self.answer_length = self._tokens("request_generation_tokens", "Tokens in an answer.")
 
-        self._caching = plan.prefix_caching
+        self._caching, self._tiered = plan.prefix_caching, plan.offload_bytes or plan.disk_bytes
         self._logged = time.monotonic()
         self._new_prompt = self._new_generated = self._new_hits = 0
         self._step_prompt = 0
@@ -127,7 +132,7 @@ class Metrics:
             info.add_sample(info.name, labels | {"max_lora": str(self._slots)}, time.time())
             yield info
 
-    def count_prompt(self, tokens: int, cached: int) -> None:
+    def count_prompt(self, tokens: int, cached: int, restored: int) -> None:
         self._prompt.inc(tokens)
         self._cached.inc(cached)
         self._computed.observe(tokens - cached)
@@ -135,8 +140,11 @@ class Metrics:
         self._new_prompt += tokens
         if self._caching:
             self._queries.inc(tokens)
-            self._hits.inc(cached)
+            self._hits.inc(cached - restored)
             self._new_hits += cached
+        if self._tiered:
+            self._tier_queries.inc(tokens - cached + restored)
+            self._tier_hits.inc(restored)
 
     def count_step(self, generated: int, load: Load) -> None:
         self._generated.inc(generated)
