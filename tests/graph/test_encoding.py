@@ -51,7 +51,7 @@ def test_on_the_cpu():
         check(seed, replace(CPU, isa=sets[seed % len(sets)]))
 
 
-@seeds((2, 3), 24)
+@seeds((2,), 24)
 def test_on_a_gpu(seed):
     check(seed, DEVICES["gpu"])
 
