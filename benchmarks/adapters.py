@@ -65,9 +65,9 @@ def main() -> None:
     add = parser.add_argument
     add("model", nargs="?", default=SMALL, help="on the hub, with one file of weights")
     add("--works", nargs="+", choices=WORKS, default=list(WORKS))
-    add("--batches", nargs="+", type=int, default=[4, 8, 16, 32])
+    add("--batches", nargs="+", type=int, default=[4, 8, 16])
     add("--rank", type=int, default=16)
-    add("--rounds", type=int, default=7)
+    add("--rounds", type=int, default=11)
     args = parser.parse_args()
     if min(*args.batches, args.rank, args.rounds) < 1:
         parser.error("--batches, --rank and --rounds must each be at least 1")

@@ -32,7 +32,9 @@ class Vllm:
     def __init__(self, model: str, precision: str, length: int) -> None:
         import vllm
 
-        self._llm = vllm.LLM(model, runner="pooling", dtype=precision, max_model_len=length)
+        flags = {"runner": "pooling", "dtype": precision, "max_model_len": length}
+        # By default it asks for nearly all of the host's memory, which the others share.
+        self._llm = vllm.LLM(model, gpu_memory_utilization=0.25, **flags)
         self._truncation = {"truncation": True, "max_length": length}
 
     def embed(self, texts: list[str], batch: int) -> Any:
