@@ -52,7 +52,7 @@ class Source:
             cache = cache and str(Path(cache).expanduser())
             self._hub = hub.Repository(name, revision, cache, token)
         self._files: Files = self._hub or Folder(name, folder)
-        self._beside_config = self._files
+        self._beside_config: Files = self._files
 
     def of_tokenizer(self, options: EngineOptions) -> "Source":
         if not options.tokenizer and not options.tokenizer_revision:
