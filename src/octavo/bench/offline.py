@@ -11,7 +11,7 @@ from octavo.engine.offline import OfflineEngine
 from octavo.spec.adapters import Adapter
 from octavo.spec.options import EngineOptions
 from octavo.spec.sampling import SamplingParams
-from octavo.spec.speculation import Acceptance
+from octavo.spec.speculation import OFF, Acceptance
 
 
 def load(options: EngineOptions, dataset: DatasetOptions) -> tuple[OfflineEngine, list[Sample]]:
@@ -23,7 +23,7 @@ def load(options: EngineOptions, dataset: DatasetOptions) -> tuple[OfflineEngine
         options.spec_tokens,
     )
     if dataset.random and all(each is None for each in asked):  # its answers loop, and flatter it
-        options = replace(options, speculative_config="none")
+        options = replace(options, speculative_config=OFF)
     offline_engine = OfflineEngine(options)
     frontend = offline_engine.frontend
     frontend.check_command()

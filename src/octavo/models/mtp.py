@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from octavo import models
-from octavo.graph.builder import Builder, Value
+from octavo.graph.builder import Builder, Module, Value
 from octavo.spec import ops
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
@@ -82,7 +82,7 @@ class _HeadBuilder(Builder):
         experts = [node.layer for node in whole.graph if isinstance(node.op, ops.Experts)]
         self._like = [max(whole.specs), *experts[-1:]][: len(head.layers)]
 
-    def embed(self, module: str, rows: int, width: int, role: Role = Role.TOKENS) -> Value:
+    def embed(self, module: Module, rows: int, width: int, role: Role = Role.TOKENS) -> Value:
         head, epsilon, offset = self._head, self._last_norm.epsilon, self._last_norm.weight.offset
         tokens, hidden = super().embed(module, rows, width, role), self.input(width)
         both = (

@@ -10,6 +10,7 @@ from octavo.spec.plan import Plan
 _FREE_ROWS = {"gpu": 128, "tpu": 128}
 _FREE_ROWS_OF_A_CPU = 16
 _TRUST = 8  # in that, as a sum of squared rows
+_LEAST = 2 / 3  # of that price: the clock cannot tell cheap rows from free ones
 _KEPT = 0.99  # of the evidence, from step to step, so that what once did not pay is tried again
 _SMOOTHING = 0.1
 _NOISE = 0.1  # of a step's time
@@ -63,7 +64,7 @@ class Costs:
         """What a row adds to a step, as a share of it."""
         size, prior = self._size(sequences), 1 / (sequences + self.load)
         slope = (size.products + _TRUST * prior) / (size.squares + _TRUST)
-        return min(max(slope, prior / 4), 1 / sequences)
+        return min(max(slope, prior * _LEAST), 1 / sequences)
 
     def _size(self, sequences: int) -> _Size:
         return self._sizes[sequences.bit_length()]
