@@ -10,9 +10,11 @@ from accuracy.rig import OUTLIERS, SMALL, edited, with_key_bias
 from support import GPT2, SMOL, greedy, load, random_tokens, score
 
 from octavo.accuracy import passage
+from octavo.accuracy.damage import Attention
 from octavo.accuracy.texts import EVALUATION
 from octavo.frontend.tokenizer import FILES, Tokenizer
 from octavo.planning.inputs import gather
+from octavo.planning.prepare import prepare
 from octavo.spec.formats import CACHE_DTYPES, Encoding
 from octavo.spec.options import EngineOptions
 
@@ -22,8 +24,16 @@ SLOW = pytest.mark.exhaustive
 
 @pytest.fixture(scope="module")
 def wrecked(random_model, tmp_path_factory):
-    biases = {2: dict.fromkeys([at for at in range(64) if at % 16 >= 12], 400)}
-    return with_key_bias(random_model(**SMALL), tmp_path_factory.mktemp("wrecked"), biases)
+    """Layer 2's keys swing widely in two channels at once, which cancel in a score. Neither a
+    centre nor a balance takes that away."""
+
+    def change(tensors):
+        names = (f"model.layers.2.self_attn.{each}_proj.weight" for each in "qk")
+        q, k = (tensors[name].reshape(-1, 32, 90) for name in names)
+        q[:, 14], q[:, 15] = 3 * q[:, 14], -3 * q[:, 14]
+        k[:, 14:16] += 400 * k[:, :1]
+
+    return edited(random_model(**SMALL, rope_theta=1e8), tmp_path_factory.mktemp("wrecked"), change)
 
 
 def start(caplog, model, **flags):
@@ -51,10 +61,27 @@ def test_a_wrecked_layer_is_named_with_a_setting_that_works(wrecked, caplog, for
     assert np.abs(score(after, tokens) - true).mean() < np.abs(score(before, tokens) - true).mean()
 
 
-def test_where_bfloat16_would_not_do_either_the_setting_is_float16(random_model, tmp_path, caplog):
-    model = with_key_bias(random_model(**SMALL), tmp_path, {0: dict.fromkeys([15, 31], 600)})
-    _, (warning,) = start(caplog, model, kv_cache_dtype="int8")
+def test_where_bfloat16_would_not_do_either_the_setting_is_float16(wrecked, caplog):
+    _, (warning,) = start(caplog, wrecked, kv_cache_dtype="int8")
     assert setting(warning) == {"kv_cache_dtype": "k=float16,v=int8"}
+
+
+def test_large_key_biases_damage_fp8_and_not_the_centred_formats(random_model, tmp_path, caplog):
+    model = with_key_bias(random_model(**SMALL), tmp_path, {0: dict.fromkeys([15, 31], 600)})
+    _, (warning,) = start(caplog, model, kv_cache_dtype="fp8")
+    assert setting(warning) == {"kv_cache_dtype": "int8"}
+    for format in ("int8", "int4"):
+        assert not start(caplog, model, kv_cache_dtype=format)[1]
+        assert "Checked the cache" in caplog.text
+
+
+def test_the_check_reads_far_tokens_at_four_bits_and_the_others_at_eight(random_model):
+    flags = {"model": str(random_model(**SMALL)), "device": "cpu"}
+    int8, int4 = (prepare(EngineOptions(**flags, kv_cache_dtype=f))[1] for f in ("int8", "int4"))
+    heads = np.random.default_rng(0).normal(size=(96, 320)).astype(np.float32)
+    near, far = (Attention(int4.config, 0, each, 16) for each in (heads[:80], heads))
+    assert near.damage(int4).error == pytest.approx(near.damage(int8).error)
+    assert far.damage(int4).error > 4 * far.damage(int8).error
 
 
 def test_scales_that_clip_are_reported_and_left_alone(random_model, tmp_path, caplog):
@@ -132,11 +159,13 @@ def test_a_healthy_model_gets_no_warning(caplog, model, format):
 
 @SLOW
 @pytest.mark.parametrize("format", QUANTIZED)
-def test_keys_like_qwen2s_get_a_warning_in_every_format(tmp_path, caplog, format):
+def test_keys_like_qwen2s_get_a_warning_unless_they_are_centred(tmp_path, caplog, format):
     model = with_key_bias(SMOL, tmp_path, {17: OUTLIERS})
-    _, (warning,) = start(caplog, model, kv_cache_dtype=format)
-    assert "damages layer 17:" in warning
-    assert start(caplog, model, **{"kv_cache_dtype": format} | setting(warning))[1] == []
+    _, warnings = start(caplog, model, kv_cache_dtype=format)
+    assert len(warnings) == format.startswith("fp8")
+    for warning in warnings:
+        assert "damages layer 17:" in warning
+        assert setting(warning) == {"kv_cache_dtype": "int8"}
 
 
 def large_keys(name, channels, folder):
