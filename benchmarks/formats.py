@@ -44,8 +44,11 @@ def _panel(axes: Axes, title: str, rows: list[dict[str, Any]], key: str) -> None
         colour, usual = _INTEGERS if "int" in name else _FLOATS, name in ("int4", "int8")
         axes.plot(*point, "o", color=colour)
         style = {"color": colour, "va": "center", "weight": "bold" if usual else "normal"}
-        axes.annotate(name, point, (7, 0), textcoords="offset points", **style)
-    axes.set(yscale="log", xlim=(4, 10.6), xticks=range(4, 10), axisbelow=True)
+        offset, side = (
+            (-7, "right") if row["bits"] == 8 else (7, "left")
+        )  # clear of the scaled ones
+        axes.annotate(name, point, (offset, 0), textcoords="offset points", ha=side, **style)
+    axes.set(yscale="log", xlim=(4, 11.2), xticks=range(4, 12), axisbelow=True)
     axes.set_title(title, size=10)
     axes.set_xlabel("bits a value, everything counted")
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

@@ -63,6 +63,20 @@ def with_large_keys(model, folder, factors, head_size):
     return edited(model, folder, change)
 
 
+def with_swinging_keys(model, folder, layers, factor=400):
+    """In these layers of a `SMALL` model, keys swing widely in two slow channels at once, which
+    cancel in a score. Neither a centre nor a balance takes that away."""
+
+    def change(tensors):
+        for layer in layers:
+            names = (f"model.layers.{layer}.self_attn.{each}_proj.weight" for each in "qk")
+            q, k = (tensors[name].reshape(-1, 32, 90) for name in names)
+            q[:, 14], q[:, 15] = 3 * q[:, 14], -3 * q[:, 14]
+            k[:, 14:16] += factor * k[:, :1]
+
+    return edited(model, folder, change, rope_parameters={"rope_theta": 1e8})
+
+
 def octavo(*arguments):
     """The status, the output and the errors of a command, in this process."""
     out, err = io.StringIO(), io.StringIO()

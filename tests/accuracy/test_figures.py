@@ -1,19 +1,27 @@
 """The accuracy of each format on SmolLM2, as KL from float32 Transformers.
 
-`pytest tests/accuracy/test_figures.py -m "" -s` prints the figures that the manual gives.
+`pytest tests/accuracy/test_figures.py -m "" -s` prints the figures.
 """
 
 import functools
-import json
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from accuracy.rig import OUTLIERS, VERSION_1, Oracle, divergence, octavo, with_key_bias
+from accuracy.rig import (
+    OUTLIERS,
+    VERSION_1,
+    Oracle,
+    as_json,
+    divergence,
+    octavo,
+    with_key_bias,
+    with_large_keys,
+)
 from support import SMOL, load
 
 from octavo.accuracy.texts import EVALUATION
-from octavo.spec.batch import Batch, LogitsRequest, Segment
+from octavo.accuracy.watching import batches
 
 SLOW = pytest.mark.exhaustive
 
@@ -44,19 +52,13 @@ class Meter:
         for tokens, true in zip(self._sequences, self._true, strict=True):
             tokens = tokens[:-1]
             first = len(tokens) - len(true)
-            for start in range(0, len(tokens), 64):
-                rows = tokens[start : start + 64]
-                blocks = list(range(1, 2 + (start + len(rows) - 1) // engine.plan.block_size))
-                logits_requests = [
-                    LogitsRequest(row, 0) for row in range(len(rows)) if start + row >= first
-                ]
-                batch = Batch(rows, [Segment(start, len(rows), [blocks])], logits_requests)
-                if logits_requests:
-                    logits = engine.backend.inspect(batch).logits
-                    found += list(1e6 * divergence(true[: len(logits_requests)], logits))
-                    true = true[len(logits_requests) :]
-                else:
-                    engine.backend.submit(batch)()
+            logits = []
+            for batch in batches(engine.plan, tokens, first):
+                start, rows = batch.segments[0].start, engine.backend.inspect(batch).logits
+                wanted = zip(rows, batch.logits_requests, strict=True)
+                logits += [row for row, each in wanted if start + each.row >= first]
+            for at in range(0, len(true), 64):
+                found += list(1e6 * divergence(true[at : at + 64], np.array(logits[at : at + 64])))
         bits = engine.plan.kv_format.bits(engine.plan.config.specs)
         error = np.std(found) / len(found) ** 0.5
         print(f"\n{flags}, {bits:.2f} bits: {np.mean(found):,.0f} +- {error:,.0f}")
@@ -77,13 +79,13 @@ def calibrated(model, bits, folder):
 def test_the_formats_meet_their_bounds_on_one_window():
     kl = Meter(SMOL, windows(1))
     assert kl(kv_cache_dtype="int8") <= 260
-    assert kl(kv_cache_profile=VERSION_1) <= 3500
+    assert kl(kv_cache_profile=VERSION_1) <= 400
 
 
 @SLOW
 @pytest.mark.parametrize(
     ("format", "bound"),
-    [("auto", 150), ("int8", 260), ("fp8", 5500), ("fp8_per_token_head", 5500), ("int4", 30000)],
+    [("auto", 150), ("int8", 260), ("fp8", 5500), ("fp8_per_token_head", 5500), ("int4", 1500)],
 )
 def test_each_format_meets_its_bound(kl, format, bound):
     assert kl(kv_cache_dtype=format) <= bound
@@ -95,20 +97,28 @@ def test_e5m2_is_less_accurate_than_e4m3(kl):
 
 
 @SLOW
-def test_a_profile_beats_int8_keys_with_int4_values(kl, tmp_path):
-    found = kl(kv_cache_profile=calibrated(SMOL, 6.5, tmp_path))
-    assert found <= 3500
-    assert found < kl(kv_cache_dtype="k=int8,v=int4")
+@pytest.mark.parametrize("model", [SMOL, SMOL.replace("135M", "360M")])
+def test_four_bits_beat_fp8_on_prose_and_on_recall(model):
+    _, fp8, int4 = as_json("eval", model, "--max-tokens", 2048, "--formats", "fp8,int4")["formats"]
+    assert int4["planned_bits"] <= 4.7
+    assert int4["kl"] <= 0.4 * fp8["kl"]
+    assert int4["recall_kl"] <= fp8["recall_kl"]
 
 
 @SLOW
-def test_a_profile_finds_two_layers_with_large_keys(tmp_path):
-    model = with_key_bias(SMOL, tmp_path, {3: OUTLIERS, 17: OUTLIERS})
-    path = calibrated(model, 8.75, tmp_path)
-    wide = {each["layer"] for each in json.loads(path.read_text())["layers"] if "16" in each["k"]}
-    assert wide >= {3, 17}
-    kl = Meter(model, windows(2))
-    assert kl(kv_cache_profile=path) <= kl(kv_cache_dtype="int8") / 2
+def test_a_profile_beats_int8_keys_with_int4_values(tmp_path):
+    flags = ["--formats", "k=int8,v=int4", "--kv-cache-profile", calibrated(SMOL, 6.5, tmp_path)]
+    _, mixed, profile = as_json("eval", SMOL, "--max-tokens", 2048, *flags)["formats"]
+    assert profile["kl"] <= 400e-6
+    assert profile["kl"] / mixed["kl"] + profile["recall_kl"] / mixed["recall_kl"] < 2
+
+
+@SLOW
+def test_int8_needs_no_profile_for_a_few_very_large_key_channels(tmp_path):
+    scaled = with_large_keys(SMOL, tmp_path / "scaled", {5: 16, 20: 64, 30: 256}, head_size=64)
+    biased = with_key_bias(SMOL, tmp_path / "biased", {3: OUTLIERS, 17: OUTLIERS})
+    usual, *others = (Meter(m, windows(1))(kv_cache_dtype="int8") for m in (SMOL, scaled, biased))
+    assert max(others) <= 2 * usual
 
 
 @SLOW

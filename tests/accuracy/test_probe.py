@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from accuracy.rig import OUTLIERS, SMALL, edited, with_key_bias
+from accuracy.rig import OUTLIERS, SMALL, edited, with_key_bias, with_swinging_keys
 from support import GPT2, SMOL, greedy, load, random_tokens, score
 
 from octavo.accuracy import passage
@@ -24,16 +24,7 @@ SLOW = pytest.mark.exhaustive
 
 @pytest.fixture(scope="module")
 def wrecked(random_model, tmp_path_factory):
-    """Layer 2's keys swing widely in two channels at once, which cancel in a score. Neither a
-    centre nor a balance takes that away."""
-
-    def change(tensors):
-        names = (f"model.layers.2.self_attn.{each}_proj.weight" for each in "qk")
-        q, k = (tensors[name].reshape(-1, 32, 90) for name in names)
-        q[:, 14], q[:, 15] = 3 * q[:, 14], -3 * q[:, 14]
-        k[:, 14:16] += 400 * k[:, :1]
-
-    return edited(random_model(**SMALL, rope_theta=1e8), tmp_path_factory.mktemp("wrecked"), change)
+    return with_swinging_keys(random_model(**SMALL), tmp_path_factory.mktemp("wrecked"), [2])
 
 
 def start(caplog, model, **flags):

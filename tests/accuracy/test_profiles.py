@@ -6,26 +6,36 @@ import os
 
 import numpy as np
 import pytest
-from accuracy.rig import SMALL, VERSION_1, as_json, edited, octavo, refusal, save_ids, with_key_bias
+from accuracy.rig import (
+    SMALL,
+    VERSION_1,
+    as_json,
+    edited,
+    octavo,
+    refusal,
+    save_ids,
+    with_swinging_keys,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from support import GPT2, SMOL, load, random_tokens, score
 
 from octavo import OctavoError
-from octavo.accuracy.calibration import cheapest
+from octavo.accuracy.calibration import calibrate, cheapest
+from octavo.accuracy.scoring import Baseline, Scorer, Scores, Subject
 from octavo.spec.formats import CACHE_DTYPES, Encoding, KVFormat, LayerFormat
+from octavo.spec.options import EngineOptions
 from octavo.spec.profile import Profile, profile_text, read_profile
 
-OUTLIERS = {14: 110, 15: 395, 30: 250, 31: 180}
 IDS = ["--skip-tokenizer-init", "--dtype", "float32"]
 
 
 @pytest.fixture(scope="module")
 def made(random_model, tmp_path_factory):
-    """A model with large keys in layers 1 and 3, and a profile with room for two wide sides."""
+    """A model with hard keys in layers 1 and 3, and a profile with room for two wide sides."""
     folder = tmp_path_factory.mktemp("calibrated")
-    model = with_key_bias(random_model(**SMALL), folder / "model", {1: OUTLIERS, 3: OUTLIERS})
-    text, path = save_ids(folder / "ids.jsonl", random_tokens(128)), folder / "profile.json"
+    model = with_swinging_keys(random_model(**SMALL), folder / "model", [1, 3], 130)
+    text, path = save_ids(folder / "ids.jsonl", random_tokens(256)), folder / "profile.json"
     status, _, err = octavo("calibrate", model, *IDS, "--text", text, "--bits", 10.4, "-o", path)
     assert status == 0, err
     return model, path
@@ -41,6 +51,27 @@ def test_calibration_finds_the_layers_with_large_keys(made, tmp_path):
     assert profile["kv_cache_dtype"] == str(path)
     assert profile["bits"] <= 10.4
     assert profile["kl"] < plain["kl"] / 2
+    assert profile["recall_kl"] < plain["recall_kl"] / 2
+
+
+def test_calibration_weighs_prose_and_recall_alike(made, random_model, monkeypatch):
+    """Prose minds layer 0 most, and recall, whose KLs are far larger, layer 2. Both mind 1."""
+    minded = {0: (5.1, 0), 1: (4.9, 490), 2: (0, 510), 3: (0, 0)}
+    use, used = Scorer.use, []
+
+    def compare(baseline, rows):
+        layers = [i for i, each in enumerate(used[-1].layers) if Encoding.INT4 in each]
+        prose, recall = sum(np.array(minded[i]) for i in layers)
+        kl = np.array([prose] * 127 + [recall] * 24, float)
+        return Scores(kl, kl, kl, kl)
+
+    monkeypatch.setattr(Scorer, "use", lambda *call: used.append(call[1]) or use(*call))
+    monkeypatch.setattr(Baseline, "compare", compare)
+    text = str(made[1].with_name("ids.jsonl"))
+    options = EngineOptions(model=str(random_model(**SMALL)), skip_tokenizer_init=True)
+    found = calibrate(Subject(options, text, 128), 5.5)  # which has room for one layer in int8
+    assert [str(each) for each in found.profile.format.layers] == ["int4", "int8", "int4", "int4"]
+    assert found.kl == pytest.approx([5.1, 510])
 
 
 def test_plan_and_llm_apply_a_profile(made, caplog):
@@ -60,9 +91,12 @@ def test_a_profile_follows_its_model_to_another_folder_and_type(made, tmp_path):
     assert list(score(here, [1, 2, 3])) == list(score(there, [1, 2, 3]))
 
 
-def test_a_profile_for_another_model_is_refused_by_name(made, random_model, tmp_path):
+def test_a_profile_for_another_model_is_refused_by_name(made, tmp_path):
+    def tune(tensors):
+        tensors.update({name: each * 1.1 for name, each in tensors.items() if ".0." in name})
+
     model, path = made
-    twin = with_key_bias(random_model(**SMALL), tmp_path, {0: OUTLIERS})
+    twin = edited(model, tmp_path, tune)
     problem = f"made for '{model}', and {twin} is another model: the weights differ"
     with pytest.raises(OctavoError, match=problem):
         load(twin, kv_cache_profile=path)
@@ -129,6 +163,13 @@ def test_a_write_that_fails_leaves_the_old_file(made, tmp_path, monkeypatch):
     flags = ["--text", made[1].with_name("ids.jsonl"), "--max-tokens", 8, "--bits", 6, "-o", path]
     assert "No space left" in refusal("calibrate", made[0], *IDS, *flags)
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_a_text_without_far_tokens_gets_a_warning(made, tmp_path, caplog):
+    flags = ["--text", made[1].with_name("ids.jsonl"), "--bits", 6, "-o", tmp_path / "p.json"]
+    status, out, _ = octavo("calibrate", made[0], *IDS, *flags, "--max-tokens", 20)
+    assert (status, "recall" in out) == (0, False)
+    assert "too short to show what int4 costs" in caplog.text
 
 
 def test_what_cannot_be_calibrated_is_refused(made, tmp_path):

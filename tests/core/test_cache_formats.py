@@ -57,12 +57,9 @@ def test_eight_bits_take_half_the_bytes_and_the_log_says_so(random_model, device
             llm = load(model, device=device, kv_cache_dtype=format, num_gpu_blocks_override=99)
         sizes[format] = llm._offline.engine.backend.cache_report().bytes
     values = 100 * 16 * 2 * 2 * 2 * 64  # blocks, tokens, layers, K and V, heads, channels
-    assert sizes == {
-        "bfloat16": 2 * values,
-        "fp8": values,
-        "int8": values * 8.25 / 8,
-        "int4": values * 4.5 / 8,
-    }
+    # Two groups of 8-bit copies bring 99 blocks each. The reference has room for both kinds in one.
+    int4 = values * 298 / 100 * (4.5 + 8.25 / 2 * (device == "reference")) / 8
+    assert sizes == {"bfloat16": 2 * values, "fp8": values, "int8": values * 8.25 / 8, "int4": int4}
     assert "KV cache: fp8_e4m3, 1,584 tokens" in caplog.text
 
 

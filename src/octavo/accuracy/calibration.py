@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from octavo.accuracy.scoring import Baseline, Subject
+from octavo.accuracy.texts import SHORTEST_RECALL
 from octavo.checkpoint.identity import weights_digest
-from octavo.console import progress
+from octavo.console import log, progress
 from octavo.planning.profiles import shape_of
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
@@ -51,6 +52,13 @@ def calibrate(subject: Subject, bits: float) -> Calibration:
         raise OctavoError(
             f"--bits {bits:g} is less than the smallest format takes for {options.model}, with its "
             f"scales. Pass {least:g} or more."
+        )
+
+    if not subject.recalls:
+        log.warning(
+            "The text is too short to show what int4 costs, which is in far tokens. Give it %d "
+            "tokens or more, in windows at least as long.",
+            SHORTEST_RECALL,
         )
 
     def only(layer: int, k: Encoding, v: Encoding) -> KVFormat:
