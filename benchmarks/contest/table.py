@@ -9,6 +9,7 @@ _LEGEND = """\
 Times are medians with their range. A contestant's time over Octavo's is taken within each round.
 The limit is prefill's FLOPs at the machine's peak, plus each decode step's bytes at its bandwidth
 (or its FLOPs where they take longer), for an 8-bit cache and 16-bit weights or a variant's own.
+It allows one token a step, so speculation can pass it.
 The fastest peer is in bold. A peer that was far behind it ran one round, or was cut off."""
 
 
