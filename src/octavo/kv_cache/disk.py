@@ -148,11 +148,12 @@ class Disk:
         while not self._closed or self._view.writes:
             drains = len(self._drains)
             self._serve_reads()
-            self._write(view := self._view)
+            wrote = self._write(view := self._view)
             if view.writes and (drains or view.taken - view.written >= SAVE_BYTES):
                 continue
             self._touch(view)
-            self._refresh(view)
+            if not wrote:
+                self._refresh(view)
             for _ in range(drains):
                 self._drains.popleft().set_result(None)
             if not (self._reads or self._drains):
@@ -172,7 +173,7 @@ class Disk:
                     view.known.pop(name, None)
             future.set_result(list(map(found.get, names)))
 
-    def _write(self, view: _View) -> None:
+    def _write(self, view: _View) -> bool:
         """Only so much that a read does not wait long."""
         batch, size = {}, 0
         for name, entry in view.writes.copy().items():
@@ -187,6 +188,7 @@ class Disk:
         for name in batch:
             del view.writes[name]
         view.written += size
+        return bool(batch)
 
     def _touch(self, view: _View) -> None:
         if uses := dict(view.uses.popitem() for _ in range(len(view.uses))):

@@ -23,6 +23,7 @@ _JOURNAL_BYTES = 2**24  # of the size, or an eighth if that is less
 _MOST_ROWS = 128  # in a transaction, which bounds its journal and others' wait
 _LOCK_SECONDS = 4
 _LONGEST_PATH = 500
+_SETTINGS = "PRAGMA synchronous = OFF; PRAGMA secure_delete = OFF; PRAGMA cache_size = 24"
 # An id is the time of writing, so that ids also rise from one database to its replacement.
 _SCHEMA = f"""
 PRAGMA page_size = {_PAGE};
@@ -113,6 +114,7 @@ class Store:
 
     def write(self, identity: bytes, entries: Mapping[bytes, Entry]) -> None:
         """In the place of any with those names, and of the longest unused."""
+        insert = "INSERT INTO contents VALUES (?, ?, zeroblob(?))"
         for batch in self._batches(entries):
             sums = [_checksum(identity, name, data) for name, (data, _) in batch]
             with self._open() as db:
@@ -124,7 +126,9 @@ class Store:
                     id, key = id + 1, (identity, name)
                     db.execute("DELETE FROM entries WHERE identity = ? AND name = ?", key)
                     db.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", (id, *key, used))
-                    db.execute("INSERT INTO contents VALUES (?, ?, ?)", (id, checksum, data))
+                    db.execute(insert, (id, checksum, len(data)))
+                    with db.blobopen("contents", "data", id) as blob:
+                        blob.write(data)  # as a parameter it would be copied twice more
                 db.execute("COMMIT")
 
     def touch(self, identity: bytes, uses: Mapping[bytes, int]) -> list[bytes]:
@@ -155,7 +159,7 @@ class Store:
         try:
             uri = f"{self.path.as_uri()}?mode=rw"
             with closing(sqlite3.connect(uri, _LOCK_SECONDS, isolation_level=None, uri=True)) as db:
-                db.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = OFF")
+                db.executescript(_SETTINGS)
                 if not _pragma(db, "user_version"):
                     db.executescript(_SCHEMA)
                 yield db

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Each of these may be exceeded by one block or snapshot.
 FETCH_BYTES = 2**26  # that are read from the disk at a time
 QUEUE_BYTES = 2**26  # that wait to be written
-SAVE_BYTES = 2**24  # that are copied for the disk after a step
+SAVE_BYTES = 2**22  # that are copied for the disk after a step; more would touch new memory
 
 _PATIENCE = 5.0  # seconds for which prompts wait for one read
 _IDLE_SECONDS = 0.05

@@ -63,8 +63,7 @@ def most_known(size: int, block_bytes: int) -> int:
 
 def disk_overhead(size: int, block_bytes: int, largest: int) -> int:
     """Of the host's memory: the names, and what is on its way to the disk and back."""
-    # SQLite copies an entry twice as it writes it.
-    in_transit = QUEUE_BYTES + min(FETCH_BYTES, size) + 4 * largest
+    in_transit = QUEUE_BYTES + min(FETCH_BYTES, size) + 4 * largest  # each may have one more
     return size and _STORE_BYTES + in_transit + _NAME_BYTES * most_known(size, block_bytes)
 
 

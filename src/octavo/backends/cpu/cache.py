@@ -33,8 +33,10 @@ class Cache:
             self._add_states(plan.states, graph)
 
     def read(self, blocks: Sequence[int], slots: Sequence[int]) -> list[bytes]:
-        parts = [runs[at].reshape(len(at), size) for runs, at, size in self._runs(blocks)]
-        copies = [b"".join(part[at] for part in parts) for at in range(len(blocks))]
+        """Straight from views: new memory for a copy between would take as long again."""
+        parts = [(runs, at.tolist()) for runs, at, _ in self._runs(blocks)]
+        views = ([runs[row] for runs, at in parts for row in at[i]] for i in range(len(blocks)))
+        copies = list(map(b"".join, views))
         return copies + [self._slots[slot].tobytes() for slot in slots]
 
     def write(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
