@@ -7,7 +7,7 @@ CPP = $(NATIVE) tests/cpu/avx512.h benchmarks/contest/peak.cpp
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why do leaves change colour in autumn?
 
-AREAS = $(addprefix test-,accuracy gpu graph lora models planning pooling ranks server speculation tpu weights)
+AREAS = $(addprefix test-,accuracy gpu graph lora models planning pooling ranks server speculation tiers tpu weights)
 
 .PHONY: $(AREAS)
 .PHONY: run serve test test-avx512 test-neon lint format sanitize bench overheads soak served costs stress harness clients

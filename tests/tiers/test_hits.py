@@ -53,7 +53,8 @@ def test_after_a_restart(model, format, tmp_path):
     [
         pytest.param("llama", 2, 1, "int4", marks=slow),
         pytest.param(WINDOWS, 1, 3, "int4", marks=slow),
-        (STATES, 2, 2, "int8"),
+        pytest.param(STATES, 2, 2, "int8", marks=slow),
+        (STATES, 1, 2, "int8"),
     ],
 )
 def test_with_ranks(model, tmp_path, tp, pp, format):

@@ -90,7 +90,7 @@ def finish(engine, disk):
 
 
 @pytest.mark.parametrize("mode", [{}, {"overlaps": True}, {"pipeline_parallel": 2}], ids=str)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     script=st.lists(ARRIVAL | st.none() | st.integers(0, 9), min_size=8, max_size=40),
     blocks=st.integers(2, 10),

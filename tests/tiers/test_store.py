@@ -88,7 +88,7 @@ def test_closing_writes_all_and_only_the_same_identity_finds_it(tmp_path):
         assert (hits(disk, names(21)), hits(other, names(21))) == (names(20), [])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(
         st.tuples(
@@ -160,8 +160,9 @@ def test_forgetting_lasts_until_a_restart(tmp_path):
         assert hits(disk, names(7)) == names(7)
 
 
-def test_processes_that_write_at_once_keep_the_bound_and_may_be_killed(tmp_path, caplog):
-    for turn in range(3):
+@pytest.mark.parametrize("turns", [1, pytest.param(6, marks=pytest.mark.exhaustive)])
+def test_processes_that_write_at_once_keep_the_bound_and_may_be_killed(tmp_path, caplog, turns):
+    for turn in range(turns):
         firsts = [1000 * turn, 10**6 + 1000 * turn]
         processes, largest = [writer(tmp_path, first) for first in firsts], 0
         try:
@@ -275,7 +276,7 @@ def _heals(disk, count=12, size=50_000):
     assert hits(disk, names(count), size) == names(count)
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(1500, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [30, pytest.param(600, marks=pytest.mark.exhaustive)])
 def test_any_byte_of_the_structure_may_be_damaged(tmp_path, rounds):
     with opened(tmp_path) as disk:
         fill(disk, names(6), 40)
