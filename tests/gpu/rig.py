@@ -29,7 +29,7 @@ from octavo.spec.batch import (
 from octavo.spec.config import Naming
 from octavo.spec.devices import CHIPS
 from octavo.spec.fields import Fields
-from octavo.spec.formats import CACHE_DTYPES, Encoding
+from octavo.spec.formats import CACHE_DTYPES, Encoding, KeyStatistics
 from octavo.spec.options import EngineOptions
 from octavo.spec.rank import Rank
 from octavo.spec.weights import Quantized
@@ -79,6 +79,19 @@ def plan_for(raw, chip="h100", absent=False, **flags):
         here = replace(_present(), native=tuple(kept), fp8=device.fp8)
     config = models.read_config(raw, "tiny") if isinstance(raw, dict) else raw
     return make_plan(EngineOptions(model="tiny", **flags), config, here)
+
+
+def with_statistics(plan, spread=1.0):
+    """Random ones. Any give the same scores, but for rounding."""
+    generator, found = np.random.default_rng(1), {}
+    for layer, spec in plan.config.specs.items():
+        shape = spec.kv_heads, spec.head_size
+        mean, balance = generator.normal(0, spread, shape), 2 ** generator.uniform(-1, 1, shape)
+        if rope := plan.config.graph.key_rope(layer):
+            balance[:, rope.pairs[1]] = balance[:, rope.pairs[0]]
+        if not spec.rope_size:
+            found[layer] = KeyStatistics(*(x.astype("f").tobytes() for x in (mean, balance)))
+    return replace(plan, key_statistics=found)
 
 
 def runtime_for(plan):
@@ -149,9 +162,9 @@ def conversation(plan, *steps, seed=0):
             begun = lengths.get(index, 0)
             lengths[index] = begun + count
             for group, table in zip(plan.groups, tables, strict=True):
-                gone = group.first_block(begun, size)
-                free += filter(None, table[:gone])
-                table[:gone] = [NULL_BLOCK] * gone
+                gone = slice(group.pinned(size), group.first_block(begun, size))
+                free += filter(None, table[gone])
+                table[gone] = [NULL_BLOCK] * len(table[gone])
             for table in tables:
                 while len(table) * size < begun + count:
                     table.append(free.pop())

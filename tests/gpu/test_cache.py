@@ -90,8 +90,9 @@ def test_blocks_beyond_four_gigabytes():
     qkv = np.random.default_rng(0).normal(size=(20, 6 * 128)).astype(np.float32)
     near, far = ([Segment(0, 20, [[first, first + 1]])] for first in (1, 2**20 + 50))
     wanted, _ = layer.step(Batch([0] * 20, near), qkv)
-    layer.cache.k_codes[:81], layer.cache.v_codes[:81] = 0xFF, 0xFF
+    k_codes, _, v_codes, _ = layer.cache.own.arrays
+    k_codes[:81], v_codes[:81] = 0xFF, 0xFF
     step = layer.packer.pack(Batch([0] * 20, far)).upload(layer.runtime)
     queries = layer.cache.write(step, *layer.runtime.upload([qkv]), QKTransform())
     assert (rig.numbers(layer.cache.attend(step, queries)) == wanted).all()
-    assert (layer.cache.k_codes[:81] == 0xFF).all()
+    assert (k_codes[:81] == 0xFF).all()

@@ -8,13 +8,15 @@ from triton import cdiv
 
 from octavo.backends import sizes
 from octavo.backends.gpu import layout
+from octavo.backends.gpu.centres import Centres
 from octavo.backends.gpu.kernels import attention, rows, write
 from octavo.backends.gpu.kernels.heads import Heads, Side
 from octavo.backends.gpu.kernels.numbers import TYPES, Code
 from octavo.backends.gpu.packing import StepInputs, shape_of
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import Encoding, LayerFormat
 from octavo.spec.graph import Graph
+from octavo.spec.layers import LayerSpec
 from octavo.spec.ops import Attention
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Tensor
@@ -34,6 +36,7 @@ class QKTransform(NamedTuple):
 class Queries(NamedTuple):
     vectors: Tensor
     factors: Tensor
+    terms: Tensor
     latent_vectors: Tensor = None
     latent_factors: Tensor = None
 
@@ -45,10 +48,28 @@ def allocate(
     places = sizes.arrange_plan(plan, graph.specs, layout)
     total = (plan.blocks + 1) * places.block_bytes
     memory = torch.zeros(total, dtype=torch.uint8, device=runtime.device)
+    centres = Centres(runtime, plan, tensor)
     return memory, {
-        layer: LayerCache(runtime, plan, op, layer, tensor, memory, places)
+        layer: LayerCache(runtime, plan, op, layer, tensor, memory, places, centres)
         for layer, op in graph.attentions.items()
     }
+
+
+def regions(
+    plan: Plan, graph: Graph, memory: Tensor, caches: dict[int, "LayerCache"]
+) -> list[Tensor]:
+    """Arrays [block, ...] that make up the memory."""
+    if not sizes.arrange_plan(plan, graph.specs, layout).lone:
+        return [memory.view(plan.blocks + 1, len(memory) // (plan.blocks + 1))]
+    return [each for layer in graph.specs for each in caches[layer].own.arrays if each is not None]
+
+
+class Part(NamedTuple):
+    """One of `KVFormat.parts`."""
+
+    heads: Any = None
+    group: int = 0
+    arrays: tuple[Tensor, ...] = (None,) * 4  # the codes and scales of keys, and those of values
 
 
 class LayerCache:
@@ -61,11 +82,12 @@ class LayerCache:
         tensor: int,
         memory: Tensor,
         places: sizes.Arrangement,
+        centres: Centres,
     ) -> None:
         spec, size, device = op.spec, op.spec.head_size, plan.device
         layer, written = (layer, spec.kv_heads) if op.source is None else (op.source, 0)
         self.format = format = plan.kv_format.layers[layer]
-        self._runtime, self._spec, self._group = runtime, spec, places.group_of[layer]
+        self._runtime, self._spec = runtime, spec
         self._epsilon = op.q_norm.epsilon if op.q_norm else 0.0
         self._dtype = TORCH_TYPES[plan.dtype]
         self.tiles = layout.attention_tiles(size, plan.kv_format.layers, plan.dtype, device)
@@ -74,41 +96,43 @@ class LayerCache:
         self._q_types = [TORCH_TYPES[each] for each in operands]
         scales = plan.scales(layer, tensor)
         self._static = torch.tensor(scales, dtype=torch.float32, device=runtime.device)
-        used, stride = places.in_bytes(layer, blocks := plan.blocks + 1)
+        self._statistics, self._angles, rope = centres.of(layer, spec)
+        # Without RoPE, a row's scores all lack the same, which a plain softmax does not see.
+        self._has_terms = self._statistics is not None and bool(rope or spec.softcap or op.sinks)
 
-        def carve(width: int, dtype: Any) -> tuple[Tensor, int]:
-            """An array [block, head, token, width], and the elements from a block to the next."""
-            nonlocal used
-            own = spec.kv_heads * plan.block_size * width * dtype.itemsize
-            if not own:
-                return None, 0
-            rows = memory.as_strided((blocks, own), (stride or own, 1), used).view(dtype)
-            used += own if stride else own * blocks
-            return rows.unflatten(1, (spec.kv_heads, plan.block_size, width)), rows.stride(0)
+        def make_part(name: int, encodings: LayerFormat) -> Part:
+            carved = _carve(memory, places.in_bytes(name, plan.blocks + 1), plan, spec, encodings)
+            k, v = map(side, encodings, format, operands, spec.sizes, carved[::2], carved[1::2])
+            width = sum(spec.sections) if written else spec.width
+            heads = Heads(
+                *(spec.heads, spec.kv_heads, written, width, plan.block_size),
+                tables=len(plan.groups),
+                rope_pairs=len(op.rope.frequencies) if op.rope else 0,
+                interleaved=bool(op.rope and op.rope.interleaved),
+                softcap=(spec.softcap or 0.0) / math.log(2),
+                centre_pairs=len(rope.frequencies) if rope else 0,
+                centre_interleaved=bool(rope and rope.interleaved),
+                centre_precision=layout.centre_precision(plan.dtype, device),
+                coarse=bool(encodings.fine),
+                fine=name < 0,
+                k=k,
+                v=v,
+            )
+            return Part(heads, places.group_of[name], carved)
 
-        def side(encoding: Encoding, operand: Encoding, size: int) -> tuple[Side, Tensor, Tensor]:
-            row = layout.row_bytes(encoding, size) // max(encoding.bits // 8, 1)
-            codes, step = carve(row, TORCH_TYPES.get(encoding, torch.uint8))
-            scales, scales_step = carve(groups := encoding.groups(size), torch.bfloat16)
+        def side(
+            encoding: Encoding, own: Encoding, operand: Encoding, size: int, *arrays: Tensor
+        ) -> Side:
+            code = Code.of(encoding, device, runtime.takes_ptx)
+            shape = size, layout.padded(size), arrays[0].shape[-1], encoding.groups(size)
+            strides = (0 if each is None else each.stride(0) for each in arrays)
             stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
             types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
-            code = Code.of(encoding, device, runtime.takes_ptx)
-            shape = size, layout.padded(size), row, groups
-            return Side(code, *shape, step, scales_step, stages, *types), codes, scales
+            return Side(*(code, *shape, *strides, stages, *types), halved=encoding is not own)
 
-        k, self.k_codes, self.k_scales = side(format.k, operands.k, spec.sizes[0])
-        v, self.v_codes, self.v_scales = side(format.v, operands.v, size)
-        self._arrays = self.k_codes, self.k_scales, self.v_codes, self.v_scales
-        width = sum(spec.sections) if written else spec.width
-        self._heads = Heads(
-            *(spec.heads, spec.kv_heads, written, width, plan.block_size),
-            tables=len(plan.groups),
-            rope_pairs=len(op.rope.frequencies) if op.rope else 0,
-            interleaved=bool(op.rope and op.rope.interleaved),
-            softcap=(spec.softcap or 0.0) / math.log(2),
-            k=k,
-            v=v,
-        )
+        self.own = make_part(layer, format)
+        self.fine = make_part(~layer, format.fine) if format.fine else Part()
+        self._arrays, self._heads = (*self.own.arrays, *self.fine.arrays), self.own.heads
 
     def write(
         self, step: StepInputs, qkv: Tensor, transform: QKTransform, seen: Tensor | None = None
@@ -121,14 +145,18 @@ class LayerCache:
             factors = runtime.empty(tokens, heads.queries) if dtype == torch.float16 else None
             return runtime.empty(tokens, heads.queries, side.padded, dtype=dtype), factors
 
-        queries, count = room(heads.k, self._q_types[0]), max(_ELEMENTS // heads.v.padded, 1)
+        terms = runtime.empty(tokens, heads.queries, heads.k.padded) if self._has_terms else None
+        queries = *room(heads.k, self._q_types[0]), terms
+        count = max(_ELEMENTS // heads.v.padded, 1)
         runtime.launch(
             write.write,
             (cdiv(tokens * heads.queries, count) + 2 * cdiv(tokens * heads.written, count),),
-            *(qkv, *transform, step.slots, self._static, *queries, *self._arrays),
-            *(seen, tokens, self._group, watched, scale),
+            *(qkv, *transform, step.positions, step.slots),
+            *(self._static, self._statistics, self._angles, *queries, *self._arrays),
+            *(seen, tokens, self.own.group, self.fine.group, watched, scale),
             epsilon=self._epsilon,
             heads=heads,
+            fine_heads=self.fine.heads,
             rows=count,
         )
         if not self._spec.rope_size:
@@ -149,17 +177,21 @@ class LayerCache:
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
 
         def launch(items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor) -> None:
+            room = len(outputs[0]), heads.queries, tile.centres
             runtime.launch(
                 attention.attention,
                 (len(items) * heads.kv, depth),
-                *(*queries, *self._arrays, self._static, sinks, items, step.tables, *outputs),
-                self._group,
+                *(*queries, *self._arrays, self._static, self._angles, sinks, items, step.tables),
+                *(*outputs, runtime.empty(*room) if self._has_terms else None),
+                *(self.own.group, self.fine.group),
                 heads=heads,
+                fine_heads=self.fine.heads,
                 window=self._spec.window or 0,
                 causal=self._spec.causal,
                 tokens=self._tokens,
                 rows=tile.rows,
                 keys=tile.keys,
+                centres=tile.centres,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 # Fused, a huge score less itself would leave its rounding error to the exponential.
@@ -197,3 +229,19 @@ class LayerCache:
         grid = (cdiv(blocks, count),)
         self._runtime.launch(rows.hadamard_rows, grid, x, out, blocks, stages=stages, rows=count)
         return out
+
+
+def _carve(
+    memory: Tensor, place: tuple[int, int], plan: Plan, spec: LayerSpec, format: LayerFormat
+) -> tuple[Tensor, ...]:
+    """A part's arrays, each [block, head, token, width]. An empty one is None."""
+    (used, stride), blocks, arrays = place, plan.blocks + 1, []
+    for encoding, size in format.sides(spec):
+        codes = layout.row_bytes(encoding, size), TORCH_TYPES.get(encoding, torch.uint8)
+        for width, dtype in (codes, (2 * encoding.groups(size), torch.bfloat16)):
+            own = spec.kv_heads * plan.block_size * width
+            rows = memory.as_strided((blocks, own), (stride or own, 1), used)
+            shape = spec.kv_heads, plan.block_size, -1
+            arrays.append(rows.view(dtype).unflatten(1, shape) if own else None)
+            used += own if stride else own * blocks
+    return tuple(arrays)

@@ -1,7 +1,8 @@
 """Holds a rank's share of a model, and queues each batch's work on its device."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from triton.errors import TritonError
 from octavo.backends import sizes
 from octavo.backends.arrays import row_adapters, selected_rows
 from octavo.backends.gpu import cache, dummy_runs, layout, weights
+from octavo.backends.gpu.copies import Copies
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
 from octavo.backends.gpu.packing import Packer
@@ -26,7 +28,9 @@ from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
 from octavo.spec.weights import ReadWeight, Tensor, Weight
 
-_SPARE = 256 * MIB  # for steps that cut the allocator's blocks up worse, and kernels loaded later
+_SPARE = (
+    256 * MIB
+)  # for steps that cut the allocator's blocks up worse, later kernels, and `Copies`
 
 
 class GpuBackend:
@@ -35,7 +39,9 @@ class GpuBackend:
         self.overlaps = plan.pipeline_parallel == 1  # else tokens are drawn on another device
         self.graphs: Graphs | None = None
         self.cache_memory: Tensor = None
-        self._graphs_failed, self._rank, self._runtime = False, rank, runtime
+        self._copies: Any = None
+        self._graphs_failed = self._overlap_checked = False
+        self._rank, self._runtime = rank, runtime
         self._speaks = rank.last and not rank.tensor
         with runtime.active():
             self.model = Model(runtime, plan, rank)
@@ -112,11 +118,14 @@ class GpuBackend:
     def make_cache(self, plan: Plan) -> None:
         model, runtime, rank = self.model, self._runtime, self._rank
         self.graphs, self.cache_memory, model.caches, model.plan = None, None, {}, plan
+        self._copies = None
         model.states.clear()
         runtime.release()
         self.cache_memory, model.caches = cache.allocate(runtime, plan, model.graph, rank.tensor)
         for layer, spec in model.graph.states.items():
             model.states[layer] = LayerStates(runtime, plan, spec)
+        regions = cache.regions(plan, model.graph, self.cache_memory, model.caches)
+        self._copies = Copies(runtime, self.cache_memory, regions, self._state_arrays())
         self._packer = Packer(plan, model.graph.specs, runtime.processors)
 
     def dummy_run(self, label: str) -> None:
@@ -155,14 +164,26 @@ class GpuBackend:
             first, *others = map(np.array, self._runtime.download([logits, *seen])())
         return Inspection(first, others)
 
+    def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
+        with self._runtime.active():
+            handle: Callable[[], list[bytes]] = self._copies.read(blocks, slots)
+        return handle
+
+    def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
+        with self._runtime.active():
+            self._copies.write(blocks, slots)
+
     def cache_report(self) -> CacheReport:
         model = self.model
         plan, caches = model.plan, {layer: model.caches[layer] for layer in model.graph.specs}
         found = {layer: each.format for layer, each in caches.items()}
-        blocks = min((len(each.k_codes) for each in caches.values()), default=plan.blocks + 1)
+        blocks = min((len(c.own.arrays[0]) for c in caches.values()), default=plan.blocks + 1)
         format = sizes.allocated_format(plan, self._rank.layers, found)
-        states = sum(each.nbytes for each in model.states.values())
+        states = sum(each.nbytes for each in self._state_arrays())
         return CacheReport(format, blocks, len(self.cache_memory) + states)
+
+    def _state_arrays(self) -> list[Tensor]:
+        return [each for layer in self.model.states.values() for each in layer.arrays]
 
     def _plain(
         self, batch: Batch, incoming: Tensor | None, seen: list[Tensor] | None = None
@@ -217,7 +238,9 @@ class GpuBackend:
                 "start without trying them.",
                 problem,
             )
-        carries = self.overlaps and self._sampler
+        # Once, or the cache in which statistics are measured would compile kernels for it.
+        carries = self.overlaps and self._sampler and not self._overlap_checked
+        self._overlap_checked = True
         if carries and not self._all(dummy_runs.overlap_agrees(plan, self.submit)):
             self.overlaps = False
             log.warning(

@@ -18,7 +18,9 @@ from octavo.spec.weights import Weight, WeightFormat
 
 LEAST_ROWS = 16  # of a matrix unit's tile
 MOST_PROGRAMS = 2048  # that a step's decodes are split into
+MOST_CENTRES = 64
 SPLIT_ROWS = 2048  # the most that splitting an adapter's inputs makes of a step's rows
+COPY_BYTES = 32 * MIB  # of blocks, that go to the host or come from it at a time
 MATMUL_ROWS = (16, 32, 64, 128, 256)  # the most tokens for each of its tiles
 
 
@@ -29,6 +31,11 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+    @property
+    def centres(self) -> int:
+        """Of centred keys, that it scores in one matmul."""
+        return min(max(self.rows, MOST_CENTRES // 2), MOST_CENTRES)
 
 
 class AttentionTiles(NamedTuple):
@@ -142,6 +149,11 @@ def state_precision(dtype: Encoding, device: Device) -> str:
     return "tf32" if device.isa.startswith("sm_") and has_matrix_units(device, dtype) else "ieee"
 
 
+def centre_precision(dtype: Encoding, device: Device) -> str:
+    """Of the scores of centres. Three matmuls in TF32 come close to float32."""
+    return "tf32x3" if state_precision(dtype, device) == "tf32" else "ieee"
+
+
 def decode_programs(spec: LayerSpec) -> int:
     """For each part of a decode's context, at least."""
     return spec.kv_heads * -(-spec.heads // (spec.kv_heads * LEAST_ROWS))
@@ -176,8 +188,13 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
 
     With speculation, `seqs` counts the drafts too.
     """
-    token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.width)
-    split = (s.width * (seqs + MOST_PROGRAMS // decode_programs(s)) for s in graph.specs.values())
+
+    def result(spec: LayerSpec) -> int:
+        return spec.width + spec.heads * MOST_CENTRES  # with the scores of centres
+
+    token, logits = sizes.framework_widths(graph, lambda spec: 2 * spec.width + result(spec))
+    specs = graph.specs.values()
+    split = (result(s) * (2 * seqs + MOST_PROGRAMS // decode_programs(s)) for s in specs)
     sites = graph.sites.values()
     low = max((op.lora.rank * len(op.weight.sections) for op in sites if op.lora), default=0)
     parts = max(split, default=0) + low * max(tokens, SPLIT_ROWS)
@@ -187,7 +204,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     packed = (w for w in graph.weights if w.format and w.layer is not None and not w.experts)
     dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
     in_graphs = 4 * (graph_rows(tokens, seqs) * token // 2 + parts)  # they free at once
-    return 4 * step + dequantized + in_graphs
+    return 4 * step + dequantized + in_graphs + 2 * COPY_BYTES
 
 
 def operands(format: LayerFormat, dtype: Encoding, device: Device) -> LayerFormat:
@@ -256,7 +273,8 @@ def attention_tiles(
 
 def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerFormat) -> int:
     """A bound on what Triton allots: the queries, the codes in flight, converted copies of them
-    and the weights; or, at the end, the result on its way out."""
+    and the weights; or the matmul for centres; or, at the end, the result on its way out. The
+    tiles of an 8-bit copy have no codes in flight, and so take less."""
     operand = max(each.bits for each in types) // 8
     loop = tile.rows * (width + tile.keys) * operand + 16 * tile.keys
     if tile.stages == 1:  # no copies are in flight, so keys and values take turns in one place
@@ -265,6 +283,9 @@ def _shared_bytes(tile: Tile, width: int, format: LayerFormat, types: LayerForma
         pairs = zip(format, types, strict=True)
         bits = sum(2 * old.bits + new.bits * (old is not new) for old, new in pairs)
         loop += bits * tile.keys * width // 8
+    if format.k.rotated:
+        centres = max(tile.rows * tile.centres, (tile.rows + tile.centres) * GROUP)
+        loop = max(loop, tile.rows * width * operand + 4 * centres * min(tile.stages, 2))
     return max(loop, 4 * tile.rows * width)
 
 

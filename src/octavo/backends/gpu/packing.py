@@ -125,6 +125,7 @@ class _Splitter:
         self._window, self._seqs = spec.window or 2**31, plan.max_num_seqs
         programs = min(_WARPS_EACH * processors // tiles.decode.warps, layout.MOST_PROGRAMS)
         self._parts = max(programs // layout.decode_programs(spec), 2)
+        self._has_copies = any(each.fine for each in formats)
         self._longest = 1 + plan.draft_tokens  # of the decodes
         self._tokens = layout.decode_tokens(spec, tiles.decode, plan.draft_tokens)
 
@@ -141,7 +142,8 @@ class _Splitter:
         by_row[decodes[:, 0]] = decodes
         # Each segment's count of items was rounded up.
         tiles = bucket.prefills and bucket.prefills + bucket.rows * self._group // self._rows
-        most = min(bucket.rows, self._seqs * -(-self._longest // self._tokens)) + self._parts
+        runs = min(bucket.rows, self._seqs * -(-self._longest // self._tokens))
+        most = runs + self._parts + min(runs, self._parts) * self._has_copies
         return Work(padded_rows(prefills, tiles), padded_rows(parts, most), by_row)
 
     def _prefills(self, described: np.ndarray) -> np.ndarray:
@@ -165,6 +167,7 @@ class _Splitter:
         context = np.minimum(described[:, 1] + 1, self._window)
         share = max(-(-int(context.sum()) // self._parts), _LEAST_PART)
         counts = np.minimum(-(-context // share), _MOST_PARTS)
+        counts += (counts > 1) * self._has_copies  # an 8-bit copy is then a part of its own
         segment, part = ragged(counts)
         items = np.column_stack([described[segment], part, counts[segment]])
         owner, token = ragged(described[:, 2])

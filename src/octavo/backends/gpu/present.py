@@ -42,7 +42,8 @@ class Present(Runtime):
             self._free = max(plan.device.free_bytes or 0, torch.cuda.mem_get_info(index)[0])
             self._check_triton()
             self._widens = self._can_widen(TORCH_TYPES[plan.dtype])
-            self._side = torch.cuda.Stream()
+            self._side, self._copier = torch.cuda.Stream(), torch.cuda.Stream()
+        self._leaving: Tensor = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -79,6 +80,15 @@ class Present(Runtime):
 
         return wait
 
+    def download_aside(self, tensor: Tensor) -> Callable[[], list[np.ndarray]]:
+        main = torch.cuda.current_stream()
+        # The last one's memory may be reused after this, so that two at most take any.
+        main.wait_stream(self._copier)
+        self._leaving = tensor
+        self._copier.wait_stream(main)
+        with torch.cuda.stream(self._copier):
+            return self.download([tensor])
+
     def capturer(self) -> Capture:
         pool, side = torch.cuda.graph_pool_handle(), self._side
 
@@ -105,6 +115,7 @@ class Present(Runtime):
 
     def release(self) -> None:
         torch.cuda.synchronize(self.device)
+        self._leaving = None
         gc.collect()
         torch.cuda.empty_cache()
 

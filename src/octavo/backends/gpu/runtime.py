@@ -102,3 +102,7 @@ class Runtime(ABC):
         """Queues copies to the host. The function waits for them."""
         copies = [each.clone() for each in tensors]
         return lambda: [each.numpy() for each in copies]
+
+    def download_aside(self, tensor: Tensor) -> Callable[[], list[np.ndarray]]:
+        """As `download`, for a tensor that nothing will change. So later work may pass the copy."""
+        return self.download([tensor])

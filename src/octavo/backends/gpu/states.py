@@ -30,8 +30,8 @@ class LayerStates:
         self._precision = layout.state_precision(plan.dtype, plan.device)
 
     @property
-    def nbytes(self) -> int:
-        return self._history.nbytes + self._matrices.nbytes
+    def arrays(self) -> tuple[Tensor, Tensor]:
+        return self._history, self._matrices
 
     def convolve(
         self, step: StepInputs, op: ops.Convolution, x: Tensor, weight: Tensor, bias: Tensor

@@ -2,6 +2,8 @@
 
 A tile's rows are the query heads of one KV head, token after token, so they share each read. The
 host lists the tiles of a step. A decode's context is split into parts, which `merge` joins.
+
+A 4-bit cache and its 8-bit copy have a loop each, so that neither chooses between them.
 """
 
 # A kernel grows its tuples as it is unrolled.
@@ -12,49 +14,67 @@ import math
 import triton
 import triton.language as tl
 
-from octavo.backends.gpu.kernels.numbers import spread
-from octavo.backends.gpu.kernels.planes import decode_plane, join_planes, split_planes
+from octavo.backends.gpu.kernels.centres import score_centres
+from octavo.backends.gpu.kernels.planes import join_planes
+from octavo.backends.gpu.kernels.tiles import add_tile, load_queries
 from octavo.spec import formats
 
-_GROUP = tl.constexpr(formats.GROUP)
+_FIRST = tl.constexpr(formats.FIRST_TOKENS)  # no tile has fewer keys
+_LATEST = tl.constexpr(formats.LATEST_TOKENS)
+_LATEST_GROUP = tl.constexpr(formats.LATEST_GROUP)
+_CENTRED = tl.constexpr(formats.CENTRED_TOKENS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-3e38)  # finite, so that a row that has seen nothing yet makes no NaN
 
 
-@triton.jit(do_not_specialize=["cache_group"])
+@triton.jit(do_not_specialize=["cache_group", "fine_group"])
 def attention(
     queries: tl.tensor,
     factors: tl.tensor,
+    terms: tl.tensor,
     latent_queries: tl.tensor,
     latent_factors: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
     v_scales: tl.tensor,
+    fine_k_codes: tl.tensor,
+    fine_k_scales: tl.tensor,
+    fine_v_codes: tl.tensor,
+    fine_v_scales: tl.tensor,
     static: tl.tensor,
+    angles: tl.tensor,
     sinks: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
     masses: tl.tensor,
+    offsets: tl.tensor,
     cache_group: int,
+    fine_group: int,
     heads: tl.constexpr,
+    fine_heads: tl.constexpr,
     window: tl.constexpr,
     causal: tl.constexpr,
     tokens: tl.constexpr,
     rows: tl.constexpr,
     keys: tl.constexpr,
+    centres: tl.constexpr,
 ) -> None:
     """An item is a segment's first row, its first position, its length, the place of its block
     table, and two numbers: the first of the tile's (token, head) pairs and nothing or, with
     `masses`, a part of the context and the count of parts. Then an item is up to `tokens` of a
-    decode's tokens, and `out` has so many rows for each.
+    decode's tokens, and `out` has so many rows for each. Any 8-bit copy is the last part's, which
+    takes nothing else unless it is the only one.
+
+    With `terms`, `offsets` has room for `centres` scores beside each vector of `out`.
     """
     group: tl.constexpr = heads.queries // heads.kv
     index, kv_head = tl.program_id(0) // heads.kv, tl.program_id(0) % heads.kv
     item = items + index * 6
     row, start, length = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    table, place = tables + tl.load(item + 3) * heads.tables + cache_group, tl.load(item + 4)
+    table = tables + tl.load(item + 3) * heads.tables
+    place, count = tl.load(item + 4), tl.load(item + 5)
     if length == 0:  # padding
         return
 
@@ -64,17 +84,26 @@ def attention(
     live, position = token < length, start + token
     vector = (row + token).to(tl.int64) * heads.queries + head
     # For the keys, and for a latent.
-    q = (_load_queries(queries, factors, vector, live, heads.k),)
+    q = (load_queries(queries, factors, vector, live, heads.k),)
     if latent_queries is not None:
-        q += (_load_queries(latent_queries, latent_factors, vector, live, heads.v),)
+        q += (load_queries(latent_queries, latent_factors, vector, live, heads.v),)
+    target = vector
+    if masses is not None:
+        target = (index.to(tl.int64) * tokens + token) * heads.queries + head
 
     earliest = start + first // group
     begin = tl.maximum(earliest - window + 1, 0) if window else earliest * 0
     ahead: tl.constexpr = 0 if causal else (window or 2**30) - 1  # how far a token sees
     end = start + tl.minimum(length, (first + rows - 1) // group + 1 + ahead)
-    low, high = begin // keys, tl.cdiv(end, keys)
+    last = position if causal else tl.minimum(position + ahead, end - 1)
+    # Where this cache's keys end for any row, and for every row.
+    most, least, parts = end, earliest + 1 if causal else end, count
+    if heads.coarse:
+        most, least, parts = _latest(end - 1), _latest(earliest), tl.maximum(count - 1, 1)
+    low = begin // keys
+    high = tl.maximum(tl.cdiv(most, keys), low)
     if masses is not None:
-        share = tl.cdiv(high - low, tl.load(item + 5))
+        share = tl.cdiv(high - low, parts)
         low += place * share
         high = tl.minimum(high, low + share)
 
@@ -88,170 +117,142 @@ def attention(
         top = tl.where(counted, tl.load(sinks + head) * _LOG2_E, top)
         mass = tl.where(counted, 1.0, mass)
     state = total, top, mass
-    cache = k_codes, k_scales, v_codes, v_scales, table, kv_head, end
-    if masses is None and not window:
-        below = (earliest + 1 if causal else end) // keys  # tiles that every row sees whole
-        for tile in range(low, below):
-            state = _add_tile(state, q, cache, tile, None, None, keys, heads)
-        low = below
-    for tile in range(low, high):
-        column = tile * keys + tl.arange(0, keys)
-        held = (column >= begin) & (column < end) if window else column < end
-        if masses is None or tokens > 1:
-            last = position if causal else tl.minimum(position + ahead, end - 1)
-            visible = column[None, :] <= last[:, None]
-            if window:
-                visible &= column[None, :] > position[:, None] - window
-        else:
-            visible = held[None, :]
-        state = _add_tile(state, q, cache, tile, held, visible, keys, heads)
+    lone: tl.constexpr = masses is not None and tokens == 1  # then all rows see the same
+    whole = least // keys if masses is None and not window else None
+    cache = k_codes, k_scales, v_codes, v_scales, table + cache_group, kv_head, most
+    sight = position, last, earliest, begin
+    centring = None
+    if terms is None:
+        state = _add_tiles(
+            state, q, cache, None, None, sight, low, whole, high, window, lone, keys, heads
+        )
+    else:
+        centring = terms + vector * heads.k.padded, angles, offsets + target * centres, live
+        stop = tl.minimum(high * keys, most)
+        for base in range(low * keys // _CENTRED, tl.cdiv(stop, _CENTRED), centres):
+            score_centres(centring, base + tl.arange(0, centres), stop, heads)
+            lo = tl.maximum(base * _CENTRED // keys, low)
+            hi = tl.minimum((base + centres) * _CENTRED // keys, high)
+            state = _add_tiles(
+                state, q, cache, centring, base, sight, lo, whole, hi, window, lone, keys, heads
+            )
+    if heads.coarse:
+        copy = fine_k_codes, fine_k_scales, fine_v_codes, fine_v_scales, table + fine_group
+        if masses is None or place == count - 1:
+            state = _add_copy(
+                state, q, copy, kv_head, end, centring, sight, window, lone, keys, fine_heads
+            )
 
     total, top, mass = state
     scale = tl.load(static + heads.kv + kv_head) / tl.where(mass == 0, 1.0, mass)
     result = join_planes(total) * scale[:, None]
     if masses is not None:
-        vector = (index.to(tl.int64) * tokens + token) * heads.queries + head
-        tl.store(masses + vector, top + tl.log2(mass), live)
+        tl.store(masses + target, top + tl.log2(mass), live)
     size: tl.constexpr = heads.v.size
     channel = tl.arange(0, heads.v.padded)[None, :]
-    tl.store(out + vector[:, None] * size + channel, result, live[:, None] & (channel < size))
+    tl.store(out + target[:, None] * size + channel, result, live[:, None] & (channel < size))
 
 
 @triton.jit
-def _load_queries(
-    queries: tl.tensor, factors: tl.tensor, vector: tl.tensor, live: tl.tensor, side: tl.constexpr
-) -> tl.tensor:
-    """Their planes, and any factor that their scores lack."""
-    channel = tl.arange(0, side.padded)[None, :]
-    q = tl.load(queries + vector[:, None] * side.padded + channel, live[:, None], other=0.0)
-    # A matrix unit sums over 16 channels at least.
-    planes: tl.constexpr = max(16 // side.code.bits, 1)
-    loaded = (split_planes(q, planes if side.padded >= 16 * planes else 1),)
-    if factors is not None:
-        loaded += (tl.load(factors + vector, live, other=0.0)[:, None],)
-    return loaded
+def _latest(position: tl.tensor) -> tl.tensor:
+    """The first of the latest keys that a query reads from the copy."""
+    return tl.maximum(position - position % _LATEST_GROUP + (_LATEST_GROUP - _LATEST), 0)
 
 
 @triton.jit
-def _score(
-    queries: tl.tensor, planes: tl.tensor, scales: tl.tensor, at: tl.tensor, side: tl.constexpr
-) -> tl.tensor:
-    q = queries[0]
-    if len(planes) > len(q):
-        planes = (join_planes(planes),)
-    scores = None
-    for plane in tl.static_range(len(q)):
-        scores = tl.dot(q[plane], tl.trans(planes[plane]), scores, input_precision="ieee")
-    if len(queries) > 1:
-        scores *= queries[1]
-    if side.groups and side.code.bits == 8:
-        scores *= tl.load(scales + at).to(tl.float32)[None, :]
-    return scores
-
-
-@triton.jit
-def _add_tile(
+def _add_tiles(
     state: tl.tensor,
     q: tl.tensor,
     cache: tl.tensor,
-    tile: tl.tensor,
-    held: tl.tensor,
-    visible: tl.tensor,
+    centring: tl.tensor,
+    base: tl.tensor,
+    sight: tl.tensor,
+    low: tl.tensor,
+    whole: tl.tensor,
+    high: tl.tensor,
+    window: tl.constexpr,
+    lone: tl.constexpr,
     keys: tl.constexpr,
     heads: tl.constexpr,
 ) -> tl.tensor:
-    """A column that is not `held`, past the end or before the window, may have any bits."""
-    total, top, mass = state
-    k_codes, k_scales, v_codes, v_scales, table, kv_head, end = cache
-    k: tl.constexpr = heads.k
-    v: tl.constexpr = heads.v
-    size: tl.constexpr = heads.block_size
-    if keys % size == 0:  # then most of each address is the same in every tile
-        entry, offset = (
-            tile * (keys // size) + tl.arange(0, keys) // size,
-            tl.arange(0, keys) % size,
-        )
-    else:
-        column = tile * keys + tl.arange(0, keys)
-        entry, offset = column // size, column % size
-    if held is not None:
-        entry = tl.minimum(entry, (end - 1) // size)
-    block = tl.load(table + entry * heads.tables).to(tl.int64)
-    vector = kv_head * size + offset
-
-    planes = _load_planes(k_codes, k_scales, block, vector, held, k)
-    scores = _score(q[0], planes, k_scales, block * k.scales_stride + vector, k)
-    if len(q) > 1:  # a latent is read once, for its scores and its sum
-        planes = _load_planes(v_codes, v_scales, block, vector, held, v)
-        scores += _score(q[1], planes, v_scales, block * v.scales_stride + vector, v)
-    if heads.softcap > 0:  # tanh(y) is 2 * sigmoid(2y) - 1
-        scores = heads.softcap * (2 * tl.sigmoid(scores * (2 / heads.softcap)) - 1)
-    if visible is not None:
-        scores = tl.where(visible, scores, float("-inf"))
-
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-    mass = mass * kept + tl.sum(weights, 1)
-    if v.groups and v.code.bits == 8:
-        scale = tl.load(v_scales + block * v.scales_stride + vector).to(tl.float32)
-        weights *= (scale if held is None else tl.where(held, scale, 0.0))[None, :]
-    weights, sums = weights.to(v.operand), ()
-    if len(q) == 1:
-        planes = _load_planes(v_codes, v_scales, block, vector, held, v)
-    for plane in tl.static_range(len(planes)):
-        before = total[plane] * kept[:, None]
-        sums += (tl.dot(weights, planes[plane], before, input_precision="ieee"),)
-    return sums, new_top, mass
+    """Those below any `whole` need no masks, but for a first one whose start is the copy's."""
+    done = low * 0
+    if whole is not None:
+        start = tl.maximum(low, 1) if heads.coarse else low
+        done = tl.maximum(tl.minimum(whole, high) - start, 0)
+        for tile in range(start, start + done):
+            state = add_tile(state, q, cache, centring, base, tile, None, None, keys, heads)
+    for index in range(low + done, high):
+        tile = index
+        if heads.coarse and whole is not None:
+            tile = tl.where((low == 0) & (done == index), 0, index)
+        held, visible = _masks(tile, sight, cache[6], window, lone, keys, heads)
+        state = add_tile(state, q, cache, centring, base, tile, held, visible, keys, heads)
+    return state
 
 
 @triton.jit
-def _load_planes(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    block: tl.tensor,
-    vector: tl.tensor,
-    held: tl.tensor,
-    side: tl.constexpr,
+def _add_copy(
+    state: tl.tensor,
+    q: tl.tensor,
+    copy: tl.tensor,
+    kv_head: tl.tensor,
+    end: tl.tensor,
+    centring: tl.tensor,
+    sight: tl.tensor,
+    window: tl.constexpr,
+    lone: tl.constexpr,
+    most_keys: tl.constexpr,
+    heads: tl.constexpr,
 ) -> tl.tensor:
-    """Shared memory hands matrix units 16-bit words. So smaller codes are read as words, and come
-    in planes: the first code of every word, the second of every word, and so on."""
-    code: tl.constexpr = side.code
-    if code.bits > 8:
-        rows = codes + block * side.stride + vector * side.row
-        planes = (_load(rows, side.padded, side.row, held).to(side.operand),)
-    else:
-        width: tl.constexpr = side.padded * code.bits // 16
-        rows = codes.to(tl.pointer_type(tl.uint16)) + block * (side.stride // 2)
-        words, planes = _load(rows + vector * (side.row // 2), width, side.row // 2, held), ()
-        if code.bits == 4:
-            group = tl.arange(0, side.padded // _GROUP)
-            if side.groups * _GROUP < side.padded:
-                group = tl.minimum(group, side.groups - 1)
-            place = (block * side.scales_stride + vector * side.groups)[:, None] + group[None, :]
-            if held is None:
-                scale = tl.load(scales + place)
-            else:
-                scale = tl.load(scales + place, held[:, None], other=0.0)
-            scale = spread(scale.to(side.scaling), width)
-        for plane in tl.static_range(16 // code.bits):
-            if code.bits == 4:
-                x = decode_plane(words, plane, code, side.scaling, True) * scale
-            else:
-                x = decode_plane(words, plane, code, side.operand, True)
-            planes += (x.to(side.operand),)
-    return planes
+    """The first tile and the latest. They are too few to be worth shared memory for a pipeline."""
+    keys: tl.constexpr = min(most_keys, _CENTRED)
+    cache = copy[0], copy[1], copy[2], copy[3], copy[4], kv_head, end
+    latest, begin = _latest(sight[2]), sight[3]
+    base = tl.maximum(latest // _CENTRED - 1, 0)
+    if centring is not None:
+        group = tl.arange(0, 16)
+        score_centres(centring, tl.where(group == 0, 0, base + group), end, heads)
+    second = tl.maximum(tl.maximum(latest, begin) // keys, 1)
+    low = second - tl.where(begin < keys, 1, 0)
+    for index in tl.range(low, tl.cdiv(end, keys), num_stages=1):
+        tile = tl.where(index < second, 0, index)
+        held, visible = _masks(tile, sight, end, window, lone, keys, heads)
+        state = add_tile(state, q, cache, centring, base, tile, held, visible, keys, heads)
+    return state
 
 
 @triton.jit
-def _load(rows: tl.tensor, width: tl.constexpr, size: tl.constexpr, held: tl.tensor) -> tl.tensor:
-    column = tl.arange(0, width)[None, :]
-    if held is None and size == width:
-        x = tl.load(rows[:, None] + column)
-    elif held is None:
-        x = tl.load(rows[:, None] + column, column < size, other=0)
+def _masks(
+    tile: tl.tensor,
+    sight: tl.tensor,
+    end: tl.tensor,
+    window: tl.constexpr,
+    lone: tl.constexpr,
+    keys: tl.constexpr,
+    heads: tl.constexpr,
+) -> tl.tensor:
+    """The keys that any row reads from this cache, and those that each does."""
+    position, last, earliest, begin = sight
+    column = tile * keys + tl.arange(0, keys)
+    held = (column >= begin) & (column < end) if window else column < end
+    if heads.coarse:
+        held &= column >= _FIRST
+    if heads.fine:
+        held &= (column < _FIRST) | (column >= _latest(earliest))
+    if lone:
+        visible = held[None, :]
     else:
-        x = tl.load(rows[:, None] + column, held[:, None] & (column < size), other=0)
-    return x
+        columns = column[None, :]
+        if heads.coarse:
+            visible = (columns >= _FIRST) & (columns < _latest(position)[:, None])
+        else:
+            visible = columns <= last[:, None]
+        if heads.fine:
+            visible &= (columns < _FIRST) | (columns >= _latest(position)[:, None])
+        if window:
+            visible &= columns > position[:, None] - window
+    return held, visible
 
 
 @triton.jit

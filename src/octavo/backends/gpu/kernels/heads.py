@@ -20,6 +20,9 @@ class Side:
     hadamard_stages: int
     operand: Any  # the type in which attention multiplies them
     scaling: Any  # that in which 4-bit codes get their scales
+    # The copy of 4-bit codes has the even pairs of channels first, and then the odd ones. So it
+    # comes in the same four planes, and the queries and the sums serve both.
+    halved: bool
 
 
 @dataclass(frozen=True)
@@ -33,5 +36,10 @@ class Heads:
     rope_pairs: int
     interleaved: bool
     softcap: float  # on scores in base 2; 0 for none
+    centre_pairs: int  # of the RoPE that has turned the keys, if they are centred
+    centre_interleaved: bool
+    centre_precision: str
+    coarse: bool  # whether the first and the latest tokens are read from a copy
+    fine: bool  # whether this is that copy
     k: Side
     v: Side

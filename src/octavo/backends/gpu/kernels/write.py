@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from octavo.backends.gpu.kernels.centres import balance_queries, centre_keys, pairing
 from octavo.backends.gpu.kernels.numbers import clip, encode, hadamard, rint, spread
 from octavo.spec import formats
 
@@ -11,39 +12,49 @@ _DIVISORS = tl.constexpr(formats.INT4_DIVISORS)
 _TRIES = tl.constexpr(len(formats.INT4_DIVISORS))
 
 
-@triton.jit(do_not_specialize=["tokens", "table", "watched"])
+@triton.jit(do_not_specialize=["tokens", "table", "fine_table", "watched"])
 def write(
     qkv: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    positions: tl.tensor,
     slots: tl.tensor,
     static: tl.tensor,
+    statistics: tl.tensor,
+    angles: tl.tensor,
     queries: tl.tensor,
     factors: tl.tensor,
+    terms: tl.tensor,
     k_codes: tl.tensor,
     k_scales: tl.tensor,
     v_codes: tl.tensor,
     v_scales: tl.tensor,
+    fine_k_codes: tl.tensor,
+    fine_k_scales: tl.tensor,
+    fine_v_codes: tl.tensor,
+    fine_v_scales: tl.tensor,
     seen: tl.tensor,
     tokens: int,
     table: int,
+    fine_table: int,
     watched: int,
     score_scale: float,
     epsilon: tl.constexpr,
     heads: tl.constexpr,
+    fine_heads: tl.constexpr,
     rows: tl.constexpr,
 ) -> None:
     """A program takes `rows` head vectors of one kind: the first Q, the next K, the last V.
 
     Q goes to `queries`, scaled for its dot product with a key's codes. In float16 it may not hold
-    that scale, which then goes to `factors`.
+    that scale, which then goes to `factors`. `centres.py` explains `statistics` and `terms`.
     If the step is watched, `seen` gets all three as they are before the cache's format.
     """
     k: tl.constexpr = heads.k
     v: tl.constexpr = heads.v
-    slots += table
+    slots, fine_slots = slots + table, slots + fine_table
     q_programs = tl.cdiv(tokens * heads.queries, rows)
     kv_programs = tl.cdiv(tokens * heads.written, rows)
     program = tl.program_id(0) - q_programs
@@ -51,19 +62,33 @@ def write(
         token, head = _place(program + q_programs, heads.queries, rows)
         at = head * k.size
         q = _read(qkv, cos, sin, q_norm, seen, watched, token, at, tokens, epsilon, k, heads)
-        scale = score_scale * tl.load(static + head // (heads.queries // heads.kv))
+        kv_head = head // (heads.queries // heads.kv)
+        if statistics is not None:
+            q, products = balance_queries(q, statistics, kv_head, heads)
+            if terms is not None:
+                place = (token * heads.queries + head) * k.padded + tl.arange(0, k.padded)[None, :]
+                tl.store(terms + place, products * score_scale, token < tokens)
+        scale = score_scale * tl.load(static + kv_head)
         _write_queries(q, queries, factors, scale, token, head, tokens, k, heads)
     elif program < kv_programs:
         token, head = _place(program, heads.kv, rows)
         at = (heads.queries + head) * k.size
         key = _read(qkv, cos, sin, k_norm, seen, watched, token, at, tokens, epsilon, k, heads)
-        _write_cache(key, k_codes, k_scales, static, slots, token, head, tokens, k, heads)
+        if statistics is not None:
+            position = tl.load(positions + token, token < tokens, other=0)
+            key = centre_keys(key, statistics, angles, position, head, heads)
+        key, k_rows = hadamard(key, k.hadamard_stages), (static, token, head, tokens)
+        _write_cache(key, k_codes, k_scales, slots, k_rows, k, heads)
+        if heads.coarse:
+            _write_cache(key, fine_k_codes, fine_k_scales, fine_slots, k_rows, fine_heads.k, heads)
     else:
         token, head = _place(program - kv_programs, heads.kv, rows)
         at = (heads.queries + heads.kv) * k.size + head * v.size
         x = _read(qkv, None, None, None, seen, watched, token, at, tokens, epsilon, v, heads)
-        v_static = static + heads.kv
-        _write_cache(x, v_codes, v_scales, v_static, slots, token, head, tokens, v, heads)
+        x, v_rows = hadamard(x, v.hadamard_stages), (static + heads.kv, token, head, tokens)
+        _write_cache(x, v_codes, v_scales, slots, v_rows, v, heads)
+        if heads.coarse:
+            _write_cache(x, fine_v_codes, fine_v_scales, fine_slots, v_rows, fine_heads.v, heads)
 
 
 @triton.jit(do_not_specialize=["tokens", "watched"])
@@ -120,10 +145,7 @@ def _read(
         x = x * shrink * tl.load(weight + channel, real, other=0.0)
     if cos is not None:
         rotates = channel < 2 * pairs
-        if heads.interleaved:
-            partner, pair, first = channel ^ 1, channel // 2, channel % 2 == 0
-        else:
-            partner, pair, first = (channel + pairs) % (2 * pairs), channel % pairs, channel < pairs
+        partner, pair, first = pairing(channel, pairs, heads.interleaved)
         y = tl.load(qkv + vector + partner, mask & rotates, other=0.0)
         if weight is not None:
             y = y * shrink * tl.load(weight + partner, rotates, other=0.0)
@@ -164,20 +186,17 @@ def _write_cache(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    static: tl.tensor,
     slots: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    tokens: int,
+    rows: tl.tensor,
     side: tl.constexpr,
     heads: tl.constexpr,
 ) -> None:
     code: tl.constexpr = side.code
+    static, token, head, tokens = rows
     live = token < tokens
     slot = tl.load(slots + token * heads.tables, live, other=0)
     block, offset = slot // heads.block_size, slot % heads.block_size
     vector = head * heads.block_size + offset
-    x = hadamard(x, side.hadamard_stages)
     if code.bits == 4:
         stored, fitted = _search_int4(x, side.groups, side.size)
         group = tl.arange(0, fitted.shape[1])[None, :]
@@ -192,7 +211,10 @@ def _write_cache(
         stored = encode(_divide(x, tl.load(static + head)), code)
     column = tl.arange(0, stored.shape[1])[None, :]
     row = codes + block * side.stride + vector * side.row
-    tl.store(row + column, stored, live & (column < side.row))
+    at = column
+    if side.halved:
+        at = column // 2 % 2 * ((side.row + 2) // 4 * 2) + column // 4 * 2 + column % 2
+    tl.store(row + at, stored, live & (column < side.row))
 
 
 @triton.jit
