@@ -9,6 +9,7 @@ from gpu.layer import RAGGED, Layer
 from benchmarks.gpu_report.jobs import Job, Row, failure
 from octavo.models.registry import FAMILIES
 from octavo.spec.formats import Encoding
+from octavo.spec.ops import Rope
 from octavo.spec.weights import WeightFormat
 
 Cases = dict[str, Callable[[], None]]
@@ -76,12 +77,20 @@ def _caches(smoke: bool) -> Iterator[tuple[str, Cases]]:
     def check(format: str, **settings: object) -> None:
         Layer(format, processors=132, **settings).check(RAGGED[1:] if smoke else _LONG)
 
+    def long(format: str, rope: Rope) -> None:
+        settings = {"rope": rope, "spread": 1.0, "num_gpu_blocks_override": 600}
+        Layer(format, size=128, dtype="bfloat16", **settings).check([(3000,), (1500,), (1,)])
+
     for format in rig.FORMATS:
         usual = partial(check, format, size=128, group=4, dtype="bfloat16")
         odd = partial(check, format, size=80, group=3, dtype="float16", window=37)
         cases = {"bfloat16, heads of 128": usual, "float16, heads of 80, a window": odd}
         if format in ("bfloat16", "int8"):
             cases["heads of 512"] = partial(check, format, size=512, group=8, dtype="bfloat16")
+        if Encoding(format).rotated:
+            rope = Rope(128, tuple(0.8**pair for pair in range(64)))
+            cases["centred keys"] = partial(usual, rope=rope, spread=1.0)
+            cases["centred keys, a long context"] = partial(long, format, rope)
         yield format, cases
 
 

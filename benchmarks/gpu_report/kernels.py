@@ -17,7 +17,7 @@ from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.weights import Matrix
 from octavo.graph.sharding import lower
 from octavo.spec.batch import Batch, Segment
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import FIRST_TOKENS, LATEST_TOKENS, Encoding
 from octavo.spec.weights import WeightFormat
 
 _CACHES = ("auto", "fp8", "int8", "int4")
@@ -62,10 +62,13 @@ def _attention(bench: Bench, format: str, count: int, context: int, new: int) ->
     runtime, each = bench.runtime, -(-context // 16)
     flags = {"kv_cache_dtype": format, "max_model_len": context}
     _, plan = bench.plan(_ONE_LAYER, num_gpu_blocks_override=count * each, **flags)
-    read = count * context * plan.block_bytes // plan.block_size
-    copies = len(bench.copies(read)) if new == 1 else 1
-    plan = replace(plan, blocks=copies * count * each)
     spec, graph = plan.config.specs[0], lower(plan.config, 1, range(1))
+    own, groups = plan.kv_format.layers[0], len(plan.groups)
+    near = min(context, FIRST_TOKENS + LATEST_TOKENS)
+    read = (context - near) * own.head_bytes(spec) + near * (own.fine or own).head_bytes(spec)
+    read *= count * spec.kv_heads
+    copies = len(bench.copies(read)) if new == 1 else 1
+    plan = replace(plan, blocks=copies * count * groups * each)
     cache, packer = (
         allocate(runtime, plan, graph, 0)[1][0],
         Packer(plan, graph.specs, runtime.processors),
@@ -78,10 +81,10 @@ def _attention(bench: Bench, format: str, count: int, context: int, new: int) ->
         qkv = bench.random(tokens, sum(spec.sections), dtype=torch.float32)
         return partial(cache.attend, step, cache.write(step, qkv, QKTransform()))
 
-    for table in np.array_split(tables, -(-len(tables) // 2048)) if bench.real else []:
-        write([Segment(0, 16 * len(table), [table.tolist()])])
-    batches = tables.reshape(copies, count, each).tolist()
-    works = [write([Segment(context - new, new, [table]) for table in batch]) for batch in batches]
+    batches = tables.reshape(copies, count, groups, each).tolist()
+    for sequence in (each for batch in batches for each in batch) if bench.real else []:
+        write([Segment(0, context, sequence)])
+    works = [write([Segment(context - new, new, each) for each in batch]) for batch in batches]
     return bench.seconds(works), read
 
 

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from gpu import rig
 
+from octavo import SamplingParams
 from octavo.backends.gpu import layout
+from octavo.engine.engine import Engine
 from octavo.spec.batch import Batch, LogitsRequest, Segment, StateSlots
+from octavo.spec.request import Request
 
 SMALL = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2}
 HYBRID = {"full_attention_interval": 2, "head_dim": 24, "linear_num_key_heads": 1}
@@ -46,3 +49,17 @@ def test_a_sequence_goes_on_elsewhere_with_the_same_bits(raw, format, monkeypatc
     assert not any(b"".join(target.read_cache([0, len(new) + 1], [1, 3] * len(slots))()))
     np.testing.assert_array_equal(target.inspect(batch(new, 18, 1, 2)).logits, wanted)
     assert target.read_cache([], [])() == []
+
+
+def test_an_evicted_prompt_comes_back_from_the_hosts_memory():
+    flags = {"kv_cache_dtype": "int4", "num_gpu_blocks_override": 2, "max_model_len": 32}
+    raw = rig.config(**SMALL | {"num_hidden_layers": 1})
+    plan = rig.plan_for(raw, kv_offloading_size=0.001, enable_prefix_caching=True, **flags)
+    engine, answers = Engine(plan, rig.start(plan)), []
+    for index, first in enumerate([0, 50, 0]):
+        params = SamplingParams(temperature=0, max_tokens=2)
+        engine.add(Request(str(index), list(range(first, first + 20)), params, 2, 0))
+        answers.append([])
+        while engine.busy:
+            answers[-1] += [each.token for each in engine.step()]
+    assert (engine.tiers.hits, answers[2]) == (16, answers[0])

@@ -92,6 +92,8 @@ class LayerCache:
         self._dtype = TORCH_TYPES[plan.dtype]
         self.tiles = layout.attention_tiles(size, plan.kv_format.layers, plan.dtype, device)
         self._tokens = layout.decode_tokens(spec, self.tiles.decode, plan.draft_tokens)
+        registers = layout.decode_registers(spec, format, plan.dtype, device)
+        self._limits = {"maxnreg": registers} if registers and self._tokens == 1 else {}
         operands = layout.operands(format, plan.dtype, device)
         self._q_types = [TORCH_TYPES[each] for each in operands]
         scales = plan.scales(layer, tensor)
@@ -176,7 +178,9 @@ class LayerCache:
         shape = len(queries.vectors), self._spec.width
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
 
-        def launch(items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor) -> None:
+        def launch(
+            items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor, **limits: int
+        ) -> None:
             room = len(outputs[0]), heads.queries, tile.centres
             runtime.launch(
                 attention.attention,
@@ -196,6 +200,7 @@ class LayerCache:
                 num_stages=tile.stages,
                 # Fused, a huge score less itself would leave its rounding error to the exponential.
                 enable_fp_fusion=False,
+                **limits,
             )
 
         if len(work.prefills):
@@ -203,7 +208,8 @@ class LayerCache:
         if count := len(work.parts) * self._tokens:
             tile = self.tiles.decode
             parts, masses = runtime.empty(count, shape[1]), runtime.empty(count, heads.queries)
-            launch(work.parts, tile, cdiv(heads.queries // heads.kv, tile.rows), parts, masses)
+            depth = cdiv(heads.queries // heads.kv, tile.rows)
+            launch(work.parts, tile, depth, parts, masses, **self._limits)
             self._merge(work.decodes, parts, masses, out)
         return self._inverse_hadamard(out) if heads.v.hadamard_stages else out
 

@@ -100,10 +100,13 @@ def score_centres(
 def load_offsets(
     centring: tl.tensor, base: tl.tensor, tile: tl.tensor, keys: tl.constexpr
 ) -> tl.tensor:
-    """What a tile's scores lack. Offset i is group `base` + i's; the first serves any before."""
+    """What a tile's scores lack: for each row, and for each key too if they span several groups.
+    Offset i is that of group `base` + i, and the first also serves any before it."""
     live = centring[3]
     at = centring[2] + tl.maximum(tile * keys // _CENTRED - base, 0)
-    offsets = tl.load(at, live, other=0.0)[:, None]
+    offsets = tl.load(at, live, other=0.0)
+    if keys > _CENTRED:
+        offsets = offsets[:, None]
     for group in tl.static_range(1, max(keys // _CENTRED, 1)):
         later = tl.arange(0, keys)[None, :] >= group * _CENTRED
         offsets = tl.where(later, tl.load(at + group, live, other=0.0)[:, None], offsets)

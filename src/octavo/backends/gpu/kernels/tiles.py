@@ -11,6 +11,7 @@ from octavo.backends.gpu.kernels.numbers import spread
 from octavo.backends.gpu.kernels.planes import decode_plane, join_planes, split_planes
 from octavo.spec import formats
 
+_CENTRED = tl.constexpr(formats.CENTRED_TOKENS)
 _GROUP = tl.constexpr(formats.GROUP)
 
 
@@ -82,8 +83,10 @@ def add_tile(
 
     planes = _load_planes(k_codes, k_scales, block, vector, held, k)
     scores = _score(q[0], planes, k_scales, block * k.scales_stride + vector, k)
-    if centring is not None:
-        scores += lacking
+    # What all of a row's scores lack is rather taken from its top, which is one subtraction.
+    shifted: tl.constexpr = centring is not None and keys <= _CENTRED and heads.softcap == 0
+    if centring is not None and not shifted:
+        scores += lacking if keys > _CENTRED else lacking[:, None]
     if len(q) > 1:  # a latent is read once, for its scores and its sum
         planes = _load_planes(v_codes, v_scales, block, vector, held, v)
         scores += _score(q[1], planes, v_scales, block * v.scales_stride + vector, v)
@@ -92,8 +95,11 @@ def add_tile(
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
 
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    old_top = top - lacking if shifted else top
+    new_top = tl.maximum(old_top, tl.max(scores, 1))
+    weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(old_top - new_top)
+    if shifted:
+        new_top = tl.where(new_top == old_top, top, new_top + lacking)
     mass = mass * kept + tl.sum(weights, 1)
     if v.groups and v.code.bits == 8:
         scale = tl.load(v_scales + block * v.scales_stride + vector).to(tl.float32)
