@@ -61,5 +61,5 @@ def test_an_evicted_prompt_comes_back_from_the_hosts_memory():
         engine.add(Request(str(index), list(range(first, first + 20)), params, 2, 0))
         answers.append([])
         while engine.busy:
-            answers[-1] += [each.token for each in engine.step()]
+            answers[-1] += [each.sampled.token for each in engine.step()]
     assert (engine.tiers.hits, answers[2]) == (16, answers[0])
