@@ -61,5 +61,6 @@ def test_an_evicted_prompt_comes_back_from_the_hosts_memory():
         engine.add(Request(str(index), list(range(first, first + 20)), params, 2, 0))
         answers.append([])
         while engine.busy:
-            answers[-1] += [each.sampled.token for each in engine.step()]
-    assert (engine.tiers.hits, answers[2]) == (16, answers[0])
+            answers[-1] += engine.step()
+    assert [events[0].restored_tokens for events in answers] == [0, 0, 16]
+    assert [each.sampled for each in answers[2]] == [each.sampled for each in answers[0]]

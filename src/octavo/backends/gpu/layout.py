@@ -214,7 +214,7 @@ def working_bytes(graph: Graph, tokens: int, seqs: int, dtype: Encoding, device:
     packed = (w for w in graph.weights if w.format and w.layer is not None and not w.experts)
     dequantized = max((w.rows * (w.columns or 0) * dtype.bits // 8 for w in packed), default=0)
     in_graphs = 4 * (graph_rows(tokens, seqs) * token // 2 + parts)  # they free at once
-    return 4 * step + dequantized + in_graphs + 2 * COPY_BYTES
+    return 4 * step + dequantized + in_graphs
 
 
 def operands(format: LayerFormat, dtype: Encoding, device: Device) -> LayerFormat:
