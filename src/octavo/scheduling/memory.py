@@ -150,10 +150,11 @@ class Memory:
 
     def _hit(self, sequence: Sequence, blocks: int, tiers: Tiers | None = None) -> Hit:
         """Within so many blocks. It ends at a snapshot if there are recurrent states."""
+        elsewhere = (lambda each: tiers.has(Key(each))) if tiers else None
 
         def find(count: int) -> tuple[Tables, int]:
             hashes = (sequence.block_hash(at, self._size) for at in range(count))
-            return self.cache.find_prefix(hashes, tiers and (lambda each: tiers.has(Key(each))))
+            return self.cache.find_prefix(hashes, elsewhere)
 
         (tables, shared), states = find(blocks), self.states
         while states and (most := states.reach(sequence, len(tables[0]), tiers)) < len(tables[0]):
