@@ -92,8 +92,6 @@ class LayerCache:
         self._dtype = TORCH_TYPES[plan.dtype]
         self.tiles = layout.attention_tiles(size, plan.kv_format.layers, plan.dtype, device)
         self._tokens = layout.decode_tokens(spec, self.tiles.decode, plan.draft_tokens)
-        registers = layout.decode_registers(spec, format, plan.dtype, device)
-        self._limits = {"maxnreg": registers} if registers and self._tokens == 1 else {}
         operands = layout.operands(format, plan.dtype, device)
         self._q_types = [TORCH_TYPES[each] for each in operands]
         scales = plan.scales(layer, tensor)
@@ -127,10 +125,10 @@ class LayerCache:
         ) -> Side:
             code = Code.of(encoding, device, runtime.takes_ptx)
             shape = size, layout.padded(size), arrays[0].shape[-1], encoding.groups(size)
-            strides = (0 if each is None else each.stride(0) for each in arrays)
+            strides = [0 if each is None else each.stride(0) for each in arrays]
             stages = (size & -size).bit_length() - 1 if encoding.rotated else 0
             types = TYPES[operand], TYPES[layout.scaling_type(operand, device)]
-            return Side(*(code, *shape, *strides, stages, *types), halved=encoding is not own)
+            return Side(code, *shape, strides[0], strides[1], stages, *types, encoding is not own)
 
         self.own = make_part(layer, format)
         self.fine = make_part(~layer, format.fine) if format.fine else Part()
@@ -178,9 +176,7 @@ class LayerCache:
         shape = len(queries.vectors), self._spec.width
         out = runtime.empty(*shape, dtype=torch.float32 if heads.v.hadamard_stages else self._dtype)
 
-        def launch(
-            items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor, **limits: int
-        ) -> None:
+        def launch(items: Tensor, tile: layout.Tile, depth: int, *outputs: Tensor) -> None:
             room = len(outputs[0]), heads.queries, tile.centres
             runtime.launch(
                 attention.attention,
@@ -200,7 +196,6 @@ class LayerCache:
                 num_stages=tile.stages,
                 # Fused, a huge score less itself would leave its rounding error to the exponential.
                 enable_fp_fusion=False,
-                **limits,
             )
 
         if len(work.prefills):
@@ -208,8 +203,7 @@ class LayerCache:
         if count := len(work.parts) * self._tokens:
             tile = self.tiles.decode
             parts, masses = runtime.empty(count, shape[1]), runtime.empty(count, heads.queries)
-            depth = cdiv(heads.queries // heads.kv, tile.rows)
-            launch(work.parts, tile, depth, parts, masses, **self._limits)
+            launch(work.parts, tile, cdiv(heads.queries // heads.kv, tile.rows), parts, masses)
             self._merge(work.decodes, parts, masses, out)
         return self._inverse_hadamard(out) if heads.v.hadamard_stages else out
 

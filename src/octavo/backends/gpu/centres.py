@@ -42,7 +42,7 @@ class Centres:
     def _angles_of(self, rope: Rope) -> Tensor:
         if rope not in self._angles:
             end = self._plan.max_model_len + self._plan.draft_tokens
-            positions = np.arange(0, end, CENTRED_TOKENS, np.float32)
+            positions = np.arange(0, end, CENTRED_TOKENS, dtype=np.float32)
             radians = positions[:, None] * np.array(rope.frequencies, np.float32)
             rows = np.ones((len(positions), layout.padded(rope.head_size)), np.float32)
             first, second = rope.pairs

@@ -173,16 +173,6 @@ def decode_tokens(spec: LayerSpec, tile: Tile, drafts: int) -> int:
     return min(1 + drafts, max(tile.rows * spec.kv_heads // spec.heads, 1))
 
 
-def decode_registers(
-    spec: LayerSpec, format: LayerFormat, dtype: Encoding, device: Device
-) -> int | None:
-    """Any limit for a thread. The 4-bit loop needs no more, which lets four programs share a
-    processor; the rarely run code for the copy and the centres would take more if it could."""
-    narrow = padded(spec.head_size) <= 128 and set(format) == {Encoding.INT4}
-    fast = device.isa.startswith("sm_") and has_matrix_units(device, dtype)
-    return 128 if narrow and fast else None
-
-
 def graph_rows(tokens: int, decodes: int) -> int:
     """The largest step that is recorded. Its memory is kept apart from that of larger ones."""
     return min(tokens, max(1024 if tokens >= 8192 else 512, decodes))

@@ -129,7 +129,9 @@ def attention(
     else:
         centring = terms + vector * heads.k.padded, angles, offsets + target * centres, live
         stop = tl.minimum(high * keys, most)
-        for base in range(low * keys // _CENTRED, tl.cdiv(stop, _CENTRED), centres):
+        # Hoisted out of here, the addresses for centres would hold registers in the inner ones.
+        bases = low * keys // _CENTRED, tl.cdiv(stop, _CENTRED)
+        for base in tl.range(bases[0], bases[1], centres, disable_licm=True):
             score_centres(centring, base + tl.arange(0, centres), stop, heads)
             lo = tl.maximum(base * _CENTRED // keys, low)
             hi = tl.minimum((base + centres) * _CENTRED // keys, high)
