@@ -117,8 +117,13 @@ def test_a_profile_beats_int8_keys_with_int4_values(tmp_path):
 def test_int8_needs_no_profile_for_a_few_very_large_key_channels(tmp_path):
     scaled = with_large_keys(SMOL, tmp_path / "scaled", {5: 16, 20: 64, 30: 256}, head_size=64)
     biased = with_key_bias(SMOL, tmp_path / "biased", {3: OUTLIERS, 17: OUTLIERS})
-    usual, *others = (Meter(m, windows(1))(kv_cache_dtype="int8") for m in (SMOL, scaled, biased))
-    assert max(others) <= 2 * usual
+    flags = ["--max-tokens", 512, "--max-model-len", 512, "--dtype", "float32"]
+    found = []
+    for model in (SMOL, scaled, biased):
+        _, int8, fp8 = as_json("eval", model, *flags, "--formats", "int8,fp8")["formats"]
+        print(f"\n{model}: int8 {1e6 * int8['kl']:,.0f}, fp8 {1e6 * fp8['kl']:,.0f}")
+        found.append([int8["kl"], int8["recall_kl"]])
+    assert (np.array(found) <= 2 * np.array(found[0])).all()
 
 
 @SLOW

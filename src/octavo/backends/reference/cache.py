@@ -76,8 +76,8 @@ class Centred:
 
     def __init__(self, store: Store, statistics: KeyStatistics | None, rope: Rope | None) -> None:
         self._store, self._rope, shape = store, rope and replace(rope, scale=1.0), store.codes.shape
-        arrays = (np.frombuffer(each, np.float32).reshape(shape[1:]) for each in statistics or ())
-        self._mean, self._balance = arrays if statistics else (np.zeros(shape[1:], "f"), 1)
+        arrays = [np.frombuffer(each, np.float32).reshape(shape[1:]) for each in statistics or ()]
+        self._mean, self._balance = arrays or [np.zeros(shape[1:], "f"), np.ones(shape[1:], "f")]
 
     def write(self, slots: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> None:
         self._store.write(slots, (keys - self._centres(positions)) * self._balance)
