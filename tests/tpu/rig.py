@@ -9,17 +9,17 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from octavo import models
 from octavo.models.blocks import Traced
 from octavo.models.registry import Family
 from octavo.planning.planner import make_plan
-from octavo.spec.cache import CacheGroup
 from octavo.spec.config import Naming
 from octavo.spec.devices import CHIPS
 from octavo.spec.fields import Fields
-from octavo.spec.formats import CACHE_DTYPES, KVFormat
+from octavo.spec.formats import CACHE_DTYPES, KeyStatistics, KVFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.weights import Role
 
@@ -141,18 +141,34 @@ def beside(plan, other):
         return Traced(g.logits(x, 16), plan.max_model_len, False)
 
     config = models.trace(Family("Test", trace), Fields({}, "test"), "Test", Naming(("",)))
-    formats, groups = KVFormat(plan.kv_format.layers * 2), (CacheGroup(None, (0, 1)),)
+    formats = KVFormat(plan.kv_format.layers * 2)
+    groups = tuple(x._replace(layers=(~0, ~1) if x.fine else (0, 1)) for x in plan.groups)
     return replace(plan, config=config, kv_format=formats, groups=groups)
 
 
-def layer_cache(plan, stores, static):
+def layer_cache(plan, stores):
+    """Of the last layer."""
+    from octavo.backends.tpu import cache
+
+    last = plan.config.layers - 1
+    return cache.Directory(plan).of_layer(last, last, stores, cache.constants(plan))
+
+
+def layer_tables(plan, writes, segments):
     """Of the last layer."""
     import jax
 
     from octavo.backends.tpu import cache
 
-    place = jax.tree.map(lambda x: jax.numpy.asarray(x[-1]), cache.places(plan)[1])
-    return cache.LayerCache(stores, cache.pages(plan)[plan.config.layers - 1], place, static)
+    last, arrays = plan.config.layers - 1, jax.tree.map(jax.numpy.asarray, (writes, segments))
+    return cache.Directory(plan).tables(last, last, *arrays)
+
+
+def random_statistics(spec, rope, random):
+    mean, balance = random.normal(size=(2, spec.kv_heads, spec.head_size)).astype(np.float32)
+    if rope:
+        balance[:, rope.pairs[0]] = balance[:, rope.pairs[1]]
+    return KeyStatistics(mean.tobytes(), np.exp(balance / 4).tobytes())
 
 
 @functools.cache

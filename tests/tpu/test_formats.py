@@ -19,6 +19,7 @@ from octavo.checkpoint.tensors import open_weights
 from octavo.graph.sharding import weight_table
 from octavo.planning.prepare import prepare
 from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, Penalties, SamplingMetadata, Segment
+from octavo.spec.cache import CacheGroup
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, LayerScales
 from octavo.spec.options import EngineOptions
 from octavo.spec.rank import Rank
@@ -53,16 +54,18 @@ def _load(model, spoil=None, **flags):
     return plan, backends
 
 
-def _tables(plan, segment):
-    [table] = segment.block_tables
-    return [[block + 5 * group for block in table] for group in range(len(plan.groups))]
+def _for_groups(plan, batch):
+    def tables(table):
+        return [[block + 5 * group for block in table] for group in range(len(plan.groups))]
+
+    segments = [each._replace(block_tables=tables(*each.block_tables)) for each in batch.segments]
+    return replace(batch, segments=segments)
 
 
 def _compare(plan, backends, tolerance=1e-4):
     for each in backends:
         each.allocate(plan)
-    segments = [each._replace(block_tables=_tables(plan, each)) for each in SEGMENTS]
-    got, wanted = (each.inspect(replace(BATCH, segments=segments), heads=True) for each in backends)
+    got, wanted = (each.inspect(_for_groups(plan, BATCH), heads=True) for each in backends)
     for ours, theirs in zip([got.logits, *got.heads], [wanted.logits, *wanted.heads], strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
 
@@ -76,9 +79,10 @@ def test_each_layer_has_its_own_formats_and_static_scales(random_model, ranks):
     format = KVFormat((outer, LayerFormat(Encoding.FLOAT32, Encoding.E4M3), outer))
     one = (1.0, 1.0)  # 0.002 makes values saturate
     scales = LayerScales((0.002, 0.3), one), LayerScales(one, (3, 0.002)), LayerScales((7, 1), one)
-    _compare(replace(plan, kv_format=format, kv_scales=scales, blocks=4), backends)
+    groups = *plan.groups, CacheGroup(64, (~0, ~2))
+    _compare(replace(plan, kv_format=format, kv_scales=scales, groups=groups, blocks=9), backends)
     assert all(each.is_deleted() for each in first)
-    assert backends[0].cache_report()[:2] == (format, 5)
+    assert backends[0].cache_report()[:2] == (format, 10)
 
 
 @pytest.mark.parametrize(
@@ -224,11 +228,13 @@ def test_logits_that_are_not_finite_give_no_token_to_their_sequence_alone(random
     plan, backends = _load(random_model(), spoil, kv_cache_dtype="k=int8,v=int4")
     for each in backends:
         each.allocate(plan)
-    got, wanted = ([request.token for request in each.submit(BATCH)()] for each in backends)
+    batch = _for_groups(plan, BATCH)
+    got, wanted = ([request.token for request in each.submit(batch)()] for each in backends)
     assert got[1] == NO_TOKEN
     assert got[2:] == wanted[2:]
     assert NO_TOKEN not in got[2:]
     after = Batch([0], [Segment(4, 1, [[1]])], [LogitsRequest(0, SamplingMetadata(), 3)])
+    after = _for_groups(plan, after)
     carried, told = (
         backends[0].submit(each)() for each in (replace(after, tokens=[7], carried=[(0, 1)]), after)
     )

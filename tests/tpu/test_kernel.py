@@ -3,24 +3,32 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
-from tpu.rig import ENCODINGS, beside, case, heads, layer_cache, plan_for
+from tpu.rig import (
+    ENCODINGS,
+    beside,
+    case,
+    heads,
+    layer_cache,
+    layer_tables,
+    plan_for,
+    random_statistics,
+)
 
 from octavo.backends.arrays import NUMPY_TYPES, flatten
 from octavo.backends.reference import ops
-from octavo.backends.reference.cache import Store
+from octavo.backends.reference.cache import Centred, Store
 from octavo.backends.tpu import attention, cache, encoding, packing, words, writing
+from octavo.backends.tpu.attention_kernel import Walker
 from octavo.backends.tpu.layout import Bucket
 from octavo.spec.batch import Batch, Segment
-from octavo.spec.cache import CacheGroup
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import Encoding, LayerScales
 from octavo.spec.layers import LayerSpec
 
-PAGES = 24
+PAGES = 56
 # Start and length: decodes in one chunk and in three, and prefills that cross tiles and chunks.
 RAGGED = [(0, 1), (70, 1), (21, 19), (31, 1), (0, 5)]
 
@@ -46,57 +54,73 @@ def _attend(
     **tiles,
 ):
     """The kernel's outputs and the reference's. Every byte that is not in use is 0xFF."""
-    flags = {"dtype": dtype, "kv_cache_dtype": name, "block_size": page, "max_model_len": 6 * page}
+    flags = {"dtype": dtype, "kv_cache_dtype": name, "block_size": page, "max_model_len": 12 * page}
     plan = plan_for("tpu-v6e", heads(*shape), **flags)
     plan = replace(plan, tiles=plan.tiles._replace(queries=16, pages=2, **tiles), blocks=PAGES - 1)
     plan = replace(plan, draft_tokens=drafts)
-    (count, kv_heads, size), sides, random = (
-        shape,
-        plan.kv_format.layers[0],
-        np.random.default_rng(0),
-    )
-    free = random.permutation(np.arange(1, PAGES)).tolist()
-    tables = [[free.pop() for _ in range(0, start + n, page)] for start, n in spans]
-    whole = [
-        Segment(0, start + n, [table]) for (start, n), table in zip(spans, tables, strict=True)
-    ]
-    gone = [CacheGroup(window, ()).first_block(start, page) for start, _ in spans]
-    step = [
-        Segment(*span, [[0] * n + t[n:]]) for span, t, n in zip(spans, tables, gone, strict=True)
-    ]
+    plan = beside(plan, other) if other else plan
+    last, random = plan.config.layers - 1, np.random.default_rng(0)
+    (count, kv_heads, size), sides = shape, plan.kv_format.layers[last]
+    if sides.fine:  # or no token would be read at 4 bits
+        spans, window = [(start and start + 80, n) for start, n in spans], window and window + 64
+    spec = plan.config.specs[last]._replace(window=window, causal=causal)
+
+    free, whole, step = random.permutation(np.arange(1, PAGES)).tolist(), [], []
+    for start, n in spans:
+        tables = [[free.pop() for _ in range(0, start + n, page)] for _ in plan.groups]
+        whole.append(Segment(0, start + n, tables))
+        step.append(Segment(start, n, [list(each) for each in tables]))
+        for group, table in zip(plan.groups, step[-1].block_tables, strict=True):
+            group = group if group.fine else group._replace(window=window)
+            gone = slice(group.pinned(page), group.first_block(start, page))
+            table[gone] = [0] * len(table[gone])
     positions = np.concatenate([np.arange(each.length) for each in whole])
     owners = np.repeat(np.arange(len(whole)), [each.length for each in whole])
     new = positions >= np.array([start for start, _ in spans])[owners]
-    qkv = random.normal(size=(len(positions), count + 2 * kv_heads, size)).astype(np.float32)
-    q, k, v = np.split(qkv, [count, count + kv_heads], axis=1)
-    for each, x in zip(sides, (k, v), strict=True):
-        x[:] = _stored(each, x) if each.scaled else x  # so that no rounding is near a tie
-    qkv[owners == spoil] = np.nan
 
-    static = np.array([random.uniform(0.5, 2, kv_heads) ** each.static for each in sides], "f")
-    stores = [
-        Store(each, PAGES * page, kv_heads, size, tuple(scales))
-        for each, scales in zip(sides, static, strict=True)
-    ]
-    spec = plan.config.specs[0]._replace(window=window, causal=causal)
-    flat = flatten(Batch([], whole), page, 1)
-    expected = ops.attend(spec, qkv.reshape(len(qkv), -1), stores, flat, page, 0, sinks)[new]
-    plan = beside(plan, other) if other else plan
+    rope = plan.config.graph.key_rope(last)
+    statistics = random_statistics(spec, rope, random) if sides.k.rotated else None
+    static = [tuple(random.uniform(0.5, 2, kv_heads) ** each.static) for each in sides]
+    scales = (*map(plan.scales, range(last)), LayerScales(*static))
+    plan = replace(plan, kv_scales=scales, key_statistics={last: statistics})
+    q = random.normal(size=(len(positions), count, size)).astype(np.float32)
+    q[owners == spoil] = np.nan
+    flat, written, parts = flatten(Batch([], whole), page, len(plan.groups)), [], []
+    # The copy gets other numbers, so that reading a key from the wrong part shows.
+    for group, format in enumerate(plan.kv_format.parts([last]).values()):
+        k, v = random.normal(size=(2, len(q), kv_heads, size)).astype(np.float32)
+        pairs, slots = (
+            zip(format, static, strict=True),
+            flat.blocks[:, group] * page + positions % page,
+        )
+        stores = [Store(each, PAGES * page, kv_heads, size, by) for each, by in pairs]
+        keys = Centred(stores[0], statistics, rope)
+        keys.write(slots, positions, k)
+        k = keys.read(slots, positions) if format.k.scaled else k  # so that none is near a tie
+        v = _stored(format.v, v) if format.v.scaled else v
+        k[owners == spoil] = v[owners == spoil] = np.nan
+        keys.write(slots, positions, k)
+        stores[1].write(slots, v)
+        written.append((k, v))
+        parts.append((group, stores))
+    own = 0, sinks, parts[1] if sides.fine else None, (statistics, rope)
+    expected = ops.attend(spec, q.reshape(len(q), -1), parts[0][1], flat, page, *own)[new]
 
     poisoned = jax.tree.map(lambda x: np.full(x.shape, -1, x.dtype), cache.shapes(plan))
     rows, _ = packing.pack_tokens(plan, Bucket(len(k), 8), Batch([0] * len(k), whole))
-    writes = jax.tree.map(lambda x: jnp.asarray(x[0]), rows.writes)
     _, segments = packing.pack_tokens(plan, Bucket(48, 8), Batch([0] * new.sum(), step))
-    segments = segments._replace(table=segments.table[0])
+    writes, segments = layer_tables(plan, rows.writes, segments)
 
     @jax.jit
-    def run(stores, q, k, v, segments):
-        held = writing.write(layer_cache(plan, stores, jnp.asarray(static)), writes, k, v)
-        return attention.attend(plan, q, held, segments, spec, sinks)
+    def run(stores, q, written, segments):
+        for part, runs, (k, v) in zip(layer_cache(plan, None).parts, writes, written, strict=True):
+            part = part._replace(stores=stores, fine=None)
+            stores = writing.write(part, [runs], rows.positions, k, v).stores
+        return attention.attend(plan, q, layer_cache(plan, stores), segments, spec, sinks)
 
     padded = np.pad(q[new], ((0, 48 - new.sum()), (0, 0), (0, 0)))
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True)):
-        out = np.asarray(run(poisoned, padded, k, v, segments), np.float32).reshape(48, -1)
+        out = np.asarray(run(poisoned, padded, written, segments), np.float32).reshape(48, -1)
     assert not interpret_pallas_call.races.races_found
     assert not out[new.sum() :].any()
     return out[: new.sum()], expected
@@ -186,10 +210,8 @@ def test_a_sequence_of_nans_harms_no_other_in_its_tile(name):
 
 @pytest.mark.exhaustive
 def test_the_interpreter_notices_a_missing_wait(monkeypatch):
-    fetch = attention._Program.fetch
-    monkeypatch.setattr(
-        attention._Program, "fetch", lambda *place, wait: None if wait else fetch(*place, wait)
-    )
+    fetch = Walker.fetch
+    monkeypatch.setattr(Walker, "fetch", lambda *place, wait: None if wait else fetch(*place, wait))
     try:
         out, expected = _attend("float32", "float32", (1, 1, 64), spans=[(3, 1)])
     except (AssertionError, jax.errors.JaxRuntimeError):
@@ -228,7 +250,7 @@ def test_rotated_writes_differ_from_the_references_only_at_ties(format):
     store.codes[:] = codes << shift >> shift
     store.scales[:] = np.array(scales, np.uint16).view(store.scales.dtype)
     got, wanted = store.read(np.arange(len(x))), _stored(format, x)
-    assert (got == wanted).all(axis=-1).mean() > 0.99
+    assert (got == wanted).all(axis=-1).mean() > 0.997
     errors = [np.linalg.norm(each - x, axis=-1) for each in (got, wanted)]
     np.testing.assert_allclose(*errors, rtol=2**-8)
 

@@ -48,11 +48,12 @@ def _lower(monkeypatch, plan, bucket):
     ("chip", "name", "ranks"),
     [
         case("v6e", "fp8", 1, quick=True),
-        *[case(chip, "k=int8,v=int4", 2, quick=False) for chip in KINDS],
+        *[case(chip, "k=int8,v=int4", 2, quick=chip == "v6e") for chip in KINDS],
     ],
 )
 def test_a_long_step_updates_pages_and_scatters_only_its_decodes(monkeypatch, chip, name, ranks):
     flags = {"kv_cache_dtype": name, "max_model_len": 8192, "tensor_parallel_size": ranks}
+    flags["block_size"] = None if name == "fp8" else 32
     plan = plan_for(f"tpu-{chip}", max_num_batched_tokens=2048, max_num_seqs=256, **flags)
     programs, lowered = _lower(monkeypatch, plan, -1)
     text = lowered.as_text()
@@ -66,8 +67,12 @@ def test_a_long_step_updates_pages_and_scatters_only_its_decodes(monkeypatch, ch
             kind = each.name.removeprefix("stablehlo.")
             assert kind in ("scatter", "dynamic_update_slice")
             updates.add((kind, each.operands[2 if kind == "scatter" else 1].type.shape[0]))
-    # Keys and values of one format share a scatter. An update is one page.
-    assert updates == {("scatter", 512 if name == "fp8" else 256), ("dynamic_update_slice", 1)}
+    # Keys and values of one format share a scatter. An update is one page, and beside int4's, a
+    # page of int8 is two slabs.
+    scatters, slabs = ([512], [1]) if name == "fp8" else ([256, 512, 1024], [1, 2])
+    assert updates == {("scatter", n) for n in scatters} | {
+        ("dynamic_update_slice", n) for n in slabs
+    }
 
 
 def _assert_only_the_kernel_reads_packed_stacks(programs, lowered):

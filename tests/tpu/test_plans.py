@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tpu.rig import ENCODINGS, LARGE, LLAMA_8B, TPUS, heads, plan_for, python
 
 from octavo import LLM
-from octavo.backends.tpu import backend, cache, layers, layout
+from octavo.backends.tpu import backend, cache, layers, layout, packing
 from octavo.cli.main import main
 from octavo.spec.devices import GIB
 from octavo.spec.errors import OctavoError
@@ -34,11 +34,30 @@ def llama(tmp_path):
 @pytest.mark.parametrize("size", [64, 128, 192, 256, 512])
 def test_the_cache_is_not_padded_for_any_number_of_heads(kv_heads, size):
     def bits(name):
-        plan = plan_for("tpu-v6e", heads(kv_heads, kv_heads, size), kv_cache_dtype=name)
-        return 8 * plan.block_bytes / (plan.block_size * 2 * kv_heads * size)
+        settings = heads(kv_heads, kv_heads, size) | {"num_hidden_layers": 2}
+        plan = plan_for("tpu-v6e", settings, kv_cache_dtype=name)
+        return 8 * plan.block_bytes / (plan.block_size * 4 * kv_heads * size)
 
     assert [bits("fp8"), bits("k=bfloat16,v=fp8"), bits("int4")] == [8, 12, 4.5]
     assert bits("int8") == pytest.approx(8 + 16 / size * (kv_heads + kv_heads % 2) / kv_heads)
+
+
+@pytest.mark.parametrize(
+    ("length", "seqs", "page"),
+    [(1024, 256, 32), (8192, 256, 32), (16384, 256, 64), (32768, 256, 128), (8192, 1024, 64)],
+)
+def test_the_copies_overlie_int4_and_choose_its_page(length, seqs, page):
+    plan = plan_for("tpu-v6e", kv_cache_dtype="int4", max_model_len=length, max_num_seqs=seqs)
+    assert (plan.block_size, list(cache.shapes(plan))) == (page, ["integers"])
+    assert plan.block_bytes == page * 32 * 2 * 8 * 128 * 4.5 / 8
+    assert plan.kv_bits <= 4.7 or length < 8192 or seqs > 256
+    _, segments = packing.blank_tokens(plan, layout.buckets(plan)[-1])
+    assert sum(4 * each.shape[-1] for each in segments) < 2**20  # of scalar memory
+
+
+def test_a_page_is_not_so_small_that_its_scales_are_mostly_padding():
+    plan = plan_for("tpu-v6e", kv_cache_dtype="int4", max_model_len=8192, tensor_parallel_size=8)
+    assert (plan.block_size, plan.block_bytes) == (64, 64 * 32 * 2 * 128 * 4.5 / 8)
 
 
 @given(
@@ -71,7 +90,7 @@ def test_groups_with_heads_of_256_and_of_512_overlie(name, ranks):
         {"bfloat16": 16, "int4": 4.5}[name],
         (16 * 256 // ranks, 512 * max(4 // ranks, 1)),
     )
-    largest = max(len(group.layers) * widths[not group.window] for group in plan.groups)
+    largest = max(len(x.layers) * widths[not x.window] for x in plan.groups if not x.fine)
     assert plan.block_bytes == plan.block_size * 2 * largest * bits / 8
     [store] = cache.shapes(plan).values()
     assert 0 <= sum(4 * each.size for each in store if each is not None) - plan.cache_bytes < 2**15

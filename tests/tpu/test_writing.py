@@ -67,11 +67,11 @@ def _plan(name, kv_heads, size, page):
 
 
 def _writer(plan):
-    static = np.ones((2, plan.config.specs[plan.config.layers - 1].kv_heads), np.float32)
+    """To the layer's own pages alone. With `int4`, its `int8` side is folded as a copy is."""
 
     def write(stores, writes, k, v):
-        held = layer_cache(plan, stores, static)
-        return writing.write(held, jax.tree.map(lambda x: x[0], writes), k, v).stores
+        held = layer_cache(plan, stores)._replace(fine=None, centring=None)
+        return writing.write(held, [jax.tree.map(lambda x: x[0], writes)], None, k, v).stores
 
     return jax.jit(write, donate_argnums=0)
 
@@ -95,11 +95,10 @@ def _own(store, page, place, side, block):
 def _put(own, page, offset, codes, scales):
     """One token's [head, channel] codes and [head, group] scales, as `Page` words it."""
     bits, width = page.encoding.bits, -(-page.head_size // 64) * 64
-    halves = 2 if width % 128 else 1
-    half, token = divmod(offset, page.tokens // halves)
+    fold, token = divmod(offset, page.tokens // page.fold)
     row, shift = divmod(token * bits, 32)
     lanes = own.codes[:, row].copy()
-    words = lanes.view(np.uint32).reshape(page.heads, halves, width)[:, half]
+    words = lanes.view(np.uint32).reshape(page.heads, page.fold, width)[:, fold]
     words &= ~np.uint32(2**bits - 1 << shift)
     words[:, : page.head_size] |= codes.view(np.uint32) << shift
     own.codes[:, row] = lanes
@@ -117,6 +116,7 @@ def _put(own, page, offset, codes, scales):
         case("fp8_per_token_head", 3, 64, 256, 64, quick=True),  # a step of less than a page
         case("k=fp8_e5m2,v=float32", 2, 80, 16, 64, quick=True),
         case("k=int8,v=int4", 3, 512, 128, 256, quick=False),
+        case("k=int8,v=int4", 3, 64, 32, 64, quick=False),  # the keys are folded in four
         case("int4", 1, 64, 16, 32, quick=False),  # a page of one row
         case("k=int8,v=bfloat16", 2, 192, 32, 16, quick=False),
         case("k=int4,v=int8", 3, 256, 512, 1024, quick=False),
@@ -131,8 +131,9 @@ def test_a_step_changes_the_bits_of_its_tokens_and_no_others(
     plan, random = _plan(name, kv_heads, size, page), np.random.default_rng(0)
     if size > 128:  # which cuts its pages into slabs
         plan = beside(plan, LayerSpec(1, 1, size % 128 or 256, 1.0))
-    held, write = layer_cache(plan, None, None), _writer(plan)
+    held, write = layer_cache(plan, None), _writer(plan)
     pages, place = held.pages, jax.device_get(held.place)
+    lone = replace(plan, groups=plan.groups[:1])
     sides = random.normal(size=(2, tokens, kv_heads, size)).astype(np.float32)
     encoded = [_encode(each.encoding, x) for each, x in zip(pages, sides, strict=True)]
     before = jax.tree.map(
@@ -143,7 +144,7 @@ def test_a_step_changes_the_bits_of_its_tokens_and_no_others(
     @given(_spans(page))
     def check(spans):
         batch, wanted = _batch(spans, page, tokens, random), jax.tree.map(np.copy, before)
-        writes = packing.pack_tokens(plan, Bucket(tokens, 4), batch)[0].writes
+        writes = packing.pack_tokens(lone, Bucket(tokens, 4), batch)[0].writes
         got = jax.tree.map(np.array, write(jax.tree.map(np.copy, before), writes, *sides))
         for side, (each, (codes, scales)) in enumerate(zip(pages, encoded, strict=True)):
             for row, (block, offset) in enumerate(_slots(batch, page)):

@@ -8,7 +8,7 @@ from octavo.graph.liveness import peak
 from octavo.spec import ops
 from octavo.spec.cache import CacheGroup
 from octavo.spec.config import ModelConfig
-from octavo.spec.devices import Device
+from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat
 from octavo.spec.graph import Graph, Node
@@ -18,6 +18,8 @@ from octavo.spec.weights import Weight
 
 Specs = Mapping[int, LayerSpec]
 Piece = tuple[Hashable, int]  # a kind of memory, and its bytes
+
+STAGING_BYTES = 512 * MIB  # of a TPU, for the tiers' copies on their way to the host or from it
 
 
 class Layout(Protocol):

@@ -4,18 +4,19 @@ import importlib
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from octavo.backends.sizes import Arrangement, Layout, all_pieces, arrange
+from octavo.backends.sizes import Arrangement, Layout, Specs, all_pieces, arrange
 from octavo.graph.sharding import lower
 from octavo.kv_cache.groups import Groups, make_groups
 from octavo.planning import adapters, drafts, formats, overheads, shards, tiers, weights
-from octavo.spec.cache import StateGroup, held_tokens
+from octavo.spec.cache import CacheGroup, StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import Encoding, KVFormat
+from octavo.spec.formats import LATEST_TOKENS, Encoding, KVFormat
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import format_bytes
 from octavo.spec.rank import stage_layers
@@ -28,6 +29,8 @@ _SLOTS_A_SEQUENCE = 4  # its own, two snapshots, and one that an earlier request
 _TOKENS_A_SNAPSHOT = 256
 _SHORTEST_STEP = 128  # that the default shrinks to for the sake of a small cache
 _CROWD = 16  # a chunk's copies are worth a shorter step if they take over one block in so many
+_SMALL_BLOCK = 32  # that the default shrinks to beside copies
+_FEWEST_BLOCKS = 256  # in a longest sequence, beside which the few of its copies hardly count
 _MOST_BLOCKS = 2**31 - 2  # block tables hold int32
 
 
@@ -114,7 +117,7 @@ class Budget:
         self._usual_step = 2048
         _, seqs = self.step_size(longest)
         try:
-            self.block_size = layout.block_size(options.block_size, longest, seqs)
+            self.block_size = self._block_size(specs, seqs)
             self.tiles = layout.tiles(specs, format, self.block_size, dtype, device)
         except OctavoError as error:
             if options.block_size:
@@ -192,6 +195,24 @@ class Budget:
 
     def stage_block_bytes(self, stage: int) -> int:
         return sum(self._regions[stage].elements())
+
+    def _block_size(self, specs: Specs, seqs: int) -> int:
+        """The 8-bit copies hold whole blocks, so a device's large ones would cost bits."""
+        asked, longest, layout = self.options.block_size, self._longest, self._layout
+        own, copies = CacheGroup(None, (0,)), CacheGroup(LATEST_TOKENS, (~0,))
+
+        def held(size: int) -> int:  # by a longest sequence, with the padding of small blocks
+            parts = all_pieces(specs, self.format, size, layout).items()
+            pieces = ((copies if i < 0 else own, n) for i, each in parts for _, n in each)
+            return sum(n * group.blocks(longest, 1, size) for group, n in pieces)
+
+        size = layout.block_size(asked, longest, seqs)
+        if not asked and any(each.fine for each in self.format.layers):
+            least = max(longest // _FEWEST_BLOCKS, _SMALL_BLOCK)
+            with suppress(OctavoError):  # the device takes none smaller
+                while size > least and held(size // 2) < held(size):
+                    size = layout.block_size(size // 2, longest, seqs)
+        return size
 
     def _decoding(self, length: int) -> int:
         """The blocks of a sequence that takes a token at a time."""

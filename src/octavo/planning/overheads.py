@@ -1,5 +1,6 @@
 """Estimates of the memory that a process needs beside the back end's arrays."""
 
+from octavo.backends.sizes import STAGING_BYTES
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, KIB, MIB, Device
 from octavo.spec.options import EngineOptions
@@ -21,7 +22,8 @@ _TOKEN = 64  # an id in the lists of its request and its sequence
 
 def runtime_bytes(options: EngineOptions, config: ModelConfig, device: Device) -> int:
     if not device.is_host:
-        return _DRIVER[device.backend]
+        stages = device.backend == "tpu" and (options.kv_offloading_size or options.kv_cache_dir)
+        return _DRIVER[device.backend] + STAGING_BYTES * bool(stages)
     if options.skip_tokenizer_init:
         return _PYTHON
     return _PYTHON + _TRANSFORMERS + _VOCABULARY_ENTRY * config.vocab_size + device.torch_bytes

@@ -28,7 +28,7 @@ class Chunk:
         """Numbers [token, channel], and any factors [1, token] that they still lack. If `masked`,
         the tokens that hold nothing are zeros."""
         page, words = self.page, self._words(head)
-        scales = [self._scales(head, group) for group in range(page.groups)]
+        scales = self._scales(head)
         if page.encoding is Encoding.INT4:  # any bits are numbers, and the scales are masked
             spans = [GROUP] * (page.groups - 1)
             spans.append(page.width - sum(spans))
@@ -49,13 +49,20 @@ class Chunk:
             own = [codes[self.slot, index, slab, : self.page.rows, lanes] for slab, lanes in runs]
             return jnp.split(jnp.concatenate(own, axis=1), fold, axis=1)
 
-        return jnp.concatenate([half for index in range(codes.shape[1]) for half in page(index)])
+        return jnp.concatenate([part for index in range(codes.shape[1]) for part in page(index)])
 
-    def _scales(self, head: Array, group: int) -> Array:
+    def _scales(self, head: Array) -> list[Array]:
+        """[1, token] for each group."""
+        groups = self.page.groups
+        first, step = (self.first_head + head) * groups, 2 - groups % 2  # two may share a word
+        pairs = [self._pairs((first + group) >> 1) for group in range(0, groups, step)]
+        halves = (pairs[at // step] >> 16 * ((first + at) & 1) << 16 for at in range(groups))
+        return [pltpu.bitcast(each, jnp.float32) for each in halves]
+
+    def _pairs(self, index: Array) -> Array:
         scales, part = self.buffers.scales, self.page.part
         _, pages, tiles, height, _ = scales.shape
-        vector = (self.first_head + head) * self.page.groups + group
-        start = (vector >> 1) * part
+        start = index * part
         tile, row = lax.div(start, height * LANES), lax.div(start, LANES) & (height - 1)
         pieces = [
             scales[self.slot, page, first + tile, pl.ds(row, 1), :]
@@ -64,11 +71,11 @@ class Chunk:
         ]
         if part < LANES:
             pieces = [pltpu.roll(x, -start & (LANES - 1), 1)[:, :part] for x in pieces]
-        bits = jnp.concatenate(pieces, axis=1) >> 16 * (vector & 1) << 16
+        bits = jnp.concatenate(pieces, axis=1)
         held = iota(bits.shape, 1) < self.filled
         if self.dropped is not None:
             held &= iota(bits.shape, 1) >= self.dropped
-        return pltpu.bitcast(jnp.where(held, bits, 0), jnp.float32)
+        return jnp.where(held, bits, 0)
 
 
 def lane_runs(index: Array, size: int, slab: int) -> list[tuple[Array, Any]]:

@@ -76,6 +76,8 @@ def _search(x: Array) -> tuple[Array, Array]:
     high, low = x.max(axis=-1, keepdims=True), x.min(axis=-1, keepdims=True)
     extreme = jnp.where(high >= -low, high, low)
     unit, divisors = _divide(x, extreme), jnp.array(INT4_DIVISORS, jnp.float32)
+    # XLA's x / x may fall short of 1, which would tip the extreme's code when stretched by 7.5.
+    unit = jnp.where((x == extreme) & (unit != 0), 1, unit)
 
     def stretched(by: Array) -> Array:
         return jnp.rint(-by * unit).clip(-8, 7)

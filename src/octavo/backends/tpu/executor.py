@@ -1,6 +1,6 @@
 """Holds a model on the mesh, and gives each batch to the program of its bucket."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from octavo.backends.tpu import cache, layout, packing, states, weights
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.sampling import SamplingChunk
 from octavo.backends.tpu.step import Programs, State
+from octavo.backends.tpu.transfers import Transfers
 from octavo.console import progress
 from octavo.spec.adapters import Factors
 from octavo.spec.batch import (
@@ -42,7 +43,7 @@ class TpuBackend:
             )
             for rows in {bucket.logits_rows for bucket in programs.buckets if programs.samples}
         }
-        self.state = State({}, None, None, None)
+        self.state, self._transfers = State({}, None, None, None), Transfers()
 
     def compile_all(self) -> None:
         """No step is compiled after this. The largest, the likeliest to fail, goes first."""
@@ -72,7 +73,7 @@ class TpuBackend:
         return None
 
     def allocate(self, plan: Plan) -> None:
-        """Scales are an input of the programs. Another format or size needs other programs."""
+        """Scales and statistics are inputs. Another format or size needs other programs."""
         for each in jax.tree.leaves(self.state):
             each.delete()  # the device has no room for both
         for programs in (self._planned, self._programs):
@@ -83,7 +84,7 @@ class TpuBackend:
             tiles = layout.tiles(specs, format, plan.block_size, plan.dtype, plan.device)
             programs = Programs(replace(plan, tiles=tiles), self._devices)
         self._programs = programs
-        self._static = jax.device_put(cache.static_scales(plan), programs.static.sharding)
+        self._constants = jax.device_put(cache.constants(plan), programs.constants.scales.sharding)
         self.state = weights.zeros(programs.state)
 
     def encode(self, batch: Batch) -> Callable[[], Encoded]:
@@ -143,15 +144,37 @@ class TpuBackend:
             seen.append(join_heads(spec, [x[layer, :, :width].reshape(shape) for x in by_rank]))
         return Inspection(logits, seen)
 
+    def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
+        programs, arrivals = self._programs, []
+        for name, items in (("cache", blocks), ("recurrent", slots)):
+            if items:
+                take = partial(programs.take(name), self.state)
+                arrivals += self._transfers.read(programs.shelves[name], items, take)
+        return lambda: [copy for each in arrivals for copy in each()]
+
+    def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
+        for name, copies in (("cache", blocks), ("recurrent", slots)):
+            if copies:
+                self._transfers.write(
+                    self._programs.shelves[name], copies, partial(self._put, name)
+                )
+
+    def _put(self, name: str, starts: Any, pieces: Any) -> Any:
+        self.state, done = self._programs.put(name)(self._kept_state(), starts, pieces)
+        return done
+
     def _run(self, program: Any, bucket: Bucket, batch: Batch, head_inputs: Any) -> list[Any]:
-        if self.state.stream.is_deleted():  # an interrupt fell between a step and its result
-            self.state = weights.zeros(self._programs.state)
         self._kept_adapters()
         tokens = packing.pack_tokens(self._programs.plan, bucket, batch)
         self.state, *outputs = program(
-            self._parameters, self._static, self.state, *tokens, head_inputs
+            self._parameters, self._constants, self._kept_state(), *tokens, head_inputs
         )
         return outputs
+
+    def _kept_state(self) -> State:
+        if self.state.stream.is_deleted():  # an interrupt fell between a program and its result
+            self.state = weights.zeros(self._programs.state)
+        return self.state
 
     def _kept_adapters(self) -> Any:
         """An interrupt during a load loses them. The next engine then finds empty slots."""
@@ -167,7 +190,8 @@ class TpuBackend:
 
 
 def _shape(plan: Plan) -> Any:
-    return plan.kv_format, plan.groups, plan.max_model_len, plan.blocks, plan.states
+    size = plan.block_size, plan.max_model_len, plan.blocks
+    return plan.kv_format, plan.groups, plan.states, size
 
 
 def _wait(ended: jax.Array) -> list[SamplerOutput]:

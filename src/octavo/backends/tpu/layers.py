@@ -5,17 +5,16 @@ import functools
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from octavo.backends import plain, sizes
-from octavo.backends.tpu import adapters, cache, layout
-from octavo.backends.tpu.attention import Segments
-from octavo.backends.tpu.cache import LayerCache, Store
+from octavo.backends.tpu import adapters, centres, layout
+from octavo.backends.tpu.cache import Constants, Directory, Store
 from octavo.backends.tpu.matrices import Stacked
 from octavo.backends.tpu.ops import Ops, Rows
 from octavo.backends.tpu.states import States
+from octavo.backends.tpu.walks import Segments
 from octavo.backends.tpu.weights import Parameters, sites, stack_of, take
 from octavo.graph import liveness
 from octavo.spec.graph import Graph, Node
@@ -40,8 +39,9 @@ def parts_of(plan: Plan) -> list[Graph]:
 def kinds_of(plan: Plan) -> list[int]:
     """For each layer, the first whose program serves it too."""
     parts, owners = parts_of(plan)[:-1], _owners(plan)
+    caches = {i: (plan.kv_format.layers[i], centres.rope_of(plan, i)) for i in plan.config.specs}
     kinds = [
-        (_form(part, before.output.id), plan.kv_format.layers[owner] if part.attentions else None)
+        (_form(part, before.output.id), caches[owner] if part.attentions else None)
         for (before, part), owner in zip(pairwise(parts), owners, strict=True)
     ]
     return [kinds.index(kind) for kind in kinds]
@@ -50,7 +50,7 @@ def kinds_of(plan: Plan) -> list[int]:
 def run(
     plan: Plan,
     parameters: Parameters,
-    static: Array,
+    constants: Constants,
     rows: Rows,
     segments: Segments,
     stores: dict[str, Store],
@@ -59,10 +59,9 @@ def run(
 ) -> Carried:
     """From the step's tokens to the last layer's output."""
     before, *layers, _ = parts_of(plan)
-    likes, owners, pages = kinds_of(plan), _owners(plan), cache.pages(plan)
+    likes, owners, caches = kinds_of(plan), _owners(plan), Directory(plan)
     streams = [part.output.id for part in (before, *layers)]  # what each layer starts from
     stacks = [set(map(stack_of, part.weights)) for part in layers]
-    groups, places = jax.tree.map(jnp.asarray, cache.places(plan))
     angles = {
         rope: plain.angles(jnp, rope, jnp.array(rope.frequencies, jnp.float32), rows.positions)
         for rope in {each for part in (before, *layers) for each in part.ropes}
@@ -80,16 +79,13 @@ def run(
         return Stacked(parameters.adapters[name], depth)
 
     def layer(like: int, index: Array, carried: Carried) -> Carried:
-        part, owner = layers[like], jnp.array(owners)[index]
-        group = groups[owner] if plan.groups[1:] else 0
+        part = layers[like]
         weight, site = (functools.partial(each, index) for each in (weight_of, site_of))
-        ops = Ops(plan, weight, site, rows.adapters, angles=angles)
-        ops.rows = rows._replace(writes=jax.tree.map(lambda x: x[group], rows.writes))
-        ops.segments = segments._replace(table=segments.table[group])
+        ops = Ops(plan, weight, site, rows.adapters, rows, None, angles, segments)
         if op := part.attentions.get(like):
-            place = jax.tree.map(lambda x: x[owner], places)
-            scales = static[owner, :, : op.spec.kv_heads]
-            ops.cache = LayerCache(carried.stores, pages[owners[like]], place, scales)
+            owner = owners[like], jnp.array(owners)[index]
+            ops.cache = caches.of_layer(*owner, carried.stores, constants)
+            ops.writes, ops.segments = caches.tables(*owner, rows.writes, segments)
         ops.states = carried.states
         if plan.states and part.states:
             ops.first_slot = (jnp.array(plan.states.layers) < index).sum() * plan.states.slots

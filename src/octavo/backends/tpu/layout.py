@@ -25,6 +25,7 @@ from octavo.spec.weights import Weight
 
 _TILE = 512  # the most rows of queries, and keys unless a page has more, in one matmul
 _TABLE_BYTES = 896 * KIB  # of the 1 MiB of scalar memory that every generation has
+_BESIDE_TABLE = 10  # words there for each sequence: its bounds, and the table of any 8-bit copies
 _MOST_VMEM = 48 * MIB  # XLA prefetches weights into what the kernel leaves
 _MOST_HEADS = 16
 _STATE_TILE = 64  # tokens
@@ -107,7 +108,7 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     """The block tables of a step have to fit scalar memory, so long contexts take large pages."""
 
     def most_seqs(page: int) -> int:
-        return _TABLE_BYTES // 4 // (-(-length // page) + 2)
+        return _TABLE_BYTES // 4 // (-(-length // page) + _BESIDE_TABLE)
 
     least = next((page for page in _ladder(16, 2, 4096) if most_seqs(page) >= seqs), None)
     page = wanted or max(least or 4096, LANES)
@@ -116,7 +117,7 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
     if most_seqs(page) < seqs:
         fixes = [f"--block-size {least}"] * bool(least)
         fixes += [f"--max-num-seqs {most_seqs(page)}"] * bool(most_seqs(page))
-        fixes.append(f"--max-model-len {(_TABLE_BYTES // 4 // seqs - 2) * page}")
+        fixes.append(f"--max-model-len {(_TABLE_BYTES // 4 // seqs - _BESIDE_TABLE) * page}")
         raise OctavoError(
             f"the block tables of {seqs:,} sequences of {length:,} tokens, in blocks of {page}, do "
             f"not fit a TPU's scalar memory. Pass {' or '.join(fixes)}."
@@ -150,7 +151,8 @@ def tiles(
 ) -> Tiles:
     """The largest that fit vector memory in every layer. The context's length plays no part."""
     limit = min(device.on_chip_bytes * 3 // 4, _MOST_VMEM)
-    layers = {(specs[i], sides) for i, sides in pages_of(specs, format, block_size).items()}
+    pages = pages_of(specs, format, block_size)
+    layers = {(spec, pages[i] + pages.get(~i, ())) for i, spec in specs.items()}
     for each in _candidates(set(specs.values()), block_size, limit):
         needed = max(vmem_bytes(*layer, each, device) for layer in layers)
         if needed <= limit:
@@ -176,22 +178,36 @@ def _candidates(specs: Collection[LayerSpec], block_size: int, limit: int) -> It
                 yield Tiles(queries, max(side // block_size, 1), heads, limit)
 
 
+def fine_pages(tiles: Tiles, block_size: int) -> int:
+    """In a chunk of an 8-bit copy, of which a decode needs 80 keys."""
+    return min(max(LANES // block_size, 1), tiles.pages)
+
+
 def vmem_bytes(spec: LayerSpec, pages: tuple[Page, ...], tiles: Tiles, device: Device) -> int:
-    """A bound on what a layer's kernel takes: buffers, and values that spill from registers."""
+    """A bound on what a layer's kernel takes: buffers, and values that spill from registers.
+
+    The pages are of its keys and values, and then of any copy's.
+    """
     group, lanes = spec.heads // spec.kv_heads, round_up(spec.head_size, LANES)
     rows, keys = tiles.queries * group, tiles.pages * pages[0].tokens
 
     def buffers(page: Page) -> int:
         codes = round_up(page.codes[1], 8) * page._replace(heads=tiles.heads).lanes
-        return 8 * tiles.pages * (codes + page.scales[0] * 8 * LANES)
+        return 8 * (codes + math.prod(page.scales))  # Mosaic pads no power of two of rows
+
+    chunks = tiles.pages * sum(map(buffers, pages[:2]))
+    chunks += fine_pages(tiles, pages[0].tokens) * sum(map(buffers, pages[2:]))
 
     # Two buffers of queries, two of outputs, the sums, and the softmax's maxima and totals.
     state = 4 * tiles.heads * rows * (5 * lanes + 2 * LANES + 2 * round_up(spec.rope_size, LANES))
+    if pages[0].encoding.rotated and not spec.rope_size:
+        # For centres: two buffers of terms, the scores, and the waves for a million positions.
+        state += 4 * tiles.heads * rows * (2 * lanes + LANES) + 8 * 3 * LANES * lanes
     sinks = 8 * tiles.heads * math.lcm(group, 8) * LANES
     # For these two, the compiler spills far more of a float32 matmul over wide heads.
     scores = lanes // 8 if device.isa in ("v5e", "v6e") and lanes > LANES else 6
     spills = 4 * (scores * rows * keys + 8 * (rows + keys) * lanes)
-    return sum(map(buffers, pages)) + state + sinks + spills
+    return chunks + state + sinks + spills
 
 
 def site_shape(op: Matmul | Embed) -> SiteShape:

@@ -53,6 +53,7 @@ class Ops:
     cache: Any = None  # a layer's, which its attention replaces
     states: Any = None  # of all the recurrent layers, which this one's operations replace
     first_slot: Any = None  # of this one among them
+    writes: tuple[Writes, ...] = ()  # for each of that cache's parts
     heads: Array | None = None  # that attention's Q, K and V, if the cache is its own
 
     def __call__(self, node: Node, x: Any = None, *others: Array) -> Array:
@@ -147,7 +148,7 @@ class Ops:
             k = prepared(k, op.k_norm)
             self.heads = jnp.concatenate([q, k, rest], axis=1)
             _, _, v, *latent = split_heads(spec, x)
-            self.cache = write(self.cache, self.rows.writes, k.reshape(shape), v)
+            self.cache = write(self.cache, self.writes, self.rows.positions, k.reshape(shape), v)
         inputs = q.reshape(shape), self.cache, self.segments, spec, self._optional(op.sinks)
         out = attention.attend(self.plan, *inputs, *latent)
         return out.reshape(len(x), -1)

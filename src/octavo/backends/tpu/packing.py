@@ -10,7 +10,6 @@ from octavo.backends import arrays
 from octavo.backends.arrays import FlatBatch, flatten, padded_rows, ragged
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu import states
-from octavo.backends.tpu.attention import Segments
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.ops import Rows
 from octavo.backends.tpu.pages import LANES
@@ -24,6 +23,7 @@ from octavo.backends.tpu.sampling import (
     SamplingChunk,
     SamplingTensors,
 )
+from octavo.backends.tpu.walks import Segments, skipped_pages
 from octavo.backends.tpu.writing import Writes
 from octavo.spec.adapters import NO_ADAPTER
 from octavo.spec.batch import (
@@ -36,6 +36,7 @@ from octavo.spec.batch import (
     SamplingMetadata,
     Segment,
 )
+from octavo.spec.formats import LATEST_TOKENS
 from octavo.spec.plan import Plan
 
 # With a row of token, bias and count for each edit.
@@ -46,8 +47,8 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segments]:
-    """The table has a row for each cache group, of which a layer takes its own. A carried token is
-    negative: the complement of its index in the last step's output."""
+    """The tables have a row for each cache group, of which a layer takes its own. A carried token
+    is negative: the complement of its index in the last step's output."""
     groups, count, segments = len(plan.groups), len(batch.tokens), len(batch.segments)
     flat = flatten(batch, plan.block_size, groups)
     tokens, positions = np.zeros((2, bucket.tokens), np.int32)
@@ -58,8 +59,10 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
     starts[:segments], lengths[:segments] = flat.starts, flat.lengths
     bounds = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
     entries = -(-plan.max_model_len // plan.block_size)
-    table = np.full((groups, bucket.requests, entries), NULL_BLOCK, np.int32)
-    table[:, *ragged(flat.entries)] = flat.tables.T
+    whole = sum(not group.fine for group in plan.groups)  # the copies' groups come last
+    table = np.full((whole, bucket.requests, entries), NULL_BLOCK, np.int32)
+    table[:, *ragged(flat.entries)] = flat.tables.T[:whole]
+    fine = _pack_fine_tables(flat, whole, bucket, plan.block_size) if whole < groups else ()
     writes = _pack_writes(flat, bucket, plan.block_size)
     rows = Rows(tokens, positions, writes, states.pack(plan, bucket, batch))
     if plan.config.adapter_slots:
@@ -70,12 +73,24 @@ def pack_tokens(plan: Plan, bucket: Bucket, batch: Batch) -> tuple[Rows, Segment
         rows = rows._replace(token_types=types)
     if width := arrays.input_width(plan.config.graph):
         rows = rows._replace(inputs=padded_rows(arrays.row_inputs(batch, width), bucket.tokens))
-    return rows, Segments(bounds, starts, table.reshape(groups, -1))
+    return rows, Segments(bounds, starts, table.reshape(whole, -1), *fine)
 
 
 def blank_tokens(plan: Plan, bucket: Bucket) -> tuple[Rows, Segments]:
     """Those of any step, for their shapes."""
     return pack_tokens(plan, bucket, Batch([0], [Segment(0, 1, [[NULL_BLOCK]] * len(plan.groups))]))
+
+
+def _pack_fine_tables(flat: FlatBatch, first: int, bucket: Bucket, page: int) -> tuple[Any, Any]:
+    """Of the groups from `first` on. With every entry, they would not fit scalar memory."""
+    skipped = skipped_pages(np, flat.starts, page)
+    counts = flat.entries - skipped
+    segment, at = ragged(counts)
+    entries = (flat.entries.cumsum() - flat.entries)[segment] + at + (at > 0) * skipped[segment]
+    most = bucket.requests * (3 + -(-LATEST_TOKENS // page)) + bucket.tokens // page
+    origins = (counts.cumsum() - counts).astype(np.int32)
+    tables = padded_rows(flat.tables[entries, first:], most, NULL_BLOCK)
+    return tables.T, padded_rows(origins, bucket.requests)
 
 
 def _pack_writes(flat: FlatBatch, bucket: Bucket, page: int) -> Writes:

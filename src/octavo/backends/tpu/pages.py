@@ -18,8 +18,9 @@ class Page(NamedTuple):
     of scales holds one token's for two consecutive groups of channels. The shapes are among the
     few that XLA neither pads nor copies whole to scatter into them.
 
-    Pages with other heads may share its store, so that cache groups can overlie. Each is then cut
-    into slabs of codes and tiles of scales, of the largest sizes that divide them all.
+    Pages with other heads may share its store, so that cache groups can overlie, and int8 shares
+    int4's. Each is then cut into slabs of codes and tiles of scales, of the largest sizes that
+    divide them all.
     """
 
     encoding: Encoding
@@ -28,11 +29,13 @@ class Page(NamedTuple):
     head_size: int
     common_lanes: int = 0  # divides the codes of all in its store
     common_height: int = 0  # and this their scales
+    common_rows: int = 0  # of their slabs
 
     @property
     def name(self) -> str:
         """Of its store."""
-        return self.encoding.value + ", folded" * (self.fold - 1)
+        family = "integers" if self.encoding.rotated else self.encoding.value
+        return family + ", folded" * bool(self.width % LANES)
 
     @property
     def width(self) -> int:
@@ -40,8 +43,8 @@ class Page(NamedTuple):
 
     @property
     def fold(self) -> int:
-        """Where a head would end within a register, the page's second half lies beside it."""
-        return 2 if self.width % LANES else 1
+        """The parts of its tokens that lie side by side."""
+        return self.tokens // self.packed // self.rows
 
     @property
     def packed(self) -> int:
@@ -54,7 +57,10 @@ class Page(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.tokens // self.packed // self.fold
+        """It is folded in two where a head would end within a register, and again to be as low as
+        the others in its store."""
+        own = self.tokens // self.packed // (2 if self.width % LANES else 1)
+        return min(own, self.common_rows or own)
 
     @property
     def lanes(self) -> int:
@@ -86,14 +92,17 @@ def lone_pages(spec: LayerSpec, format: LayerFormat, block_size: int) -> tuple[P
 
 
 def pages_of(specs: Specs, format: KVFormat, block_size: int) -> dict[int, tuple[Page, ...]]:
-    """Of each layer that has a cache."""
-    lone = {i: lone_pages(spec, format.layers[i], block_size) for i, spec in specs.items()}
+    """Of each of `KVFormat.parts`."""
+    parts = format.parts(specs).items()
+    lone = {i: lone_pages(specs[max(i, ~i)], each, block_size) for i, each in parts}
     distinct = {page for sides in lone.values() for page in sides}
 
     def cut(page: Page) -> Page:
         sharers = [each for each in distinct if each.name == page.name]
+        rows = min(each.codes[1] for each in sharers)
         return page._replace(
-            common_lanes=math.gcd(*(each.lanes for each in sharers)),
+            common_rows=rows,
+            common_lanes=math.gcd(*(each._replace(common_rows=rows).lanes for each in sharers)),
             common_height=math.gcd(*(each.scales[1] for each in sharers)),
         )
 

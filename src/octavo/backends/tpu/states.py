@@ -9,6 +9,7 @@ from octavo.backends.arrays import NUMPY_TYPES, SAVES, FlatStates, flatten_state
 from octavo.backends.tpu import layout
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.recurrence import CARRIED, LOADED, ZEROS, Pieces, Windows
+from octavo.backends.tpu.transfers import Extent
 from octavo.spec.batch import Batch
 from octavo.spec.layers import StateSpec
 from octavo.spec.plan import Plan
@@ -42,6 +43,14 @@ def shapes(plan: Plan) -> States | None:
     heads, _, keys, values = spec.recurrence
     dtype = NUMPY_TYPES[plan.states.dtype]
     return States(history, jax.ShapeDtypeStruct((count, heads, values, keys), dtype))
+
+
+def extents(plan: Plan) -> States | None:
+    """Of a slot, in each array that `shapes` has."""
+    if plan.states is None:
+        return None
+    spec, shelves = spec_of(plan), (len(plan.states.layers), plan.states.slots)
+    return States(Extent(spec.history, *shelves), Extent(1, *shelves) if spec.recurrence else None)
 
 
 def held_bytes(plan: Plan, states: States | None) -> int:

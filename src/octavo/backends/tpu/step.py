@@ -1,5 +1,6 @@
 """The programs that the device runs: the step, the head alone for logits that it leaves over, the
-hidden states of the last step, a step that shows its insides, and the loading of an adapter."""
+hidden states of the last step, a step that shows its insides, the loading of an adapter, and the
+copies of blocks and slots."""
 
 import functools
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from octavo.backends import sizes
 from octavo.backends.tpu import adapters, cache, layers, layout, packing, states, weights
-from octavo.backends.tpu.attention import Segments
-from octavo.backends.tpu.cache import Store
+from octavo.backends.tpu.cache import Constants, Store
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.ops import RANKS, Rows
 from octavo.backends.tpu.sampling import Results, SamplingChunk, sample
+from octavo.backends.tpu.transfers import Shelf
+from octavo.backends.tpu.walks import Segments
 from octavo.backends.tpu.weights import Parameters, spread
 from octavo.spec.batch import INSPECTED_TOKENS
 from octavo.spec.plan import Plan
@@ -53,9 +55,9 @@ class Programs:
         self.hidden_width = sizes.cut_at_logits(config.graph)[0].output.width
         self.samples = config.graph.head is not None
         self.parameters = weights.shapes(plan, mesh)
-        self._specs = specs = cache.specs_of(plan).values()
-        static = (config.layers, 2, max(spec.kv_heads for spec in specs))
-        self.static = spread(ShapeDtypeStruct(static, np.float32), mesh, 2)
+        self._specs = cache.specs_of(plan).values()
+        by_head = NamedSharding(mesh, PartitionSpec(None, None, RANKS))
+        self.constants = _shapes(cache.constants(plan), by_head)
         largest, width = self.buckets[-1], layers.parts_of(plan)[0].output.width
         left = (
             ShapeDtypeStruct((largest.tokens, width), np.float32),
@@ -69,17 +71,26 @@ class Programs:
         self.state = State(stores, *self._copied(left))._replace(recurrent=recurrent)
         if config.adapter_slots:
             self.state = self.state._replace(adapters=self.state.tokens)
+        extents = {"cache": cache.extents(plan), "recurrent": states.extents(plan)}
+        self.shelves = {  # by the field of `State`
+            name: Shelf(jax.tree.leaves(getattr(self.state, name)), jax.tree.leaves(each))
+            for name, each in extents.items()
+            if each
+        }
         self.complete = False  # whether all that serving needs is compiled
         self.step = functools.cache(self._compile_step)
         self.head = functools.cache(self._compile_head)
         self.hidden = functools.cache(self._compile_hidden)
         self.inspection = functools.cache(self._compile_inspection)
         self.insertion = functools.cache(self._compile_insertion)
+        self.take = functools.cache(self._compile_take)
+        self.put = functools.cache(self._compile_put)
 
     def beside_steps(self) -> list[Callable[[], Any]]:
         """The others that serving needs. A call compiles each."""
         counts = layout.hidden_counts(self.plan) if self.plan.encodes else []
         found: list[Callable[[], Any]] = [functools.partial(self.hidden, each) for each in counts]
+        found += [functools.partial(f, x) for f in (self.take, self.put) for x in self.shelves]
         return (
             found + [self.head] * self.samples + [self.insertion] * bool(self.parameters.adapters)
         )
@@ -111,6 +122,27 @@ class Programs:
         inputs = stacks, new, self._copied(np.int32(0))
         return self._compile(insert, inputs, _specs(stacks), donate=0)
 
+    def _compile_take(self, name: str) -> Any:
+        shelf = self.shelves[name]
+
+        def take(state: State, starts: list[Array]) -> list[Array]:
+            return shelf.take(jax.tree.leaves(getattr(state, name)), starts)
+
+        inputs = self.state, self._copied(shelf.starts([0]))
+        return self._compile(take, inputs, _specs(shelf.pieces), donate=())
+
+    def _compile_put(self, name: str) -> Any:
+        shelf = self.shelves[name]
+
+        def put(state: State, starts: list[Array], pieces: list[Array]) -> tuple[State, Array]:
+            """Also gives something to wait for, which no later step takes over."""
+            arrays, tree = jax.tree.flatten(getattr(state, name))
+            changed = tree.unflatten(shelf.put(arrays, starts, pieces))
+            return state._replace(**{name: changed}), starts[0][0]
+
+        inputs = self.state, self._copied(shelf.starts([0])), shelf.pieces
+        return self._compile(put, inputs, (_specs(self.state), PartitionSpec()), donate=0)
+
     def _compile_inspection(self) -> Any:
         inputs = self._inputs(self.inspected, np.zeros(INSPECTED_TOKENS, np.int32))
         outputs = (_specs(self.state), PartitionSpec(), PartitionSpec(None, None, RANKS))
@@ -118,12 +150,12 @@ class Programs:
 
     def _inputs(self, bucket: Bucket, head_inputs: Any) -> tuple[Any, ...]:
         tokens = packing.blank_tokens(self.plan, bucket)
-        return self.parameters, self.static, self.state, *self._copied((*tokens, head_inputs))
+        return self.parameters, self.constants, self.state, *self._copied((*tokens, head_inputs))
 
     def _step(
         self,
         parameters: Parameters,
-        static: Array,
+        constants: Constants,
         state: State,
         rows: Rows,
         segments: Segments,
@@ -131,7 +163,7 @@ class Programs:
     ) -> tuple[State, tuple[Results, Array] | Array]:
         """Without a head, its result is only something to wait for."""
         rows = _fill_carried(rows, state.drawn)
-        inputs = parameters, static, rows, segments, state.cache, state.recurrent
+        inputs = parameters, constants, rows, segments, state.cache, state.recurrent
         x, stores, recurrent, _ = layers.run(self.plan, *inputs, None)
         own = state._replace(stream=x, tokens=rows.tokens, adapters=rows.adapters)
         drawn, output = self._head(parameters, own, 0, chunk) if chunk else (state.drawn, x[0])
@@ -154,7 +186,7 @@ class Programs:
     def _inspect(
         self,
         parameters: Parameters,
-        static: Array,
+        constants: Constants,
         state: State,
         rows: Rows,
         segments: Segments,
@@ -163,7 +195,7 @@ class Programs:
         plan, widest = self.plan, max(sum(spec.sections) for spec in self._specs)
         blank = jnp.zeros((plan.config.layers, INSPECTED_TOKENS, widest))
         rows = _fill_carried(rows, state.drawn)
-        inputs = parameters, static, rows, segments, state.cache, state.recurrent
+        inputs = parameters, constants, rows, segments, state.cache, state.recurrent
         x, stores, recurrent, heads = layers.run(plan, *inputs, blank)
         logits = layers.finish(plan, parameters, x, rows.adapters, selected)
         return state._replace(cache=stores, recurrent=recurrent), logits, heads
@@ -179,9 +211,11 @@ class Programs:
         return packing.blank_chunk(bucket.logits_rows, self.plan.config.vocab_size)
 
     def _copied(self, arrays: Any) -> Any:
-        return jax.tree.map(
-            lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), arrays
-        )
+        return _shapes(arrays, self.everywhere)
+
+
+def _shapes(arrays: Any, sharding: NamedSharding) -> Any:
+    return jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)
 
 
 def _fill_carried(rows: Rows, drawn: Array) -> Rows:

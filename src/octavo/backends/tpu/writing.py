@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from octavo.backends.tpu.cache import LayerCache, Store
+from octavo.backends.tpu.centres import centred
 from octavo.backends.tpu.encoding import encode
 from octavo.backends.tpu.pages import LANES, Page
 
@@ -24,21 +25,26 @@ class Writes(NamedTuple):
     pages: Array | None  # the others' runs, then empty ones. If None, `singles` has every row
 
 
-def write(cache: LayerCache, writes: Writes, k: Array, v: Array) -> LayerCache:
-    """Stores float32 keys and values, each [token, head, channel]. Conversion saturates."""
+def write(
+    cache: LayerCache, writes: Sequence[Writes], positions: Array, k: Array, v: Array
+) -> LayerCache:
+    """Stores float32 keys and values, each [token, head, channel], in each of the cache's parts.
+    Conversion saturates."""
+    k = centred(cache.centring, k, positions) if cache.centring else k
     stores = dict(cache.stores)
-    for page in dict.fromkeys(cache.pages):
-        sides = [side for side, each in enumerate(cache.pages) if each == page]
-        x = jnp.concatenate([(k, v)[side] / cache.static[side, :, None] for side in sides])
-        starts: Starts = [functools.partial(cache.place.starts, side) for side in sides]
-        stores[page.name] = _write(stores[page.name], page, starts, writes, x)
+    for part, runs in zip(cache.parts, writes, strict=True):
+        for page in dict.fromkeys(part.pages):
+            sides = [side for side, each in enumerate(part.pages) if each == page]
+            x = jnp.concatenate([(k, v)[side] / cache.static[side, :, None] for side in sides])
+            starts: Starts = [functools.partial(part.place.starts, side) for side in sides]
+            stores[page.name] = _write(stores[page.name], page, starts, runs, x)
     return cache._replace(stores=stores)
 
 
 def _write(store: Store, page: Page, starts: Starts, writes: Writes, x: Array) -> Store:
     """`x` has the step's tokens once for each item of `starts`."""
     codes, scales = encode(page.encoding, x)
-    # A row for each token, with the lanes of a page: both halves of a folded one hold its codes.
+    # A row for each token, with the lanes of a page: each part of a folded one holds its codes.
     codes = jnp.pad(codes, ((0, 0), (0, 0), (0, page.width - page.head_size)))
     codes = jnp.tile(codes, page.fold).reshape(len(x), -1)
     scales = None if scales is None else _pair(page, scales.reshape(len(x), -1))
@@ -96,8 +102,8 @@ def _page_codes(page: Page, codes: Array, new: Array) -> tuple[Array, Array]:
     slabs, height, lanes = page.codes
 
     def pack(x: Array) -> Array:
-        halves = (x.reshape(page.fold, page.rows, page.packed, -1) << shifts).sum(axis=2)
-        words = jnp.where(_half(page) == 0, halves[0], halves[-1])
+        parts = (x.reshape(page.fold, page.rows, page.packed, -1) << shifts).sum(axis=2)
+        words = jnp.where(_fold(page) == jnp.arange(page.fold)[:, None, None], parts, 0).sum(axis=0)
         words = jnp.pad(words, ((0, height - page.rows), (0, 0)))
         return words.reshape(height, slabs, lanes).swapaxes(0, 1)
 
@@ -118,9 +124,9 @@ def _merge(array: Array, start: Array, words: Array, mask: Array) -> Array:
 
 
 def _scatter_codes(array: Array, page: Page, starts: Array, offsets: Array, codes: Array) -> Array:
-    half, token = divmod(offsets[:, None], page.tokens // page.fold)
+    fold, token = divmod(offsets[:, None], page.tokens // page.fold)
     row, shift = token // page.packed, token % page.packed * page.encoding.bits
-    words, mask = codes << shift, jnp.where(_half(page) == half, _ones(page) << shift, 0)
+    words, mask = codes << shift, jnp.where(_fold(page) == fold, _ones(page) << shift, 0)
     count, height, lanes = page.codes
     slabs, row = (starts[:, None] + jnp.arange(count)).ravel(), row.repeat(count, axis=0)
     words, mask = words.reshape(-1, lanes), mask.reshape(-1, lanes)
@@ -145,8 +151,8 @@ def _replace_bits(array: Array, places: Any, words: Array, mask: Array) -> Array
     return array.at[places].add((words & mask) - (array[places] & mask))
 
 
-def _half(page: Page) -> Array:
-    """Which half of a page's tokens each lane holds."""
+def _fold(page: Page) -> Array:
+    """Which part of a page's tokens each lane holds."""
     return jnp.arange(page.lanes) // page.width % page.fold
 
 
