@@ -76,9 +76,12 @@ def _llama(weights: str) -> list[Settings]:
 
 OCTAVO = Contestant("Octavo", "octavo", _octavo())
 VARIANTS = {
-    "int8-cache": [
-        Contestant("Octavo, int8 cache", "octavo", _octavo(kv_cache_dtype="int8"), ("long",))
-    ],
+    **{
+        f"{name}-cache": [
+            Contestant(f"Octavo, {name} cache", "octavo", _octavo(kv_cache_dtype=name), ("long",))
+        ]
+        for name in ("int8", "int4")
+    },
     "int8": [
         Contestant(
             "Octavo, int8 weights", "octavo", _octavo(quantization="int8"), ("single", "batch"), 8.5

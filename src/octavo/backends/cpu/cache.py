@@ -87,7 +87,7 @@ class Cache:
     def _centres(self, rope: Rope | None) -> Tensor:
         """The cosines and sines at the positions that keys are centred for."""
         if rope and rope not in self._angles:
-            positions = np.arange(0, self._plan.max_model_len, CENTRED_TOKENS, np.float32)
+            positions = np.arange(0, self._plan.max_model_len, CENTRED_TOKENS, dtype=np.float32)
             angles = positions[:, None] * np.array(rope.frequencies, np.float32)
             width = 2 * len(rope.frequencies)
             rows = np.zeros((len(positions), layout.round_up(width, layout.PANEL)), np.float32)
