@@ -1,4 +1,4 @@
-"""Octavo: an LLM inference engine with a paged eight-bit KV cache.
+"""Octavo: an LLM inference engine with a paged KV cache of eight or four bits.
 
 The names in `__all__` are the Python API. Some are also found under vLLM's paths.
 """
