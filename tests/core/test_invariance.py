@@ -1,6 +1,11 @@
 """On the CPU an answer depends on its request alone, to the last bit."""
 
+import random
+from dataclasses import replace
+
 import pytest
+from models.matrix import MODELS
+from speculation.rig import bits, engine_of, tell
 from support import (
     FORMATS,
     SMOL,
@@ -14,6 +19,7 @@ from support import (
 
 from octavo import SamplingParams
 from octavo.backends.cpu import kernels
+from octavo.spec.batch import NULL_BLOCK
 
 SHARED = random_tokens(270)
 PROMPTS = [SHARED + random_tokens(n, seed=n) for n in (1, 30)]
@@ -58,6 +64,74 @@ def test_no_setting_changes_a_bit(random_model, dtype, format, weights, isa):
     choice = expected[1][1]
     rescored = score(chunked, PROMPTS[1] + choice.token_ids)
     assert rescored[-24:].tolist() == answer_scores(choice)
+
+
+def roughen(engine, rng):
+    """Gives each step a budget of its own, and fills each block that is not cached with NaN."""
+    plan, scheduler = engine.plan, engine.scheduler
+    schedule, allocate = scheduler.schedule, scheduler.pool.allocate
+
+    def spoil(block):
+        engine.backend.write_cache({block: b"\xff" * plan.block_bytes}, {})
+        return block
+
+    def uneven(room):
+        budget = rng.randint(1, rng.choice([20, plan.max_num_batched_tokens]))
+        scheduler._plan = replace(plan, max_num_batched_tokens=budget)
+        return schedule(room)
+
+    spoil(NULL_BLOCK)
+    scheduler.schedule, scheduler.pool.allocate = uneven, lambda: spoil(allocate())
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama", {}),
+        ("gemma4_text", {"block_size": 48}),  # windows, and layers that read another's cache
+        *(
+            pytest.param(*each, marks=pytest.mark.exhaustive)
+            for each in [
+                ("llama", {"kv_cache_dtype": "int8"}),
+                ("llama", {"kv_cache_dtype": "k=int4,v=fp8", "dtype": "float32"}),
+                ("gpt2", {"kv_cache_dtype": "k=bfloat16,v=int4", "block_size": 128}),
+                ("gpt_oss", {"kv_cache_dtype_skip_layers": [0]}),
+                ("gemma4 with heads of 512", {}),
+                ("mistral", {}),
+                ("deepseek_v3", {}),
+                ("qwen3_5_text", {"num_state_slots": 12}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_two_precisions_give_the_same_bits_in_the_least_cache_that_starts(
+    random_model, name, flags
+):
+    model, rng = random_model(MODELS[name][0], **MODELS[name][1]), random.Random(name)
+    flags = {"kv_cache_dtype": "int4", "dtype": "bfloat16", "max_model_len": 400} | flags
+    text = random_tokens(360)
+    prompts = [text, *(text[: rng.randrange(300)] + random_tokens(30, seed) for seed in (1, 2))]
+    params = [replace(PARAMS, seed=seed, max_tokens=40) for seed in range(len(prompts))]
+    prompts.append(text[:5])  # whose choices all start, and outgrow the cache
+    params.append(replace(PARAMS, seed=len(params), n=3, max_tokens=300))
+    plain = load(model, speculative_config="none", enable_prefix_caching=False, **flags)
+    wanted = plain.generate(prompts, params)
+
+    plan, step = engine_of(plain).plan, 100
+    blocks = sum(group.blocks(400, step, plan.block_size) for group in plan.groups)
+    size = replace(plan, blocks=blocks).cache_bytes
+    rough = load(model, kv_cache_memory_bytes=size, max_num_batched_tokens=step, **flags)
+    assert (engine := engine_of(rough)).plan.blocks == blocks
+    roughen(engine, rng)
+    tell(engine, lambda each: wanted[each.request.seed].outputs[each.choice].token_ids, 0.8)
+    assert bits(rough.generate(prompts, params)) == bits(wanted)
+    assert engine.scheduler.preemptions and engine.acceptance.accepted_tokens
+
+    rough.generate(text, greedy(1, seed=0))
+    [again] = rough.generate(text, params[0])
+    assert again.num_cached_tokens >= 256
+    assert bits([again]) == bits(wanted[:1])
 
 
 def test_prompt_scores_survive_preemption_and_a_cached_prompt(random_model):
