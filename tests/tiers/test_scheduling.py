@@ -202,3 +202,22 @@ def test_no_copy_is_awaited_before_the_steps_that_it_follows(monkeypatch):
         engine.add(request(name, [0] * 13, 3 + name, salt=str(name)))
     assert len(finish(engine, disk)) == sum(range(3, 15))
     assert max(map(len, followed)) == 2
+
+
+def test_two_prompts_that_lie_in_both_tiers_do_not_evict_each_other_forever():
+    """The short one goes out of turn, so that each step tries both."""
+    engine = engine_for(disk := Shelf(), blocks=11, offload_bytes=10**6)
+    pair, ends = [request("long", [0] * 41, 2), request("short", [1] * 25)], []
+    for each in *pair, request("other", [2] * 43):
+        engine.add(each)
+        ends.append(engine.scheduler._waiting[0].block_hash(len(each.prompt) // SIZE - 1, SIZE))
+        finish(engine, disk)
+    for block_hash in ends[:2]:
+        del engine.tiers._host[tiers.Key(block_hash)]
+    events = []
+    for each in pair:
+        engine.add(each)
+    for _ in range(20):
+        events += engine.step()
+        disk.spin()
+    assert {each.request_id: each.cached_tokens for each in events} == {"long": 40, "short": 24}

@@ -117,12 +117,12 @@ class Tiers:
                 self._unsaved[key] = self._clock
 
     def restore(self, keys: list[Key], tokens: int) -> bool:
-        """Puts some of them back into the cache, or starts to read them, for a hit of so many
+        """Puts the host's back into the cache and starts to read the rest, for a hit of so many
         tokens. False if there is nothing to wait for."""
         if near := {key: self._host[key] for key in keys if key in self._host}:
             self._install(near, tokens)
-        elif self.disk and not self._fetch:
-            keys = self._within(keys, FETCH_BYTES)
+        if self.disk and not self._fetch and len(near) < len(keys):
+            keys = self._within((key for key in keys if key not in near), FETCH_BYTES)
             future = self.disk.read([key.name for key in keys])
             self._fetch = _Fetch(keys, tokens, future, time.monotonic())
         return bool(near) or self.reading
