@@ -9,6 +9,7 @@ import pytest
 from accuracy.rig import edited
 from accuracy.test_scales import SCHEME, with_tensors
 from lora.rig import make
+from speculation.test_models import Headed
 from support import edit_json
 from tiers.rig import PROMPT, ask, once, start
 
@@ -82,6 +83,13 @@ def test_sizes_drafts_and_the_model_s_place_do_not_count(model, folder, tmp_path
     flags |= {"kv_cache_dir_size": "1G", "num_gpu_blocks_override": 20}
     flags |= {"enable_chunked_prefill": False, "max_num_batched_tokens": 256}
     assert hit(shutil.copytree(model, tmp_path / "moved"), folder, **flags) == 192
+
+
+@slow
+def test_an_mtp_head_does_not_count(random_model, tmp_path):
+    model, folder = Headed(random_model, "deepseek_v3", tmp_path).folder, tmp_path / "kv"
+    _, answer = once(model, folder, speculative_config="none")
+    assert once(model, folder, speculative_config={"method": "mtp"}) == (192, answer)
 
 
 def test_weights_are_known_by_all_their_content_and_read_once(model, folder, tmp_path, monkeypatch):

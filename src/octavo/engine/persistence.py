@@ -85,6 +85,7 @@ def _essence(plan: Plan) -> Plan:
         kv_bits=0.0,
         kv_reason="",
         speculation=None,
+        encodes=False,
         draft_tokens=0,
         draft=None,
     )
