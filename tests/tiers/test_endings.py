@@ -1,7 +1,9 @@
 """Each way of running an engine, and of ending it, leaves its blocks to the next."""
 
 import asyncio
+import gc
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -74,6 +76,23 @@ def test_a_program_s_own_handler_of_sigterm_stays(model, tmp_path):
         assert signal.getsignal(signal.SIGTERM) is own
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def test_sigterm_is_handled_only_while_an_llm_is_open_and_not_in_a_fork(model, tmp_path, request):
+    """A pool ends its workers with it, which a handler would put off while they compute."""
+
+    def handled():
+        return signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+    gc.collect()  # the LLMs that other tests have left open
+    with start(model, tmp_path):
+        once(model, tmp_path)
+        if not (child := os.fork()):
+            os._exit(handled())
+        assert (handled(), os.waitpid(child, 0)[1]) == (True, 0)
+    assert not handled()
 
 
 def test_a_server_counts_hits_writes_while_idle_and_on_sigterm(model, answer, tmp_path):

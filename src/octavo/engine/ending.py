@@ -10,14 +10,28 @@ from collections.abc import Callable
 _pending: list[weakref.finalize] = []
 
 
-def at_end(owner: object, close: Callable[[], None]) -> None:
-    """Calls `close` when the owner is freed, at exit, or on a SIGTERM that nothing else handles."""
-    finalizer = weakref.finalize(owner, close)
+def at_end(owner: object, close: Callable[[], None]) -> Callable[[], None]:
+    """Calls `close` once: through what this returns, when the owner is freed, at exit, or on a
+    SIGTERM that nothing else handles."""
+    finalizer = weakref.finalize(owner, _end, close)
     atexit.register(finalizer)  # after that of the ranks, so that it runs while they are there
     _pending[:] = [*(each for each in _pending if each.alive), finalizer]
+    _swap_handler(signal.SIG_DFL, _terminate)
+    return finalizer
+
+
+def _end(close: Callable[[], None]) -> None:
+    try:
+        close()
+    finally:
+        if not any(each.alive for each in _pending):
+            _swap_handler(_terminate, signal.SIG_DFL)
+
+
+def _swap_handler(old: object, new: Callable[[int, object], None] | int) -> None:
     in_main = threading.current_thread() is threading.main_thread()
-    if in_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _terminate)
+    if in_main and signal.getsignal(signal.SIGTERM) is old:
+        signal.signal(signal.SIGTERM, new)
 
 
 def _terminate(number: int, _: object) -> None:
@@ -28,3 +42,12 @@ def _terminate(number: int, _: object) -> None:
     finally:
         signal.raise_signal(number)
         os._exit(128 + number)  # a container's first process survives that
+
+
+def _after_fork() -> None:
+    """A pool ends its workers with SIGTERM. A handler would wait for their native code."""
+    _pending.clear()
+    _swap_handler(_terminate, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_after_fork)

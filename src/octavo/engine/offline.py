@@ -97,11 +97,11 @@ class OfflineEngine:
     def start(self) -> None:
         self.engine = start_engine(self._options, self._source, self.plan)
         self.plan = self.engine.plan
-        if self.plan.disk_bytes:
-            at_end(self, partial(self._turns.close, self.engine))
+        close = partial(self._turns.close, self.engine)
+        self._close = at_end(self, close) if self.plan.disk_bytes else close
 
     def close(self) -> None:
-        self._turns.close(self.engine)
+        self._close()
 
     def accept(
         self,
