@@ -122,11 +122,13 @@ def test_two_precisions_give_the_same_bits_in_the_least_cache_that_starts(
     blocks = sum(group.blocks(400, step, plan.block_size) for group in plan.groups)
     size = replace(plan, blocks=blocks).cache_bytes
     rough = load(model, kv_cache_memory_bytes=size, max_num_batched_tokens=step, **flags)
-    assert (engine := engine_of(rough)).plan.blocks == blocks
+    engine = engine_of(rough)
+    assert engine.plan.blocks == blocks
     roughen(engine, rng)
     tell(engine, lambda each: wanted[each.request.seed].outputs[each.choice].token_ids, 0.8)
     assert bits(rough.generate(prompts, params)) == bits(wanted)
-    assert engine.scheduler.preemptions and engine.acceptance.accepted_tokens
+    assert engine.scheduler.preemptions > 0
+    assert engine.acceptance.accepted_tokens > 0
 
     rough.generate(text, greedy(1, seed=0))
     [again] = rough.generate(text, params[0])
