@@ -74,6 +74,15 @@ def test_windows_and_copies_share_blocks_of_the_same_size():
     assert sorted(~i for each in plan.groups if each.fine for i in each.layers) == list(range(26))
 
 
+def test_copies_of_two_sizes_fit_those_blocks_too():
+    """The layers of Gemma 4 E4B, whose full ones have heads twice as wide."""
+    raw = {"model_type": "gemma4_text", "num_hidden_layers": 42, "num_kv_shared_layers": 18}
+    raw |= {"layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 7}
+    raw |= {"num_key_value_heads": 2, "head_dim": 256, "global_head_dim": 512}
+    plan, plain = (planned(raw, kv_cache_dtype=each) for each in ("int4", "bfloat16"))
+    assert plan.block_bytes == plain.block_bytes * 4.5 / 16
+
+
 def test_a_small_cache_takes_shorter_steps_so_that_a_sequence_still_fits(shapes):
     def with_room(tokens):
         return planned(shapes["135m"], kv_cache_memory_bytes=int(tokens * VALUES * 4.5 / 8))

@@ -27,8 +27,10 @@ def make_groups(
     if not copies:
         return groups
     least, candidates = block_bytes(groups), []
-    for count in range(1, min(_COPY_GROUPS * len(groups), len(copies)) + 1):
-        hands = _deal(copies, count, layer_bytes)
+    counts = range(1, min(_COPY_GROUPS * len(groups), len(copies)) + 1)
+    largest_first = sorted(copies, key=lambda each: -layer_bytes[each])  # which packs more tightly
+    for count, order in itertools.product(counts, (copies, largest_first)):
+        hands = (sorted(each, reverse=True) for each in _deal(order, count, layer_bytes))
         candidates.append((*groups, *(CacheGroup(LATEST_TOKENS, tuple(each)) for each in hands)))
         if block_bytes(candidates[-1]) == least:
             return candidates[-1]
