@@ -83,6 +83,15 @@ def test_copies_of_two_sizes_fit_those_blocks_too():
     assert plan.block_bytes == plain.block_bytes * 4.5 / 16
 
 
+def test_stages_of_few_layers_get_groups_that_fill_a_copys_room():
+    raw = {"model_type": "gemma3_text", "num_hidden_layers": 24, "sliding_window": 4096}
+    raw |= {"layer_types": (["sliding_attention"] * 3 + ["full_attention"]) * 6}
+    int4, int8 = (
+        planned(raw, kv_cache_dtype=each, pipeline_parallel_size=4) for each in ("int4", "int8")
+    )
+    assert int4.kv_bits < 0.8 * int8.kv_bits
+
+
 def test_a_small_cache_takes_shorter_steps_so_that_a_sequence_still_fits(shapes):
     def with_room(tokens):
         return planned(shapes["135m"], kv_cache_memory_bytes=int(tokens * VALUES * 4.5 / 8))

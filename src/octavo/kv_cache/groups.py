@@ -23,10 +23,12 @@ def make_groups(
 ) -> Groups:
     """The 8-bit copies go into the fewest further groups for which a block need not grow, so that
     only a sequence's first and latest tokens pay for them."""
-    groups, copies = _of_layers(config, layer_bytes, block_bytes), [i for i in layer_bytes if i < 0]
-    if not copies:
-        return groups
-    least, candidates = block_bytes(groups), []
+    if not (copies := [i for i in layer_bytes if i < 0]):
+        return _of_layers(config, layer_bytes, block_bytes)
+    # A block has room for any one copy, so groups that are smaller than that save nothing.
+    floor = block_bytes(tuple(CacheGroup(LATEST_TOKENS, (each,)) for each in copies))
+    groups = _of_layers(config, layer_bytes, lambda each: max(block_bytes(each), floor))
+    least, candidates = max(block_bytes(groups), floor), []
     counts = range(1, min(_COPY_GROUPS * len(groups), len(copies)) + 1)
     largest_first = sorted(copies, key=lambda each: -layer_bytes[each])  # which packs more tightly
     for count, order in itertools.product(counts, (copies, largest_first)):
