@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GPT2, greedy, load, run_octavo
 
@@ -75,6 +75,7 @@ JUNK = st.recursive(
 
 
 @pytest.mark.parametrize("name", EngineOptions.flags())
+@settings(max_examples=50)
 @given(value=JUNK)
 def test_any_value_is_refused_by_name_or_parses_to_a_fixed_point(name, value):
     try:

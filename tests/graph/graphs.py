@@ -134,7 +134,8 @@ class _Maker:
         y = g.convolve(y, [next(self.names)], spec.sections, spec.sizes, self.taps, *settings)
         gates = self.linear(x, Role.GATES, *[spec.heads] * self.gates)
         y = g.recur(y, gates * 3, spec, next(self.names))
-        y = g.norm(y, None, 1e-4, size=spec.value_size)
+        # A first token's result may be near 0, where a smaller epsilon blows up rounding errors.
+        y = g.norm(y, None, 1e-3, size=spec.value_size)
         y = g.scale_by_weight(y, next(self.names), spec.value_size) if rng.random() < 0.5 else y
         return self.linear(y, Role.OUT, self.width)
 

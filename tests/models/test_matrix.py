@@ -68,7 +68,7 @@ def assert_quantized_like_the_reference(model, device):
     assert np.abs(scores(model, SHORT, device, **QUANTIZED) - wanted).mean() < cost / 5
 
 
-@every_model()
+@every_model("deepseek_v3", "gemma3", "glm4", "gpt_oss", "phi", "qwen3_next")
 def test_a_quantized_cache_and_weights_on_the_cpu(model):
     assert_quantized_like_the_reference(model, "cpu")
 

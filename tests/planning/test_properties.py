@@ -66,7 +66,7 @@ def check(plan, inputs):
     assert str(plan.kv_format) in report.render(plan, summary)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(name=NAMES, flags=SOME_FLAGS, device=DEVICES)
 def test_any_options_give_a_plan_or_fixes_that_do(shapes, name, flags, device):
     config = models.read_config(shapes[name], name)

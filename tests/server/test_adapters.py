@@ -66,7 +66,7 @@ def test_requests_name_their_adapters_and_take_turns(server, model, made):
         assert_like(each, wanted[name])
     cards = [(each.id, each.root, each.parent) for each in server.client.models.list()]
     assert cards[1:] == [("a", str(made[0].folder), "base"), (ODD, str(made[1].folder), "parent")]
-    with pytest.raises(openai.NotFoundError, match="no model .+c.+Use .+base.+a"):
+    with pytest.raises(openai.NotFoundError, match=r"no model .+c.+Use .+base.+a"):
         scores(server, "c")
 
 

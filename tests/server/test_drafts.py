@@ -53,7 +53,7 @@ def test_a_prediction_is_drafted_from_and_is_only_a_hint(server, plain):
 def test_tokens_after_a_stop_string_leave_no_trace_in_a_server(server, plain):
     hint = {"type": "content", "content": plain[0].text}
     names = ("generation_tokens_total", "inter_token_latency_seconds_count")
-    before, total = list(map(server.metric, names)), 0
+    before, total, guessed = list(map(server.metric, names)), 0, accepted(server)
     for params, wanted in plain[1]:
         answer = server.complete(PROMPT, LENGTH, prediction=hint, stop=params.stop, logprobs=0)
         choice, count = answer.choices[0], len(wanted.token_ids)
@@ -62,7 +62,8 @@ def test_tokens_after_a_stop_string_leave_no_trace_in_a_server(server, plain):
         total += count
     eventually(server.idle)
     tokens, gaps = (server.metric(name) - old for name, old in zip(names, before, strict=True))
-    assert gaps < tokens / 2 == total / 2
+    assert (tokens, gaps) == (total, total - len(plain[1]))
+    assert accepted(server) - guessed > total / 2
 
 
 def test_nor_in_python(random_model, plain):

@@ -180,4 +180,4 @@ def test_a_grammar_waits_for_the_phrase_that_ends_granites_thought(smol, end):
             mask = grammar_state.mask()
             assert int.from_bytes(mask, "little") == 1 << token if forced else mask is None
             grammar_state.advance(token)
-    assert grammar_state.complete
+    assert grammar_state.constraint().complete

@@ -89,14 +89,15 @@ def test_a_draft_is_as_long_as_the_sequence_has_been_predictable():
     assert length(odds, False) == 0 < length(odds, True)  # a guess that is left out still teaches
 
 
-@pytest.mark.parametrize("share", [0.02, 0.1, 0.4])
-def test_the_cost_of_a_row_is_learned_through_noise(share):
+@pytest.mark.parametrize(("share", "price"), [(0.02, 0.04), (0.05, 0.05), (0.1, 0.1), (0.4, 0.4)])
+def test_the_cost_of_a_row_is_learned_through_noise(share, price):
+    """No row is taken for free."""
     costs, noise = Costs(PLAN), random.Random(0)
     for step in range(400):
         rows = noise.choice([1, 1, 2, 3, 6])
         seconds = (1 + step / 400) * (1 + share * (rows - 1)) * noise.gauss(1, 0.04)
         costs.learn(1, rows, 1, seconds * (9 if step % 97 == 50 else 1), 0.0)
-    assert costs.of_row(1) == pytest.approx(share, rel=0.25, abs=0.015)
+    assert costs.of_row(1) == pytest.approx(price, rel=0.25, abs=0.015)
 
 
 @pytest.mark.parametrize(

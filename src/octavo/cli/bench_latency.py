@@ -55,10 +55,10 @@ def run(prog: str, argv: list[str]) -> None:
     latencies = times[own.num_iters_warmup :]
     average = sum(latencies) / len(latencies)
     percentiles = {str(p): float(np.percentile(latencies, p)) for p in _PERCENTILES}
+    drafts = offline.report_drafts(offline_engine, before)
     print(f"Avg latency: {average:.4f} seconds")
     for percent, seconds in percentiles.items():
         print(f"{percent}% percentile latency: {seconds:.4f} seconds")
-    drafts = offline.report_drafts(offline_engine, before)
     if own.output_json:
         results = {"avg_latency": average, "latencies": latencies, "percentiles": percentiles}
         write_json(own.output_json, results | drafts)

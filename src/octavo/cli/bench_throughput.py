@@ -40,12 +40,12 @@ def run(prog: str, argv: list[str]) -> None:
     prompt_tokens = sum(len(sample.prompt) for sample in samples)
     output_tokens = own.n * sum(sample.output_len for sample in samples)
     total = prompt_tokens + output_tokens
+    drafts = offline.report_drafts(offline_engine, before)
     print(f"Total num prompt tokens:  {prompt_tokens}\nTotal num output tokens:  {output_tokens}")
     print(
         f"Throughput: {len(samples) / seconds:.2f} requests/s, "
         f"{total / seconds:.2f} total tokens/s, {output_tokens / seconds:.2f} output tokens/s"
     )
-    drafts = offline.report_drafts(offline_engine, before)
     if own.output_json:
         results = {
             "elapsed_time": seconds,

@@ -123,8 +123,7 @@ class Dispatcher:
     def _measure(self, entry: _Open, event: Event, now: float) -> None:
         metrics, index = self._metrics, event.choice
         if index in entry.last_token:
-            if gap := now - entry.last_token[index]:  # the tokens of one step come together
-                metrics.inter_token.observe(gap)
+            metrics.inter_token.observe(now - entry.last_token[index])
         else:
             if not entry.first_token:
                 tokens = len(entry.request.prompt)

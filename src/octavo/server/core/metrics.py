@@ -94,7 +94,7 @@ class Metrics:
         self._by_place = [by_place.labels(*self._labels, at) for at in range(plan.draft_tokens)]
 
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.")
-        self.inter_token = self._seconds("inter_token_latency", "From step to step of a choice.")
+        self.inter_token = self._seconds("inter_token_latency", "From one token to the next.")
         self.latency = self._seconds("e2e_request_latency", "From arrival to the last token.")
         self.queue = self._seconds("request_queue_time", "From arrival to the first step.")
         self.prefill = self._seconds("request_prefill_time", "From then to the first token.")
