@@ -75,9 +75,11 @@ class Centred:
     """A store of keys, which are centred and balanced on their way in."""
 
     def __init__(self, store: Store, statistics: KeyStatistics | None, rope: Rope | None) -> None:
-        self._store, self._rope, shape = store, rope and replace(rope, scale=1.0), store.codes.shape
-        arrays = [np.frombuffer(each, np.float32).reshape(shape[1:]) for each in statistics or ()]
-        self._mean, self._balance = arrays or [np.zeros(shape[1:], "f"), np.ones(shape[1:], "f")]
+        self._store, self._rope = store, rope and replace(rope, scale=1.0)
+        shape = store.codes.shape[1:]
+        self._mean, self._balance = np.zeros(shape, np.float32), np.ones(shape, np.float32)
+        if statistics:
+            self._mean, self._balance = (np.frombuffer(x, "f").reshape(shape) for x in statistics)
 
     def write(self, slots: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> None:
         self._store.write(slots, (keys - self._centres(positions)) * self._balance)
