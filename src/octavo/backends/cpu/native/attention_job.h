@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "cache.h"
 #include "latent.h"
 #include "partition.h"
 
