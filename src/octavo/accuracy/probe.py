@@ -39,7 +39,7 @@ class Probe:
         self, plan: Plan, backend: Backend, target: tuple[Plan, Backend] | None = None
     ) -> Plan:
         """Makes the plan's cache, with the statistics that it needs. A draft has a `target`."""
-        if plan.centres_keys:
+        if any(map(plan.centres, plan.config.specs)):
             from octavo.accuracy.statistics import key_statistics
             from octavo.accuracy.watching import hidden_states, watch_unquantized
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from octavo.spec.adapters import NO_ADAPTER
 from octavo.spec.batch import MOST_SNAPSHOTS, Batch
-from octavo.spec.formats import Encoding
+from octavo.spec.formats import Encoding, KeyStatistics
 from octavo.spec.graph import Graph
 from octavo.spec.layers import LayerSpec
 from octavo.spec.ops import Input
@@ -153,3 +153,13 @@ def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For the items of lists of these lengths: which list each is in, and its place there."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
+
+
+def padded_statistics(found: KeyStatistics | None, heads: int, width: int) -> np.ndarray:
+    """[mean or balance, KV head, channel]. What is missing leaves a key as it is."""
+    both = np.zeros((2, heads, width), np.float32)
+    both[1] = 1
+    if found:
+        given = np.frombuffer(b"".join(found), np.float32).reshape(2, heads, -1)
+        both[..., : given.shape[2]] = given
+    return both

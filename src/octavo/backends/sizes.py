@@ -10,7 +10,7 @@ from octavo.spec.cache import CacheGroup
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import Encoding, KVFormat, LayerFormat
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat, layer_of
 from octavo.spec.graph import Graph, Node
 from octavo.spec.layers import LayerSpec, StateSpec
 from octavo.spec.plan import Plan, Tiles
@@ -111,7 +111,7 @@ def arrange_plan(plan: Plan, specs: Specs, layout: Any) -> Arrangement:
 def all_pieces(specs: Specs, format: KVFormat, size: int, layout: Any) -> dict[int, list[Piece]]:
     """Of one block of each of `KVFormat.parts`."""
     parts = format.parts(specs).items()
-    return {i: layout.pieces(specs[max(i, ~i)], each, size) for i, each in parts}
+    return {i: layout.pieces(specs[layer_of(i)], each, size) for i, each in parts}
 
 
 def allocated_format(plan: Plan, layers: range, found: Mapping[int, LayerFormat]) -> KVFormat:

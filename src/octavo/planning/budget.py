@@ -16,7 +16,7 @@ from octavo.spec.cache import CacheGroup, StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
 from octavo.spec.errors import OctavoError
-from octavo.spec.formats import LATEST_TOKENS, Encoding, KVFormat
+from octavo.spec.formats import LATEST_TOKENS, Encoding, KVFormat, layer_of
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import format_bytes
 from octavo.spec.rank import stage_layers
@@ -126,7 +126,7 @@ class Budget:
         pieces = all_pieces(specs, format, self.block_size, layout)
 
         def by_stage(groups: Groups) -> list[Arrangement]:
-            owned = ({i: pieces[i] for i in pieces if max(i, ~i) in own} for own in stages)
+            owned = ({i: pieces[i] for i in pieces if layer_of(i) in own} for own in stages)
             return [arrange(groups, each) for each in owned]
 
         def block_bytes(groups: Groups) -> int:

@@ -13,7 +13,7 @@ from octavo.planning.suggestions import attempt
 from octavo.spec.cache import CacheGroup
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
-from octavo.spec.formats import CACHE_DTYPES, FIRST_TOKENS, Encoding
+from octavo.spec.formats import CACHE_DTYPES, FIRST_TOKENS, Encoding, layer_of
 from octavo.spec.ops import Experts
 from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
 from octavo.spec.plan import Plan, format_bytes
@@ -273,7 +273,7 @@ def _states(group: dict[str, Any] | None, ranks: int) -> list[str]:
 def _group(plan: Plan, group: CacheGroup) -> dict[str, Any]:
     return {
         "window": group.window,
-        "layers": [max(each, ~each) for each in group.layers],
+        "layers": [layer_of(each) for each in group.layers],
         "copies": group.fine,
         "bytes_per_sequence": group.blocks(plan.max_model_len, 1, plan.block_size)
         * plan.block_bytes,

@@ -103,6 +103,11 @@ class KeyStatistics(NamedTuple):
     balance: bytes  # the same. It is above 0, and equal within each of RoPE's pairs.
 
 
+def layer_of(part: int) -> int:
+    """For a key of `KVFormat.parts`."""
+    return max(part, ~part)
+
+
 @dataclass(frozen=True)
 class KVFormat:
     """The encodings of keys and values, layer by layer."""

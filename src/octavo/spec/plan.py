@@ -85,28 +85,28 @@ class Plan:
 
     def scales(self, layer: int, tensor: int | None = None) -> LayerScales:
         """For all of a layer's KV heads, or for those of one rank in a tensor group."""
-        count, ranks = self.config.specs[layer].kv_heads, self.tensor_parallel
+        count = self.config.specs[layer].kv_heads
         whole = self.kv_scales[layer] if self.kv_scales else LayerScales(*[(1.0,) * count] * 2)
         if tensor is None:
             return whole
-        first = tensor * count // ranks
-        return LayerScales(*(side[first : first + max(count // ranks, 1)] for side in whole))
+        return LayerScales(*(side[self._share(layer, tensor, count)] for side in whole))
 
     def statistics(self, layer: int, tensor: int | None = None) -> KeyStatistics | None:
         """As `scales`. None where keys are stored as they are."""
-        whole = self.key_statistics.get(layer) if self.kv_format.layers[layer].k.rotated else None
+        whole = self.key_statistics.get(layer) if self.centres(layer) else None
         if whole is None or tensor is None:
             return whole
-        count, ranks = self.config.specs[layer].kv_heads, self.tensor_parallel
-        size = len(whole.mean) // count
-        first, length = tensor * count // ranks * size, max(count // ranks, 1) * size
-        return KeyStatistics(*(each[first : first + length] for each in whole))
+        return KeyStatistics(*(each[self._share(layer, tensor, len(each))] for each in whole))
 
-    @property
-    def centres_keys(self) -> bool:
-        """Whether any layer has a use for statistics."""
-        specs, formats = self.config.specs, self.kv_format.layers
-        return any(formats[i].k.rotated and not spec.rope_size for i, spec in specs.items())
+    def centres(self, layer: int) -> bool:
+        """Whether a layer has a use for statistics."""
+        return self.kv_format.layers[layer].k.rotated and not self.config.specs[layer].rope_size
+
+    def _share(self, layer: int, tensor: int, length: int) -> slice:
+        """A rank's, of so many items that go by KV head."""
+        count, ranks = self.config.specs[layer].kv_heads, self.tensor_parallel
+        first, size = tensor * count // ranks, length // count
+        return slice(first * size, (first + max(count // ranks, 1)) * size)
 
     def lone_tables(self, length: int) -> list[list[int]]:
         """Block tables for a sequence that has the cache to itself. A window goes round a ring."""

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from octavo.backends import sizes
+from octavo.backends.arrays import padded_statistics
 from octavo.backends.cpu import layout
 from octavo.backends.cpu.kernels import allocate
 from octavo.spec.cache import StateGroup
-from octavo.spec.formats import CENTRED_TOKENS
+from octavo.spec.formats import CENTRED_TOKENS, layer_of
 from octavo.spec.graph import Graph
 from octavo.spec.ops import Rope
 from octavo.spec.plan import Plan
@@ -63,15 +64,14 @@ class Cache:
         if fine:
             own.refine(*fine)
         if statistics := plan.statistics(layer, self._rank.tensor):
-            both = np.frombuffer(b"".join(statistics), np.float32).reshape(2, spec.kv_heads, -1)
-            padded = np.zeros((2, spec.kv_heads, layout.round_up(spec.head_size, layout.SIDE)), "f")
-            padded[1], padded[..., : spec.head_size] = 1, both
+            width = layout.round_up(spec.head_size, layout.SIDE)
+            padded = padded_statistics(statistics, spec.kv_heads, width)
             rope = plan.config.graph.key_rope(layer)
             own.centre(padded.ravel(), self._centres(rope), bool(rope and rope.interleaved))
         return own
 
     def _part(self, part: int, region: int) -> Tensor:
-        plan, places, layer = self._plan, self._places, max(part, ~part)
+        plan, places, layer = self._plan, self._places, layer_of(part)
         spec, format = self._specs[layer], plan.kv_format.parts([layer])[part]
         start, stride = places.in_bytes(part, self._blocks)
         return self._native.Cache(
@@ -90,10 +90,9 @@ class Cache:
             positions = np.arange(0, self._plan.max_model_len, CENTRED_TOKENS, dtype=np.float32)
             angles = positions[:, None] * np.array(rope.frequencies, np.float32)
             width = 2 * len(rope.frequencies)
-            rows = np.zeros((len(positions), layout.round_up(width, layout.PANEL)), np.float32)
-            memory = allocate(rows.nbytes)
+            memory = allocate(4 * len(positions) * layout.round_up(width, layout.PANEL))
+            rows = memory.view(np.float32).reshape(len(positions), -1)
             rows[:, :width] = np.hstack([np.cos(angles), np.sin(angles)])
-            memory[:] = rows.view(np.uint8).ravel()
             self._angles[rope] = self._native.Rows(memory, len(rows), width)
         return self._angles[rope]
 

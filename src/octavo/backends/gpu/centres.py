@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from octavo.backends.arrays import padded_statistics
 from octavo.backends.gpu import layout
 from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.formats import CENTRED_TOKENS
@@ -28,12 +29,10 @@ class Centres:
     def of(self, layer: int, spec: LayerSpec) -> Centring:
         """The format alone decides what is there: kernels are compiled before any statistics."""
         plan, size = self._plan, spec.head_size
-        if spec.rope_size or not plan.kv_format.layers[layer].k.rotated:
+        if not plan.centres(layer):
             return Centring()
-        both = np.zeros((2, spec.kv_heads, layout.padded(size)), np.float32)
-        both[1] = 1
-        if found := plan.statistics(layer, self._tensor):
-            both[..., :size] = np.frombuffer(b"".join(found), np.float32).reshape(2, -1, size)
+        found = plan.statistics(layer, self._tensor)
+        both = padded_statistics(found, spec.kv_heads, layout.padded(size))
         rope = plan.config.graph.key_rope(layer)
         rope = rope if rope and rope.head_size == size else None
         angles = self._angles_of(rope or Rope(size, ()))

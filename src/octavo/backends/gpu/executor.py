@@ -28,9 +28,8 @@ from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
 from octavo.spec.weights import ReadWeight, Tensor, Weight
 
-_SPARE = (
-    256 * MIB
-)  # for steps that cut the allocator's blocks up worse, later kernels, and `Copies`
+# For steps that cut the allocator's blocks up worse, later kernels, and `Copies`.
+_SPARE = 256 * MIB
 
 
 class GpuBackend:

@@ -13,7 +13,7 @@ from octavo.backends.reference.weights import dequantize
 from octavo.graph.liveness import run
 from octavo.spec.adapters import Factors
 from octavo.spec.batch import Batch, CacheReport, Encoded, Inspection, SamplerOutput
-from octavo.spec.formats import LayerFormat
+from octavo.spec.formats import LayerFormat, layer_of
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
 from octavo.spec.weights import ReadWeight, Weight
@@ -49,17 +49,17 @@ class ReferenceBackend:
         places = sizes.arrange_plan(plan, self._graph.specs, layout)
         self._stores: dict[Any, Store] = {}
         self._caches: dict[int, tuple[int, list[Store]]] = {}
-        for layer, format in plan.kv_format.parts(self._graph.specs).items():
-            spec, scales = self._graph.specs[max(layer, ~layer)], plan.scales(max(layer, ~layer))
-            self._caches[layer] = places.group_of[layer], []
+        for part, format in plan.kv_format.parts(self._graph.specs).items():
+            spec, scales = self._graph.specs[layer := layer_of(part)], plan.scales(layer)
+            self._caches[part] = places.group_of[part], []
             pieces = layout.pieces(spec, format, plan.block_size)
-            sides = format.sides(spec), pieces, places.offsets[layer], scales
+            sides = format.sides(spec), pieces, places.offsets[part], scales
             for (encoding, width), (kind, size), offset, static in zip(*sides, strict=True):
                 if kind not in self._stores:
                     count = places.sizes[kind] // size * slots
                     self._stores[kind] = Store(encoding, count, spec.kv_heads, width)
                 own = slice(offset // size * slots, (offset // size + 1) * slots)
-                self._caches[layer][1].append(self._stores[kind].part(own, static))
+                self._caches[part][1].append(self._stores[kind].part(own, static))
         group, states = plan.states, self._graph.states.items()
         self._states = {layer: State.empty(spec, group) for layer, spec in states if group}
 

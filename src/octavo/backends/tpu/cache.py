@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from octavo.backends import sizes
+from octavo.backends.arrays import padded_statistics
 from octavo.backends.sizes import round_up
 from octavo.backends.tpu import layout
 from octavo.backends.tpu.centres import Centring, rope_of
@@ -148,9 +149,8 @@ def constants(plan: Plan) -> Constants:
     for (layer, spec), rank in itertools.product(specs.items(), range(ranks)):
         heads = slice(rank * most, rank * most + spec.kv_heads)
         scales[layer, :, heads] = plan.scales(layer, rank)
-        if own := plan.statistics(layer, rank):
-            both = np.frombuffer(b"".join(own), np.float32).reshape(2, spec.kv_heads, -1)
-            statistics[layer, :, heads, : spec.head_size] = both
+        own = plan.statistics(layer, rank)
+        statistics[layer, :, heads] = padded_statistics(own, spec.kv_heads, statistics.shape[-1])
     return Constants(scales, statistics)
 
 

@@ -39,9 +39,9 @@ class Waves(NamedTuple):
 
 def rope_of(plan: Plan, layer: int) -> Rope | None:
     """What turns a layer's centres. None if it has none."""
-    spec = plan.config.specs[layer]
-    if spec.rope_size or not plan.kv_format.layers[layer].k.rotated:
+    if not plan.centres(layer):
         return None
+    spec = plan.config.specs[layer]
     return replace(plan.config.graph.key_rope(layer) or Rope(spec.head_size, ()), scale=1.0)
 
 

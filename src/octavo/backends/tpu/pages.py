@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from octavo.backends.sizes import Specs, round_up
-from octavo.spec.formats import Encoding, KVFormat, LayerFormat
+from octavo.spec.formats import Encoding, KVFormat, LayerFormat, layer_of
 from octavo.spec.layers import LayerSpec
 
 LANES = 128
@@ -94,7 +94,7 @@ def lone_pages(spec: LayerSpec, format: LayerFormat, block_size: int) -> tuple[P
 def pages_of(specs: Specs, format: KVFormat, block_size: int) -> dict[int, tuple[Page, ...]]:
     """Of each of `KVFormat.parts`."""
     parts = format.parts(specs).items()
-    lone = {i: lone_pages(specs[max(i, ~i)], each, block_size) for i, each in parts}
+    lone = {i: lone_pages(specs[layer_of(i)], each, block_size) for i, each in parts}
     distinct = {page for sides in lone.values() for page in sides}
 
     def cut(page: Page) -> Page:
