@@ -165,6 +165,15 @@ def test_a_write_that_fails_leaves_the_old_file(made, tmp_path, monkeypatch):
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
 
 
+def test_a_private_file_stays_private_when_it_is_replaced(made, tmp_path):
+    path = tmp_path / "profile.json"
+    path.touch(0o600)
+    flags = ["--text", made[1].with_name("ids.jsonl"), "--max-tokens", 8, "--bits", 6, "-o", path]
+    assert octavo("calibrate", made[0], *IDS, *flags)[0] == 0
+    assert read_profile(path).format.layers
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_text_without_far_tokens_gets_a_warning(made, tmp_path, caplog):
     flags = ["--text", made[1].with_name("ids.jsonl"), "--bits", 6, "-o", tmp_path / "p.json"]
     status, out, _ = octavo("calibrate", made[0], *IDS, *flags, "--max-tokens", 20)

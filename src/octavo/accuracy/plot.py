@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from octavo.accuracy.output import write_whole
 from octavo.spec import values
 from octavo.spec.errors import shown
+from octavo.spec.files import write_file
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg")
 
@@ -57,7 +57,7 @@ def draw(result: dict[str, Any], path: str) -> None:
         label.set_parse_math(False)
     image = io.BytesIO()
     figure.savefig(image, format=_kind(path))
-    write_whole(path, image.getvalue())
+    write_file(path, image.getvalue())
 
 
 def _kind(path: str) -> str:

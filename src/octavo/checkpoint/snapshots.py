@@ -8,7 +8,7 @@ from pathlib import Path
 
 from octavo.checkpoint.folder import Folder, weight_names
 from octavo.spec.errors import OctavoError
-from octavo.spec.files import read_json
+from octavo.spec.files import read_json, replace_file
 
 COMMIT = re.compile("[0-9a-f]{40}")
 
@@ -67,9 +67,4 @@ def _write(path: Path, text: str) -> None:
     """Other processes read meanwhile. A cache that is read-only or full loses only a note."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-        try:
-            draft.write_text(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, text.encode())

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from octavo.accuracy import texts
 from octavo.accuracy.calibration import Calibration, calibrate
-from octavo.accuracy.output import write_whole
 from octavo.accuracy.scoring import WINDOW, Subject
 from octavo.cli.parser import Parser
 from octavo.spec import values
+from octavo.spec.files import write_file
 from octavo.spec.flags import Flags, dashed, flag
 from octavo.spec.options import EngineOptions
 from octavo.spec.profile import profile_text
@@ -52,7 +52,7 @@ def run(prog: str, argv: list[str]) -> None:
     bits = found.profile.format.bits(subject.inputs.config.specs)
     kls = dict(zip(("kl", "recall_kl"), found.kl.round(7).tolist(), strict=False))
     notes = {"bits": round(bits, 4), "tokens": len(subject.positions), **kls}
-    write_whole(path, profile_text(found.profile, notes).encode())
+    write_file(path, profile_text(found.profile, notes).encode())
     print(_table(found))
     figures = (f"{1e6 * kl:,.0f} on {task}" for kl, task in zip(found.kl, _TASKS, strict=False))
     print(

@@ -1,7 +1,9 @@
-"""Users' text files. They are read the same however an editor saved them."""
+"""Reads users' text files, the same however an editor saved them, and writes results."""
 
 import codecs
 import json
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,7 +88,33 @@ def read_yaml(path: str | Path) -> list[Setting]:
 
 
 def write_json(path: str | Path, value: Any) -> None:
+    write_file(path, (json.dumps(value, indent=2) + "\n").encode(), atomic=False)
+
+
+def write_file(path: str | Path, data: bytes, atomic: bool = True) -> None:
     try:
-        Path(path).write_text(json.dumps(value, indent=2) + "\n")
+        target = Path(path)
+        if atomic and (target.is_file() or not target.exists()):  # unlike /dev/stdout
+            replace_file(target.resolve(), data)  # a link stays a link
+        else:
+            target.write_bytes(data)
     except OSError as error:
         raise OctavoError(f"cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def replace_file(path: Path, data: bytes, temporary: str = "") -> None:
+    """A reader finds the old file or the new one, whenever the writer fails. It raises `OSError`.
+
+    A file's only writer may name the `temporary` one, and so reuse what a killed run has left.
+    """
+    new = path.with_name(temporary or f".octavo-{os.urandom(16).hex()}")
+    try:
+        with new.open("wb") as file:
+            with suppress(OSError):  # there is no old file, or the file system has no modes
+                new.chmod(path.stat().st_mode)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        new.replace(path)
+    finally:
+        new.unlink(missing_ok=True)

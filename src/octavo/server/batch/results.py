@@ -4,7 +4,6 @@ import codecs
 import itertools
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from octavo.console import log
 from octavo.server.batch.requests import Line, digest
 from octavo.server.batch.settings import Settings, changed_flags, encode_note, read_note, stamp
 from octavo.spec.errors import OctavoError
+from octavo.spec.files import replace_file
 
 _FARTHEST_MOVE = 2000  # in lines, for a result whose id holds its line's number
 _MOST_MISSES = 200
@@ -178,15 +178,4 @@ def _first_id(model: str, number: int, line: Line) -> str:
 
 
 def _replace(path: Path, data: bytes) -> None:
-    """Leaves the old file as it is unless all of the new one is on the disk."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_file(path, data, f".{path.name}.draft")
