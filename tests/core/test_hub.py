@@ -146,6 +146,14 @@ def test_a_whole_cache_needs_one_request_however_it_fails(
     assert ("added_tokens.json" in caplog.text) == ("client" in filled_by)
 
 
+@pytest.mark.parametrize("vocabulary", ["tokenizer.json", "vocab.txt", "sentencepiece.bpe.model"])
+def test_a_cached_tokenizer_of_any_kind_outlives_the_hub(hub, vocabulary):
+    hub.files = {"config.json": b"{}", vocabulary: b"{}"}
+    snapshot_download(NAME)
+    hub.fail("broken")
+    assert [each.name for each in Source(NAME).find_all([vocabulary, GENERATION])] == [vocabulary]
+
+
 def test_a_cached_model_that_is_gated_answers_as_before(hub):
     before = load(NAME).generate("token_1", greedy())[0].outputs
     hub.fail("gated")

@@ -8,6 +8,14 @@ from octavo.spec.errors import OctavoError, shown
 from octavo.spec.files import read_json
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+# A tokenizer has at least one of these.
+VOCABULARIES = (
+    "tokenizer.json",
+    "vocab.json",
+    "tokenizer.model",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+)
 
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.safetensors")
 

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_token_to_send  # type: ignore[attr-defined]
 
-from octavo.checkpoint.folder import CONFIG, weight_names
+from octavo.checkpoint.folder import CONFIG, VOCABULARIES, weight_names
 from octavo.checkpoint.snapshots import COMMIT, Snapshot
 from octavo.console import log
 from octavo.spec.errors import OctavoError, first_line
@@ -23,7 +23,6 @@ T = TypeVar("T")
 _SECONDS = 3  # that the hub has for an answer which the cache can do without
 _PATIENT_SECONDS = 60
 _SMALL_FILES = (".json", ".jinja", ".txt", ".model")
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Files that are not read beside another.
 _SUPERSEDED = dict.fromkeys(("vocab.json", "merges.txt", "tokenizer.model"), "tokenizer.json")
 _SUPERSEDED["chat_template.json"] = "chat_template.jinja"
@@ -92,7 +91,7 @@ class Repository:
             return False
         if self.needs_weights:
             return self.snapshot.has_weights()
-        return any(map(self.snapshot.has, _VOCABULARIES))
+        return any(map(self.snapshot.has, VOCABULARIES))
 
     @property
     def _where(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from tokenizers import normalizers
 
+from octavo.checkpoint.folder import VOCABULARIES
 from octavo.frontend import direct, pretrained
 from octavo.frontend.direct import DirectTokenizer
 from octavo.frontend.template import ChatPrompt, Template
@@ -34,8 +35,6 @@ FILES = (
     "sentencepiece.bpe.model",
     "config.json",
 )
-_VOCABULARIES: tuple[str, ...] = ("tokenizer.json", "vocab.json", "tokenizer.model", "vocab.txt")
-_VOCABULARIES += ("sentencepiece.bpe.model",)
 _SETTINGS = ("model_max_length", "padding_side", "truncation_side", "chat_template")
 _LONGEST_IN_PYTHON = 2**21  # characters
 
@@ -51,12 +50,12 @@ class Tokenizer:
         self, name: str, files: list[Path], allow_control_tokens: bool = False, lower: bool = False
     ) -> None:
         """`files` are those of `FILES` that the model has, and those in `direct.TEMPLATES`."""
-        if not any(file.name in _VOCABULARIES for file in files):
+        if not any(file.name in VOCABULARIES for file in files):
             raise OctavoError(f"{name} has no tokenizer. {pretrained.FIX}")
         self._name, self._trusting, self._lower = name, allow_control_tokens, lower
         loaded, self._loading = direct.load(files), threading.Lock()
         # Kept for `hf`, since by then the files may have changed or gone.
-        small = (file for file in files if file.name not in (*_VOCABULARIES, "merges.txt"))
+        small = (file for file in files if file.name not in (*VOCABULARIES, "merges.txt"))
         self._texts = {} if loaded is None else {file: read_text(file) for file in small}
         self._use(pretrained.load(name, files) if loaded is None else loaded)
         for file in files:

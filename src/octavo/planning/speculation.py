@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from octavo import models
+from octavo.checkpoint.folder import VOCABULARIES
 from octavo.checkpoint.head import with_stored_head
 from octavo.checkpoint.source import Source
 from octavo.models.mtp import read_head
 from octavo.spec.config import ModelConfig
 from octavo.spec.errors import OctavoError
-from octavo.spec.files import read_json
+from octavo.spec.files import read_json, read_text
 from octavo.spec.options import EngineOptions
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _OTHER_METHODS = re.compile("eagle3?|medusa|mlp_speculator|dflash", re.IGNORECASE)
 
 
@@ -66,7 +66,7 @@ def _read_model(source: Source, raw: dict[str, Any]) -> ModelConfig:
 
 def _same_tokens(own: Source, other: Source, draft: ModelConfig, target: ModelConfig) -> bool:
     """With no files to compare, only their numbers tell."""
-    for file in _VOCABULARIES:
+    for file in VOCABULARIES:
         if (first := own.find(file)) and (second := other.find(file)):
             return _tokens(first) == _tokens(second)
     return draft.vocab_size == target.vocab_size
@@ -75,7 +75,7 @@ def _same_tokens(own: Source, other: Source, draft: ModelConfig, target: ModelCo
 def _tokens(path: Path) -> object:
     """What each id stands for. How a text is cut into them does not matter to a draft."""
     if path.suffix != ".json":
-        return path.read_bytes()
+        return read_text(path) if path.suffix == ".txt" else path.read_bytes()
     match whole := read_json(path):
         case {"model": {"vocab": vocab}, "added_tokens": list(added)}:
             entries = (each for each in added if isinstance(each, dict))
