@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +20,7 @@ FLOATS = ("F64", "F32", "F16", "BF16")
 _OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")  # as TensorFlow named them
 # BERT's. Softmax cancels it, so training lets it drift, until it costs 16-bit keys their precision.
 _KEY_BIAS = ".attention.self.key.bias"
-_TYPES = {
+TYPES: dict[str, Any] = {
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
     "BF16": ml_dtypes.bfloat16,
@@ -42,13 +42,13 @@ class Stored(NamedTuple):
 
     def array(self) -> np.ndarray:
         """Mapped from the file. Its pages count as the process's memory for as long as it lives."""
-        if self.dtype not in _TYPES:
+        if self.dtype not in TYPES:
             raise self.error(f"is of the type {self.dtype}, which Octavo cannot read.")
         if 0 in self.shape or self.idle:
-            return np.zeros(self.shape, _TYPES[self.dtype])
+            return np.zeros(self.shape, TYPES[self.dtype])
         # safetensors' own NumPy reader has no FP8.
         shape = self.whole or self.shape or (1,)
-        mapped = np.asarray(np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, shape))
+        mapped = np.asarray(np.memmap(self.file, TYPES[self.dtype], "r", self.offset, shape))
         return self.view(mapped) if self.view else mapped.reshape(self.shape)
 
     def error(self, problem: str) -> OctavoError:

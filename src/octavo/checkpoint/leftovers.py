@@ -26,7 +26,7 @@ _HARMLESS = re.compile(
     re.VERBOSE,
 )
 # A pooler reads its own head. Any other is of the task that the model was trained on before.
-_HEADS = re.compile(r"(lm_head|score|classifier|pooler|cls|head|decoder)\.")
+TASK_HEADS = re.compile(r"(lm_head|score|classifier|pooler|cls|head|decoder)\.")
 _NOTHING_IF_ZERO = (".bias", "_zero_point")  # AutoGPTQ gives every matmul a bias
 
 
@@ -41,7 +41,7 @@ def refuse_operations(files: TensorFiles, scheme: Quantization | None) -> None:
 
 def warn_of_leftovers(files: TensorFiles, unread: list[str], pools: bool) -> None:
     """Call it once every weight has checked its tensors."""
-    heads = {each.key for key, each in files.tensors.items() if pools and _HEADS.match(key)}
+    heads = {each.key for key, each in files.tensors.items() if pools and TASK_HEADS.match(key)}
     left = {each.key for each in files.unused() if not _harmless(each)} - heads
     if left:
         log.warning(

@@ -20,7 +20,7 @@ from octavo.engine import wire
 from octavo.engine.engine import Engine
 from octavo.engine.start import start_engine
 from octavo.spec.adapters import Adapter, Factors
-from octavo.spec.batch import NO_TOKEN, Remote, SamplerOutput
+from octavo.spec.batch import NO_OUTPUT, Remote
 from octavo.spec.errors import OctavoError, RankError, first_line
 from octavo.spec.request import Event, Grammar, Request
 
@@ -140,8 +140,8 @@ class _Loop:
                     self._engine.add(*requests)
             case _Compiled(requests, result) if requests[0].id in self._unstarted:
                 if error := result.exception():
-                    nothing, problem = SamplerOutput(NO_TOKEN, 0, 0, []), first_line(error)
-                    self._failures += [Event(requests[0].id, 0, nothing, "error", problem=problem)]
+                    event = Event(requests[0].id, 0, NO_OUTPUT, "error", problem=first_line(error))
+                    self._failures.append(event)
                 else:
                     self._engine.add(*(replace(each, grammar=result.result()) for each in requests))
             case wire.Abort(request_ids, choice):

@@ -17,6 +17,7 @@ from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
 from octavo.spec.batch import (
+    NO_OUTPUT,
     NO_TOKEN,
     Backend,
     Batch,
@@ -61,7 +62,7 @@ class Engine:
         self._overlaps = backend.overlaps and plan.pipeline_parallel == 1
         self._depth = 2 if self._overlaps else plan.pipeline_parallel
         self._idle = False  # whether the last step found nothing to run
-        self._clear()
+        self.reset()
 
     @property
     def busy(self) -> bool:
@@ -113,9 +114,6 @@ class Engine:
 
     def reset(self) -> None:
         """Drops every request and every cached prefix. Safe after a step was cut off anywhere."""
-        self._clear()
-
-    def _clear(self) -> None:
         self.scheduler = Scheduler(self.plan, self._pace, self.tiers)
         if self._drafter:
             self._drafter.reset()
@@ -229,7 +227,7 @@ class Engine:
         reason = stop_token = problem = None
         scores, sequence.prompt_scores = sequence.prompt_scores, None
         if not_finite := scores is not None and scores.failed:
-            sampled = SamplerOutput(NO_TOKEN, 0.0, 0, [])
+            sampled = NO_OUTPUT
         request, token = sequence.request, sampled.token
         if listed := request.logprob_token_ids:
             sampled = sampled._replace(top=[each for each in sampled.top if each[0] in listed])

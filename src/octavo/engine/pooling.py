@@ -9,7 +9,7 @@ from octavo.engine.engine import Engine
 from octavo.engine.pooler import Head
 from octavo.scheduling.scheduler import Work
 from octavo.scheduling.sequence import Sequence
-from octavo.spec.batch import NO_TOKEN, Backend, Batch, SamplerOutput
+from octavo.spec.batch import NO_OUTPUT, Backend, Batch
 from octavo.spec.errors import OctavoError
 from octavo.spec.plan import Plan
 from octavo.spec.pooling import TOKEN_CLASSIFY, TOKEN_EMBED, Pooling, PoolingType
@@ -18,8 +18,6 @@ from octavo.spec.weights import Role
 
 if TYPE_CHECKING:
     from octavo.kv_cache.disk import Disk
-
-_NOTHING = SamplerOutput(NO_TOKEN, 0.0, 0, [])
 
 
 class _Pool:
@@ -61,9 +59,12 @@ class PoolingEngine(Engine):
     ) -> None:
         super().__init__(plan, backend, disk=disk)
         self._head = head
-        self._pools: dict[Sequence, _Pool] = {}
         tables = (each for each in plan.config.graph.weights if each.role is Role.TOKEN_TYPES)
         self._typed = any(each.rows > 1 for each in tables)
+
+    def reset(self) -> None:
+        super().reset()
+        self._pools: dict[Sequence, _Pool] = {}
 
     def add(self, *requests: Request) -> None:
         poolings = [request.pooling for request in requests if request.pooling]
@@ -74,10 +75,6 @@ class PoolingEngine(Engine):
             [sequence] = self._open[request.id].values()
             self._pools[sequence] = _Pool(pooling, self._head.pooler.type, len(request.prompt))
             sequence.hit_limit = self._pools[sequence].start
-
-    def reset(self) -> None:
-        super().reset()
-        self._pools.clear()
 
     def _submit(self, step: list[Work], batch: Batch) -> Callable[[], list[Event]]:
         shares, wanted, row = [], batch.hidden_rows, 0
@@ -115,7 +112,7 @@ class PoolingEngine(Engine):
         return Event(
             sequence.request.id,
             sequence.choice,
-            _NOTHING,
+            NO_OUTPUT,
             "error" if result is None else "stop",
             cached_tokens=sequence.cached_tokens or 0,
             not_finite=result is None,

@@ -10,12 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from octavo.frontend.formats import FORMATS, THOUGHTS, recognize
-from octavo.frontend.messages import Message, append_calls, functions
+from octavo.frontend.messages import SYSTEM_ROLES, Message, append_calls, functions
 from octavo.frontend.repairs import one_call_a_turn
 from octavo.spec.errors import RequestError
 
 _KIMI_ID = re.compile(r"functions\..+:\d+")
-_INSTRUCTING = ("system", "developer")
 _MOST_TURNS = 2048  # for a template whose time is quadratic in them
 
 Change = Callable[[list[Message]], list[Message]]
@@ -61,11 +60,11 @@ def _few_turns_if_calls(messages: list[Message]) -> list[Message]:
 
 def _harmony_instructions(messages: list[Message]) -> list[Message]:
     """The template shows instructions only if they are the first message."""
-    instructions = [each for each in messages if each["role"] in _INSTRUCTING]
+    instructions = [each for each in messages if each["role"] in SYSTEM_ROLES]
     if not instructions:
         return messages
     content = "\n\n".join(each["content"] for each in instructions if each["content"])
-    others = (each for each in messages if each["role"] not in _INSTRUCTING)
+    others = (each for each in messages if each["role"] not in SYSTEM_ROLES)
     return [instructions[0] | {"content": content}, *others]
 
 

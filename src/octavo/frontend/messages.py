@@ -9,6 +9,7 @@ from octavo.spec.errors import RequestError
 
 Message = dict[str, Any]
 
+SYSTEM_ROLES = ("system", "developer")
 LONGEST = 2**26  # characters of a conversation, with its JSON indented
 _DEEPEST = 128
 _BYTES_PER_JSON_CHARACTER = 32  # once it is parsed

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
 from octavo.spec.errors import OctavoError, shown
+from octavo.spec.flags import dashed
 from octavo.spec.formats import Encoding, KVFormat, LayerFormat, cache_sides, name_layers
 from octavo.spec.options import EngineOptions
 
@@ -69,7 +70,7 @@ def state_dtype(options: EngineOptions) -> Encoding:
 def _idle_flags(options: EngineOptions) -> tuple[str, ...]:
     usual = EngineOptions(model=options.model)
     given = [each for each in _CACHE_FLAGS if getattr(options, each) != getattr(usual, each)]
-    names = ", ".join(f"--{each.replace('_', '-')}" for each in given)
+    names = ", ".join(map(dashed, given))
     return (f"{names}: no effect, since an encoder has no cache.",) * bool(given)
 
 

@@ -16,7 +16,7 @@ _STORE_BYTES = 8 * MIB  # SQLite, with its cache of pages
 
 
 def offload_bytes(options: EngineOptions, device: Device) -> int:
-    """None on a CPU, whose cache is host memory already. A launch line for GPUs still runs."""
+    """0 on a CPU, whose cache is host memory already. A launch line for GPUs still runs."""
     return 0 if device.is_host else int((options.kv_offloading_size or 0) * GIB)
 
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API, over HTTP or on a batch file."""
+"""OpenAI's, Anthropic's and the pooling APIs, over HTTP or on a batch file."""

@@ -69,6 +69,9 @@ class SamplerOutput(NamedTuple):
     top: list[tuple[int, float]]  # the likeliest first
 
 
+NO_OUTPUT = SamplerOutput(NO_TOKEN, 0.0, 0, [])
+
+
 @dataclass
 class Batch:
     """Every write to a layer's cache precedes every read of it, so one segment may read the blocks

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from octavo.spec.errors import RequestError, shown, suggest
+from octavo.spec.pooling import CLASSIFY, EMBED, TOKEN_CLASSIFY, TOKEN_EMBED
 from octavo.spec.sampling import whole
 
-TASKS = ("embed", "classify", "token_embed", "token_classify")
+TASKS = (EMBED, CLASSIFY, TOKEN_EMBED, TOKEN_CLASSIFY)
 _TOKENIZATION = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
 
 

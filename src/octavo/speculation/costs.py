@@ -7,8 +7,7 @@ from octavo.spec.plan import Plan
 
 # Until steps have been timed: so many rows take as long again as reading the weights. So many
 # sequences are a load under which nothing is drafted.
-_FREE_ROWS = {"gpu": 128, "tpu": 128}
-_FREE_ROWS_OF_A_CPU = 16
+_FREE_ROWS, _FREE_ROWS_OF_A_CPU = 128, 16
 _TRUST = 8  # in that, as a sum of squared rows
 _LEAST = 2 / 3  # of that price: the clock cannot tell cheap rows from free ones
 _KEPT = 0.99  # of the evidence, from step to step, so that what once did not pay is tried again
@@ -31,7 +30,7 @@ class Costs:
     """In tokens that the engine could have made in the same time."""
 
     def __init__(self, plan: Plan) -> None:
-        self.load = _FREE_ROWS.get(plan.device.backend, _FREE_ROWS_OF_A_CPU)
+        self.load = _FREE_ROWS_OF_A_CPU if plan.device.is_host else _FREE_ROWS
         self._sizes: defaultdict[int, _Size] = defaultdict(_Size)
         self._last = 0, 0, 0.0
 

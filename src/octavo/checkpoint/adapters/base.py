@@ -12,6 +12,7 @@ from octavo.checkpoint.adapters.settings import MERGE
 from octavo.checkpoint.adapters.tensors import read_rows
 from octavo.checkpoint.files import FLOATS, Stored, TensorFiles
 from octavo.checkpoint.header import Entry, read_header
+from octavo.checkpoint.leftovers import TASK_HEADS
 from octavo.checkpoint.source import Source
 from octavo.checkpoint.tensors import open_adapting
 from octavo.console import log
@@ -27,7 +28,6 @@ from octavo.spec.weights import Part, Role, Weight
 
 _ROWS_AT_A_TIME = 1024
 _SAMPLED_ROWS = 8
-_HEADS = re.compile(r"(lm_head|score|classifier|pooler|cls|head|decoder)\.")
 # What the name of a quantized copy adds to its original's.
 _COPY = re.compile(r"[-_.](awq|gptq|bnb|unsloth|quantized|\w*(fp|int|bf)\d|w\d+a\d|\d+bit).*")
 
@@ -62,7 +62,7 @@ class Base:
     def skips(self, name: str) -> bool:
         """Whether a tensor never runs, as in a vision tower or the head of another task."""
         source = self.naming.source(name)
-        if self._config.pooler and (head := _HEADS.match(source)):
+        if self._config.pooler and (head := TASK_HEADS.match(source)):
             return not any(each.startswith(head[0]) for each in self._of_pooler)
         return self.naming.skips(name)
 

@@ -4,22 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from octavo.checkpoint.files import FLOATS, TYPES
 from octavo.checkpoint.header import Entry, read_header
 from octavo.spec.errors import OctavoError, shown
 
-_TYPES: dict[str, Any] = {
-    "F64": "<f8",
-    "F32": "<f4",
-    "F16": "<f2",
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-}
+_FLOATS = (*FLOATS, "F8_E4M3", "F8_E5M2")
 _LONGEST_NAME = 512
 
 
@@ -29,11 +21,11 @@ def read_entries(path: Path) -> dict[str, Entry]:
         for key, each in entries.items():
             if len(key) > _LONGEST_NAME or not key.isprintable():
                 raise ValueError(key)
-            if each.dtype not in _TYPES:
+            if each.dtype not in _FLOATS:
                 raise OctavoError(
                     f"{key} is of the type {shown(each.dtype)}. Save the adapter in floating point."
                 )
-            wanted = math.prod(map(int.__abs__, each.shape)) * np.dtype(_TYPES[each.dtype]).itemsize
+            wanted = math.prod(map(int.__abs__, each.shape)) * np.dtype(TYPES[each.dtype]).itemsize
             if not 0 < each.start <= each.start + wanted == each.stop <= size:
                 raise ValueError(key)
     return entries
@@ -42,7 +34,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
 def read_rows(entry: Entry, start: int = 0, stop: int | None = None) -> np.ndarray:
     """As float32."""
     rows, *rest = entry.shape
-    count, dtype = min(stop or rows, rows) - start, np.dtype(_TYPES[entry.dtype])
+    count, dtype = min(stop or rows, rows) - start, np.dtype(TYPES[entry.dtype])
     size = math.prod(rest) * dtype.itemsize
     with _reading(entry.file), entry.file.open("rb") as file, np.errstate(over="ignore"):
         file.seek(entry.start + start * size)

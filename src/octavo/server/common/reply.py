@@ -4,6 +4,7 @@ import bisect
 from typing import NamedTuple
 
 from octavo.frontend.formats import CALL_START, FORMATS
+from octavo.frontend.messages import SYSTEM_ROLES
 from octavo.frontend.reasoning import Thought, find_thought
 from octavo.frontend.template import ChatPrompt
 from octavo.server.common import costs
@@ -13,8 +14,6 @@ from octavo.server.common.schemas import Conversation, Message
 from octavo.server.core.job import Growth
 from octavo.spec.errors import RequestError
 from octavo.spec.request import ThinkingBudget
-
-_INSTRUCTING = ("system", "developer")
 
 
 class Delta(NamedTuple):
@@ -110,7 +109,7 @@ def drop_oldest(context: Context, conversation: Conversation) -> None:
     most, tokenizer = model.max_length - room, model.input_processor.tokenizer("messages")
 
     def kept(start: int) -> list[Message]:
-        return [each for each in messages[:start] if each.role in _INSTRUCTING] + messages[start:]
+        return [each for each in messages[:start] if each.role in SYSTEM_ROLES] + messages[start:]
 
     def fits(start: int) -> bool:
         prompt = render(context, conversation, kept(start))

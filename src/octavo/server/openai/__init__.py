@@ -1,1 +1,1 @@
-"""OpenAI's completions and chats, with vLLM's extra fields."""
+"""OpenAI's completions, chats and responses, with vLLM's extra fields."""
