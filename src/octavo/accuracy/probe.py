@@ -55,7 +55,7 @@ class Probe:
     def check(self, plan: Plan, backend: Backend) -> None:
         formats = plan.kv_format.layers
         quantized = [i for i in plan.config.specs if min(each.bits for each in formats[i]) < 16]
-        if not quantized or self._options.load_format == "dummy":
+        if not quantized or self._options.dummy_weights:
             return
         from octavo.accuracy.damage import attentions
         from octavo.accuracy.statistics import key_statistics

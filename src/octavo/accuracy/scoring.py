@@ -21,7 +21,7 @@ from octavo.spec.batch import INSPECTED_TOKENS, Backend, Remote
 from octavo.spec.cache import LEAST_SLOTS
 from octavo.spec.errors import OctavoError
 from octavo.spec.formats import KVFormat
-from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
+from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
 from octavo.spec.profile import Profile
 
@@ -48,13 +48,12 @@ class Subject:
     def __init__(self, options: EngineOptions, text: str, most_tokens: int) -> None:
         self.source, self.inputs = gather(options)
         refuse_pooling(self.inputs.config, options.model)
-        config, asked = self.inputs.config, options.max_model_len
-        length = min(WINDOW, config.max_length) if asked in (None, LONGEST_THAT_FITS) else asked
+        config = self.inputs.config
         # A step holds what can be inspected, and the cache one window, whatever serving would take.
         self._options = replace(
             options,
             kv_cache_profile=None,
-            max_model_len=length,
+            max_model_len=options.fixed_length or min(WINDOW, config.max_length),
             max_num_batched_tokens=INSPECTED_TOKENS,
             enable_chunked_prefill=True,
             kv_cache_memory_bytes=None,

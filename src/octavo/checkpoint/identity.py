@@ -14,7 +14,7 @@ def weights_digest(options: EngineOptions, config: ModelConfig, source: Source) 
 
     Profiles store it, so it may not change within a version.
     """
-    if options.load_format == "dummy":
+    if options.dummy_weights:
         return None
     from octavo.checkpoint.experts import Stacks
     from octavo.checkpoint.files import TensorFiles

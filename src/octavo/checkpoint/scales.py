@@ -24,7 +24,7 @@ _Found = dict[tuple[int, str], "Stored"]  # by layer and side
 
 def with_scales(options: EngineOptions, plan: Plan, source: Source) -> Plan:
     layers = plan.kv_format.layers
-    if options.load_format == "dummy" or not any(each.static for pair in layers for each in pair):
+    if options.dummy_weights or not any(each.static for pair in layers for each in pair):
         return plan
     found = _find(plan, source)
     if not found:

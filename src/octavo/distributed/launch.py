@@ -14,10 +14,9 @@ from octavo.spec.rank import Rank
 
 def launch(options: EngineOptions, plan: Plan, source: Source) -> Backend:
     """A back end with its weights, and no cache yet. Its processes end when it is freed."""
-    alone = plan.ranks == 1 and options.distributed_executor_backend == "mp"
-    if alone or plan.device.backend == "tpu":
-        dummy = options.load_format == "dummy"
-        return local.load(plan, Rank.whole(plan), source, dummy, progress)
+    # On a TPU, one process drives all the chips.
+    if (plan.ranks == 1 and not options.uses_ray) or plan.device.backend == "tpu":
+        return local.load(plan, Rank.whole(plan), source, options.dummy_weights, progress)
     if sys.platform != "linux":
         raise OctavoError("ranks run on Linux only. Leave out -tp, -pp and the executor back end.")
     from octavo.distributed.ranks import Ranks

@@ -35,7 +35,7 @@ class Ranks:
         self._speaker = [plan.ranks - plan.tensor_parallel]  # the last stage's first rank
         model = _model(options, source)
         launcher: worker_group.Launcher
-        if options.distributed_executor_backend == "ray":
+        if options.uses_ray:
             from octavo.distributed.cluster import Cluster
 
             launcher = Cluster(plan)
@@ -174,7 +174,6 @@ def _model(options: EngineOptions, source: Source) -> Model:
         revision = config.parent.name
     cache = options.download_dir and str(Path(options.download_dir).expanduser().absolute())
     # Links between nodes are not encrypted, so there each has its own token.
-    token = options.hf_token if options.distributed_executor_backend == "mp" else None
+    token = None if options.uses_ray else options.hf_token
     token = str(token) if token else token  # msgpack takes no subclass
-    dummy = options.load_format == "dummy"
-    return Model(name, revision, cache, dummy, config_digest(source), token)
+    return Model(name, revision, cache, options.dummy_weights, config_digest(source), token)

@@ -32,8 +32,7 @@ class EngineClient:
         self.process, self._socket = spawn("octavo.engine.child")
         self._failure: str | None = None
         self._hang_up = self._socket.close
-        ranks = plan.ranks > 1 or options.distributed_executor_backend == "ray"
-        self._tidies = ranks or plan.disk_bytes > 0
+        self._tidies = plan.ranks > 1 or options.uses_ray or plan.disk_bytes > 0
         with suppress(OSError):  # `connect` reports a child that has died
             self._socket.sendall(wire.pack((options, source, plan, vocabulary)))
         self._pong: asyncio.Future[wire.Ping] | None = None

@@ -19,8 +19,8 @@ def start_drafter(
 ) -> DraftModel | None:
     if not (plan := target.draft):
         return None
-    own, dummy = draft_source(options, source), options.load_format == "dummy"
-    backend = local.load(plan, Rank.whole(plan), own, dummy, progress)
+    own = draft_source(options, source)
+    backend = local.load(plan, Rank.whole(plan), own, options.dummy_weights, progress)
     backend.measure()
     plan = Probe(options, source).allocate(plan, backend, (target, target_backend))
     if not plan.interpret:

@@ -26,8 +26,8 @@ class Persistence:
 
     def __init__(self, folder: str, options: EngineOptions, source: Source) -> None:
         self._store = open_store(folder, options.kv_cache_dir_size)
-        self._fingerprint = Fingerprint(source, options.load_format == "dummy")
-        self._cluster = options.distributed_executor_backend == "ray"
+        self._fingerprint = Fingerprint(source, options.dummy_weights)
+        self._cluster = options.uses_ray
 
     def open(self, plan: Plan, backend: Backend) -> Disk:
         known: Digests = {}

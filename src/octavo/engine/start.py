@@ -65,7 +65,7 @@ def _engine_kind(options: EngineOptions, source: Source, plan: Plan) -> Callable
     from octavo.engine.pooler import Head  # these import NumPy
     from octavo.engine.pooling import PoolingEngine
 
-    head = Head(source, plan.config, pooler, options.load_format == "dummy")
+    head = Head(source, plan.config, pooler, options.dummy_weights)
     return partial(PoolingEngine, head=head)
 
 

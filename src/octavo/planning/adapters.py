@@ -37,7 +37,7 @@ def host_bytes(options: EngineOptions, config: ModelConfig) -> int:
     a step's worth on its way to each rank."""
     if not (slots := config.adapter_slots):
         return 0
-    ranks = options.tensor_parallel_size * options.pipeline_parallel_size
+    ranks = options.ranks
     count = 2 * _copies(options) + 1 + (ranks > 1) * (ranks + 1) * (slots + _IN_MESSAGE)
     return count * plain_adapters_bytes(config.graph, Encoding.FLOAT32) // slots
 

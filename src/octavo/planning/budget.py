@@ -60,11 +60,6 @@ def last_true(test: Callable[[int], bool], low: int, high: int) -> int:
     return low - 1 + bisect_left(range(low, high + 1), True, key=lambda each: not test(each))
 
 
-def _longest(options: EngineOptions, config: ModelConfig) -> int:
-    asked = options.max_model_len
-    return config.max_length if asked is None or asked < 0 else min(asked, config.max_length)
-
-
 class Budget:
     def __init__(
         self,
@@ -98,11 +93,11 @@ class Budget:
         self._measured = measured
         if measured is not None:
             self._runtime = min(self._runtime, measured)
-        ranks = options.tensor_parallel_size * options.pipeline_parallel_size
+        ranks = options.ranks
         self._sharers = ranks if device.is_host else 1
         if device.is_host:
             self._runtime += adapters.host_bytes(options, config) // ranks
-        self._longest = longest = _longest(options, config)
+        self._longest = longest = min(options.fixed_length or config.max_length, config.max_length)
         self._recurrent, self._state_dtype = (
             tuple(config.graph.states),
             formats.state_dtype(options),
@@ -287,7 +282,7 @@ class Budget:
 
     @property
     def draft_shares_runtime(self) -> bool:
-        return self.options.tensor_parallel_size * self.options.pipeline_parallel_size == 1
+        return self.options.ranks == 1
 
     def drafting(self, tokens: int, length: int) -> tuple[int, int]:
         """A draft model's blocks and length, for a target whose cache holds so many tokens."""

@@ -21,7 +21,7 @@ def choose(options: EngineOptions, config: ModelConfig, device: Device) -> Specu
     by_default = device.backend == "cpu" and not config.pooler
     if asked.method == OFF.method or (asked == Speculation() and not by_default):
         return None
-    if config.draft and options.distributed_executor_backend == "ray" and not device.is_host:
+    if config.draft and options.uses_ray and not device.is_host:
         raise OctavoError(
             "a draft model runs in the engine's process, to which Ray gives no GPU. Pass "
             '--distributed-executor-backend mp, or the method "suffix".'

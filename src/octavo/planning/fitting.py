@@ -43,8 +43,7 @@ def fit(options: EngineOptions, config: ModelConfig, device: Device) -> Plan:
 
     length = wanted = _wanted_length(options, config)
     if not holds(wanted):
-        fixed = options.max_model_len not in (None, LONGEST_THAT_FITS)
-        least = wanted if fixed else min(_SHORTEST, wanted)
+        least = options.fixed_length or min(_SHORTEST, wanted)
         length = last_true(holds, least, wanted)
         if length < least:
             problem = f"{options.model} does not fit: {_shortfall(options, budget, least)}."
@@ -108,7 +107,7 @@ def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
 
 def _wanted_length(options: EngineOptions, config: ModelConfig) -> int:
     asked, step = options.max_model_len, options.max_num_batched_tokens
-    length = config.max_length if asked is None or asked == LONGEST_THAT_FITS else asked
+    length = options.fixed_length or config.max_length
     if length > config.max_length:
         raise OctavoError(
             f"--max-model-len {length} is more than the {config.max_length} positions that "
@@ -144,7 +143,7 @@ def _shortfall(options: EngineOptions, budget: Budget, length: int) -> str:
     labels = _LABELS | {"cache": f"cache of {max(budget.longest(blocks), length):,} tokens{states}"}
     sizes = {labels.get(field, field): getattr(usage, field) for field in limit.fields}
     parts = (f"{label} {format_bytes(size)}" for label, size in sizes.items() if size)
-    each = " on a rank" if options.tensor_parallel_size * options.pipeline_parallel_size > 1 else ""
+    each = " on a rank" if options.ranks > 1 else ""
     excess = limit.excess(usage)
     return (
         f"it is {format_bytes(excess)} short{each}.\n"

@@ -75,13 +75,13 @@ def _tpu_needs(options: EngineOptions) -> str | None:
         return 'run pip install "octavo[tpu]"'
     if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu").split(","):
         return "unset JAX_PLATFORMS"
-    if options.pipeline_parallel_size > 1 or options.distributed_executor_backend == "ray":
+    if options.pipeline_parallel_size > 1 or options.uses_ray:
         return "leave out -pp and --distributed-executor-backend"
     return None
 
 
 def _fullest(options: EngineOptions, found: list[Device]) -> Device:
-    used = found[: options.tensor_parallel_size * options.pipeline_parallel_size]
+    used = found[: options.ranks]
     return min(used, key=lambda each: each.free_bytes or 0)
 
 

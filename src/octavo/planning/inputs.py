@@ -28,7 +28,7 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
     recipe = pooling.find_recipe(options, source, raw)
     config = models.read_config(raw, source.name, options.max_model_len, recipe)
     config = pooling.with_settings(options, config)
-    if options.load_format != "dummy" and not config.pooler:
+    if not options.dummy_weights and not config.pooler:
         config = with_stored_head(source, config, download=fresh)
     for warning in config.warnings:
         log.warning("%s", warning)
@@ -43,7 +43,7 @@ def gather(options: EngineOptions, fresh: bool = True) -> tuple[Source, Inputs]:
 
 
 def _probe(options: EngineOptions) -> Device:
-    if options.distributed_executor_backend != "ray":
+    if not options.uses_ray:
         return host.probe(options)
     from octavo.planning import cluster  # slow to import
 

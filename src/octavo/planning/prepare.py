@@ -34,8 +34,7 @@ def prepare(options: EngineOptions) -> tuple[Source, Plan]:
 
 def _advise_ranks(inputs: Inputs, plan: Plan) -> None:
     """One process reads most of its weights from other NUMA nodes, and a rank from its own."""
-    here = inputs.options.distributed_executor_backend == "mp"
-    if plan.device.backend != "cpu" or plan.ranks > 1 or not here:
+    if plan.device.backend != "cpu" or plan.ranks > 1 or inputs.options.uses_ray:
         return
     nodes = host.physical_cores()
     if len(nodes) == 1 or plan.device.threads <= max(nodes):
@@ -49,7 +48,7 @@ def _advise_ranks(inputs: Inputs, plan: Plan) -> None:
 
 
 def _check_gpus(options: EngineOptions, plan: Plan) -> None:
-    here = options.distributed_executor_backend == "mp" and not plan.interpret
+    here = not options.uses_ray and not plan.interpret
     if here and plan.device.backend == "gpu" and plan.ranks > 1:
         found = len(accelerators.FINDERS[_present(plan)](host.ROOT))
         if found < plan.ranks:

@@ -53,7 +53,7 @@ def check_ranks(options: EngineOptions, device: Device) -> None:
     """Refuses the ways of running in parallel that a back end does not have."""
     asked = {
         "--pipeline-parallel-size": options.pipeline_parallel_size > 1,
-        "--distributed-executor-backend ray": options.distributed_executor_backend == "ray",
+        "--distributed-executor-backend ray": options.uses_ray,
         "--tensor-parallel-size": options.tensor_parallel_size > 1 and device.backend != "tpu",
     }
     given = " and ".join(flag for flag, wanted in asked.items() if wanted)

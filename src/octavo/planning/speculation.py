@@ -44,7 +44,7 @@ def with_drafter(
             f"the draft model {own.name} has another tokenizer than {source.name}. Choose one of "
             'the same family, or the method "suffix", which needs no second model.'
         )
-    if options.speculation.method != "mtp" and options.load_format != "dummy":
+    if options.speculation.method != "mtp" and not options.dummy_weights:
         draft = with_stored_head(own, draft, download=fresh)
     return replace(config, draft=draft)
 

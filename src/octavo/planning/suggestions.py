@@ -111,8 +111,7 @@ def find_fixes(
 
 
 def _goal(options: EngineOptions, config: ModelConfig) -> int:
-    length = options.max_model_len
-    return config.max_length if length is None or length == LONGEST_THAT_FITS else length
+    return options.fixed_length or config.max_length
 
 
 def _kinds(

@@ -255,6 +255,23 @@ class EngineOptions(Flags):
             )
 
     @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.distributed_executor_backend == "ray"
+
+    @property
+    def dummy_weights(self) -> bool:
+        return self.load_format == "dummy"
+
+    @property
+    def fixed_length(self) -> int | None:
+        """--max-model-len, unless it is left to the planner."""
+        return None if self.max_model_len == LONGEST_THAT_FITS else self.max_model_len
+
+    @property
     def speculation(self) -> Speculation:
         """With the short flags laid over it, and the method that a model implies."""
         given = self.speculative_config or Speculation()

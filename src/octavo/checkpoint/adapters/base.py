@@ -45,7 +45,7 @@ class Target(NamedTuple):
 class Base:
     def __init__(self, options: EngineOptions, source: Source, plan: Plan) -> None:
         self._options, self._source, self._config = options, source, plan.config
-        self._dummy = options.load_format == "dummy"
+        self._dummy = options.dummy_weights
         self._doubted = ""  # the last base that a warning named
         self.name, self.naming = source.name, plan.config.naming
         self.sites, self.rank = plan.config.graph.sites, options.max_lora_rank
