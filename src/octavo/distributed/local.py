@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from octavo.checkpoint.source import Source
-from octavo.graph.sharding import lower, weight_table
+from octavo.graph.sharding import lower
 from octavo.spec.batch import Backend
 from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
@@ -21,12 +21,12 @@ def load(plan: Plan, rank: Rank, source: Source, dummy: bool, progress: Progress
     # Made first, so that a back end that cannot run says so before weights are downloaded.
     module = importlib.import_module(f"octavo.backends.{plan.device.backend}.backend")
     backend = module.create(plan, rank)
-    table = lower(plan.config, plan.tensor_parallel, rank.layers).weights
+    # A process without peers reads whole weights, also if its back end drives several chips.
+    width = plan.tensor_parallel if rank.communicator else 1
+    table = lower(plan.config, width, rank.layers).weights
     reader = open_weights(source, plan.config, dummy)
-    if plan.device.backend == "tpu":  # whose one process cuts the weights for its chips
-        table = weight_table(plan.config)
-    elif plan.tensor_parallel > 1:
-        reader = ShardReader(reader, plan.config, plan.tensor_parallel, rank.tensor)
+    if width > 1:
+        reader = ShardReader(reader, plan.config, width, rank.tensor)
     values = sum(each.depth * each.rows * (each.columns or 1) for each in table)
     with progress("Loading weights", values) as advance:
 
