@@ -56,7 +56,7 @@ class Layout(Protocol):
         """What an allocation takes from the device, in whole pages."""
 
 
-class Arrangement(NamedTuple):
+class BlockLayout(NamedTuple):
     """Where layers lie in a block. Those of a group follow each other, and groups overlie."""
 
     group_of: dict[int, int]
@@ -87,10 +87,9 @@ class Arrangement(NamedTuple):
         return (offset * blocks, 0) if self.lone else (offset, self.block_bytes)
 
 
-def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -> Arrangement:
+def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -> BlockLayout:
     """`pieces` are those of the layers that a rank has."""
-    layer_bytes = {i: sum(n for _, n in pieces[i]) for i in pieces}
-    found = Arrangement({}, {}, Counter(), layer_bytes, groups[0].scratch)
+    found = BlockLayout({}, {}, Counter(), layer_bytes(pieces), groups[0].scratch)
     for index, group in enumerate(groups):
         used: Counter[Hashable] = Counter()
         for layer in filter(pieces.__contains__, group.layers):
@@ -104,7 +103,7 @@ def arrange(groups: tuple[CacheGroup, ...], pieces: Mapping[int, list[Piece]]) -
     return found
 
 
-def arrange_plan(plan: Plan, specs: Specs, layout: Any) -> Arrangement:
+def arrange_plan(plan: Plan, specs: Specs, layout: Any) -> BlockLayout:
     return arrange(plan.groups, all_pieces(specs, plan.kv_format, plan.block_size, layout))
 
 
@@ -112,6 +111,10 @@ def all_pieces(specs: Specs, format: KVFormat, size: int, layout: Any) -> dict[i
     """Of one block of each of `KVFormat.parts`."""
     parts = format.parts(specs).items()
     return {i: layout.pieces(specs[layer_of(i)], each, size) for i, each in parts}
+
+
+def layer_bytes(pieces: Mapping[int, list[Piece]]) -> dict[int, int]:
+    return {layer: sum(size for _, size in each) for layer, each in pieces.items()}
 
 
 def allocated_format(plan: Plan, layers: range, found: Mapping[int, LayerFormat]) -> KVFormat:

@@ -2,26 +2,22 @@
 
 import importlib
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import cast
 
-from octavo.backends.sizes import Arrangement, Layout, Specs, all_pieces, arrange
+from octavo.backends.sizes import Layout
 from octavo.graph.sharding import lower
-from octavo.kv_cache.groups import Groups, make_groups
 from octavo.planning import adapters, drafts, formats, overheads, shards, tiers, weights
-from octavo.spec.cache import CacheGroup, StateGroup, held_tokens
+from octavo.planning.blocks import shape_blocks
+from octavo.planning.limits import Usage, limits_for
+from octavo.spec.cache import StateGroup, held_tokens
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import GIB, MIB, Device
-from octavo.spec.errors import OctavoError
-from octavo.spec.formats import LATEST_TOKENS, Encoding, KVFormat, layer_of
+from octavo.spec.formats import Encoding, KVFormat
 from octavo.spec.options import EngineOptions
-from octavo.spec.plan import format_bytes
 from octavo.spec.rank import stage_layers
 
-DEFAULT_SHARE = 0.92
 _HOST_CACHE = 4 * GIB
 _INTERPRETED_CACHE = 64 * MIB  # the chip's own would not fit the machine that plays it
 _USUAL_LEAST_SLOTS = 4
@@ -29,30 +25,7 @@ _SLOTS_A_SEQUENCE = 4  # its own, two snapshots, and one that an earlier request
 _TOKENS_A_SNAPSHOT = 256
 _SHORTEST_STEP = 128  # that the default shrinks to for the sake of a small cache
 _CROWD = 16  # a chunk's copies are worth a shorter step if they take over one block in so many
-_SMALL_BLOCK = 32  # that the default shrinks to beside copies
-_FEWEST_BLOCKS = 256  # in a longest sequence, beside which the few of its copies hardly count
 _MOST_BLOCKS = 2**31 - 2  # block tables hold int32
-
-
-class Usage(NamedTuple):
-    """The bytes of one rank."""
-
-    weights: int
-    cache: int
-    working: int
-    runtime: int
-    draft: int = 0  # all of a draft model's
-
-
-class Limit(NamedTuple):
-    """A bound on the sum of some fields of `Usage`."""
-
-    size: int
-    name: str
-    fields: tuple[str, ...] = Usage._fields
-
-    def excess(self, usage: Usage) -> int:
-        return int(sum(getattr(usage, field) for field in self.fields)) - self.size
 
 
 def last_true(test: Callable[[int], bool], low: int, high: int) -> int:
@@ -87,7 +60,6 @@ class Budget:
             layout.weights_bytes(lower(config, width, layers).weights, dtype) + room
             for layers, room in zip(stages, self.adapters_bytes, strict=True)
         ]
-        specs = {layer: spec.shard(width) for layer, spec in config.specs.items()}
         self._working: dict[tuple[int, int], list[int]] = {}
         self._runtime = overheads.runtime_bytes(options, config, device)
         self._measured = measured
@@ -98,10 +70,8 @@ class Budget:
         if device.is_host:
             self._runtime += adapters.host_bytes(options, config) // ranks
         self._longest = longest = min(options.fixed_length or config.max_length, config.max_length)
-        self._recurrent, self._state_dtype = (
-            tuple(config.graph.states),
-            formats.state_dtype(options),
-        )
+        self._recurrent = tuple(config.graph.states)
+        self._state_dtype = formats.state_dtype(options)
         self._slot_bytes = [
             sum(layout.state_bytes(spec, self._state_dtype) for spec in graph.states.values())
             for graph in self._graphs
@@ -111,31 +81,15 @@ class Budget:
         self._long_steps = large and device.fp8 in device.native
         self._usual_step = 2048
         _, seqs = self.step_size(longest)
-        try:
-            self.block_size = self._block_size(specs, seqs)
-            self.tiles = layout.tiles(specs, format, self.block_size, dtype, device)
-        except OctavoError as error:
-            if options.block_size:
-                raise
-            raise OctavoError(f"{options.model} does not fit: {error}") from None
-        pieces = all_pieces(specs, format, self.block_size, layout)
-
-        def by_stage(groups: Groups) -> list[Arrangement]:
-            owned = ({i: pieces[i] for i in pieces if layer_of(i) in own} for own in stages)
-            return [arrange(groups, each) for each in owned]
-
-        def block_bytes(groups: Groups) -> int:
-            return max(each.block_bytes for each in by_stage(groups))
-
-        layer_bytes = {i: sum(size for _, size in each) for i, each in pieces.items()}
-        self.groups = make_groups(config, layer_bytes, block_bytes)
-        self._regions = [Counter(each.regions) for each in by_stage(self.groups)]
-        self.block_bytes = max(sum(each.elements()) for each in self._regions)
+        shape = shape_blocks(options, config, device, layout, dtype, format, longest, seqs)
+        self.block_size, self.tiles, self.groups, self._regions = shape
+        self.stage_block_bytes = [sum(each.elements()) for each in self._regions]
+        self.block_bytes = max(self.stage_block_bytes)
         if device.is_host and (size := tiers.disk_bytes(options)):
             largest = ranks * max(self.block_bytes, *self._slot_bytes)
             self._runtime += tiers.disk_overhead(size, self.block_bytes, largest) // ranks
         self.draft = config.draft and self._draft_budget(config.draft)
-        self.limits = self._limits()
+        self.limits = limits_for(options, device, self.asked_blocks() is not None)
         if self._long_steps and self.blocks(longest) < self.blocks_for(longest):
             self._long_steps = False  # the cache needs their memory more
         while self._copies_crowd(longest):
@@ -157,7 +111,7 @@ class Budget:
 
     def bits(self, length: int) -> float:
         """For each value that a sequence of this length needs, what it takes while it decodes."""
-        stored = self._decoding(length) * sum(sum(each.elements()) for each in self._regions)
+        stored = self._decoding(length) * sum(self.stage_block_bytes)
         specs = (spec for graph in self._graphs for spec in graph.specs.values())
         values = sum(min(s.window or length, length) * s.kv_heads * sum(s.sizes) for s in specs)
         return 8 * stored / values
@@ -187,27 +141,6 @@ class Budget:
         size = self._slot_bytes[stage]
         group = StateGroup(self._recurrent, self._state_dtype, self.slots(blocks), size)
         return group if self._recurrent else None
-
-    def stage_block_bytes(self, stage: int) -> int:
-        return sum(self._regions[stage].elements())
-
-    def _block_size(self, specs: Specs, seqs: int) -> int:
-        """The 8-bit copies hold whole blocks, so a device's large ones would cost bits."""
-        asked, longest, layout = self.options.block_size, self._longest, self._layout
-        own, copies = CacheGroup(None, (0,)), CacheGroup(LATEST_TOKENS, (~0,))
-
-        def held(size: int) -> int:  # by a longest sequence, with the padding of small blocks
-            parts = all_pieces(specs, self.format, size, layout).items()
-            pieces = ((copies if i < 0 else own, n) for i, each in parts for _, n in each)
-            return sum(n * group.blocks(longest, 1, size) for group, n in pieces)
-
-        size = layout.block_size(asked, longest, seqs)
-        if not asked and any(each.fine for each in self.format.layers):
-            least = max(longest // _FEWEST_BLOCKS, _SMALL_BLOCK)
-            with suppress(OctavoError):  # the device takes none smaller
-                while size > least and held(size // 2) < held(size):
-                    size = layout.block_size(size // 2, longest, seqs)
-        return size
 
     def _decoding(self, length: int) -> int:
         """The blocks of a sequence that takes a token at a time."""
@@ -314,31 +247,3 @@ class Budget:
                 size(g, tokens, rows, self.dtype, device) + scores for g in self._graphs
             ]
         return self._working[step]
-
-    def _limits(self) -> list[Limit]:
-        device, share = self.device, self.options.gpu_memory_utilization
-        memory = device.memory_bytes
-        whole = f"the {'machine' if device.is_host else device.name}'s {format_bytes(memory)}"
-        if device.limit:
-            whole = f"{device.limit} of {format_bytes(memory)}"
-        free = memory if device.free_bytes is None else min(device.free_bytes, memory)
-        name = whole if free == memory else f"the {format_bytes(free)} free of {whole}"
-        if device.is_host:
-            server = overheads.least_server_bytes(self.options)
-            free = max(free - server, 0)
-            name += f", less {format_bytes(server)} for a server"
-        limits = [Limit(free, name)]
-        if self.asked_blocks() is None:  # a size that is asked for overrides the share
-            if device.is_host and share is None:
-                limits.append(Limit(memory // 2, f"half of {whole}", ("cache",)))
-            else:
-                share = share or DEFAULT_SHARE
-                fields = ("weights", "cache", "draft") if device.backend == "tpu" else Usage._fields
-                name = f"--gpu-memory-utilization {share:g} of {whole}"
-                limits.append(Limit(int(share * memory), name, fields))
-        if self._sharers == 1:
-            return limits
-        return [
-            Limit(size // self._sharers, f"{name}, shared by {self._sharers} ranks", fields)
-            for size, name, fields in limits
-        ]

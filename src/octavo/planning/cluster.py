@@ -36,7 +36,7 @@ def common_device(sites: list[Site]) -> Device:
         )
     if first.device.is_host:
         return replace(_processors(sites), warnings=warnings)
-    fullest = min((each.device for each in sites), key=_free)
+    fullest = min((each.device for each in sites), key=lambda each: each.available_bytes)
     memory = min(each.device.memory_bytes for each in sites)
     return replace(fullest, memory_bytes=memory, warnings=warnings)
 
@@ -63,20 +63,16 @@ def _on_node(device: str, isa: str, threads: int | None, width: int) -> Device:
 def _processors(sites: list[Site]) -> Device:
     """Planning shares a host's memory evenly among all ranks, so each stage counts as the least."""
     sharers, devices = Counter(each.node for each in sites), [each.device for each in sites]
-    least = min(sites, key=lambda each: _free(each.device) // sharers[each.node])
+    least = min(sites, key=lambda each: each.device.available_bytes // sharers[each.node])
     memory = min(each.device.memory_bytes * len(sites) // sharers[each.node] for each in sites)
     return replace(
         least.device,
         memory_bytes=memory,
-        free_bytes=_free(least.device) * len(sites) // sharers[least.node],
+        free_bytes=least.device.available_bytes * len(sites) // sharers[least.node],
         limit=f"{len(sharers)} nodes' memory" if len(sharers) > 1 else least.device.limit,
         native=min((each.native for each in devices), key=len),
         torch_bytes=max(each.torch_bytes for each in devices),
     )
-
-
-def _free(device: Device) -> int:
-    return device.memory_bytes if device.free_bytes is None else device.free_bytes
 
 
 def _warnings(sites: list[Site]) -> tuple[str, ...]:

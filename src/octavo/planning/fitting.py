@@ -72,7 +72,7 @@ def plan_of(budget: Budget, blocks: int, length: int) -> Plan:
         groups=budget.groups,
         block_size=budget.block_size,
         blocks=blocks,
-        block_bytes=budget.stage_block_bytes(stage),
+        block_bytes=budget.stage_block_bytes[stage],
         kv_bits=budget.bits(length),
         states=budget.states(blocks, stage),
         max_model_len=length,

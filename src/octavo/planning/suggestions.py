@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from octavo.planning import adapters, shards
-from octavo.planning.budget import DEFAULT_SHARE
 from octavo.planning.fitting import NoRoomError, fit
+from octavo.planning.limits import DEFAULT_SHARE
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import MIB, Device
 from octavo.spec.errors import OctavoError

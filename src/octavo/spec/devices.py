@@ -24,6 +24,10 @@ class Device:
     warnings: tuple[str, ...] = ()  # about how it came to be chosen
 
     @property
+    def available_bytes(self) -> int:
+        return self.memory_bytes if self.free_bytes is None else self.free_bytes
+
+    @property
     def is_host(self) -> bool:
         """Whether its memory is the machine's, which all ranks and other programs share."""
         return self.backend in ("cpu", "reference")

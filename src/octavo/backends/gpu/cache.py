@@ -81,7 +81,7 @@ class LayerCache:
         layer: int,
         tensor: int,
         memory: Tensor,
-        places: sizes.Arrangement,
+        places: sizes.BlockLayout,
         centres: Centres,
     ) -> None:
         spec, size, device = op.spec, op.spec.head_size, plan.device
