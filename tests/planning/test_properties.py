@@ -11,6 +11,7 @@ from octavo.cli.parser import Parser
 from octavo.planning import report
 from octavo.planning.inputs import Inputs
 from octavo.planning.planner import make_plan
+from octavo.planning.summary import summarize
 from octavo.spec.devices import CHIPS, Device
 from octavo.spec.formats import CACHE_DTYPES
 from octavo.spec.options import EngineOptions
@@ -62,7 +63,7 @@ def check(plan, inputs):
     assert inputs.options.max_model_len in (None, -1, plan.max_model_len)
     assert inputs.options.num_gpu_blocks_override in (None, plan.blocks / len(plan.groups))
     assert pickle.loads(pickle.dumps(plan)) == plan == make_plan(*inputs)
-    summary = json.loads(json.dumps(report.summarize(inputs, plan), allow_nan=False))
+    summary = json.loads(json.dumps(summarize(inputs, plan), allow_nan=False))
     assert str(plan.kv_format) in report.render(plan, summary)
 
 

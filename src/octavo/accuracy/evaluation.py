@@ -12,8 +12,8 @@ from octavo.accuracy.scoring import Baseline, Scorer, Scores, Subject
 from octavo.accuracy.texts import SHORTEST_RECALL
 from octavo.checkpoint.identity import check_profile
 from octavo.console import progress
-from octavo.planning import report
 from octavo.planning.formats import cache_format
+from octavo.planning.suggestions import at_any_length
 from octavo.spec.formats import KVFormat
 from octavo.spec.plan import format_bytes
 
@@ -107,7 +107,7 @@ def _memory(
 ) -> dict[str, Any]:
     plan = scorer.plan
     lasting = sum(not group.fine for group in plan.groups)
-    served = report.at_any_length(subject.inputs, **setting.change, quantization=quantization)
+    served = at_any_length(subject.inputs, **setting.change, quantization=quantization)
     return {
         "kv_cache_dtype": setting.label,
         "quantization": plan.config.quantization and plan.config.quantization.method,

@@ -11,12 +11,13 @@ from octavo.cli.parser import Parser
 from octavo.planning import report
 from octavo.planning.inputs import gather
 from octavo.planning.planner import make_plan
+from octavo.planning.summary import summarize
 from octavo.server.core.options import ApiOptions, HttpOptions
 from octavo.spec import vllm_flags
 from octavo.spec.errors import OctavoError
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
-from octavo.spec.plan import Compiled, CompiledKernel, Plan, format_bytes
+from octavo.spec.plan import Compiled, CompiledKernel, Plan
 from octavo.spec.values import boolean
 
 C = TypeVar("C", Compiled, CompiledKernel)
@@ -35,7 +36,7 @@ def run(prog: str, argv: list[str]) -> None:
     own, options, api, _ = Parser(prog, purpose, *sets, vllm=vllm_flags.SERVER).read(argv)
     _, inputs = gather(api.with_room(options), fresh=False)
     plan = make_plan(*inputs)
-    summary = report.summarize(inputs, plan)
+    summary = summarize(inputs, plan)
     kernels = []
     if own.compile and plan.device.backend == "gpu":
         kernels = _with_draft(gpu.compile_absent, plan)
@@ -46,7 +47,7 @@ def run(prog: str, argv: list[str]) -> None:
         summary |= {"compiled": [each._asdict() for each in kernels]} if kernels else {}
         print(json.dumps(summary, indent=2))
     else:
-        print(report.render(plan, summary), *_kernel_table(kernels), sep="\n")
+        print(report.render(plan, summary), *report.kernel_table(kernels), sep="\n")
     if large := [each.name for each in kernels if each.on_chip_bytes > each.on_chip_limit_bytes]:
         raise OctavoError(
             f"the shared memory of {plan.device.name} is too small for {', '.join(large)}, as this "
@@ -66,12 +67,3 @@ def _compile_steps(plan: Plan) -> list[Compiled]:
             "as --device h100 or tpu-v6e, or leave --compile out."
         )
     return tpu.compile_absent(replace(plan, interpret=False))
-
-
-def _kernel_table(kernels: list[CompiledKernel]) -> list[str]:
-    rows = [("compiled", "shared memory", "registers", "spilled")]
-    for name, shared, limit, registers, spilled, _ in kernels:
-        memory = f"{format_bytes(shared)} of {format_bytes(limit)}"
-        rows.append((name, memory, str(registers), format_bytes(spilled)))
-    lines = ["", *("  {:38}{:>20}{:>11}{:>9}".format(*row) for row in rows)] if kernels else []
-    return lines + [f"  {each.name}: {note}" for each in kernels for note in each.notes]

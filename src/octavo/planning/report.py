@@ -1,24 +1,18 @@
-"""A plan as data for scripts, and as text for people."""
+"""A plan in words: for the log, and for `octavo plan`."""
 
-import math
 from collections import Counter
 from typing import Any
 
 from octavo.console import log
 from octavo.graph.sharding import weight_table
-from octavo.planning import adapters, tiers
-from octavo.planning.inputs import Inputs
-from octavo.planning.overheads import SERVER_PROCESS_BYTES
-from octavo.planning.suggestions import attempt
-from octavo.spec.cache import CacheGroup
+from octavo.planning import tiers
+from octavo.planning.overheads import server_bytes
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import Device
-from octavo.spec.formats import CACHE_DTYPES, FIRST_TOKENS, Encoding, layer_of
-from octavo.spec.ops import Experts
-from octavo.spec.options import LONGEST_THAT_FITS, EngineOptions
-from octavo.spec.plan import Plan, format_bytes
+from octavo.spec.formats import CACHE_DTYPES, FIRST_TOKENS
+from octavo.spec.options import EngineOptions
+from octavo.spec.plan import CompiledKernel, Plan, format_bytes
 from octavo.spec.pooling import EMBED, TOKEN_EMBED, Pooler
-from octavo.spec.weights import Weight
 
 _BAR = 60
 _NAME = max(map(len, CACHE_DTYPES))
@@ -52,7 +46,7 @@ def describe_memory(device: Device) -> str:
 
 def describe_peak(plan: Plan) -> str:
     words = format_bytes(plan.peak_bytes) + " on the fullest rank" * (plan.ranks > 1)
-    server = _server_bytes(plan)
+    server = server_bytes(plan)
     return f"{words} (a server adds up to {format_bytes(server)})" if server else words
 
 
@@ -64,54 +58,6 @@ def describe_pooler(pooler: Pooler) -> str:
         activation = "sigmoid" if pooler.sigmoid else "softmax"
     activation = activation if pooler.use_activation else "raw"
     return f"{pooler.type.value}, {result}, {activation}; for {' and '.join(pooler.tasks)}"
-
-
-def _server_bytes(plan: Plan) -> int:
-    """Of the planned device."""
-    return SERVER_PROCESS_BYTES + plan.request_bytes if plan.device.is_host else 0
-
-
-def summarize(inputs: Inputs, plan: Plan) -> dict[str, Any]:
-    device, scheme = plan.device, plan.config.quantization
-    memory = device.memory_bytes // (plan.ranks if device.is_host else 1)
-    return {
-        "model": inputs.options.model,
-        "device": device.name,
-        "tensor_parallel_size": plan.tensor_parallel,
-        "pipeline_parallel_size": plan.pipeline_parallel,
-        "threads": device.threads if device.is_host else None,
-        "dtype": plan.dtype.value,
-        "quantization": scheme.method if scheme else None,
-        **_parameters(plan.config),
-        "pooler": _pooler(plan.config.pooler),
-        "adapters": adapters.describe(*inputs[:2]) if plan.config.adapter_slots else None,
-        "speculation": _speculation(plan),
-        "has_kv_cache": not plan.config.encoder,
-        **_capacity(plan, plan.max_model_len),
-        "kv_cache_dtype_reason": plan.kv_reason,
-        "block_size": plan.block_size,
-        "kv_cache_groups": [_group(plan, group) for group in plan.groups],
-        "state_group": _state_group(plan),
-        "tiers": tiers.summarize(inputs.options, plan),
-        "tiles": plan.tiles._asdict() if plan.tiles else None,
-        "max_num_seqs": plan.max_num_seqs,
-        "max_num_batched_tokens": plan.max_num_batched_tokens,
-        "memory_bytes": memory,
-        "memory_limit": device.limit or None,
-        "weights_bytes": plan.weights_bytes,
-        "adapters_bytes": plan.adapters_bytes,
-        "kv_cache_bytes": plan.cache_bytes,
-        "working_bytes": plan.working_bytes,
-        "runtime_bytes": plan.runtime_bytes,
-        "draft_bytes": plan.draft.peak_bytes if plan.draft else 0,
-        "peak_bytes": plan.peak_bytes,
-        "reserve_bytes": memory - plan.peak_bytes,
-        "server_bytes": _server_bytes(plan),
-        "request_bytes": plan.request_bytes,
-        "estimates": ["working_bytes", "runtime_bytes"],
-        "formats": [] if plan.config.encoder else _formats(inputs, plan),
-        "warnings": list(plan.warnings),
-    }
 
 
 def render(plan: Plan, summary: dict[str, Any]) -> str:
@@ -152,6 +98,15 @@ def render(plan: Plan, summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def kernel_table(kernels: list[CompiledKernel]) -> list[str]:
+    rows = [("compiled", "shared memory", "registers", "spilled")]
+    for name, shared, limit, registers, spilled, _ in kernels:
+        memory = f"{format_bytes(shared)} of {format_bytes(limit)}"
+        rows.append((name, memory, str(registers), format_bytes(spilled)))
+    lines = ["", *("  {:38}{:>20}{:>11}{:>9}".format(*row) for row in rows)] if kernels else []
+    return lines + [f"  {each.name}: {note}" for each in kernels for note in each.notes]
+
+
 def _cache(plan: Plan, summary: dict[str, Any]) -> list[str]:
     if plan.config.encoder:
         return [
@@ -171,25 +126,9 @@ def _cache(plan: Plan, summary: dict[str, Any]) -> list[str]:
     ]
 
 
-def _pooler(pooler: Pooler | None) -> dict[str, Any] | None:
-    if pooler is None:
-        return None
-    return {
-        "pooling_type": pooler.type.value,
-        "tasks": list(pooler.tasks),
-        "width": pooler.dimensions or pooler.width,
-        "use_activation": pooler.use_activation,
-    }
-
-
 def _adapters(summary: dict[str, Any]) -> list[str]:
     size = format_bytes(summary["adapters_bytes"])
     return [f"Adapters  {size} of the weights: {summary['adapters']}"] * bool(summary["adapters"])
-
-
-def _speculation(plan: Plan) -> dict[str, Any] | None:
-    keys = ("method", "num_speculative_tokens", "model")
-    return plan.speculation and {key: getattr(plan.speculation, key) for key in keys}
 
 
 def _drafts(plan: Plan) -> list[str]:
@@ -200,23 +139,6 @@ def _drafts(plan: Plan) -> list[str]:
         weights, cache = map(format_bytes, (draft.weights_bytes, draft.cache_bytes))
         line += f"; its weights take {weights} and its cache {cache}"
     return [line]
-
-
-def _values(weight: Weight) -> int:
-    """Of one expert, if it is a stack."""
-    return sum(part.rows for part in weight.parts) * (weight.columns or 1)
-
-
-def _parameters(config: ModelConfig) -> dict[str, Any]:
-    table = weight_table(config)
-    mixture = next((node.op for node in config.graph if isinstance(node.op, Experts)), None)
-    top = mixture.top if mixture else 1
-    return {
-        "parameters": sum(_values(each) * each.depth for each in table),
-        "active_parameters": sum(_values(each) * min(each.depth, top) for each in table),
-        "experts": mixture.up.experts if mixture else None,
-        "experts_per_token": top if mixture else None,
-    }
 
 
 def _experts(summary: dict[str, Any]) -> list[str]:
@@ -232,7 +154,7 @@ def _quantized(config: ModelConfig) -> str:
     counts: Counter[int] = Counter()
     for weight in weight_table(config):
         if weight.format:
-            counts[weight.format.codes.bits] += _values(weight) * weight.depth
+            counts[weight.format.codes.bits] += weight.size * weight.depth
     widths = " and ".join(str(bits) for bits, _ in counts.most_common())
     scheme = config.quantization
     return f"{scheme.method}, {widths} bits; the rest in " if scheme and counts else ""
@@ -248,16 +170,6 @@ def _latents(config: ModelConfig) -> list[str]:
     return [f"Latents   {size:,} values a token and layer, on every rank" for size in sizes]
 
 
-def _state_group(plan: Plan) -> dict[str, Any] | None:
-    return plan.states and {
-        "layers": list(plan.states.layers),
-        "dtype": plan.states.dtype.value,
-        "bytes_per_sequence": plan.states.slot_bytes,
-        "slots": plan.states.slots,
-        "max_running": plan.most_running,
-    }
-
-
 def _states(group: dict[str, Any] | None, ranks: int) -> list[str]:
     if group is None:
         return []
@@ -268,16 +180,6 @@ def _states(group: dict[str, Any] | None, ranks: int) -> list[str]:
         f"          {group['slots']:,} slots: up to {group['max_running']:,} for running "
         "sequences, the rest for snapshots",
     ]
-
-
-def _group(plan: Plan, group: CacheGroup) -> dict[str, Any]:
-    return {
-        "window": group.window,
-        "layers": [layer_of(each) for each in group.layers],
-        "copies": group.fine,
-        "bytes_per_sequence": group.blocks(plan.max_model_len, 1, plan.block_size)
-        * plan.block_bytes,
-    }
 
 
 def _groups(groups: list[dict[str, Any]]) -> list[str]:
@@ -308,42 +210,6 @@ def _compiled(plan: Plan, programs: list[dict[str, Any]]) -> list[str]:
         device = f"{format_bytes(each['device_bytes'])} of {format_bytes(plan.peak_bytes)}"
         lines.append(f"  {each['name']:38}{chip:>20}  {device}")
     return lines
-
-
-def _capacity(plan: Plan, length: int) -> dict[str, Any]:
-    most = plan.states.sequences if plan.states else math.inf
-    return {
-        "kv_cache_dtype": str(plan.kv_format),
-        "kv_cache_tokens": plan.cache_tokens,
-        "kv_cache_bits": plan.kv_bits,
-        "max_model_len": plan.max_model_len,
-        "max_concurrency": min(plan.cache_tokens / length, most),
-    }
-
-
-def _formats(inputs: Inputs, plan: Plan) -> list[dict[str, Any]]:
-    """What each format would hold, with concurrency at the plan's own length."""
-    rows = []
-    for name in (*CACHE_DTYPES, *["fp8"] * (plan.device.fp8 is Encoding.E4M3FNUZ)):
-        change = {
-            "kv_cache_dtype": name,
-            "kv_cache_dtype_skip_layers": (),
-            "kv_cache_profile": None,
-        }
-        if other := at_any_length(inputs, **change):
-            rows.append(_capacity(other, plan.max_model_len))
-        else:
-            resolved = plan.device.fp8.value if name == "fp8" else name
-            rows.append(dict.fromkeys(_capacity(plan, 1), 0) | {"kv_cache_dtype": resolved})
-    own = _capacity(plan, plan.max_model_len)
-    listed = any(row["kv_cache_dtype"] == own["kv_cache_dtype"] for row in rows)
-    return rows if listed else [*rows, own]
-
-
-def at_any_length(inputs: Inputs, **change: Any) -> Plan | None:
-    """The plan with some options changed, and with a shorter length if it must be."""
-    shorter: dict[str, Any] = change | {"max_model_len": LONGEST_THAT_FITS}
-    return attempt(*inputs, **change) or attempt(*inputs, **shorter)
 
 
 def _bar(summary: dict[str, Any]) -> list[str]:

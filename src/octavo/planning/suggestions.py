@@ -9,6 +9,7 @@ from typing import Any
 
 from octavo.planning import adapters, shards
 from octavo.planning.fitting import NoRoomError, fit
+from octavo.planning.inputs import Inputs
 from octavo.planning.limits import DEFAULT_SHARE
 from octavo.spec.config import ModelConfig
 from octavo.spec.devices import MIB, Device
@@ -57,6 +58,12 @@ def attempt(
         return fit(options, config, device)
     except OctavoError:
         return None
+
+
+def at_any_length(inputs: Inputs, **change: Any) -> Plan | None:
+    """The plan with some options changed, and with a shorter length if it must be."""
+    shorter: dict[str, Any] = change | {"max_model_len": LONGEST_THAT_FITS}
+    return attempt(*inputs, **change) or attempt(*inputs, **shorter)
 
 
 def find_fixes(

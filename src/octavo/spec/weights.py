@@ -164,6 +164,11 @@ class Weight:
         return sum(self.sections)
 
     @property
+    def size(self) -> int:
+        """The values that a checkpoint has of it, or of one expert if it is a stack."""
+        return sum(part.rows for part in self.parts) * (self.columns or 1)
+
+    @property
     def head_sizes(self) -> tuple[int, ...]:
         size = self.head_size
         return (size,) * len(self.sections) if isinstance(size, int) else size
