@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from octavo.engine.arg_utils import EngineArgs
 from octavo.engine.offline import OfflineEngine
-from octavo.engine.pooled import Pooled, pool_all
+from octavo.engine.offline_pooling import Pooled, pool_all
 from octavo.frontend.pooling import Order, pair_up
 from octavo.lora.request import LoRARequest
 from octavo.spec import outputs

@@ -173,7 +173,7 @@ def test_random_traffic_finishes_right_and_leaks_nothing(
         by_priority=True,
         **mode,
     )
-    engine.keep_pace(1e-12 * paced)
+    engine.limit_step_time(1e-12 * paced)
     requests, aborted, events, pool = [], {}, [], engine.scheduler.pool
 
     def step():
@@ -341,7 +341,7 @@ def test_the_integrity_check_notices_a_leak_and_a_missing_block():
     cache.check_integrity([(tables, 20)])
     with pytest.raises(RuntimeError, match="users"):
         cache.check_integrity([])
-    cache.trim(tables, 24, keep=False, anchors=())
+    cache.trim(tables, 24, keep=False, branch_points=())
     with pytest.raises(RuntimeError, match="lacks"):
         cache.check_integrity([(tables, 20)])
 
@@ -416,7 +416,7 @@ def test_nothing_is_preempted_in_vain():
 def test_the_pace_fits_steps_to_the_time_that_they_take(monkeypatch):
     engine = engine_for(blocks=2000)
     monkeypatch.setattr(time, "monotonic", lambda: engine.backend.computed / 1000)
-    engine.keep_pace(0.2)
+    engine.limit_step_time(0.2)
     engine.add(request("a", [1] * 1000))
     sizes = []
     while engine.busy:
@@ -435,7 +435,9 @@ def test_a_step_carries_a_bounded_number_of_biases():
 
 
 def test_requests_that_rank_the_vocabulary_take_turns_and_hold_up_no_other(monkeypatch):
-    monkeypatch.setattr("octavo.scheduling.pace._ENTRIES_OF_A_LOGPROB", 2**20 // 6)  # two a step
+    monkeypatch.setattr(
+        "octavo.scheduling.step_limiter._ENTRIES_OF_A_LOGPROB", 2**20 // 6
+    )  # two a step
     engine = engine_for(blocks=2000)
     rankers = [
         replace(request(str(name), [1], max_tokens=9), logprob_token_ids=frozenset([0]))

@@ -10,8 +10,8 @@ from support import answer_scores, greedy, load, random_tokens, score
 
 from octavo import SamplingParams, models
 from octavo.planning.planner import make_plan
-from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler
+from octavo.scheduling.step_limiter import StepLimiter
 from octavo.spec.cache import CacheGroup
 from octavo.spec.devices import CHIPS, Device
 from octavo.spec.options import EngineOptions
@@ -31,7 +31,7 @@ def gemma(layers, device=CPU, window=1024, **flags):
 
 def resident(plan):
     """How many sequences of the full length the scheduler gets into the cache at once."""
-    scheduler = Scheduler(plan := replace(plan, prefix_caching=False), Pace(plan))
+    scheduler = Scheduler(plan := replace(plan, prefix_caching=False), StepLimiter(plan))
     for name in range(100):
         scheduler.add((Request(str(name), [0] * (LENGTH - 1), SamplingParams(), 1, 0),))
     while scheduler.schedule():

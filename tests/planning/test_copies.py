@@ -7,8 +7,8 @@ from accuracy.rig import VERSION_1
 
 from octavo import SamplingParams, models
 from octavo.planning.planner import make_plan
-from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler
+from octavo.scheduling.step_limiter import StepLimiter
 from octavo.spec.devices import Device
 from octavo.spec.options import EngineOptions
 from octavo.spec.request import Request
@@ -24,7 +24,7 @@ def planned(raw, **flags):
 
 def prefill(plan):
     """The most blocks that the scheduler takes for the longest prompt."""
-    scheduler, used = Scheduler(plan, Pace(plan)), []
+    scheduler, used = Scheduler(plan, StepLimiter(plan)), []
     scheduler.add((Request("a", [0] * (plan.max_model_len - 1), SamplingParams(), 1, 0),))
     while scheduler.schedule():
         used.append(plan.blocks - scheduler.pool.free)

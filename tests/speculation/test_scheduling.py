@@ -9,7 +9,7 @@ from core.test_scheduler import PLAN, SIZE, Ledger, alone, drain, engine_for, re
 from speculation.rig import Oracle, tell, unthrottle
 
 from octavo.engine.engine import Engine
-from octavo.scheduling.pace import Pace
+from octavo.scheduling.step_limiter import StepLimiter
 from octavo.spec.cache import CacheGroup, StateGroup
 from octavo.spec.formats import Encoding
 from octavo.spec.speculation import Speculation
@@ -80,7 +80,7 @@ def run_traffic(draw, mode):
         engine = unthrottle(Engine(plan, backend, twin))
     else:
         tell(engine := Engine(plan, backend), answer, right)
-    engine.keep_pace(draw.choice([0, 0, 1e-12]))
+    engine.limit_step_time(draw.choice([0, 0, 1e-12]))
     requests, aborted, events, scheduler = [], set(), [], engine.scheduler
 
     def run(steps):
@@ -157,9 +157,9 @@ def test_a_recurrent_answer_goes_on_beside_an_urgent_long_prompt():
 
 def test_the_pace_counts_the_rows_of_drafts(monkeypatch):
     works = []
-    monkeypatch.setattr(Pace, "learn", lambda self, work, seconds: works.append(work))
+    monkeypatch.setattr(StepLimiter, "learn", lambda self, work, seconds: works.append(work))
     tell(engine := engine_for(**ON), answer, 1)
-    engine.keep_pace(1)
+    engine.limit_step_time(1)
     engine.add(request(0, [0], 9))
     drain(engine)
     assert engine.acceptance.per_position == [1] * 6

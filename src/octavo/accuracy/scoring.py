@@ -79,7 +79,7 @@ class Subject:
         options = replace(self._options, kv_cache_profile="trial", quantization=quantization)
         config = replace(self.inputs.config, cache_profile=Profile("", (), None, format))
         plan = make_plan(*Inputs(options, config, self.inputs.device))
-        return replace(plan, blocks=max(map(max, plan.lone_tables(plan.max_model_len))))
+        return replace(plan, blocks=max(map(max, plan.sole_block_tables(plan.max_model_len))))
 
     @contextmanager
     def loaded(self, quantization: str | None) -> Iterator["Scorer"]:

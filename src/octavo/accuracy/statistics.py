@@ -34,7 +34,7 @@ def _of_layer(
     first, second = rope.pairs
     frequencies = np.array(rope.frequencies, np.float64)
 
-    def turns(at: np.ndarray) -> np.ndarray:
+    def rotation(at: np.ndarray) -> np.ndarray:
         return np.exp(1j * at[:, None, None] * frequencies)
 
     def pooled(squares: np.ndarray) -> np.ndarray:
@@ -42,14 +42,14 @@ def _of_layer(
         return squares
 
     k = k.astype(np.float64)
-    unturned = (k[..., first] + 1j * k[..., second]) * turns(-positions)
+    unrotated = (k[..., first] + 1j * k[..., second]) * rotation(-positions)
     # A centre serves a group of positions, so a pair that goes round within them has none.
-    centre = unturned.mean(axis=0) * turns(np.arange(CENTRED_TOKENS)).mean(axis=0)
+    centre = unrotated.mean(axis=0) * rotation(np.arange(CENTRED_TOKENS)).mean(axis=0)
     mean = k.mean(axis=0)
     mean[:, first], mean[:, second] = centre.real, centre.imag
 
     centred = k - mean
-    rest = unturned * turns(positions % CENTRED_TOKENS) - centre
+    rest = unrotated * rotation(positions % CENTRED_TOKENS) - centre
     centred[..., first], centred[..., second] = rest.real, rest.imag
     by_kv_head = q.reshape(len(q), spec.kv_heads, -1, spec.head_size)
     queries = np.square(by_kv_head, dtype=np.float64).mean(axis=(0, 2))

@@ -19,7 +19,7 @@ def batches(plan: Plan, tokens: list[int], scored: int, inputs: bytes = b"") -> 
     """A sequence in steps that can be inspected. Each asks for the logits of its rows from position
     `scored` on, and of its last. `inputs` has a row for each token, if the graph takes any."""
     step, row = min(INSPECTED_TOKENS, plan.max_num_batched_tokens), len(inputs) // len(tokens)
-    tables = plan.lone_tables(len(tokens))
+    tables = plan.sole_block_tables(len(tokens))
     for start in range(0, len(tokens), step):
         rows = tokens[start : start + step]
         wanted = range(min(max(scored - start, 0), len(rows) - 1), len(rows))

@@ -39,10 +39,10 @@ class Stacks:
                     f"has the shape {list(stored.shape)}, but config.json calls for {count} "
                     "experts. Check that the two belong together."
                 )
-            turned = interleaved and match[2] not in ("blocks", "scales")
-            shape = stored.shape[1:][:: -1 if turned else 1]
+            transposed = interleaved and match[2] not in ("blocks", "scales")
+            shape = stored.shape[1:][:: -1 if transposed else 1]
             for expert in range(count):
-                view = partial(_view, 0 if shared else expert, turned)
+                view = partial(_view, 0 if shared else expert, transposed)
                 name = f"{module}[{expert}].{fused_suffix(match[2])}"
                 tensors[name] = stored._replace(shape=shape, view=view, whole=stored.shape)
 
@@ -50,9 +50,9 @@ class Stacks:
         if not weight.experts or (module := fused_module(weight)) not in self._fused:
             return Place(weight.tensor(part), part.cut or Cut((part.rows,), 0))
         name = f"{module}[{weight.expert}].{part.source.rpartition('.')[2]}"
-        size, turns = (1, part.rows) if self._interleaved else (part.rows, 1)
-        return Place(name, Cut((size,) * len(weight.parts), weight.parts.index(part), turns))
+        size, repeats = (1, part.rows) if self._interleaved else (part.rows, 1)
+        return Place(name, Cut((size,) * len(weight.parts), weight.parts.index(part), repeats))
 
 
-def _view(expert: int, turned: bool, fused: np.ndarray) -> np.ndarray:
-    return fused[expert, ...].T if turned else fused[expert, ...]
+def _view(expert: int, transposed: bool, fused: np.ndarray) -> np.ndarray:
+    return fused[expert, ...].T if transposed else fused[expert, ...]

@@ -14,7 +14,7 @@ from octavo.checkpoint.adapters import Adapters
 from octavo.engine.arg_utils import EngineArgs
 from octavo.engine.client import EngineClient
 from octavo.engine.offline import accept_prompts
-from octavo.engine.pooled import Pooled
+from octavo.engine.offline_pooling import Pooled
 from octavo.engine.relay import Relay
 from octavo.engine.stream import AnyStream, PoolingStream, Stream
 from octavo.frontend.frontend import Frontend

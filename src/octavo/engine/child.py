@@ -183,7 +183,7 @@ def main() -> None:
     except OctavoError as error:
         link.send(OctavoError(str(error)))
         return
-    engine.keep_pace(_STEP_SECONDS)
+    engine.limit_step_time(_STEP_SECONDS)
     gc.freeze()  # or each full collection walks all that the libraries have loaded
     link.send(engine.plan)
     try:

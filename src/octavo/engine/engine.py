@@ -13,9 +13,9 @@ from octavo.engine.masks import Masks
 from octavo.engine.sampling_state import SamplingState, allows_any
 from octavo.engine.speculator import Speculator
 from octavo.kv_cache.tiers import Tiers
-from octavo.scheduling.pace import Pace
 from octavo.scheduling.scheduler import Scheduler, Work
 from octavo.scheduling.sequence import Sequence
+from octavo.scheduling.step_limiter import StepLimiter
 from octavo.spec.batch import (
     NO_OUTPUT,
     NO_TOKEN,
@@ -42,7 +42,7 @@ class _Flight(NamedTuple):
     """A step that has been submitted."""
 
     collect: Callable[[], list[Event]]  # waits for it
-    work: float  # as the pace counts it
+    work: float  # as the limiter counts it
 
 
 class Engine:
@@ -56,7 +56,7 @@ class Engine:
         self.tiers = Tiers(plan, backend, disk) if disk or plan.offload_bytes else None
         self.plan = plan
         self.backend = backend
-        self._pace = Pace(plan)
+        self._limiter = StepLimiter(plan)
         self.acceptance = Acceptance(per_position=[0] * plan.draft_tokens)
         self._drafter = drafter
         self._overlaps = backend.overlaps and plan.pipeline_parallel == 1
@@ -68,9 +68,9 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._open or self._flights or (self.tiers and self.tiers.busy))
 
-    def keep_pace(self, seconds: float) -> None:
+    def limit_step_time(self, seconds: float) -> None:
         """From now on, a new request is to wait about so long for the steps in flight."""
-        self._pace.keep(seconds / self._depth)
+        self._limiter.limit(seconds / self._depth)
 
     def add(self, *requests: Request) -> None:
         """Queues a group: the requests of one client, which takes turns with the others."""
@@ -114,7 +114,7 @@ class Engine:
 
     def reset(self) -> None:
         """Drops every request and every cached prefix. Safe after a step was cut off anywhere."""
-        self.scheduler = Scheduler(self.plan, self._pace, self.tiers)
+        self.scheduler = Scheduler(self.plan, self._limiter, self.tiers)
         if self._drafter:
             self._drafter.reset()
         settings = self.plan.speculation
@@ -156,7 +156,7 @@ class Engine:
             step := self.scheduler.schedule(room)
         ):
             self._load_adapters()
-            work, batch = self._pace.work(step), make_batch(step, self.scheduler)
+            work, batch = self._limiter.work(step), make_batch(step, self.scheduler)
             if self.tiers:  # after the batch, whose snapshots may evict others
                 self.tiers.flush()
             self._flights.append(_Flight(self._submit(step, batch), work))
@@ -165,7 +165,7 @@ class Engine:
             return []
         collect, work = self._flights.popleft()
         events = collect()
-        self._pace.learn(work, time.monotonic() - began)
+        self._limiter.learn(work, time.monotonic() - began)
         return events
 
     def _prepare(self) -> None:

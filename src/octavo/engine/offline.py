@@ -49,7 +49,7 @@ def accept_prompts(
     return processors
 
 
-class _Turns:
+class _EngineLock:
     """Gives an engine to one thread at a time."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class _Turns:
                 self._user = outer
 
     def close(self, engine: Engine) -> None:
-        """It waits for no turn. An engine that is at work copies no more for the disk."""
+        """It never waits for the lock. An engine that is at work copies no more for the disk."""
         try:
             if self._user is None:
                 with self.take():
@@ -92,12 +92,12 @@ class OfflineEngine:
         self._source, self.plan = prepare(options)
         self.frontend = Frontend(options, self._source, self.plan)
         self.adapters = Adapters(options, self._source, self.plan)
-        self._turns = _Turns()
+        self._lock = _EngineLock()
 
     def start(self) -> None:
         self.engine = start_engine(self._options, self._source, self.plan)
         self.plan = self.engine.plan
-        close = partial(self._turns.close, self.engine)
+        close = partial(self._lock.close, self.engine)
         self._close = at_end(self, close) if self.plan.disk_bytes else close
 
     def close(self) -> None:
@@ -122,7 +122,7 @@ class OfflineEngine:
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Gives this thread the engine."""
-        return self._turns.take()
+        return self._lock.take()
 
     @contextmanager
     def stepping(self) -> Iterator[Engine]:

@@ -6,7 +6,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 
-from octavo.engine.pooled import Pooled, output_of
+from octavo.engine.offline_pooling import Pooled, output_of
 from octavo.frontend.output_processor import OutputProcessor
 from octavo.spec.errors import OctavoError, RequestError
 from octavo.spec.outputs import CompletionOutput, RequestOutput

@@ -25,7 +25,7 @@ def warm_up(plan: Plan, backend: Backend) -> None:
     length, budget = plan.max_model_len, plan.max_num_batched_tokens
     prefix = min(plan.block_size, _LONGEST_PREFIX, length - 1)
 
-    tables = plan.lone_tables(min(prefix + 2, length))
+    tables = plan.sole_block_tables(min(prefix + 2, length))
     spare = NULL_BLOCK + 1 + max(map(max, tables))
     # The second shares its first block. A pool too small for more is used again.
     forked = [
@@ -52,5 +52,5 @@ def warm_up(plan: Plan, backend: Backend) -> None:
 
 def _warm_up_encoder(plan: Plan, backend: Backend) -> None:
     count = min(_LONGEST_PREFIX, plan.max_model_len)
-    segment = Segment(0, count, plan.lone_tables(count))
+    segment = Segment(0, count, plan.sole_block_tables(count))
     backend.encode(Batch([0] * count, [segment], hidden_rows=list(range(count))))()

@@ -27,9 +27,9 @@ _SPLITS = {
 }
 
 
-def cuts(module: str, sizes: tuple[int, ...], turns: int = 1) -> list[Module]:
+def cuts(module: str, sizes: tuple[int, ...], repeats: int = 1) -> list[Module]:
     """The sections of a module's rows, each of which can stand for a module."""
-    return [(module, Cut(sizes, section, turns)) for section in range(len(sizes))]
+    return [(module, Cut(sizes, section, repeats)) for section in range(len(sizes))]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Sorts a model's layers into cache groups.
 
 Any group may take any block, so a block has room for the largest. Layers with one window are
-therefore dealt into several groups, of about the size of the others'.
+therefore split into several groups, of about the size of the others'.
 """
 
 import itertools
@@ -32,8 +32,8 @@ def make_groups(
     counts = range(1, min(_COPY_GROUPS * len(groups), len(copies)) + 1)
     largest_first = sorted(copies, key=lambda each: -layer_bytes[each])  # which packs more tightly
     for count, order in itertools.product(counts, (copies, largest_first)):
-        hands = (sorted(each, reverse=True) for each in _deal(order, count, layer_bytes))
-        candidates.append((*groups, *(CacheGroup(LATEST_TOKENS, tuple(each)) for each in hands)))
+        bins = (sorted(each, reverse=True) for each in _balanced(order, count, layer_bytes))
+        candidates.append((*groups, *(CacheGroup(LATEST_TOKENS, tuple(each)) for each in bins)))
         if block_bytes(candidates[-1]) == least:
             return candidates[-1]
     return min(candidates, key=block_bytes)
@@ -56,12 +56,12 @@ def _of_layers(
         itertools.combinations(range(1, _MOST_GROUPS + 1), len(kinds)) if len(kinds) > 1 else ()
     ):
         counts = (high - low for low, high in itertools.pairwise((0, *totals)))
-        dealt = (
+        split = (
             CacheGroup(window, tuple(layers))
             for window, count in zip(kinds, counts, strict=True)
-            for layers in _deal(kinds[window], count, layer_bytes)
+            for layers in _balanced(kinds[window], count, layer_bytes)
         )
-        candidates.append(tuple(dealt))
+        candidates.append(tuple(split))
 
     if len(candidates) == 1:
         return candidates[0]
@@ -73,12 +73,12 @@ def _of_layers(
     return min(candidates, key=cost)
 
 
-def _deal(layers: list[int], count: int, sizes: Mapping[int, int]) -> list[list[int]]:
-    """In order, each to the smallest hand, so that the hands are even in every pipeline stage."""
-    hands: list[list[int]] = [[] for _ in range(min(count, len(layers)))]
-    held = [0] * len(hands)
+def _balanced(layers: list[int], count: int, sizes: Mapping[int, int]) -> list[list[int]]:
+    """In order, each into the emptiest bin, so that the bins are even in every pipeline stage."""
+    bins: list[list[int]] = [[] for _ in range(min(count, len(layers)))]
+    held = [0] * len(bins)
     for layer in layers:
         at = held.index(min(held))
-        hands[at].append(layer)
+        bins[at].append(layer)
         held[at] += sizes[layer]
-    return hands
+    return bins

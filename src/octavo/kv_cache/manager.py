@@ -79,10 +79,12 @@ class KVCacheManager:
             if table[index] != NULL_BLOCK:
                 self.pool.publish(table[index], block_hash + suffix)
 
-    def trim(self, tables: Tables, position: int, keep: bool, anchors: Collection[int]) -> None:
+    def trim(
+        self, tables: Tables, position: int, keep: bool, branch_points: Collection[int]
+    ) -> None:
         """Frees what no query reads from this position on. With `keep`, it can still be hit.
 
-        `anchors` are the entries at which later prompts are likely to branch off. Blocks away from
+        Later prompts are likely to branch off at the entries `branch_points`. Blocks away from
         those are evicted first, or they would push whole prefixes out of the other groups.
         """
         for group, table in zip(self._groups, tables, strict=True):
@@ -94,7 +96,7 @@ class KVCacheManager:
                 # A chat's next turn may differ in the last tokens, hence a block's margin.
                 reach = (
                     group.first_block((each - 1) * self._size, self._size) <= at <= each
-                    for each in anchors
+                    for each in branch_points
                 )
                 self.pool.release([table[at]], keep, unlikely=minor and not any(reach))
                 table[at] = NULL_BLOCK

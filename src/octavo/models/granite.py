@@ -48,7 +48,7 @@ granite_moe = partial(granite, sparse=True)
 def granite_hybrid(g: Builder, fields: Fields) -> Traced:
     c = Decoder.read(fields, max_position_embeddings=2048)
     rope, length = read_rope(fields, c.head_size, c.max_length)
-    turned = rope if fields.word("position_embedding_type") == "rope" else None
+    rotary = rope if fields.word("position_embedding_type") == "rope" else None
     spec = c.spec(scale=fields.number("attention_multiplier", 1.0))
     residual = fields.number("residual_multiplier", 1.0)
     bias = fields.get("attention_bias", bool, False)
@@ -69,7 +69,7 @@ def granite_hybrid(g: Builder, fields: Fields) -> Traced:
             x += mamba.mix(g, normed, "mamba") * residual
         else:
             qkv = project_qkv(g, normed, spec, bias=bias)
-            x += attend(g, qkv, spec, turned, c.hidden_size, bias=bias) * residual
+            x += attend(g, qkv, spec, rotary, c.hidden_size, bias=bias) * residual
         normed = norm(x, "post_attention_layernorm")
         modules = ["shared_mlp.input_linear"], "shared_mlp.output_linear"
         x += mlp(g, normed, shared, c.activation, *modules) * residual

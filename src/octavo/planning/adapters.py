@@ -19,7 +19,7 @@ _IN_MESSAGE = 2  # more copies of an adapter, while it is encoded or decoded
 def with_room(options: EngineOptions, config: ModelConfig) -> ModelConfig:
     if not options.enable_lora:
         return config
-    if _copies(options) < options.max_loras:
+    if _kept_on_host(options) < options.max_loras:
         raise OctavoError(
             f"--max-cpu-loras is {options.max_cpu_loras}, but a step may need {options.max_loras} "
             "adapters. Raise it to --max-loras, or leave it out."
@@ -38,18 +38,18 @@ def host_bytes(options: EngineOptions, config: ModelConfig) -> int:
     if not (slots := config.adapter_slots):
         return 0
     ranks = options.ranks
-    count = 2 * _copies(options) + 1 + (ranks > 1) * (ranks + 1) * (slots + _IN_MESSAGE)
+    count = 2 * _kept_on_host(options) + 1 + (ranks > 1) * (ranks + 1) * (slots + _IN_MESSAGE)
     return count * plain_adapters_bytes(config.graph, Encoding.FLOAT32) // slots
 
 
 def describe(options: EngineOptions, config: ModelConfig) -> str:
     return (
         f"{config.adapter_slots} in a step, of rank {options.max_lora_rank} at most; the host "
-        f"keeps {_copies(options)} in up to {format_bytes(host_bytes(options, config))}"
+        f"keeps {_kept_on_host(options)} in up to {format_bytes(host_bytes(options, config))}"
     )
 
 
-def _copies(options: EngineOptions) -> int:
+def _kept_on_host(options: EngineOptions) -> int:
     return options.max_cpu_loras or options.max_loras
 
 

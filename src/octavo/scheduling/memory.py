@@ -36,7 +36,7 @@ class Memory:
             sequence = self._advanced.pop()
             if tables := sequence.block_tables:
                 position = sequence.num_computed_tokens
-                self.cache.trim(tables, position, sequence.shares, sequence.anchors)
+                self.cache.trim(tables, position, sequence.shares, sequence.branch_points)
         while self._prefilled:
             self.cache.pool.announce(from_end(self._prefilled.pop().block_tables))
 
@@ -71,7 +71,7 @@ class Memory:
         if self.states:
             self.states.start(sequence, hit.shared * size)
         last = (len(sequence.request.prompt) - 1) // size
-        sequence.anchors = hit.tokens // size, hit.shared, last
+        sequence.branch_points = hit.tokens // size, hit.shared, last
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.tokens
             if sequence.near_tokens is not None:
@@ -142,7 +142,7 @@ class Memory:
     def _favour_end(self, sequence: Sequence) -> None:
         """Of what has left the windows, the tiers take only what a chat's next turn needs."""
         position = min(sequence.num_computed_tokens, len(sequence.tokens))
-        self.cache.trim(sequence.block_tables, position, True, sequence.anchors)
+        self.cache.trim(sequence.block_tables, position, True, sequence.branch_points)
         end = position // self._size
         for blocks in range(max(end - 1, 1), end + 1):  # it may differ in the last tokens
             self.cache.pool.share(hit := from_end(self._hit(sequence, blocks).tables))

@@ -26,8 +26,8 @@ from octavo.kv_cache.manager import held
 from octavo.kv_cache.tiers import Tiers
 from octavo.scheduling.adapters import AdapterSlots
 from octavo.scheduling.memory import Memory
-from octavo.scheduling.pace import Pace
 from octavo.scheduling.sequence import Prompt, Sequence
+from octavo.scheduling.step_limiter import StepLimiter
 from octavo.spec.plan import Plan
 from octavo.spec.request import Request
 
@@ -59,14 +59,14 @@ class _Schedule:
 class Scheduler:
     """Every sequence must fit the pool alone. Then the first that runs always makes progress."""
 
-    def __init__(self, plan: Plan, pace: Pace, tiers: Tiers | None = None) -> None:
+    def __init__(self, plan: Plan, limiter: StepLimiter, tiers: Tiers | None = None) -> None:
         self.memory = memory = Memory(plan, tiers)
         self.cache, self.pool, self.states = memory.cache, memory.cache.pool, memory.states
         self.adapters = AdapterSlots(plan.config.adapter_slots)
         self.running: list[Sequence] = []  # in order
         self.preemptions = 0
         self._plan, self._most_running = plan, plan.most_running
-        self._pace = pace
+        self._limiter = limiter
         self._waiting: list[Sequence] = []  # in order
         self._arrivals = itertools.count()
         self._hurried = False  # whether the last step was such a small one
@@ -132,7 +132,7 @@ class Scheduler:
             self._extend(step, index)
         for sequence, _, stop in work if self._plan.draft_tokens else ():
             if sequence.draft and stop == len(sequence.tokens):
-                weight = self._pace.weight(sequence, 1)  # drafts get only what is left
+                weight = self._limiter.weight(sequence, 1)  # drafts get only what is left
                 self.memory.fit_draft(sequence, int(step.budget / weight))
                 step.budget -= len(sequence.draft) * weight
         return work
@@ -185,7 +185,9 @@ class Scheduler:
             return False
         if step.rankers is None:
             rankers = (s for s in self.running if s.leads and s.request.logprob_token_ids)
-            step.rankers = heapq.nsmallest(self._pace.most_rankings, rankers, lambda s: s.generated)
+            step.rankers = heapq.nsmallest(
+                self._limiter.most_rankings, rankers, lambda s: s.generated
+            )
         return sequence not in step.rankers
 
     def _run(self, step: _Schedule, sequence: Sequence, pending: int) -> None:
@@ -212,22 +214,22 @@ class Scheduler:
         """Gives a prompt that was cut what the others have left."""
         sequence, start, stop = step.work[index]
         pending = len(sequence.tokens) - stop
-        weight = self._pace.weight(sequence, pending)
+        weight = self._limiter.weight(sequence, pending)
         room = self.cache.room(sequence.block_tables) - stop
         if (count := min(pending, int(step.budget / weight), room)) > 0:
             step.budget -= count * weight
             step.work[index] = Work(sequence, start, self.memory.advance(sequence, count))
 
     def _weight(self, sequence: Sequence, pending: int) -> float:
-        """No pace slows a leader's answer."""
+        """No limit on a step's time slows a leader's answer."""
         decodes = pending == 1 or self._repeats(sequence, pending)
-        return 1 if decodes and sequence.leads else self._pace.weight(sequence, pending)
+        return 1 if decodes and sequence.leads else self._limiter.weight(sequence, pending)
 
     def _hurry(self) -> list[Work]:
         step = _Schedule(self._plan.max_num_batched_tokens / 2)
         briefs = (s for s in self._leaders() if s.request.max_tokens == len(s.group) == 1)
         for sequence in sorted(briefs, key=_length):
-            cost = _length(sequence) * self._pace.weight(sequence, _length(sequence))
+            cost = _length(sequence) * self._limiter.weight(sequence, _length(sequence))
             if cost > step.budget or not self._start(step, sequence):
                 break
             self._run(step, sequence, len(sequence.tokens) - sequence.num_computed_tokens)

@@ -35,7 +35,7 @@ class Sequence:
         self.rank = (priority, True)  # and whether it follows another of its group
         self.arrival = arrival
         self.block_tables: Tables = []  # for each cache group; none while it waits
-        self.anchors: tuple[int, ...] = ()  # entries at which later prompts may branch off
+        self.branch_points: tuple[int, ...] = ()  # entries where later prompts may differ
         self.num_computed_tokens = 0  # in the cache, or on their way in a submitted step
         self.num_pending_tokens = 0  # that submitted steps will add, or whose masks are awaited
         self.draft: list[int] = []  # guesses, which the step with its last token checks

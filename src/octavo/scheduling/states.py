@@ -41,7 +41,7 @@ class _Running:
     slot: int
     source: int  # a snapshot, until its first step
     planned: list[_Planned]  # the snapshots within its known tokens
-    anchor: int  # the position of the last of those, or of its hit
+    last_snapshot: int  # the position of the last of those, or of its hit
     rolling: int | None  # and that of the answer's next one
     # Its last one, and the one before, in case the next turn cuts off the answer's end.
     latest: tuple[bytes, ...] = ()
@@ -101,12 +101,12 @@ class States:
             self._save(self._hash(sequence, cached))
         planned = list(self._plan(sequence, shared))
         self._promised |= {each.block_hash: sequence for each in planned}
-        anchor = planned[-1].position if planned else cached
+        last_snapshot = planned[-1].position if planned else cached
         after = -(-len(sequence.tokens) // self._size) * self._size
-        rolling = max(anchor + self._period, after) if self._caching else None
+        rolling = max(last_snapshot + self._period, after) if self._caching else None
         slot = self.pool.allocate()
         source = slot if source is None else source
-        self._running[sequence] = _Running(slot, source, planned, anchor, rolling)
+        self._running[sequence] = _Running(slot, source, planned, last_snapshot, rolling)
 
     def release(self, sequence: Sequence) -> None:
         if own := self._running.pop(sequence, None):
@@ -144,7 +144,9 @@ class States:
         del own.planned[: len(due)]
         # Not yet at its end: a sequence that runs ahead has not seen the last of these tokens.
         if (at := own.rolling) is not None and at < stop + (own.spare is not None):
-            next_one = _Planned(at, self._hash(sequence, at), at - own.anchor, False, own.latest)
+            next_one = _Planned(
+                at, self._hash(sequence, at), at - own.last_snapshot, False, own.latest
+            )
             own.rolling = at + self._period
             if self.pool.affords(next_one.saves) or any(map(self._is_cached, own.latest)):
                 due.append(next_one)

@@ -27,11 +27,11 @@ from octavo.server.core.adapters import ServedAdapters
 from octavo.server.core.budget import Budget, Claim
 from octavo.server.core.dispatch import Dispatcher
 from octavo.server.core.errors import ApiError
+from octavo.server.core.fair_lock import FairLock
 from octavo.server.core.metrics import Metrics
 from octavo.server.core.options import ApiOptions, ServedEngineOptions
 from octavo.server.core.store import Store
 from octavo.server.core.trace import Trace
-from octavo.server.core.turns import Turns
 from octavo.server.endpoints import ENDPOINTS, Endpoint, refusal, route_of, serves
 from octavo.server.openai.history import recall
 from octavo.server.openai.items import ResponsesBody
@@ -60,7 +60,7 @@ class Service:
         self._threads = defaultdict(lambda: ThreadPoolExecutor(2))
         # The largest take one core between them, a window of the tokenizer at a time.
         self._threads[_LARGE, False] = self._threads[_LARGE, True] = ThreadPoolExecutor(4)
-        self._turns = Turns()
+        self._large_work = FairLock()
 
     async def prepare(self, path: str, data: bytes | bytearray, claim: Claim, trace: Trace) -> Any:
         """Checks a request in full, and claims its memory. The engine gets only its adapter."""
@@ -84,7 +84,7 @@ class Service:
     async def _run(self, size: int, grammar: bool, claim: Claim, work: Callable[[], T]) -> T:
         """Work that has begun keeps its memory until it notices that it is cancelled."""
         if (size := bisect.bisect(_SIZES, size)) == _LARGE:
-            claim.pause, work = self._turns.pause, partial(self._turns.run, work)
+            claim.pause, work = self._large_work.pause, partial(self._large_work.run, work)
         future = self._threads[size, grammar].submit(work)
         try:
             return await asyncio.wrap_future(future)

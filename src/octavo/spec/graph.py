@@ -104,7 +104,7 @@ class Graph:
         return list(dict.fromkeys(each for each in found if isinstance(each, Rope)))
 
     def key_rope(self, layer: int) -> Rope | None:
-        """What has turned a layer's keys, whether or not its attention is fused."""
+        """The RoPE of a layer's keys, whether or not its attention is fused."""
         node = next(n for n in self if n.layer == layer and isinstance(n.op, Attention))
         joined = self[node.inputs[0]]
         keys = self[joined.inputs[1]].op if isinstance(joined.op, Concat) else None

@@ -8,7 +8,7 @@ class LayerSpec(NamedTuple):
     """A layer's attention.
 
     In latent attention, the one KV head's value is the latent, and its key has only the `rope_size`
-    channels that RoPE turns. A head has a query for each of the two, and their scores add up.
+    channels that have RoPE. A head has a query for each of the two, and their scores add up.
     """
 
     heads: int

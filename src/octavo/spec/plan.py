@@ -108,8 +108,8 @@ class Plan:
         first, size = tensor * count // ranks, length // count
         return slice(first * size, (first + max(count // ranks, 1)) * size)
 
-    def lone_tables(self, length: int) -> list[list[int]]:
-        """Block tables for a sequence that has the cache to itself. A window goes round a ring."""
+    def sole_block_tables(self, length: int) -> list[list[int]]:
+        """For a sequence that has the cache to itself. A window goes round a ring."""
         tables, first = [], 1
         for group in self.groups:
             ring = group.blocks(length, self.max_num_batched_tokens, self.block_size)

@@ -77,20 +77,20 @@ class Quantized(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """One section of a tensor's rows. The sections may take turns, as they do head by head."""
+    """One section of a tensor's rows. The sections may repeat, as they do head by head."""
 
-    sizes: tuple[int, ...]  # of each section, in one turn
+    sizes: tuple[int, ...]  # of each section, in one repeat
     section: int
-    turns: int = 1
+    repeats: int = 1
 
     @property
     def whole(self) -> int:
-        return self.turns * sum(self.sizes)
+        return self.repeats * sum(self.sizes)
 
     def place(self, rows: Any) -> Any:
         """Where the section's rows are in the tensor."""
-        turn, row = divmod(rows, self.sizes[self.section])
-        return turn * sum(self.sizes) + sum(self.sizes[: self.section]) + row
+        repeat, row = divmod(rows, self.sizes[self.section])
+        return repeat * sum(self.sizes) + sum(self.sizes[: self.section]) + row
 
 
 class Part(NamedTuple):

@@ -11,13 +11,13 @@ from triton.errors import TritonError
 from octavo.backends import sizes
 from octavo.backends.arrays import row_adapters, selected_rows
 from octavo.backends.gpu import cache, dummy_runs, layout, weights
-from octavo.backends.gpu.copies import Copies
 from octavo.backends.gpu.graphs import Graphs
 from octavo.backends.gpu.ops import Model
 from octavo.backends.gpu.packing import Packer
 from octavo.backends.gpu.runtime import Capture, CaptureError, Runtime
 from octavo.backends.gpu.sampling import Sampler
 from octavo.backends.gpu.states import LayerStates
+from octavo.backends.gpu.transfers import Transfers
 from octavo.backends.shards import share_factors
 from octavo.console import log, progress
 from octavo.spec.adapters import Factors
@@ -28,7 +28,7 @@ from octavo.spec.plan import Plan
 from octavo.spec.rank import Rank
 from octavo.spec.weights import ReadWeight, Tensor, Weight
 
-# For steps that cut the allocator's blocks up worse, later kernels, and `Copies`.
+# For steps that cut the allocator's blocks up worse, later kernels, and `Transfers`.
 _SPARE = 256 * MIB
 
 
@@ -38,7 +38,7 @@ class GpuBackend:
         self.overlaps = plan.pipeline_parallel == 1  # else tokens are drawn on another device
         self.graphs: Graphs | None = None
         self.cache_memory: Tensor = None
-        self._copies: Any = None
+        self._transfers: Any = None
         self._graphs_failed = self._overlap_checked = False
         self._rank, self._runtime = rank, runtime
         self._speaks = rank.last and not rank.tensor
@@ -117,14 +117,14 @@ class GpuBackend:
     def make_cache(self, plan: Plan) -> None:
         model, runtime, rank = self.model, self._runtime, self._rank
         self.graphs, self.cache_memory, model.caches, model.plan = None, None, {}, plan
-        self._copies = None
+        self._transfers = None
         model.states.clear()
         runtime.release()
         self.cache_memory, model.caches = cache.allocate(runtime, plan, model.graph, rank.tensor)
         for layer, spec in model.graph.states.items():
             model.states[layer] = LayerStates(runtime, plan, spec)
         regions = cache.regions(plan, model.graph, self.cache_memory, model.caches)
-        self._copies = Copies(runtime, self.cache_memory, regions, self._state_arrays())
+        self._transfers = Transfers(runtime, self.cache_memory, regions, self._state_arrays())
         self._packer = Packer(plan, model.graph.specs, runtime.processors)
 
     def dummy_run(self, label: str) -> None:
@@ -165,12 +165,12 @@ class GpuBackend:
 
     def read_cache(self, blocks: Sequence[int], slots: Sequence[int]) -> Callable[[], list[bytes]]:
         with self._runtime.active():
-            handle: Callable[[], list[bytes]] = self._copies.read(blocks, slots)
+            handle: Callable[[], list[bytes]] = self._transfers.read(blocks, slots)
         return handle
 
     def write_cache(self, blocks: Mapping[int, bytes], slots: Mapping[int, bytes]) -> None:
         with self._runtime.active():
-            self._copies.write(blocks, slots)
+            self._transfers.write(blocks, slots)
 
     def cache_report(self) -> CacheReport:
         model = self.model

@@ -1,6 +1,6 @@
 """Centres and balances keys (`KeyStatistics`), and gives the scores back what the centres took.
 
-RoPE turns a centre with its position. So a query's score with it is a weighted sum of the cosines
+RoPE moves a centre with its position. So a query's score with it is a weighted sum of the cosines
 and sines at that position, and one matmul gives a row its scores with a stretch of 128 centres.
 """
 
@@ -38,7 +38,7 @@ class Waves(NamedTuple):
 
 
 def rope_of(plan: Plan, layer: int) -> Rope | None:
-    """What turns a layer's centres. None if it has none."""
+    """The RoPE of a layer's centres. None if it has none."""
     if not plan.centres(layer):
         return None
     spec = plan.config.specs[layer]

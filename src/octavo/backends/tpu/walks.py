@@ -99,7 +99,7 @@ class CoarseWalk(Walk):
         return span._replace(stop=jnp.maximum(latest(span.start + span.count - 1), least))
 
     def readers(self, positions: Array, never: Array) -> tuple[Array, Array | None]:
-        return _turn(positions, never), super().readers(positions, never)[1]
+        return _handover(positions, never), super().readers(positions, never)[1]
 
 
 class FineWalk(Walk):
@@ -123,10 +123,10 @@ class FineWalk(Walk):
         return jnp.where(keys < self.page, keys, keys + span.skipped * self.page)
 
     def readers(self, positions: Array, never: Array) -> tuple[Array, Array]:
-        (since, until), turn = super().readers(positions, never), _turn(positions, never)
-        return since, turn if until is None else jnp.minimum(until, turn)
+        (since, until), end = super().readers(positions, never), _handover(positions, never)
+        return since, end if until is None else jnp.minimum(until, end)
 
 
-def _turn(positions: Array, never: Array) -> Array:
+def _handover(positions: Array, never: Array) -> Array:
     """For keys: the first query that does not read each from the copy."""
     return jnp.where(positions < FIRST_TOKENS, never, (positions & -LATEST_GROUP) + LATEST_TOKENS)

@@ -17,7 +17,7 @@ _DEPTH = tl.constexpr(formats.GROUP)  # channels at a time
 
 @triton.jit
 def pairing(channel: tl.tensor, pairs: tl.constexpr, interleaved: tl.constexpr) -> tl.tensor:
-    """For channels that RoPE turns: the other of the pair, the pair, and whether it is first."""
+    """For channels that have RoPE: the other of the pair, the pair, and whether it is first."""
     if interleaved:
         partner, pair, first = channel ^ 1, channel // 2, channel % 2 == 0
     else:
@@ -37,8 +37,10 @@ def _partners(x: tl.tensor, heads: tl.constexpr) -> tl.tensor:
     """Each channel's partner, or 0 if it has none; and whether it is the second of a pair."""
     channel = tl.arange(0, heads.k.padded)[None, :]
     partner, _, first = pairing(channel, heads.centre_pairs, heads.centre_interleaved)
-    turns = channel < 2 * heads.centre_pairs
-    return tl.where(turns, tl.gather(x, tl.broadcast_to(partner, x.shape), 1), 0.0), turns & ~first
+    rotary = channel < 2 * heads.centre_pairs
+    return tl.where(
+        rotary, tl.gather(x, tl.broadcast_to(partner, x.shape), 1), 0.0
+    ), rotary & ~first
 
 
 @triton.jit

@@ -36,7 +36,7 @@ class Heads:
     rope_pairs: int
     interleaved: bool
     softcap: float  # on scores in base 2; 0 for none
-    centre_pairs: int  # of the RoPE that has turned the keys, if they are centred
+    centre_pairs: int  # of the keys' RoPE, if they are centred
     centre_interleaved: bool
     centre_precision: str
     coarse: bool  # whether the first and the latest tokens are read from a copy

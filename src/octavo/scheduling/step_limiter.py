@@ -13,7 +13,7 @@ _ENTRIES_OF_A_LOGPROB = 8
 _DECODE_READS = 3  # reading the cache costs a lone query as much as so many more queries
 
 
-class Pace:
+class StepLimiter:
     """Work is counted in tokens at position 0. The steps so far tell how much fits the time."""
 
     def __init__(self, plan: Plan) -> None:
@@ -28,11 +28,11 @@ class Pace:
         self.most_rankings = max(_STEP_ENTRIES // self._ranking, 1)  # in a step
         self._budget = plan.max_num_batched_tokens
         self._chunked = plan.chunked_prefill
-        self._seconds = 0.0  # no aim
+        self._seconds = 0.0  # no limit
         self._allowed: float = _LEAST_WORK
         self._ceiling = float("inf")
 
-    def keep(self, seconds: float) -> None:
+    def limit(self, seconds: float) -> None:
         self._seconds = seconds if self._chunked else 0.0
 
     def weight(self, sequence: Sequence, pending: int) -> float:

@@ -12,7 +12,7 @@ from octavo.backends.gpu.runtime import Runtime
 from octavo.spec.weights import Tensor
 
 
-class Copies:
+class Transfers:
     """A block may lie in several regions of the memory. Seen as rows of a size that divides all its
     pieces, any blocks are one gather."""
 
