@@ -184,6 +184,12 @@ def _setting(file, **changes):
         (_setting("2_Dense/config.json", activation_function="torch.nn.Mish"), "Mish"),
         (_setting("2_Dense/config.json", module_input_name="token_embeddings"), "after pooling"),
         (_setting("config_sentence_transformers.json", model_type="SparseEncoder"), "Sparse"),
+        (
+            _setting(
+                "config_sentence_transformers.json", prompts={"a": 1}, default_prompt_name="a"
+            ),
+            "a must be text.*use another model",
+        ),
         (lambda folder: (folder / "1_Pooling/config.json").unlink(), "lacks 1_Pooling/config"),
         (lambda folder: (folder / "2_Dense/model.safetensors").unlink(), "save it again"),
         (lambda folder: (folder / "modules.json").write_text("[]"), "must list 1 to"),

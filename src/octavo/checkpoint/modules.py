@@ -23,11 +23,6 @@ _TEXT_SETTINGS = {"max_length", "truncation", "padding", "pad_to_multiple_of", "
 _POOLED = ("sentence_embedding", "scores")  # what a stage may read and write
 
 
-class _Settings(Fields):
-    def refuse(self, problem: str) -> NoReturn:
-        raise OctavoError(f"{self.origin}: {problem}. Fix the file, or use another model.")
-
-
 class Modules:
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -57,7 +52,7 @@ class Modules:
             self._refuse(f"it must list 1 to {_MOST_MODULES} objects")
         found: list[tuple[str, str]] = []
         for each in listed:
-            fields = _Settings(each, f"{MODULES} of {self._source.name}")
+            fields = self._within(MODULES, each)
             path, folder = fields.get("type", str), fields.get("path", str, "")
             kind = path.rpartition(".")[2]
             if not path.startswith("sentence_transformers.") or kind not in _KINDS:
@@ -69,7 +64,7 @@ class Modules:
 
     def _with_texts(self, recipe: Recipe, whole: Fields) -> Recipe:
         files = (self._fields(f"sentence_{name}_config.json") for name in _OLD_NAMES)
-        own = next((each for each in files if each.raw), _Settings({}, ""))
+        own = next((each for each in files if each.raw), Fields({}, ""))
         processing = own.section("processing_kwargs")
         text = processing.section("text")
         if others := sorted(text.raw.keys() - _TEXT_SETTINGS):
@@ -118,7 +113,10 @@ class Modules:
         if raw is None and needed:
             name = self._source.name
             raise OctavoError(f"{name} lacks {file}, which {MODULES} calls for. Download it again.")
-        return _Settings(raw or {}, f"{file} of {self._source.name}")
+        return self._within(file, raw or {})
+
+    def _within(self, file: str, raw: dict) -> Fields:
+        return Fields(raw, f"{file} of {self._source.name}", "Fix the file, or use another model.")
 
     def _refuse(self, problem: str) -> NoReturn:
-        _Settings({}, f"{MODULES} of {self._source.name}").refuse(problem)
+        self._within(MODULES, {}).refuse(problem)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from octavo import models
 from octavo.checkpoint.modules import MODULES, Modules
@@ -21,11 +21,6 @@ _CONTRAST, _APART = "from_2_way_softmax", "no_post_processing"
 # Each with the names that vLLM has or had for it.
 _TYPE = ("pooling_type", "seq_pooling_type")
 _ACTIVATION = ("use_activation", "normalize", "activation", "softmax")
-
-
-class _PoolerConfig(Fields):
-    def refuse(self, problem: str) -> NoReturn:
-        raise OctavoError(f"{self.origin}: {problem}.")
 
 
 def find_recipe(options: EngineOptions, source: Source, raw: Mapping[str, Any]) -> Recipe | None:
@@ -68,7 +63,7 @@ def find_recipe(options: EngineOptions, source: Source, raw: Mapping[str, Any]) 
 
 def with_settings(options: EngineOptions, config: ModelConfig) -> ModelConfig:
     """Lays --pooler-config over what the files say."""
-    pooler, fields = config.pooler, _PoolerConfig(options.pooler_config or {}, "--pooler-config")
+    pooler, fields = config.pooler, Fields(options.pooler_config or {}, "--pooler-config", fix="")
     if not fields.raw:
         return config
     if not pooler:

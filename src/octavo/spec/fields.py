@@ -9,6 +9,7 @@ from octavo.spec.formats import Encoding
 from octavo.spec.ops import Activation
 
 REQUIRED: Any = object()
+_FIX = "Fix the file or pass --hf-overrides."
 _MOST_NAMED = 20
 _KINDS = {bool: "true or false", int: "a number", str: "text", list: "a list", dict: "an object"}
 _ACTIVATIONS = {
@@ -30,15 +31,14 @@ _ACTIVATIONS = {
 class Fields:
     """A key that is null counts as missing."""
 
-    def __init__(self, raw: Mapping[str, Any], origin: str) -> None:
-        self.raw = raw
-        self.origin = origin
+    def __init__(self, raw: Mapping[str, Any], origin: str, fix: str = _FIX) -> None:
+        self.raw, self.origin, self._fix = raw, origin, fix
         self.warnings: list[str] = []
         self._read: set[str] = set()
 
     def within(self, raw: Mapping[str, Any], origin: str | None = None) -> "Fields":
         """Other fields, whose warnings join these."""
-        inner = Fields(raw, origin or self.origin)
+        inner = Fields(raw, origin or self.origin, self._fix)
         inner.warnings = self.warnings
         return inner
 
@@ -53,7 +53,7 @@ class Fields:
             self.warn(f"Octavo ignores {named}. If the model depends on that, answers are wrong")
 
     def refuse(self, problem: str) -> NoReturn:
-        raise OctavoError(f"{self.origin}: {problem}. Fix the file or pass --hf-overrides.")
+        raise OctavoError(f"{self.origin}: {problem}. {self._fix}".rstrip())
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         return self._checked(key, default, _KINDS[kind], lambda value: isinstance(value, kind))

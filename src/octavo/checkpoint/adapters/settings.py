@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import regex  # type: ignore[import-untyped]  # unlike `re`, it can give up on a pattern
 
@@ -46,7 +46,7 @@ _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "
 
 class Settings(Fields):
     def __init__(self, path: Path) -> None:
-        super().__init__(_read(path), path.name)
+        super().__init__(_read(path), path.name, "Fix the file, or save the adapter again.")
         self._refuse_variants()
         self.base: str = self.get("base_model_name_or_path", str, "")
         self._rank, self._alpha = self.size("r", 8), self._real("lora_alpha", 8)
@@ -59,9 +59,6 @@ class Settings(Fields):
         for key, value in alphas.items():
             self._real(f"alpha_pattern's {shown(key)}", value)
         self._parameters = self._endings("target_parameters")
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise OctavoError(f"{self.origin}: {problem}. Fix the file, or save the adapter again.")
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         name = f"{module}.weight" if self.targets_parameter(module) else module
