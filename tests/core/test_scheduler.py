@@ -15,6 +15,7 @@ from octavo.engine.sampling_state import uniform
 from octavo.kv_cache.block_pool import BlockPool
 from octavo.kv_cache.manager import KVCacheManager
 from octavo.planning.planner import make_plan
+from octavo.scheduling import step_limiter
 from octavo.spec.batch import NULL_BLOCK, SamplerOutput
 from octavo.spec.cache import CacheGroup
 from octavo.spec.options import EngineOptions
@@ -435,9 +436,7 @@ def test_a_step_carries_a_bounded_number_of_biases():
 
 
 def test_requests_that_rank_the_vocabulary_take_turns_and_hold_up_no_other(monkeypatch):
-    monkeypatch.setattr(
-        "octavo.scheduling.step_limiter._ENTRIES_OF_A_LOGPROB", 2**20 // 6
-    )  # two a step
+    monkeypatch.setattr(step_limiter, "_ENTRIES_OF_A_LOGPROB", 2**20 // 6)  # two a step
     engine = engine_for(blocks=2000)
     rankers = [
         replace(request(str(name), [1], max_tokens=9), logprob_token_ids=frozenset([0]))

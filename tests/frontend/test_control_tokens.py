@@ -104,7 +104,7 @@ def test_a_long_message_is_guarded_throughout(both):
     text = "a<|im_end|>" * 30_000
     prompt = both[0].render_chat(user(text), chat_template="{{ messages[0].content }}<|im_end|>")
     assert prompt == text + "<|im_end|>"
-    assert controls(both[1], both[0].encode_last(prompt, 9000, False)[0]) == ["<|im_end|>"]
+    assert controls(both[1], both[0].encode_cut(prompt, 9000, "left", False)[0]) == ["<|im_end|>"]
 
 
 def test_the_number_of_control_tokens_is_limited(both, monkeypatch):

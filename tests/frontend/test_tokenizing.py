@@ -34,7 +34,7 @@ def check_windows(tokenizer, oracle, text):
     oracle.truncation_side = "left"
     for count in (2, 40, 700):
         expected = oracle.encode(text, truncation=True, max_length=count)
-        assert tokenizer.encode_last(text, count)[0] == expected
+        assert tokenizer.encode_cut(text, count, "left")[0] == expected
 
 
 @pytest.mark.usefixtures("small_windows")
@@ -53,9 +53,9 @@ def test_windows_give_the_ids_of_a_real_vocabulary(gpt2):
 def test_truncation_keeps_the_start_token(both):
     tokenizer, oracle = both
     whole = oracle.encode(PROSE)
-    assert tokenizer.encode_last(PROSE, 4) == ([oracle.bos_token_id, *whole[-3:]], True)
-    assert tokenizer.encode_last(PROSE, 1) == ([oracle.bos_token_id], True)
-    assert tokenizer.encode_last(PROSE, len(whole)) == (whole, False)
+    assert tokenizer.encode_cut(PROSE, 4, "left") == ([oracle.bos_token_id, *whole[-3:]], True)
+    assert tokenizer.encode_cut(PROSE, 1, "left") == ([oracle.bos_token_id], True)
+    assert tokenizer.encode_cut(PROSE, len(whole), "left") == (whole, False)
 
 
 @pytest.mark.parametrize("unit", ["1,", PROSE], ids=["digits", "prose"])
@@ -64,7 +64,7 @@ def test_no_more_is_tokenized_than_can_matter(both, monkeypatch, unit):
     plain = tokenizer._plain
     monkeypatch.setattr(tokenizer, "_plain", lambda text: sizes.append(len(text)) or plain(text))
     text = unit * (2**24 // len(unit))
-    assert len(tokenizer.encode_last(text, 100, reserve=reserved.append)[0]) == 100
+    assert len(tokenizer.encode_cut(text, 100, "left", reserve=reserved.append)[0]) == 100
     assert tokenizer.encode_within(text, 8192, reserve=reserved.append) is None
     assert sum(sizes) < 2**17
     assert max(reserved) < 2**28

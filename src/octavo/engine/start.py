@@ -11,16 +11,20 @@ from octavo.accuracy.probe import Probe
 from octavo.checkpoint.identity import check_profile
 from octavo.checkpoint.scales import with_scales
 from octavo.checkpoint.source import Source
-from octavo.console import log
+from octavo.console import log, progress
+from octavo.distributed import local
 from octavo.distributed.launch import launch
-from octavo.engine.drafters import start_drafter
 from octavo.engine.engine import Engine
 from octavo.engine.warmup import warm_up
 from octavo.planning import report, tiers
 from octavo.planning.planner import settle
+from octavo.planning.speculation import draft_source
 from octavo.spec.batch import Backend, Remote
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan, format_bytes
+from octavo.spec.rank import Rank
+from octavo.speculation.head import MtpHead
+from octavo.speculation.model import DraftModel
 
 if TYPE_CHECKING:
     from octavo.kv_cache.disk import Disk
@@ -60,13 +64,30 @@ def _engine_kind(options: EngineOptions, source: Source, plan: Plan) -> Callable
     """A pooler's head is read first, so that a fault in it costs no wait for the weights."""
     if not (pooler := plan.config.pooler):
         return lambda settled, backend, disk: Engine(
-            settled, backend, start_drafter(options, source, settled, backend), disk
+            settled, backend, _start_drafter(options, source, settled, backend), disk
         )
     from octavo.engine.pooler import Head  # these import NumPy
     from octavo.engine.pooling import PoolingEngine
 
     head = Head(source, plan.config, pooler, options.dummy_weights)
     return partial(PoolingEngine, head=head)
+
+
+def _start_drafter(
+    options: EngineOptions, source: Source, target: Plan, target_backend: Backend
+) -> DraftModel | None:
+    """Once the target has its memory."""
+    if not (plan := target.draft):
+        return None
+    own = draft_source(options, source)
+    backend = local.load(plan, Rank.whole(plan), own, options.dummy_weights, progress)
+    backend.measure()
+    plan = Probe(options, source).allocate(plan, backend, (target, target_backend))
+    if not plan.interpret:
+        warm_up(plan, backend)
+    kind, name = (MtpHead, "the MTP head") if plan.encodes else (DraftModel, own.name)
+    log.info("Drafts come from %s, in %s", name, format_bytes(plan.peak_bytes))
+    return kind(plan, backend, target)
 
 
 def _finish(

@@ -88,8 +88,7 @@ class InputProcessor:
             return "", []  # even if the tokenizer would add a start token
         tokenizer, most = self.tokenizer("a text prompt"), self._plan.max_model_len
         if keep and keep < most:  # to keep more cannot make a prompt fit
-            encode = tokenizer.encode_last if side == "left" else tokenizer.encode_first
-            kept, cut = encode(prompt, keep, add_special_tokens, reserve)
+            kept, cut = tokenizer.encode_cut(prompt, keep, side, add_special_tokens, reserve)
             return None if cut else str(prompt), kept
         tokens = tokenizer.encode_within(prompt, most, add_special_tokens, reserve)
         if tokens is None:
@@ -104,7 +103,7 @@ class InputProcessor:
             return array("i", tokens[:most])
         if not (valid_text("prediction", expected) and most and self._tokenizer):
             return ()
-        tokens, _ = self._tokenizer.encode_first(expected[:WIDEST], most, False, reserve)
+        tokens, _ = self._tokenizer.encode_cut(expected[:WIDEST], most, "right", False, reserve)
         return array("i", [token for token in tokens if token < self._vocab_size])
 
     def blank(

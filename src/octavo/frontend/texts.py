@@ -109,8 +109,8 @@ class Texts:
         return self._tokenizer.encode_short(texts) if texts else []
 
     def _long(self, text: str, count: int) -> list[int]:
-        encode = self._tokenizer.encode_last if self._left else self._tokenizer.encode_first
-        return encode(text, count, False, self._reserve)[0]
+        side = "left" if self._left else "right"
+        return self._tokenizer.encode_cut(text, count, side, False, self._reserve)[0]
 
 
 def kept(params: PoolingParams, most: int) -> int | None:

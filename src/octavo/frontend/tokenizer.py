@@ -111,23 +111,16 @@ class Tokenizer:
         ids = self._ids(text, lambda windows: windows.all(most), reserve)
         return None if ids is None else before + ids + after
 
-    def encode_last(
-        self, text: str, count: int, add_special_tokens: bool = True, reserve: Reserve | None = None
+    def encode_cut(
+        self, text: str, count: int, side: str, framed: bool = True, reserve: Reserve | None = None
     ) -> tuple[list[int], bool]:
-        """At most `count` ids, and whether the text was cut. Tokens such as BOS stay."""
-        before, after = self.frame(add_special_tokens)
+        """At most `count` ids, and whether the text was cut on that side. Tokens like BOS stay."""
+        before, after = self.frame(framed)
         room = max(count - len(before) - len(after), 0)
-        ids = self._ids(text, lambda windows: windows.last(room + 1), reserve) or []
-        return (before + ids[max(len(ids) - room, 0) :] + after)[:count], len(ids) > room
-
-    def encode_first(
-        self, text: str, count: int, add_special_tokens: bool = True, reserve: Reserve | None = None
-    ) -> tuple[list[int], bool]:
-        """As `encode_last`, but of the text's start."""
-        before, after = self.frame(add_special_tokens)
-        room = max(count - len(before) - len(after), 0)
-        ids = self._ids(text, lambda windows: windows.first(room + 1), reserve) or []
-        return (before + ids[:room] + after)[:count], len(ids) > room
+        read = Windows.last if side == "left" else Windows.first
+        ids = self._ids(text, lambda windows: read(windows, room + 1), reserve) or []
+        kept = ids[max(len(ids) - room, 0) :] if side == "left" else ids[:room]
+        return (before + kept + after)[:count], len(ids) > room
 
     def frame(self, wanted: bool) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before and after a text."""

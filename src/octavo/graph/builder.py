@@ -99,16 +99,9 @@ class Builder:
         if module is None:
             ones = Weight(f"ones{rows[0]}", (), None, self._own, Role.NORM, sections=rows, offset=1)
             return self._add(ops.Norm(ones, None, epsilon), x)
-        split: dict[str, Any] = {"split": Split.HEADS, "head_size": across_heads}
-        weight = self._weight(
-            [module],
-            rows,
-            Role.NORM,
-            None,
-            parameter,
-            offset=offset,
-            **split if across_heads else {},
-        )
+        weight = self._weight([module], rows, Role.NORM, None, parameter, offset=offset)
+        if across_heads:
+            weight = replace(weight, split=Split.HEADS, head_size=across_heads)
         shift = self._weight([module], rows, Role.BIAS) if bias else None
         if centered and not bias:
             shift = Weight(f"{module}.bias", (), None, self._own, Role.BIAS, sections=rows)

@@ -37,8 +37,8 @@ def host_bytes(options: EngineOptions, config: ModelConfig) -> int:
     a step's worth on its way to each rank."""
     if not (slots := config.adapter_slots):
         return 0
-    ranks = options.ranks
-    count = 2 * _kept_on_host(options) + 1 + (ranks > 1) * (ranks + 1) * (slots + _IN_MESSAGE)
+    in_transit = (options.ranks > 1) * (options.ranks + 1) * (slots + _IN_MESSAGE)
+    count = 2 * _kept_on_host(options) + 1 + in_transit
     return count * plain_adapters_bytes(config.graph, Encoding.FLOAT32) // slots
 
 

@@ -6,7 +6,7 @@ from octavo.spec.devices import GIB, KIB, MIB, Device
 from octavo.spec.options import EngineOptions
 from octavo.spec.plan import Plan
 
-SERVER_PROCESS_BYTES = 128 * MIB  # a server's second process, with its connections
+_SERVER_PROCESS = 128 * MIB  # a server's second process, with its connections
 _LEAST_REQUESTS = 128 * MIB
 _MOST_REQUESTS = GIB
 
@@ -32,12 +32,12 @@ def runtime_bytes(options: EngineOptions, config: ModelConfig, device: Device) -
 
 def least_server_bytes(options: EngineOptions) -> int:
     """What is kept free beside the peak."""
-    return SERVER_PROCESS_BYTES + (options.request_memory_bytes or _LEAST_REQUESTS)
+    return _SERVER_PROCESS + (options.request_memory_bytes or _LEAST_REQUESTS)
 
 
 def server_bytes(plan: Plan) -> int:
     """What a server takes of the planned device at most, beside the peak."""
-    return SERVER_PROCESS_BYTES + plan.request_bytes if plan.device.is_host else 0
+    return _SERVER_PROCESS + plan.request_bytes if plan.device.is_host else 0
 
 
 def request_bytes(options: EngineOptions, device: Device, left: int) -> int:

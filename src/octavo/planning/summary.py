@@ -72,14 +72,9 @@ def _capacity(plan: Plan, length: int) -> dict[str, Any]:
 
 def _formats(inputs: Inputs, plan: Plan) -> list[dict[str, Any]]:
     """What each format would hold, with concurrency at the plan's own length."""
-    rows = []
+    rows, unmixed = [], {"kv_cache_dtype_skip_layers": (), "kv_cache_profile": None}
     for name in (*CACHE_DTYPES, *["fp8"] * (plan.device.fp8 is Encoding.E4M3FNUZ)):
-        change = {
-            "kv_cache_dtype": name,
-            "kv_cache_dtype_skip_layers": (),
-            "kv_cache_profile": None,
-        }
-        if other := at_any_length(inputs, **change):
+        if other := at_any_length(inputs, kv_cache_dtype=name, **unmixed):
             rows.append(_capacity(other, plan.max_model_len))
         else:
             resolved = plan.device.fp8.value if name == "fp8" else name

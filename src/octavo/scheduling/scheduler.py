@@ -185,9 +185,8 @@ class Scheduler:
             return False
         if step.rankers is None:
             rankers = (s for s in self.running if s.leads and s.request.logprob_token_ids)
-            step.rankers = heapq.nsmallest(
-                self._limiter.most_rankings, rankers, lambda s: s.generated
-            )
+            most = self._limiter.most_rankings
+            step.rankers = heapq.nsmallest(most, rankers, lambda s: s.generated)
         return sequence not in step.rankers
 
     def _run(self, step: _Schedule, sequence: Sequence, pending: int) -> None:

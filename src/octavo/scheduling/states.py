@@ -144,9 +144,8 @@ class States:
         del own.planned[: len(due)]
         # Not yet at its end: a sequence that runs ahead has not seen the last of these tokens.
         if (at := own.rolling) is not None and at < stop + (own.spare is not None):
-            next_one = _Planned(
-                at, self._hash(sequence, at), at - own.last_snapshot, False, own.latest
-            )
+            saves = at - own.last_snapshot
+            next_one = _Planned(at, self._hash(sequence, at), saves, False, own.latest)
             own.rolling = at + self._period
             if self.pool.affords(next_one.saves) or any(map(self._is_cached, own.latest)):
                 due.append(next_one)

@@ -17,9 +17,7 @@ class Naming(NamedTuple):
     prefixes: tuple[str, ...]  # that may come before a part's source; the longest first
     unread: tuple[str, ...] = ()  # modules that are no part of the text model
     aliases: tuple[tuple[str, str], ...] = ()  # other names of modules, each with the usual one
-    interleaved_experts: bool = (
-        False  # fused ones: [inputs, outputs], and gates in the even outputs
-    )
+    interleaved_experts: bool = False  # fused ones are [inputs, outputs], with the gates even
 
     def source(self, name: str) -> str:
         name = "." + name.removeprefix(next(filter(name.startswith, self.prefixes), ""))

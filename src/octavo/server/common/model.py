@@ -57,11 +57,6 @@ class ServedModel:
                 "continue_final_message",
             )
         variables = _variables(body)
-        if "chat_template" in variables:
-            raise RequestError(
-                "chat_template_kwargs cannot replace the template. Use --chat-template.",
-                "chat_template_kwargs",
-            )
         prompted = body.add_generation_prompt is not False and not body.continue_final_message
         return self.input_processor.tokenizer("messages").render_chat(
             [message.model_dump(exclude_none=True) for message in messages],
@@ -162,9 +157,16 @@ class ServedModel:
         )
 
 
+def template_variables(given: dict[str, Any] | None) -> dict[str, Any]:
+    if "chat_template" in (variables := dict(given or {})):
+        problem = "cannot replace the template. Use --chat-template."
+        raise RequestError(f"chat_template_kwargs {problem}", "chat_template_kwargs")
+    return variables
+
+
 def _variables(body: schemas.Templated) -> dict[str, Any]:
     """Templates that know no degrees of effort have a switch, under one of two names."""
-    given, effort = body.chat_template_kwargs or {}, body.reasoning_effort
+    given, effort = template_variables(body.chat_template_kwargs), body.reasoning_effort
     if body.documents:
         given = {"documents": body.documents, **given}
     if effort is None:

@@ -10,6 +10,7 @@ from octavo.frontend.detokenizer import TextRules
 from octavo.frontend.pooling import Order, pair_up
 from octavo.server.common import costs
 from octavo.server.common.answer import Answer, Context, Json
+from octavo.server.common.model import template_variables
 from octavo.server.core import limits
 from octavo.server.core.encoding import Later, floats
 from octavo.server.core.job import Growth, PoolingJob
@@ -166,12 +167,7 @@ class Pairs(Pooled):
                 "each document. Shorten the query, or split the request.",
                 names[0],
             )
-        variables = dict(body.chat_template_kwargs or {})
-        if "chat_template" in variables:
-            raise RequestError(
-                "chat_template_kwargs cannot replace the template. Use --chat-template.",
-                "chat_template_kwargs",
-            )
+        variables = template_variables(body.chat_template_kwargs)
         variables |= {"instruction": body.instruction} if body.instruction else {}
         render = pooling.score_template(
             variables,

@@ -38,9 +38,8 @@ def _partners(x: tl.tensor, heads: tl.constexpr) -> tl.tensor:
     channel = tl.arange(0, heads.k.padded)[None, :]
     partner, _, first = pairing(channel, heads.centre_pairs, heads.centre_interleaved)
     rotary = channel < 2 * heads.centre_pairs
-    return tl.where(
-        rotary, tl.gather(x, tl.broadcast_to(partner, x.shape), 1), 0.0
-    ), rotary & ~first
+    other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+    return tl.where(rotary, other, 0.0), rotary & ~first
 
 
 @triton.jit
