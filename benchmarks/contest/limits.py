@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from octavo.distributed.cores import siblings
 from octavo.spec.config import ModelConfig
 from octavo.spec.ops import Experts, multiplications
 from octavo.spec.options import INSTRUCTION_SETS
@@ -38,8 +39,7 @@ def cores() -> list[int]:
 
 def physical_cores() -> list[int]:
     """One thread of each core that may be used."""
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return list({Path(siblings.format(each)).read_text(): each for each in cores()}.values())
+    return sorted(set(cores()) - siblings())
 
 
 def processor() -> str:
