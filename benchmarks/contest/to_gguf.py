@@ -3,17 +3,22 @@
 It converts Llama, Granite MoE, and a Qwen3.5 whose delta nets have a key head for each head.
 llama.cpp's own converter is not in its wheel, and needs a tokenizer, which the 1B shape lacks.
 Rotary scaling is left out: only that shape has it, its weights are random, and it costs no time.
+A quantized type is made from the folder's bf16.gguf by llama.cpp itself, with its defaults.
 """
 
+import ctypes
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
-import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
+import llama_cpp
+import ml_dtypes
 import numpy as np
 from safetensors import safe_open
+
+_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
 def _tensors(folder: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -52,7 +57,7 @@ def _describe_qwen3_5(writer: gguf.GGUFWriter, config: dict) -> None:
     writer.add_ssm_inner_size(heads * config["linear_value_head_dim"])
 
 
-def main(folder: str, kind: str, output: str) -> None:
+def convert(folder: str, kind: str, output: str) -> None:
     config = json.loads(Path(folder, "config.json").read_text())
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     head_size = config["hidden_size"] // heads
@@ -90,13 +95,25 @@ def main(folder: str, kind: str, output: str) -> None:
             halves = values.reshape(-1, 2, head_size // 2, values.shape[1])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         plain = values.ndim == 1 or "router" in key or "conv1d" in key
-        stored = gguf.GGMLQuantizationType["F32" if plain else kind.upper()]
+        stored = gguf.GGMLQuantizationType["F32" if plain else kind]
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
+        writer.add_tensor(name, values.astype(_FLOATS[stored.name]), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantize(folder: str, kind: str, output: str) -> None:
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    source = f"{folder}/bf16.gguf"
+    if llama_cpp.llama_model_quantize(source.encode(), output.encode(), ctypes.byref(params)):
+        sys.exit(f"llama.cpp cannot quantize {source}")
+
+
+def main(folder: str, kind: str, output: str) -> None:
+    (convert if kind.upper() in _FLOATS else quantize)(folder, kind.upper(), output)
 
 
 if __name__ == "__main__":
