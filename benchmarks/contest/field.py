@@ -57,6 +57,7 @@ class Contestant(NamedTuple):
     # What its limit is computed for. Peers share Octavo's, whichever formats suit them best.
     weight_bits: float = 16
     isa: str = "auto"
+    changes: tuple[Settings, ...] = ()  # tried on the best candidate alone, to spare starts
 
     @property
     def is_peer(self) -> bool:
@@ -119,8 +120,9 @@ def peers(rates: Mapping[str, float]) -> list[Contestant]:
 
 def looking_up(who: Contestant) -> Contestant:
     """With drafts from the engine's own search of the prompt, and of no earlier answer."""
-    sizes = [15] if who.engine == "octavo" else [7, 15]
-    return who._replace(candidates=[each | {"lookup": n} for each in who.candidates for n in sizes])
+    first = {"lookup": 15 if who.engine == "octavo" else 7}
+    candidates = [each | first for each in who.candidates]
+    return who._replace(candidates=candidates, changes=({"lookup": 15},))
 
 
 def quantized(who: Contestant, bits: int) -> Contestant | None:
@@ -128,6 +130,7 @@ def quantized(who: Contestant, bits: int) -> Contestant | None:
     changes = {
         "octavo": {"quantization": f"int{bits}"},
         "openvino": {"weights": f"int{bits}"},
+        # Not Q4_K_M: it falls back to other types on the small model, whose trial and KL count.
         "llama.cpp": {"weights": f"q{bits}_0"},
     }
     if who.engine not in changes:

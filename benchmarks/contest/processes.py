@@ -1,6 +1,7 @@
 """Keeps engines loaded, each in a process that is suspended while another runs."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -8,7 +9,6 @@ import random
 import re
 import signal
 import subprocess
-from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from contest.field import SMALL, Settings, Size
 from contest.install import HERE, Folder, log
+from octavo.accuracy.texts import EVALUATION
 
 _CUE = 24  # tokens
 
@@ -108,12 +109,20 @@ def _ask(
     return result
 
 
+def evaluation_tokens() -> list[int]:
+    """The text that `octavo eval` reads, for the small model."""
+    return _tokenizer().encode(EVALUATION.read_text("utf-8")).ids
+
+
 def _quoting(length: int) -> list[int]:
-    """Some of the text that `octavo eval` reads, and its start again."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json"))
-    text = files("octavo.accuracy").joinpath("evaluation.txt").read_text("utf-8")
-    tokens, gap = tokenizer.encode(text).ids, tokenizer.encode("\n\n").ids
+    """Some real text, and its start again."""
+    tokens, gap = evaluation_tokens(), _tokenizer().encode("\n\n").ids
     return [*tokens[: length - len(gap) - _CUE], *gap, *tokens[:_CUE]]
+
+
+@functools.cache
+def _tokenizer() -> Tokenizer:
+    return Tokenizer.from_file(hf_hub_download(SMALL, "tokenizer.json"))
 
 
 def _available_bytes() -> int:

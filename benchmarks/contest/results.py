@@ -4,10 +4,19 @@ import json
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from contest.field import Settings, Size
 
 _VERSION = 1
+
+
+class Quality(NamedTuple):
+    """Of an engine's quantized weights."""
+
+    bytes: int  # of the workload's model
+    small_bytes: int
+    kl: float  # of the small model
 
 
 @dataclass
@@ -23,6 +32,7 @@ class Entry:
     over: float | None = None  # the seconds after which it was cut off
     failed: bool = False
     first_tokens: list[int] = field(default_factory=list)  # show that all ran the same model
+    quality: Quality | None = None
 
     @property
     def median(self) -> float:
@@ -35,6 +45,14 @@ class Race:
     size: Size
     entries: list[Entry]  # Octavo's is first
     rates: dict[str, float] = field(default_factory=dict)  # the best before any of its rounds
+
+    @property
+    def quantization(self) -> str | None:
+        return self.entries[0].settings.get("quantization")
+
+    def rivals(self) -> list[Entry]:
+        """Octavo and its peers, without the variants."""
+        return [self.entries[0], *(each for each in self.entries if each.is_peer)]
 
     def best_peer(self) -> Entry | None:
         finished = (each for each in self.entries if each.is_peer and each.seconds)
@@ -51,6 +69,11 @@ class Results:
     machine: str
     races: dict[str, Race] = field(default_factory=dict)
 
+    def by_weights(self) -> tuple[dict[str, Race], dict[str, Race]]:
+        """The races with 16-bit weights, and those with quantized ones."""
+        quantized = {name: race for name, race in self.races.items() if race.quantization}
+        return {name: race for name, race in self.races.items() if name not in quantized}, quantized
+
     def save(self, path: Path) -> None:
         path.write_text(json.dumps({"version": _VERSION} | asdict(self), indent=1) + "\n")
 
@@ -65,5 +88,7 @@ class Results:
         results = cls(files[0]["machine"])
         for name, race in (each for file in files for each in file["races"].items()):
             entries = [Entry(**each) for each in race["entries"]]
+            for entry in entries:
+                entry.quality = entry.quality and Quality(*entry.quality)
             results.races[name] = Race(race["model"], Size(*race["size"]), entries, race["rates"])
         return results

@@ -1,5 +1,6 @@
 """Chooses each peer's settings by a short trial, then times the contestants in alternation."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from contest.field import SMALL, Contestant, Settings, Size, Workload
 from contest.install import Folder, log, version
 from contest.limits import Costs, Peaks, cores, measure_rates, processor
 from contest.processes import EngineError, Engines, Setup
+from contest.quality import Judge
 from contest.results import Entry, Race
 
 
@@ -23,6 +25,7 @@ class Referee:
     _trials: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._judge = Judge(self.folder)
         self._file = self.folder.root / "trials.json"
         if self.keep_trials and self._file.exists():
             self._trials = json.loads(self._file.read_text())
@@ -32,21 +35,24 @@ class Referee:
         best = math.inf, who.candidates[0]
         if who.engine == "octavo":
             return best
-        for settings in who.candidates:
-            setup = Setup(who.engine, SMALL, settings)
-            key = f"{processor()}, {len(cores())} threads, {version(who.engine)}: {setup} {trial}"
-            if key not in self._trials:
-                try:
-                    self._trials[key] = self.engines.run(setup, trial, best[0]).seconds
-                except EngineError as error:
-                    log(f"  {error}")
-                    continue
-                log(f"  trial {trial} of {setup}: {self._trials[key]:.2f} s")
-                if self.keep_trials:
-                    self._file.write_text(json.dumps(self._trials, indent=1))
-            if self._trials[key] < best[0]:
-                best = self._trials[key], settings
+        changed = (best[1] | each for each in who.changes)  # lazy: of the best by then
+        for settings in itertools.chain(who.candidates, changed):
+            if (seconds := self._try(Setup(who.engine, SMALL, settings), trial, best[0])) < best[0]:
+                best = seconds, settings
         return best
+
+    def _try(self, setup: Setup, trial: Size, allowed: float) -> float:
+        key = f"{processor()}, {len(cores())} threads, {version(setup.engine)}: {setup} {trial}"
+        if key not in self._trials:
+            try:
+                self._trials[key] = self.engines.run(setup, trial, allowed).seconds
+            except EngineError as error:
+                log(f"  {error}")
+                return math.inf
+            log(f"  trial {trial} of {setup}: {self._trials[key]:.2f} s")
+            if self.keep_trials:
+                self._file.write_text(json.dumps(self._trials, indent=1))
+        return self._trials[key]
 
     def run(
         self, workload: Workload, contestants: list[Contestant], report: Callable[[Race], None]
@@ -59,6 +65,11 @@ class Referee:
             who.name: Entry(who.name, version(who.engine), who.is_peer, chosen[who.name][1])
             for who in contestants
         }
+        for who in contestants if workload.bits < 16 else []:
+            try:
+                entries[who.name].quality = self._judge.quality(who, workload.model)
+            except EngineError as error:
+                log(f"  {error}")
         race = Race(workload.model, workload.size, list(entries.values()))
         config = self.folder.config(workload.model)
         for number in range(self.rounds):

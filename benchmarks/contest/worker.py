@@ -3,6 +3,8 @@
 Each line of stdin is a job, and gets a line of stdout. Every engine takes and gives token ids, is
 greedy, ignores the end token and caches no prefix. Only with `lookup` does it speculate, by so many
 tokens.
+
+With two more arguments, `TOKENS FILE`, it only saves its logits at each of those tokens.
 """
 
 import json
@@ -12,6 +14,8 @@ import sys
 import time
 from typing import Any
 from unittest import mock
+
+import numpy
 
 Tokens = list[list[int]]
 
@@ -27,6 +31,24 @@ class Engine:
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
         """`count` tokens for each prompt, or None if the deadline came first."""
         raise NotImplementedError
+
+    def logits(self, tokens: list[int]) -> numpy.ndarray:
+        raise NotImplementedError
+
+
+class Transformers(Engine):
+    """The reference, in float32."""
+
+    def __init__(self, model: str) -> None:
+        import transformers
+
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+
+    def logits(self, tokens: list[int]) -> numpy.ndarray:
+        import torch
+
+        with torch.no_grad():
+            return self._model(torch.tensor([tokens])).logits[0].numpy()
 
 
 def shared_options(model: str) -> dict[str, Any]:
@@ -53,6 +75,13 @@ class Octavo(Engine):
         params = self._api.SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
         outputs = self._llm.generate(prompts, params, use_tqdm=False)
         return [list(each.outputs[0].token_ids) for each in outputs]
+
+    def logits(self, tokens: list[int]) -> numpy.ndarray:
+        from octavo.accuracy.watching import batches
+
+        engine = self._llm._offline.engine
+        steps = batches(engine.plan, tokens, 0)
+        return numpy.concatenate([numpy.array(engine.backend.inspect(s).logits) for s in steps])
 
 
 class Vllm(Engine):
@@ -108,7 +137,6 @@ class OpenVino(Engine):
     def __init__(
         self, model: str, cache: str, batched_tokens: int, weights: str = "fp16", lookup: int = 0
     ) -> None:
-        import numpy
         import openvino
         import openvino_genai
 
@@ -120,8 +148,9 @@ class OpenVino(Engine):
         scheduler.max_num_seqs = 32  # it keeps a recurrent state for each
         self._drafts = {"num_assistant_tokens": lookup, "max_ngram_size": NGRAM} if lookup else {}
         properties = {"KV_CACHE_PRECISION": cache} | ({"prompt_lookup": True} if lookup else {})
+        self._path, self._properties = f"{model}/openvino-{weights}", properties
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
-            f"{model}/openvino-{weights}", scheduler, "CPU", properties
+            self._path, scheduler, "CPU", properties
         )
 
     def generate(self, prompts: Tokens, count: int, deadline: float) -> Tokens | None:
@@ -139,6 +168,19 @@ class OpenVino(Engine):
             self._pipeline.step()
         return None if late else [each.read_all()[0].generated_ids for each in handles]
 
+    def logits(self, tokens: list[int]) -> numpy.ndarray:
+        """The pipeline gives none, so its runtime runs the same file."""
+        import openvino
+
+        model = openvino.compile_model(f"{self._path}/openvino_model.xml", "CPU", self._properties)
+        inputs = {
+            "input_ids": numpy.array([tokens]),
+            "attention_mask": numpy.ones((1, len(tokens)), int),
+            "position_ids": numpy.arange(len(tokens))[None],
+            "beam_idx": numpy.zeros(1, numpy.int32),
+        }
+        return model(inputs)["logits"][0]
+
 
 class LlamaCpp(Engine):
     """The C API, with all sequences in each batch as in llama.cpp's server. The Python package's
@@ -148,12 +190,10 @@ class LlamaCpp(Engine):
 
     def __init__(self, model: str, weights: str, flash_attention: bool, lookup: int = 0) -> None:
         import llama_cpp as api
-        import numpy
 
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # or it logs every graph
         api.llama_backend_init()
-        self._api, self._as_array, self._flash = api, numpy.ctypeslib.as_array, flash_attention
-        self._lookup = lookup
+        self._api, self._flash, self._lookup = api, flash_attention, lookup
         path = f"{model}/{weights}.gguf".encode()
         self._model = api.llama_model_load_from_file(path, api.llama_model_default_params())
         if not self._model:
@@ -187,9 +227,13 @@ class LlamaCpp(Engine):
             rows = [(s, end + 1, outputs[s][-1]) for s, end in enumerate(ends)]
         return outputs
 
+    def logits(self, tokens: list[int]) -> numpy.ndarray:
+        self.prepare(1, len(tokens))
+        self._decode([(0, at, token) for at, token in enumerate(tokens)], [0], [[]])
+        return numpy.stack([self._logits_at(row) for row in range(len(tokens))])
+
     def _speculate(self, prompt: list[int], count: int) -> list[int]:
         """With the package's own lookup."""
-        import numpy
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
         look_up = LlamaPromptLookupDecoding(NGRAM, self._lookup)
@@ -220,17 +264,28 @@ class LlamaCpp(Engine):
             raise RuntimeError(f"llama_decode returned {status}")
         for row, (sequence, position, _) in enumerate(rows):
             if position >= ends[sequence]:
-                logits = self._api.llama_get_logits_ith(self._context, row)
-                outputs[sequence].append(int(self._as_array(logits, [self._vocab]).argmax()))
+                outputs[sequence].append(int(self._logits_at(row).argmax()))
+
+    def _logits_at(self, row: int) -> numpy.ndarray:
+        logits = self._api.llama_get_logits_ith(self._context, row)
+        return numpy.ctypeslib.as_array(logits, [self._vocab])
 
 
-ENGINES = {"octavo": Octavo, "vllm": Vllm, "openvino": OpenVino, "llama.cpp": LlamaCpp}
+ENGINES = {
+    "octavo": Octavo,
+    "vllm": Vllm,
+    "openvino": OpenVino,
+    "llama.cpp": LlamaCpp,
+    "transformers": Transformers,
+}
 
 
-def main(name: str, model: str, settings: str) -> None:
+def main(name: str, model: str, settings: str, tokens: str = "", file: str = "") -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines print their logs
     engine = ENGINES[name](model, **json.loads(settings))
+    if tokens:
+        return numpy.save(file, engine.logits(json.loads(tokens)))
     for line in sys.stdin:
         prompts, count, allowed = json.loads(line)
         engine.prepare(len(prompts), len(prompts[0]) + count)
