@@ -117,7 +117,8 @@ def evaluation_tokens() -> list[int]:
 def _quoting(length: int) -> list[int]:
     """Some real text, and its start again."""
     tokens, gap = evaluation_tokens(), _tokenizer().encode("\n\n").ids
-    return [*tokens[: length - len(gap) - _CUE], *gap, *tokens[:_CUE]]
+    cue = [*gap, *tokens[: min(_CUE, length // 4)]]
+    return tokens[: length - len(cue)] + cue
 
 
 @functools.cache
