@@ -90,5 +90,5 @@ class Rig:
 @pytest.fixture(scope="session", params=kernels.supported())
 def rig(request):
     """Makes rigs, for each instruction set that this processor has."""
-    native = kernels.load(request.param)
+    native = kernels.load(kernels.choose(request.param))
     return lambda *arguments, **settings: Rig(native, *arguments, **settings)

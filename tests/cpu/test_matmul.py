@@ -137,6 +137,20 @@ def test_quantized_matmuls_and_lookups_match_numpy(
     assert (np.abs(found - weight) <= share * fixed_point_error(np.eye(inputs), sized).T).all()
 
 
+@pytest.mark.parametrize("codes", [None, Encoding.INT4, Encoding.INT8, Encoding.E2M1])
+@pytest.mark.parametrize("panels", [11, 12, 19, 29])
+def test_few_rows_that_read_panels_side_by_side_keep_their_bits(rig, codes, panels):
+    rng, outputs, inputs = np.random.default_rng(0), 32 * panels - 5, 832
+    format = codes and WeightFormat(codes, 64, Encoding.FLOAT16, codes is Encoding.INT4)
+    weight = rng.normal(size=(outputs, inputs))
+    weight = random_quantized(rng, format, outputs, inputs) if format else weight
+    x, bias, residual = (rng.normal(size=each) for each in ((40, inputs), outputs, (40, outputs)))
+    _, many = multiply(rig("bfloat16"), x, weight, bias, residual, format)
+    for rows in (1, 3, 8, 12):
+        _, few = multiply(rig("bfloat16"), x[:rows], weight, bias, residual[:rows], format)
+        np.testing.assert_array_equal(few, many[:rows])
+
+
 @pytest.mark.parametrize("codes", CODES)
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 4096), (19, 96), (300, 4096)])
 def test_what_needs_no_rounding_gets_none(rig, codes, rows, inputs):

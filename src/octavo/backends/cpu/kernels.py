@@ -38,7 +38,8 @@ def choose(isa: str) -> str:
 
 
 def load(isa: str) -> Any:
-    return _module(choose(isa))
+    """Of a set that `choose` gave."""
+    return _module(isa)
 
 
 def _name(module: str) -> str:

@@ -1,10 +1,41 @@
-// Functions of single values. Each gives zero for zero, and so keeps padding as it is.
+// Functions of single values.
 #pragma once
 
 #include "simd.h"
 
 namespace OCTAVO_ISA {
 
+// 2^x, and exactly 1 at 0. `Rough` is good to 1e-4, enough for results that become bfloat16.
+template <bool Rough = false>
+INLINE Vec exp2(Vec x) {
+#ifdef __AVX512F__
+  Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+  x = max(splat(-127), x);
+#ifdef __AVX2__
+  x = _mm256_min_ps(splat(127), x);
+  const Vec whole = _mm256_floor_ps(x), f = x - whole;
+#else
+  x = -max(splat(-127), -x);
+  const Vec whole = rounded(x) > x ? rounded(x) - 1 : rounded(x), f = x - whole;
+#endif
+#endif
+  Vec p;
+  if constexpr (Rough) {
+    p = fma(fma(splat(0.0770680f), f, splat(0.2276437f)), f, splat(0.6951171f));
+  } else {
+    p = fma(splat(1.8671301e-3f), f, splat(9.0170303e-3f));
+    p = fma(fma(fma(p, f, splat(5.5799913e-2f)), f, splat(0.24016445f)), f, splat(0.69315131f));
+  }
+  p = fma(p, f, splat(1));
+#ifdef __AVX512F__
+  return _mm512_scalef_ps(p, x);
+#else
+  return p * Vec(Bits(whole + (kRounder + 127)) << 23);
+#endif
+}
+
+// Each gives zero for zero, and so keeps padding as it is.
 enum class Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kRelu, kRelu2 };
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(x * -kLog2E)); }

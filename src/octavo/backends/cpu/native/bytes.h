@@ -13,7 +13,8 @@
 #pragma once
 
 #include "codes.h"
-#include "slice.h"
+#include "gemv.h"
+#include "quads.h"
 
 namespace OCTAVO_ISA {
 
@@ -113,6 +114,7 @@ void fill_bytes(const Matrix& w, Place place, QuantizedRows row);
 void add_byte_row(const Matrix& w, Place place, float* to);
 
 Kernel byte_kernel(const Matrix& w, int rows);
+GemvKernel byte_gemv(const Matrix& w, int rows);
 
 // For a whole tile of rows, with the same results.
 Kernel amx_byte_kernel(const Matrix& w);

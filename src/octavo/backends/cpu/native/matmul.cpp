@@ -6,18 +6,55 @@
 #include "amx_matmul.h"
 #include "bytes.h"
 #include "codes.h"
-#include "slice.h"
+#include "gemv.h"
 
 namespace OCTAVO_ISA {
 namespace {
 
 thread_local Scratch slice_memory, sums_memory;
 
+// Points a slice at a tile of rows, from that micro-tile of the depth on.
+void take_rows(Slice& slice, const Operand& x, int row, int from, int index) {
+  const Matrix& w = slice.matrix;
+  slice.operand = w.in_bytes() ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
+  if (w.fixed()) slice.units = x.units(index) + row;
+}
+
+// Each stream has a run of the task's panels, so it goes on from one round into the next.
+template <class Fetch, class Finish>
+void run_gemv(const Matmul& matmul, MatmulTask task, GemvKernel kernel, const Fetch& fetch,
+              const Finish& finish) {
+  const Matrix& w = matmul.w;
+  const int rows = matmul.rows, left = task[2], right = task[3];
+  const int depth = w.depth(), slice_depth = w.slice_depth();
+  const int rounds = std::max((right - left + kGemvPanels / 2) / kGemvPanels, 1);
+  const ptrdiff_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
+  float* sums = task_sums(kMostGemvPanels * kRows * kPanel);
+  for (int first = left; first < left + rounds; ++first) {
+    const int panels = ceil_div(right - first, rounds);
+    auto each_result = [&](auto f) {
+      for (int i = 0; i < panels; ++i)
+        for (int row = 0; row < rows; ++row) f(row, first + i * rounds, i * rows + row);
+    };
+    for (int from = 0, index = 0; from < depth; from += slice_depth, ++index) {
+      const int count = std::min(slice_depth, depth - from);
+      if (from + count == depth) each_result([&](int row, int panel, int) { fetch(row, panel); });
+      const char* weights = w.data + first * panel_bytes + index * slice_bytes;
+      Slice slice{w, nullptr, weights, nullptr, count, {}, from > 0, sums};
+      take_rows(slice, matmul.x, 0, from, index);
+      kernel({slice, panels, rounds * panel_bytes});
+    }
+    each_result([&](int row, int panel, int at) { finish(row, panel, sums + at * kPanel); });
+  }
+}
+
 template <class Fetch, class Finish>
 void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
                    const Finish& finish) {
   const Operand& x = matmul.x;
   const Matrix& w = matmul.w;
+  if (const GemvKernel kernel = choose_gemv(w, matmul.rows))
+    return run_gemv(matmul, task, kernel, fetch, finish);
   const int rows = matmul.rows, top = task[0], bottom = task[1], left = task[2], right = task[3];
   const int depth = w.depth(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
@@ -48,9 +85,7 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
       const int count = std::min(kRows, bottom - row), done = to == depth ? count : 0;
       slice.ahead.bytes = ceil_div(next.bytes * count, bottom - top);
       for (int r = 0; r < done; ++r) fetch(row + r, panel);
-      slice.operand =
-          w.in_bytes() ? ByteGroup::of(x, row, from / 2)->data() : x.at(row, from * kSide);
-      if (w.fixed()) slice.units = x.units(index) + row;
+      take_rows(slice, x, row, from, index);
       if (slice_depth < depth) slice.sums = sums + (row - top) * kPanel;
       const Kernel kernel = row + kRows < bottom ? whole : last;
       slice.weights = kernel.unpacked ? plain : here;

@@ -161,9 +161,9 @@ struct MicroTile {
   static INLINE Vec dot(Vec a, Vec b, Vec sum) {
 #ifdef __AVX512BF16__
     if constexpr (Paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-    // In place and in order: with 16 registers, what the compiler prefers ends in spills.
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(__AVX2__) && !defined(OCTAVO_EMULATE_AVX512)
+    // In place and in order: what the compiler prefers ends in moves and spills.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #endif
     return fma(a, b, sum);

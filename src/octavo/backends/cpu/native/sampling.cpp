@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "activations.h"
 #include "pool.h"
 
 namespace OCTAVO_ISA {

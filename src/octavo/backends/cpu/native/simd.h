@@ -258,75 +258,6 @@ INLINE Bits multiply_high(Bits a, Bits b) {
 
 #endif
 
-// add_quads adds the products of a lane's four unsigned bytes and four signed ones to its sum. That
-// has 32 bits if quads are wide. Else it is a pair, each for two of the products, which may wrap.
-// On Arm both sides are signed.
-#ifdef OCTAVO_NEON
-constexpr bool kSignedQuads = true;
-#else
-constexpr bool kSignedQuads = false;
-#endif
-
-#ifdef __AVX2__
-
-constexpr bool kHasQuads = true;
-#ifdef __AVX512VNNI__
-constexpr bool kHasWideQuads = true;
-#else
-constexpr bool kHasWideQuads = false;
-#endif
-
-INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
-#if defined(OCTAVO_EMULATE_AVX512)
-  return kHasWideQuads ? Bits(_mm512_dpbusd_epi32(sum, a, b))
-                       : Bits(Halves(sum) + Halves(_mm512_maddubs_epi16(a, b)));
-#elif defined(__AVX512VNNI__)
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#else
-  Bits products;
-  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-               : "+v"(sum), "=&v"(products)
-               : "v"(a), "v"(b));
-#endif
-  return sum;
-}
-
-#elif defined(OCTAVO_NEON) && defined(__ARM_FEATURE_DOTPROD)
-
-constexpr bool kHasQuads = true, kHasWideQuads = true;
-INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
-  return Bits(vdotq_s32(Ints(sum), int8x16_t(a), int8x16_t(b)));
-}
-
-#else
-
-constexpr bool kHasQuads = false, kHasWideQuads = false;
-Bits add_quads(Bits a, Bits b, Bits sum);
-
-#endif
-
-INLINE Bits multiply_pairs(Bits a, Bits b) {
-#if defined(__AVX512F__)
-  return Bits(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return Bits(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#else
-  return add_pairs(a, b, Bits{});
-#endif
-}
-
-// Of whole numbers.
-INLINE Chars to_chars(Vec x) {
-#if defined(__AVX512F__)
-  return Chars(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(x)));
-#elif defined(__AVX2__)
-  const __m128i shorts = __m128i(to_fixed(x));
-  return Chars(_mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
-#else
-  return __builtin_convertvector(Ints(x + kRounder), Chars);
-#endif
-}
-
 #ifdef __AVX512BF16__
 INLINE Bits to_bfloat16(Vec first, Vec second) { return Bits(_mm512_cvtne2ps_pbh(second, first)); }
 #else
@@ -345,36 +276,6 @@ template <int Step = kLanes / 2>
 INLINE float max_of(Vec x) {
   if constexpr (Step > 0) return max_of<Step / 2>(max(x, swapped<Step>(x)));
   return x[0];
-}
-
-// 2^x, and exactly 1 at 0. `Rough` is good to 1e-4, enough for results that become bfloat16.
-template <bool Rough = false>
-INLINE Vec exp2(Vec x) {
-#ifdef __AVX512F__
-  Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-#else
-  x = max(splat(-127), x);
-#ifdef __AVX2__
-  x = _mm256_min_ps(splat(127), x);
-  const Vec whole = _mm256_floor_ps(x), f = x - whole;
-#else
-  x = -max(splat(-127), -x);
-  const Vec whole = rounded(x) > x ? rounded(x) - 1 : rounded(x), f = x - whole;
-#endif
-#endif
-  Vec p;
-  if constexpr (Rough) {
-    p = fma(fma(splat(0.0770680f), f, splat(0.2276437f)), f, splat(0.6951171f));
-  } else {
-    p = fma(splat(1.8671301e-3f), f, splat(9.0170303e-3f));
-    p = fma(fma(fma(p, f, splat(5.5799913e-2f)), f, splat(0.24016445f)), f, splat(0.69315131f));
-  }
-  p = fma(p, f, splat(1));
-#ifdef __AVX512F__
-  return _mm512_scalef_ps(p, x);
-#else
-  return p * Vec(Bits(whole + (kRounder + 127)) << 23);
-#endif
 }
 
 }  // namespace OCTAVO_ISA

@@ -9,21 +9,6 @@ namespace {
 
 constexpr int kPackedRows = std::min(kRows, 4);  // up to so many decode their weights in registers
 
-// Adds integer sums, for the outputs from `column` on, to the slice's floats.
-template <int R, int V>
-INLINE void add_fixed(const Slice& slice, int column, const Bits (&sums)[R][V]) {
-  const char* weights = slice.weights;
-  const float* units = slice.units;
-  float* out = slice.sums + column;
-  const bool resume = slice.resume;
-  UNROLLED (int r = 0; r < R; ++r)
-    UNROLLED (int v = 0; v < V; ++v) {
-      float* to = out + r * kPanel + v * kLanes;
-      const Vec y = to_floats(Ints(sums[r][v])) * load(weights + (column + v * kLanes) * 4);
-      store(to, fma(y, splat(units[r]), resume ? load(to) : Vec{}));
-    }
-}
-
 // A `Crowded` tile is one of many on its slice, and so has little to fetch.
 template <class S, int R, bool Crowded = false>
 NOINLINE __attribute__((flatten)) void multiply(const Slice& slice) {
@@ -40,28 +25,15 @@ NOINLINE __attribute__((flatten)) void multiply(const Slice& slice) {
     } else {
       slice.resume ? tile.resume(slice.sums + half * kSide, kPanel) : tile.clear();
     }
-    auto add = [&](int microtile, auto&& fetch) {
-      tile.template add<2>(slice.operand + microtile * tile.kOperandBytes, microtiles,
-                           size_t(microtile) * kPairBytes, [&](int bytes) {
-                             UNROLLED (int i = 0; i < bytes; i += kLine) fetch();
-                           });
-    };
-    if constexpr (kFixed && R <= 2) {
-      // Few rows only wait for memory, and integers add up in any order: this slice is the streams.
-      const int length = ceil_div(slice.depth, kStreams);
-      for (int i = 0; i < length; ++i)
-        for (int microtile = i; microtile < slice.depth; microtile += length) {
-          const char* line = i + 1 < length ? weights + (microtile + 1) * kPairBytes
-                                            : slice.ahead.start + (microtile - i) * kPairBytes;
-          add(microtile, [&] { __builtin_prefetch(std::exchange(line, line + kLine), 0, 2); });
-        }
-    } else {
-      for (int microtile = 0; microtile < slice.depth; ++microtile) {
-        UNROLLED (int i = 0; i < Crowded * kStreams; ++i) streams.fetch();
-        add(microtile, [&] {
-          if constexpr (R > 2 && !Crowded) streams.fetch();
-        });
+    auto fetch = [&](int bytes) {
+      if constexpr (R > 2 && !Crowded) {
+        UNROLLED (int i = 0; i < bytes; i += kLine) streams.fetch();
       }
+    };
+    for (int microtile = 0; microtile < slice.depth; ++microtile) {
+      UNROLLED (int i = 0; i < Crowded * kStreams; ++i) streams.fetch();
+      tile.template add<2>(slice.operand + microtile * tile.kOperandBytes, microtiles,
+                           size_t(microtile) * kPairBytes, fetch);
     }
     if constexpr (kFixed) {
       add_fixed(slice, half * kSide, tile.sums);

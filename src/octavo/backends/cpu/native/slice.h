@@ -41,6 +41,21 @@ struct Slice {
   float* sums;  // [row][kPanel]
 };
 
+// Adds integer sums, for the outputs from `column` on, to the slice's floats.
+template <int R, int V>
+INLINE void add_fixed(const Slice& slice, int column, const Bits (&sums)[R][V]) {
+  const char* weights = slice.weights;
+  const float* units = slice.units;
+  float* out = slice.sums + column;
+  const bool resume = slice.resume;
+  UNROLLED (int r = 0; r < R; ++r)
+    UNROLLED (int v = 0; v < V; ++v) {
+      float* to = out + r * kPanel + v * kLanes;
+      const Vec y = to_floats(Ints(sums[r][v])) * load(weights + (column + v * kLanes) * 4);
+      store(to, fma(y, splat(units[r]), resume ? load(to) : Vec{}));
+    }
+}
+
 struct Kernel {
   void (*run)(const Slice&);
   bool unpacked;  // it takes a quantized slice only after `unpack`

@@ -104,6 +104,11 @@ struct Tile {
       UNROLLED (int v = 0; v < kVectors; ++v) sums[r][v] = typename S::Sum{};
   }
 
+  INLINE void assign(const Tile& other) {
+    UNROLLED (int r = 0; r < R; ++r)
+      UNROLLED (int v = 0; v < kVectors; ++v) sums[r][v] = other.sums[r][v];
+  }
+
   INLINE void resume(const float* from, int stride) {
     UNROLLED (int r = 0; r < R; ++r)
       UNROLLED (int v = 0; v < kVectors; ++v) sums[r][v] = load(from + r * stride + v * kLanes);
@@ -119,13 +124,16 @@ struct Tile {
   template <int Pitch = 1, class Fetch>
   INLINE void add(const char* a, const char* const* b, size_t offset, Fetch&& fetch) {
     constexpr int kBytes = C * S::kBurst * S::kStepBytes;
+    constexpr bool kRoomy = kAccumulators >= 24 && S::kBytes >= kSide * kSide;
+    // Where a step is one line, four share a call of `fetch`, which costs as much as a step.
+    constexpr int kShared = kRoomy && kBytes == kLine ? 4 : ceil_div(kLine, kBytes);
     // With 16 registers, a longer body of floats gets its accumulators spilled.
-    constexpr int kUnrolled = kAccumulators >= 24 && S::kBytes >= kSide * kSide ? 2
+    constexpr int kUnrolled = kRoomy                             ? std::max(kShared, 2)
                               : S::kEncoding == Encoding::kInt16 ? 8
-                                                                 : ceil_div(kLine, kBytes);
+                                                                 : kShared;
     _Pragma("GCC unroll 1") for (int step = 0; step < S::kSteps; step += kUnrolled * S::kBurst) {
       UNROLLED (int i = 0; i < kUnrolled; ++i) {
-        if (i * kBytes % kLine == 0) fetch(std::clamp(kLine, kBytes, kUnrolled * kBytes));
+        if (i % kShared == 0) fetch(kShared * kBytes);
         add_step<Pitch>(a, b, offset, step + i * S::kBurst);
       }
     }

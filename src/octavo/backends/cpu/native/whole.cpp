@@ -1,5 +1,6 @@
 #include "whole.h"
 
+#include "activations.h"
 #include "amx.h"
 #include "latent.h"
 
