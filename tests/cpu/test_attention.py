@@ -93,8 +93,10 @@ def off_the_boundaries(qkv, format, shape, scales):
     named = (zip(cache_sides(each), sides, scales, strict=True) for each in parts(format))
     for name, x, static in itertools.chain(*named):
         stores = [Store(Encoding(name), len(x), kv_heads, size, static) for _ in range(9)]
+        # Two of int4's scales can tie within float32, and it takes more to tip that.
+        nudge = 5e-5 if name == "int4" else 2e-6
         for index, store in enumerate(stores if Encoding(name).rotated else []):
-            store.write(slots, x + np.float32(bool(index) * rng.normal(0, 2e-6, x.shape)))
+            store.write(slots, x + np.float32(bool(index) * rng.normal(0, nudge, x.shape)))
             safe &= (store.codes == stores[0].codes).all((1, 2))
             safe &= (store.scales == stores[0].scales).all((1, 2))
     return np.where(safe[:, None], qkv, qkv[safe.argmax()])

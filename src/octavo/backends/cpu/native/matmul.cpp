@@ -126,7 +126,9 @@ INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, F
   const size_t pitch = w.panel_bytes();
   const char* units = w.in_bytes() ? panel_units(w, w.data) : nullptr;
   auto fetch_all = [=, top = task[0], bottom = task[1]](int row, int panel) {
-    if (lora && row == top && panel == task[2]) lora->fetch(top, bottom, panel);
+    // An adapter fetches for the next panel, which need not be the next to run if rows are few.
+    if (lora && row == top && (panel == task[2] || bottom <= kRows))
+      lora->fetch(top, bottom, panel);
     if (units && row == top) prefetch(units + panel * pitch, kPanel * 4);
     fetch(row, panel);
   };
