@@ -5,58 +5,86 @@ namespace {
 
 constexpr int kByteRows = std::min(kRows, 12);  // that registers hold
 
-// The vectors of a panel that registers hold for so many rows.
-constexpr int held(int rows) { return std::min(kPanel / kLanes, rows * 4 < kAccumulators ? 4 : 2); }
+constexpr int kVectors = kPanel / kLanes, kSteps = kByteGroup / 4;
+constexpr int kCrowdedRows = 4 * kRows;
 
-// Adds one group, for the outputs from `column` on. Calls fetch() so many times on the way.
-template <class C, int R, int Fetches, class Fetch>
-INLINE void add_group(const ByteGroup* x, const char* from, const char* header, int column,
-                      float* out, Fetch&& fetch) {
-  constexpr int V = held(R), kSteps = kByteGroup / 4;
+// The vectors of a panel that registers hold for so many rows.
+constexpr int held(int rows) { return std::min(kVectors, rows * 4 < kAccumulators ? 4 : 2); }
+
+// Adds one group of R rows from `Top` on to their totals, for V vectors of outputs. `from` and
+// `header` are at the first of those. Calls fetch() so many times on the way.
+template <class C, int Top, int R, int V, int Fetches, int Stride, class Fetch>
+INLINE void add_group(const ByteGroup* x, const char* from, const char* header,
+                      Vec (*totals)[Stride], Fetch&& fetch) {
   Bits sums[R][V];
   UNROLLED (int r = 0; r < R; ++r)
-    UNROLLED (int v = 0; v < V; ++v) sums[r][v] = Bits{} + x->starts[r];
+    UNROLLED (int v = 0; v < V; ++v) sums[r][v] = Bits{} + x->starts[Top + r];
   UNROLLED (int step = 0; step < kSteps; ++step) {
     UNROLLED (int i = step; i < Fetches; i += kSteps) fetch();
     Bits codes[V];
-    UNROLLED (int v = 0; v < V; ++v)
-      codes[v] = read_quads<C>(from + (column + v * kLanes) * 4, step);
+    UNROLLED (int v = 0; v < V; ++v) codes[v] = read_quads<C>(from + v * sizeof(Bits), step);
     UNROLLED (int r = 0; r < R; ++r) {
-      const Bits left = Bits{} + load<uint32_t>(x->codes[r] + 4 * step);
+      const Bits left = Bits{} + load<uint32_t>(x->codes[Top + r] + 4 * step);
       UNROLLED (int v = 0; v < V; ++v) sums[r][v] = add_quads(codes[v], left, sums[r][v]);
     }
-    asm("" : "+r"(from), "+r"(x), "+r"(out));  // or the next steps' loads move up, and spill
+    // Or the loads of the next steps, and of totals that are in memory, move up and spill.
+    asm("" : "+r"(from), "+r"(x));
+    if constexpr (2 * R * V > kAccumulators) asm("" : "+r"(totals) : "r"(x));
   }
   UNROLLED (int v = 0; v < V; ++v) {
-    const RunScales scales = RunScales::read<C::kZeros>(header + (column + v * kLanes) * 2);
-    UNROLLED (int r = 0; r < R; ++r) {
-      float* to = out + r * kPanel + column + v * kLanes;
-      store(to, scales.add<C::kZeros>(sums[r][v], *x, r, load(to)));
+    const RunScales scales = RunScales::read<C::kZeros>(header + v * kLanes * 2);
+    UNROLLED (int r = 0; r < R; ++r)
+      totals[r][v] = scales.add<C::kZeros>(sums[r][v], *x, Top + r, totals[r][v]);
+  }
+}
+
+// The totals of a panel, from one of its vectors on.
+INLINE auto totals_from(float* sums, int vector) {
+  return reinterpret_cast<Vec(*)[kVectors]>(sums + vector * kLanes);
+}
+
+template <class C, int Top, int R, int Fetches>
+INLINE void multiply_rows(const Slice& slice, Streams& streams) {
+  const int run = slice.matrix.run / 2, groups = slice.depth / 2;
+  const int header_bytes = slice.matrix.header_bytes();
+  for (int first = 0; first < kVectors; first += 2) {
+    auto add_groups = [&](auto totals) __attribute__((always_inline)) {
+      const auto* x = reinterpret_cast<const ByteGroup*>(slice.operand);
+      const char *from = slice.weights, *header = nullptr;
+      for (int group = 0; group < groups; ++group, ++x, from += 2 * C::kPairBytes) {
+        if ((group & (run - 1)) == 0) header = from + first * kLanes * 2, from += header_bytes;
+        add_group<C, Top, R, 2, Fetches>(x, from + first * sizeof(Bits), header, totals,
+                                         [&] { streams.fetch(); });
+      }
+    };
+    const auto stored = totals_from(slice.sums + Top * kPanel, first);
+    if constexpr (4 * R > kAccumulators) {
+      add_groups(stored);
+    } else {
+      Vec totals[R][2];
+      UNROLLED (int r = 0; r < R; ++r) totals[r][0] = stored[r][0], totals[r][1] = stored[r][1];
+      add_groups(totals);
+      UNROLLED (int r = 0; r < R; ++r) stored[r][0] = totals[r][0], stored[r][1] = totals[r][1];
     }
   }
 }
 
-template <class C, int R>
+// Six rows at most go together, since 32 registers then hold their totals too. A `Crowded` tile is
+// one of many on its slice, so it has little to fetch, and shares a copy in whole bytes.
+template <class C, int R, bool Crowded = false>
 NOINLINE void multiply_bytes(const Slice& slice) {
-  constexpr int kWidth = held(R) * kLanes, kPasses = kPanel / kWidth;
-  constexpr int kFetches = (R < kRows ? 2 * C::kPairBytes / kLine : 8) / kPasses + 2;
-  const int run = slice.matrix.run / 2, groups = slice.depth / 2;
-  const int header_bytes = slice.matrix.header_bytes();
+  constexpr int kUpper = R > 6 ? ceil_div(R, 2) : R, kPasses = kVectors / 2 * (1 + (R > kUpper));
+  constexpr int kLines = R < kRows ? 2 * C::kPairBytes / kLine : 8;
+  constexpr int kFetches = Crowded ? 2 : kLines / kPasses + 2;
   if (!slice.resume) std::fill_n(slice.sums, R * kPanel, 0.0f);
-  Streams streams(slice.ahead, groups * kPasses * kFetches);
-  for (int column = 0; column < kPanel; column += kWidth) {
-    const auto* x = reinterpret_cast<const ByteGroup*>(slice.operand);
-    const char *from = slice.weights, *header = nullptr;
-    for (int group = 0; group < groups; ++group, ++x, from += 2 * C::kPairBytes) {
-      if ((group & (run - 1)) == 0) header = from, from += header_bytes;
-      add_group<C, R, kFetches>(x, from, header, column, slice.sums, [&] { streams.fetch(); });
-    }
-  }
+  Streams streams(slice.ahead, slice.depth / 2 * kPasses * kFetches);
+  multiply_rows<C, 0, kUpper, kFetches>(slice, streams);
+  if constexpr (R > kUpper) multiply_rows<C, kUpper, R - kUpper, kFetches>(slice, streams);
 }
 
 template <class C, int R>
 NOINLINE void multiply_panels(const Gemv& gemv) {
-  constexpr int kWidth = held(R) * kLanes, kFetches = 2 * C::kPairBytes / kLine * kWidth / kPanel;
+  constexpr int V = held(R), kFetches = 2 * C::kPairBytes / kLine * V / kVectors;
   const auto [slice, panels, pitch] = gemv;
   const int run = slice.matrix.run / 2, header_bytes = slice.matrix.header_bytes();
   if (!slice.resume) std::fill_n(slice.sums, panels * R * kPanel, 0.0f);
@@ -70,9 +98,10 @@ NOINLINE void multiply_panels(const Gemv& gemv) {
     streams.start_round();
     for (int i = 0; i < panels; ++i) {
       UNROLLED (int line = 0; line < (1 + C::kZeros) * starts_run; ++line) streams.fetch();
-      for (int column = 0; column < kPanel; column += kWidth)
-        add_group<C, R, kFetches>(x, from + i * pitch, header + i * pitch, column,
-                                  slice.sums + i * R * kPanel, [&] { streams.fetch(); });
+      for (int v = 0; v < kVectors; v += V)
+        add_group<C, 0, R, V, kFetches>(
+            x, from + i * pitch + v * sizeof(Bits), header + i * pitch + v * kLanes * 2,
+            totals_from(slice.sums + i * R * kPanel, v), [&] { streams.fetch(); });
     }
   }
 }
@@ -95,13 +124,35 @@ GemvKernel byte_gemv(const Matrix& w, int rows) {
   return kernel;
 }
 
-Kernel byte_kernel(const Matrix& w, int rows) {
+Kernel byte_kernel(const Matrix& w, int rows, int all) {
 #ifdef __AMX_BF16__
   if (rows > kByteRows) return amx_byte_kernel(w);
 #endif
   Kernel kernel{};
-  visit_bytes(w, rows, [&]<class C>(C, auto r) { kernel.run = multiply_bytes<C, r()>; });
+  visit_bytes(w, rows, [&]<class C>(C, auto r) {
+    kernel = {multiply_bytes<C, r()>, false};
+    if constexpr (decltype(r)::value == kRows) {
+      if (all >= kCrowdedRows)
+        kernel = {multiply_bytes<Codes<Encoding::kInt8, C::kZeros>, kRows, true>, C::kBits == 4};
+    }
+  });
   return kernel;
+}
+
+void unpack_bytes(const Matrix& w, const char* slice, int depth, char* to) {
+#ifdef __AMX_BF16__
+  return unpack_for_amx(w, slice, depth, to);
+#endif
+  const int run = w.run / 2, header_bytes = w.header_bytes();
+  visit_codes(w, [=]<class C>(C) mutable {
+    for (int group = 0; group < depth / 2; ++group, slice += 2 * C::kPairBytes) {
+      for (int at = 0; (group & (run - 1)) == 0 && at < header_bytes; at += kLine)
+        std::memcpy(to, slice, kLine), to += kLine, slice += kLine;
+      UNROLLED (int step = 0; step < kSteps; ++step)
+        UNROLLED (int v = 0; v < kVectors; ++v, to += sizeof(Bits))
+          store(to, read_quads<C>(slice + v * sizeof(Bits), step));
+    }
+  });
 }
 
 }  // namespace OCTAVO_ISA

@@ -113,8 +113,11 @@ INLINE char* panel_units(const Matrix& w, char* panel) {
 void fill_bytes(const Matrix& w, Place place, QuantizedRows row);
 void add_byte_row(const Matrix& w, Place place, float* to);
 
-Kernel byte_kernel(const Matrix& w, int rows);
+Kernel byte_kernel(const Matrix& w, int rows, int all);
 GemvKernel byte_gemv(const Matrix& w, int rows);
+
+// Widens four-bit codes to bytes, with the offset that they had.
+void unpack_bytes(const Matrix& w, const char* slice, int depth, char* to);
 
 // For a whole tile of rows, with the same results.
 Kernel amx_byte_kernel(const Matrix& w);

@@ -109,7 +109,7 @@ INLINE void visit_codes(const Matrix& w, F&& f) {
   f(Codes<Encoding::kE4M3, false>{});
 }
 
-// Writes a quantized slice as a slice of `w.unpacked()`.
+// Writes a quantized slice in the form that many rows multiply fastest.
 void unpack(const Matrix& w, const char* slice, int depth, char* to);
 
 }  // namespace OCTAVO_ISA

@@ -222,9 +222,7 @@ void Matrix::add_row(int row, float* to) const {
 }
 
 void unpack(const Matrix& w, const char* slice, int depth, char* to) {
-#ifdef __AMX_BF16__
-  if (w.in_bytes()) return unpack_for_amx(w, slice, depth, to);
-#endif
+  if (w.in_bytes()) return unpack_bytes(w, slice, depth, to);
   const int units = w.units_bytes();
   std::memcpy(to, slice, units);
   visit_codes(w, [&]<class C>(C) {

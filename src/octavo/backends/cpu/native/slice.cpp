@@ -43,7 +43,7 @@ NOINLINE __attribute__((flatten)) void multiply(const Slice& slice) {
 }  // namespace
 
 Kernel choose_kernel(const Matrix& w, int rows, int all) {
-  if (w.in_bytes()) return byte_kernel(w, rows);
+  if (w.in_bytes()) return byte_kernel(w, rows, all);
   Kernel kernel{};
   auto choose = [&]<class S>(S) {
     with_rows<kRows>(rows, [&](auto r) { kernel.run = multiply<S, r()>; });
