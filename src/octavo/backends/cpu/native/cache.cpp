@@ -167,7 +167,8 @@ void write_cache(Pool& pool, const Batch& step, const Heads& heads, const Cache&
 
   const int grain = runs.size() * 4 > step.tokens.size() ? 4 : 1;  // single tokens are too cheap
   pool.run(int(runs.size()), grain, [&](int index) {
-    const auto [segment, start, stop] = runs[index];
+    const Segment* segment = runs[index].segment;
+    const int start = runs[index].start, stop = runs[index].stop;
     const Centring& centring = cache.centring;
     alignas(kLine) float x[kMaxHeadSize], centre[kMaxHeadSize];
     for (int head = 0; head < cache.heads; ++head) {
