@@ -11,7 +11,8 @@ SamplingMetadata to_sampling_metadata(nb::handle object) {
                           std::optional<PenaltyFields>, float, float, int, float, double>>(object);
   SamplingMetadata metadata{{}, std::move(bias), {}, temperature, min_p, top_k, top_p, uniform};
   if (allowed) metadata.allowed.emplace(allowed->c_str(), allowed->size());
-  if (penalties) metadata.penalties = std::make_from_tuple<Penalties>(std::move(*penalties));
+  auto gather = [](auto&... fields) { return Penalties{std::move(fields)...}; };
+  if (penalties) metadata.penalties = std::apply(gather, *penalties);
   return metadata;
 }
 
