@@ -16,12 +16,15 @@ def efficiency(costs):
     return sum(costs) / (THREADS * max(ends))
 
 
-@pytest.mark.parametrize("rows", [1, 7, 128, 300, 1000, 2048])
+@pytest.mark.parametrize(
+    ("rows", "gemv"),
+    [(1, True), (7, True), *((rows, False) for rows in (1, 7, 128, 300, 1000, 2048))],
+)
 @pytest.mark.parametrize(
     ("outputs", "inputs"), [(2048, 2048), (4096, 14336), (6144, 4096), (28672, 4096), (50257, 768)]
 )
-def test_a_matmul_is_covered_once_and_evenly(rig, rows, outputs, inputs):
-    tasks = rig().native.matmul_tasks(rows, outputs, inputs, THREADS)
+def test_a_matmul_is_covered_once_and_evenly(rig, rows, gemv, outputs, inputs):
+    tasks = rig().native.matmul_tasks(rows, outputs, inputs, THREADS, gemv)
     costs = [(bottom - top) * (right - left) for top, bottom, left, right in tasks]
     for block in {task[:2] for task in tasks}:
         edges = [edge for task in tasks if task[:2] == block for edge in task[2:]]

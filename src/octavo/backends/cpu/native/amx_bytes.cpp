@@ -74,7 +74,7 @@ Kernel amx_byte_kernel(const Matrix& w) {
   return {w.zero_points ? multiply_on_amx<true> : multiply_on_amx<false>, true};
 }
 
-void unpack_for_amx(const Matrix& w, const char* slice, int depth, char* to) {
+void unpack_bytes(const Matrix& w, const char* slice, int depth, char* to) {
   typedef uint8_t Bytes __attribute__((vector_size(sizeof(Bits))));
   const int groups = depth / 2, run = w.run / 2, header_bytes = w.header_bytes();
   visit_codes(w, [=]<class C>(C) {
@@ -85,7 +85,7 @@ void unpack_for_amx(const Matrix& w, const char* slice, int depth, char* to) {
         Unpacked& out = reinterpret_cast<Unpacked*>(to)[half * groups + group];
         out.scales = RunScales::read<C::kZeros>(header + half * kSide * 2);
         UNROLLED (int step = 0; step < kByteGroup / 4; ++step) {
-          const Bytes codes = Bytes(read_quads<C>(from + half * kLine, step));
+          const Bytes codes = Bytes(read_bytes<C>(from + half * kLine, step));
           out.codes[step] = Bits(codes - uint8_t(code_offset(C::kEncoding)));
         }
       }

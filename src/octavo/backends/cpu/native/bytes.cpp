@@ -6,7 +6,7 @@ namespace {
 constexpr int kByteRows = std::min(kRows, 12);  // that registers hold
 
 constexpr int kVectors = kPanel / kLanes, kSteps = kByteGroup / 4;
-constexpr int kCrowdedRows = 4 * kRows;
+constexpr int kManyRows = 4 * kRows;
 
 // The vectors of a panel that registers hold for so many rows.
 constexpr int held(int rows) { return std::min(kVectors, rows * 4 < kAccumulators ? 4 : 2); }
@@ -22,10 +22,10 @@ INLINE void add_group(const ByteGroup* x, const char* from, const char* header,
   UNROLLED (int step = 0; step < kSteps; ++step) {
     UNROLLED (int i = step; i < Fetches; i += kSteps) fetch();
     Bits codes[V];
-    UNROLLED (int v = 0; v < V; ++v) codes[v] = read_quads<C>(from + v * sizeof(Bits), step);
+    UNROLLED (int v = 0; v < V; ++v) codes[v] = read_bytes<C>(from + v * sizeof(Bits), step);
     UNROLLED (int r = 0; r < R; ++r) {
       const Bits left = Bits{} + load<uint32_t>(x->codes[Top + r] + 4 * step);
-      UNROLLED (int v = 0; v < V; ++v) sums[r][v] = add_quads(codes[v], left, sums[r][v]);
+      UNROLLED (int v = 0; v < V; ++v) sums[r][v] = dot4(codes[v], left, sums[r][v]);
     }
     // Or the loads of the next steps, and of totals that are in memory, move up and spill.
     asm("" : "+r"(from), "+r"(x));
@@ -69,13 +69,13 @@ INLINE void multiply_rows(const Slice& slice, Streams& streams) {
   }
 }
 
-// Six rows at most go together, since 32 registers then hold their totals too. A `Crowded` tile is
-// one of many on its slice, so it has little to fetch, and shares a copy in whole bytes.
-template <class C, int R, bool Crowded = false>
+// Six rows at most go together, since 32 registers then hold their totals too. With `ManyRows`,
+// many tiles share the fetching of the next slice, and a copy of this one in whole bytes.
+template <class C, int R, bool ManyRows = false>
 NOINLINE void multiply_bytes(const Slice& slice) {
   constexpr int kUpper = R > 6 ? ceil_div(R, 2) : R, kPasses = kVectors / 2 * (1 + (R > kUpper));
   constexpr int kLines = R < kRows ? 2 * C::kPairBytes / kLine : 8;
-  constexpr int kFetches = Crowded ? 2 : kLines / kPasses + 2;
+  constexpr int kFetches = ManyRows ? 2 : kLines / kPasses + 2;
   if (!slice.resume) std::fill_n(slice.sums, R * kPanel, 0.0f);
   Streams streams(slice.ahead, slice.depth / 2 * kPasses * kFetches);
   multiply_rows<C, 0, kUpper, kFetches>(slice, streams);
@@ -83,7 +83,7 @@ NOINLINE void multiply_bytes(const Slice& slice) {
 }
 
 template <class C, int R>
-NOINLINE void multiply_panels(const Gemv& gemv) {
+NOINLINE void byte_gemv(const Gemv& gemv) {
   constexpr int V = held(R), kFetches = 2 * C::kPairBytes / kLine * V / kVectors;
   const auto [slice, panels, pitch] = gemv;
   const int run = slice.matrix.run / 2, header_bytes = slice.matrix.header_bytes();
@@ -117,14 +117,14 @@ INLINE void visit_bytes(const Matrix& w, int rows, F&& f) {
 
 }  // namespace
 
-GemvKernel byte_gemv(const Matrix& w, int rows) {
+GemvKernel choose_byte_gemv(const Matrix& w, int rows) {
   GemvKernel kernel = nullptr;
   if (rows <= kByteRows)
-    visit_bytes(w, rows, [&]<class C>(C, auto r) { kernel = multiply_panels<C, r()>; });
+    visit_bytes(w, rows, [&]<class C>(C, auto r) { kernel = byte_gemv<C, r()>; });
   return kernel;
 }
 
-Kernel byte_kernel(const Matrix& w, int rows, int all) {
+Kernel choose_byte_kernel(const Matrix& w, int rows, int all) {
 #ifdef __AMX_BF16__
   if (rows > kByteRows) return amx_byte_kernel(w);
 #endif
@@ -132,17 +132,15 @@ Kernel byte_kernel(const Matrix& w, int rows, int all) {
   visit_bytes(w, rows, [&]<class C>(C, auto r) {
     kernel = {multiply_bytes<C, r()>, false};
     if constexpr (decltype(r)::value == kRows) {
-      if (all >= kCrowdedRows)
+      if (all >= kManyRows)
         kernel = {multiply_bytes<Codes<Encoding::kInt8, C::kZeros>, kRows, true>, C::kBits == 4};
     }
   });
   return kernel;
 }
 
+#ifndef __AMX_BF16__
 void unpack_bytes(const Matrix& w, const char* slice, int depth, char* to) {
-#ifdef __AMX_BF16__
-  return unpack_for_amx(w, slice, depth, to);
-#endif
   const int run = w.run / 2, header_bytes = w.header_bytes();
   visit_codes(w, [=]<class C>(C) mutable {
     for (int group = 0; group < depth / 2; ++group, slice += 2 * C::kPairBytes) {
@@ -150,9 +148,10 @@ void unpack_bytes(const Matrix& w, const char* slice, int depth, char* to) {
         std::memcpy(to, slice, kLine), to += kLine, slice += kLine;
       UNROLLED (int step = 0; step < kSteps; ++step)
         UNROLLED (int v = 0; v < kVectors; ++v, to += sizeof(Bits))
-          store(to, read_quads<C>(slice + v * sizeof(Bits), step));
+          store(to, read_bytes<C>(slice + v * sizeof(Bits), step));
     }
   });
 }
+#endif
 
 }  // namespace OCTAVO_ISA

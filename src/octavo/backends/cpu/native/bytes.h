@@ -13,8 +13,8 @@
 #pragma once
 
 #include "codes.h"
+#include "dot4.h"
 #include "gemv.h"
-#include "quads.h"
 
 namespace OCTAVO_ISA {
 
@@ -22,12 +22,12 @@ constexpr int kByteGroup = 2 * kSide;
 
 // Without VNNI or `sdot`, sums have 16 bits, which only four-bit codes stay within.
 constexpr bool multiplies_bytes(Encoding codes) {
-  return codes == Encoding::kInt8 ? kHasWideQuads : kHasQuads && codes != Encoding::kE4M3;
+  return codes == Encoding::kInt8 ? kHasWideDot4 : kHasDot4 && codes != Encoding::kE4M3;
 }
 
 // E2M1 is looked up as twice its value.
 constexpr int code_offset(Encoding codes) {
-  if (codes == Encoding::kInt8) return kSignedQuads ? 0 : 128;
+  if (codes == Encoding::kInt8) return kSignedDot4 ? 0 : 128;
   return codes == Encoding::kInt4 ? 8 : 12;
 }
 
@@ -63,8 +63,8 @@ struct ByteGroup {
     scales[row] = largest * (1.0f / 127) + sum * 0;  // NaN if any value is not finite
     const Bits halves = Bits(kRounder - total * float(offset));
     // A wide sum starts from the bits of kRounder, and so ends as a float with no conversion.
-    starts[row] = kHasWideQuads ? std::bit_cast<uint32_t>(kRounder - sum * offset)
-                                : (halves[0] & 0xffff) | halves[2] << 16;
+    starts[row] = kHasWideDot4 ? std::bit_cast<uint32_t>(kRounder - sum * offset)
+                               : (halves[0] & 0xffff) | halves[2] << 16;
   }
 };
 
@@ -76,7 +76,7 @@ alignas(kLine) constexpr std::array<int8_t, kLine> kE2M1Bytes = [] {
 
 // Four depths of `kLanes` outputs, with their offset.
 template <class C>
-INLINE Bits read_quads(const char* codes, int step) {
+INLINE Bits read_bytes(const char* codes, int step) {
   const Bits word = load<Bits>(codes + C::words_at(4 * step));
   if constexpr (C::kBits == 8) return word;
   const Bits nibbles = word >> step % 2 * 4 & 0x0f0f0f0f;
@@ -100,7 +100,7 @@ struct RunScales {
   template <bool Zeros>
   INLINE Vec add(Bits sums, const ByteGroup& x, int row, Vec to) const {
     Vec y =
-        kHasWideQuads ? fma(Vec(sums), scale, start) : to_floats(Ints(multiply_pairs(sums, pairs)));
+        kHasWideDot4 ? fma(Vec(sums), scale, start) : to_floats(Ints(multiply_pairs(sums, pairs)));
     if constexpr (Zeros) y = fma(zero, splat(x.sums[row]), y);
     return fma(y, splat(x.scales[row]), to);
   }
@@ -113,14 +113,13 @@ INLINE char* panel_units(const Matrix& w, char* panel) {
 void fill_bytes(const Matrix& w, Place place, QuantizedRows row);
 void add_byte_row(const Matrix& w, Place place, float* to);
 
-Kernel byte_kernel(const Matrix& w, int rows, int all);
-GemvKernel byte_gemv(const Matrix& w, int rows);
+Kernel choose_byte_kernel(const Matrix& w, int rows, int all);
+GemvKernel choose_byte_gemv(const Matrix& w, int rows);
 
-// Widens four-bit codes to bytes, with the offset that they had.
+// Widens codes to bytes: with the offset that they had, or on AMX as its tiles take them.
 void unpack_bytes(const Matrix& w, const char* slice, int depth, char* to);
 
 // For a whole tile of rows, with the same results.
 Kernel amx_byte_kernel(const Matrix& w);
-void unpack_for_amx(const Matrix& w, const char* slice, int depth, char* to);
 
 }  // namespace OCTAVO_ISA

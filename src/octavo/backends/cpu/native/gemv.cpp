@@ -85,7 +85,7 @@ NOINLINE void packed_gemv(const Gemv& gemv) {
 
 // Floats are left out: their panels mostly lie whole pages apart, and would share cache sets.
 GemvKernel choose_gemv(const Matrix& w, int rows) {
-  if (w.in_bytes()) return byte_gemv(w, rows);
+  if (w.in_bytes()) return choose_byte_gemv(w, rows);
   GemvKernel kernel = nullptr;
   if (w.fixed() && w.run && rows <= kPackedRows)
     visit_codes(w, [&]<class C>(C) {

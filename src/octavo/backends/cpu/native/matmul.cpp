@@ -6,7 +6,6 @@
 #include "amx_matmul.h"
 #include "bytes.h"
 #include "codes.h"
-#include "gemv.h"
 
 namespace OCTAVO_ISA {
 namespace {
@@ -20,21 +19,21 @@ void take_rows(Slice& slice, const Operand& x, int row, int from, int index) {
   if (w.fixed()) slice.units = x.units(index) + row;
 }
 
-// Each stream has a run of the task's panels, so it goes on from one round into the next.
+// Each stream has a run of the task's panels, so it goes on from one pass into the next.
 template <class Fetch, class Finish>
 void run_gemv(const Matmul& matmul, MatmulTask task, GemvKernel kernel, const Fetch& fetch,
               const Finish& finish) {
   const Matrix& w = matmul.w;
   const int rows = matmul.rows, left = task[2], right = task[3];
   const int depth = w.depth(), slice_depth = w.slice_depth();
-  const int rounds = std::max((right - left + kGemvPanels / 2) / kGemvPanels, 1);
+  const int passes = std::max((right - left + kGemvPanels / 2) / kGemvPanels, 1);
   const ptrdiff_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
   float* sums = task_sums(kMostGemvPanels * kRows * kPanel);
-  for (int first = left; first < left + rounds; ++first) {
-    const int panels = ceil_div(right - first, rounds);
+  for (int first = left; first < left + passes; ++first) {
+    const int panels = ceil_div(right - first, passes);
     auto each_result = [&](auto f) {
       for (int i = 0; i < panels; ++i)
-        for (int row = 0; row < rows; ++row) f(row, first + i * rounds, i * rows + row);
+        for (int row = 0; row < rows; ++row) f(row, first + i * passes, i * rows + row);
     };
     for (int from = 0, index = 0; from < depth; from += slice_depth, ++index) {
       const int count = std::min(slice_depth, depth - from);
@@ -42,7 +41,7 @@ void run_gemv(const Matmul& matmul, MatmulTask task, GemvKernel kernel, const Fe
       const char* weights = w.data + first * panel_bytes + index * slice_bytes;
       Slice slice{w, nullptr, weights, nullptr, count, {}, from > 0, sums};
       take_rows(slice, matmul.x, 0, from, index);
-      kernel({slice, panels, rounds * panel_bytes});
+      kernel({slice, panels, passes * panel_bytes});
     }
     each_result([&](int row, int panel, int at) { finish(row, panel, sums + at * kPanel); });
   }
@@ -53,8 +52,6 @@ void vector_matmul(const Matmul& matmul, MatmulTask task, const Fetch& fetch,
                    const Finish& finish) {
   const Operand& x = matmul.x;
   const Matrix& w = matmul.w;
-  if (const GemvKernel kernel = choose_gemv(w, matmul.rows))
-    return run_gemv(matmul, task, kernel, fetch, finish);
   const int rows = matmul.rows, top = task[0], bottom = task[1], left = task[2], right = task[3];
   const int depth = w.depth(), slice_depth = w.slice_depth();
   const size_t panel_bytes = w.panel_bytes(), slice_bytes = w.slice_bytes(slice_depth);
@@ -125,16 +122,16 @@ INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, F
   const Lora* lora = matmul.lora;
   const size_t pitch = w.panel_bytes();
   const char* units = w.in_bytes() ? panel_units(w, w.data) : nullptr;
+  const GemvKernel gemv = choose_gemv(w, matmul.rows);
   auto fetch_all = [=, top = task[0], bottom = task[1]](int row, int panel) {
-    // An adapter fetches for the next panel, which need not be the next to run if rows are few.
-    if (lora && row == top && (panel == task[2] || bottom <= kRows))
-      lora->fetch(top, bottom, panel);
+    // An adapter fetches for the next panel, which in a gemv is not the next to run.
+    if (lora && row == top && (panel == task[2] || gemv)) lora->fetch(top, bottom, panel);
     if (units && row == top) prefetch(units + panel * pitch, kPanel * 4);
     fetch(row, panel);
   };
   alignas(kLine) float extras[kRows * kPanel];
   unsigned adapted_rows = 0;  // of the tile that is being finished
-  vector_matmul(matmul, task, fetch_all, [&](int row, int panel, const float* sums) {
+  auto finish_all = [&](int row, int panel, const float* sums) {
     if (lora && row % kRows == 0) adapted_rows = lora->expand(row, panel, extras);
     const bool adapted = adapted_rows >> row % kRows & 1;
     const float* extra = extras + row % kRows * kPanel;
@@ -142,7 +139,9 @@ INLINE void blocked_matmul(const Matmul& matmul, MatmulTask task, Fetch fetch, F
       const Vec y = units ? load(sums + i) * load(units + panel * pitch + i * 4) : load(sums + i);
       return adapted ? y + load(extra + i) : y;
     });
-  });
+  };
+  gemv ? run_gemv(matmul, task, gemv, fetch_all, finish_all)
+       : vector_matmul(matmul, task, fetch_all, finish_all);
 }
 
 INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }

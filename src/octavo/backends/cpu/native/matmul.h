@@ -4,6 +4,7 @@
 #include <span>
 
 #include "activations.h"
+#include "gemv.h"
 #include "lora.h"
 #include "partition.h"
 
@@ -38,7 +39,7 @@ void each_task(Pool& pool, std::span<const Matmul> matmuls, const F& f) {
   const int count = int(matmuls.size()), threads = ceil_div(pool.threads(), count);
   auto parts = [&](int i) {
     const Matmul& m = matmuls[i];
-    return partition(m.rows, m.w.panels(), m.w.panel_bytes(), threads);
+    return partition(m.rows, m.w.panels(), m.w.panel_bytes(), threads, choose_gemv(m.w, m.rows));
   };
   if (count == 1) {
     const MatmulPartition own = parts(0);

@@ -56,10 +56,10 @@ std::vector<SamplerOutput> run(
 
 // For tests: how work would be cut for any number of threads.
 void bind_partitions(nb::module_& m) {
-  m.def("matmul_tasks", [](int rows, int outputs, int inputs, int threads) {
+  m.def("matmul_tasks", [](int rows, int outputs, int inputs, int threads, bool gemv) {
     require(std::min({rows, outputs, inputs, threads}) > 0, "a size is out of range");
     const auto parts =
-        partition(rows, ceil_div(outputs, kPanel), size_t(inputs) * kPanel * 2, threads);
+        partition(rows, ceil_div(outputs, kPanel), size_t(inputs) * kPanel * 2, threads, gemv);
     nb::list tasks;
     for (int i = 0; i < parts.count(); ++i) {
       const auto [top, bottom, left, right] = parts.task(i);

@@ -27,11 +27,11 @@ std::vector<AttentionTask> by_queries(const Batch& step, const AttentionShape& s
 
 }  // namespace
 
-MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads) {
+MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads, bool gemv) {
   const int block_rows = OCTAVO_ISA::block_rows(rows);
   const int blocks = ceil_div(rows, block_rows), widest = kTaskPanels * kTaskRows / block_rows;
   size_t worth = panels * panel_bytes * ceil_div(rows, kRows) / kLeastTaskBytes;
-  if (rows <= kRows) worth = std::min<size_t>(worth, panels / kGemvPanels);
+  if (gemv) worth = std::min<size_t>(worth, panels / kGemvPanels);
   const int tasks = threads * int(std::clamp<size_t>(worth / threads, 1, kTasksPerThread));
   const int least = std::min(panels, std::max({tasks / blocks, ceil_div(panels, widest), 1}));
   // Of a few counts from there on, the one that leaves the fewest threads idle at the end.

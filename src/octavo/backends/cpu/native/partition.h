@@ -32,7 +32,8 @@ struct MatmulPartition {
   }
 };
 
-MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads);
+// The tasks of a `gemv` keep enough panels to read side by side.
+MatmulPartition partition(int rows, int panels, size_t panel_bytes, int threads, bool gemv);
 
 constexpr int kTaskQueries = 192;  // enough to make decoding a span cheap beside using it
 

@@ -5,28 +5,28 @@
 
 namespace OCTAVO_ISA {
 
-// add_quads adds the products of a lane's four unsigned bytes and four signed ones to its sum. That
-// has 32 bits if quads are wide. Else it is a pair, each for two of the products, which may wrap.
+// dot4 adds the products of a lane's four unsigned bytes and four signed ones to its sum. That
+// has 32 bits with `kHasWideDot4`. Else it is a pair, each for two of the products, which may wrap.
 // On Arm both sides are signed.
 #ifdef OCTAVO_NEON
-constexpr bool kSignedQuads = true;
+constexpr bool kSignedDot4 = true;
 #else
-constexpr bool kSignedQuads = false;
+constexpr bool kSignedDot4 = false;
 #endif
 
 #ifdef __AVX2__
 
-constexpr bool kHasQuads = true;
+constexpr bool kHasDot4 = true;
 #ifdef __AVX512VNNI__
-constexpr bool kHasWideQuads = true;
+constexpr bool kHasWideDot4 = true;
 #else
-constexpr bool kHasWideQuads = false;
+constexpr bool kHasWideDot4 = false;
 #endif
 
-INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
+INLINE Bits dot4(Bits a, Bits b, Bits sum) {
 #if defined(OCTAVO_EMULATE_AVX512)
-  return kHasWideQuads ? Bits(_mm512_dpbusd_epi32(sum, a, b))
-                       : Bits(Halves(sum) + Halves(_mm512_maddubs_epi16(a, b)));
+  return kHasWideDot4 ? Bits(_mm512_dpbusd_epi32(sum, a, b))
+                      : Bits(Halves(sum) + Halves(_mm512_maddubs_epi16(a, b)));
 #elif defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -40,15 +40,15 @@ INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
 
 #elif defined(OCTAVO_NEON) && defined(__ARM_FEATURE_DOTPROD)
 
-constexpr bool kHasQuads = true, kHasWideQuads = true;
-INLINE Bits add_quads(Bits a, Bits b, Bits sum) {
+constexpr bool kHasDot4 = true, kHasWideDot4 = true;
+INLINE Bits dot4(Bits a, Bits b, Bits sum) {
   return Bits(vdotq_s32(Ints(sum), int8x16_t(a), int8x16_t(b)));
 }
 
 #else
 
-constexpr bool kHasQuads = false, kHasWideQuads = false;
-Bits add_quads(Bits a, Bits b, Bits sum);
+constexpr bool kHasDot4 = false, kHasWideDot4 = false;
+Bits dot4(Bits a, Bits b, Bits sum);
 
 #endif
 
