@@ -165,6 +165,11 @@ def test_bench_throughput_counts_its_tokens(random_model, tmp_path, capsys, flag
     assert re.search(pattern, capsys.readouterr().out)
 
 
+def test_bench_throughput_refuses_an_adapter_without_lora_before_loading(capsys):
+    assert main(["bench", "throughput", "--model", "./absent", "--lora-path", "adapter"]) != 0
+    assert "needs --enable-lora" in capsys.readouterr().err
+
+
 def test_bench_latency_reports_each_round(random_model, tmp_path):
     flags = "--num-iters 3 --num-iters-warmup 1 --output-len 4"
     results = bench("latency", random_model(), tmp_path, flags)

@@ -208,6 +208,11 @@ def test_grammars_that_nobody_uses_are_kept_within_a_bound():
     assert sum(references[source]().size for source in kept) <= grammars.CACHE_BYTES
 
 
+def test_a_json_object_of_zero_asks_for_nothing():
+    with pytest.raises(OctavoError, match="exactly one"):
+        StructuredOutputsParams(json_object=0)
+
+
 def test_grammars_whose_regexes_cannot_expand_are_estimated_as_cheap():
     def estimate(**wanted):
         return grammars.compile_bytes(grammars.source_of(StructuredOutputsParams(**wanted)))
@@ -216,4 +221,5 @@ def test_grammars_whose_regexes_cannot_expand_are_estimated_as_cheap():
     calls = grammars.calls_grammar({"a/b": schema}, True)
     cheap = [estimate(json=schema), estimate(choice=["a/b", "{"]), estimate(grammar=calls)]
     costly = [estimate(regex="a{9}"), estimate(json={"pattern": "a"}), estimate(grammar=AMBIGUOUS)]
+    costly.append(estimate(json={"x-guidance": {"whitespace_pattern": " {9}"}}))
     assert 5 * max(*cheap, estimate(regex=r"[ab]\w+")) < min(costly)

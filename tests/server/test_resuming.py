@@ -142,7 +142,8 @@ def test_a_change_of_settings_is_announced_for_as_long_as_it_shows(job):
 
 
 @pytest.mark.parametrize(
-    ("flags", "changed"), [("--dtype=float32", True), ("--max-num-seqs=2", False)]
+    ("flags", "changed"),
+    [("--dtype=float32", True), ("--max-num-seqs=2", False), ("--num-state-slots=8", False)],
 )
 def test_a_change_of_settings_shows_in_the_output_alone(job, flags, changed):
     (job.folder / "out.resume").unlink()

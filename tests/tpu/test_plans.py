@@ -55,6 +55,11 @@ def test_the_copies_overlie_int4_and_choose_its_page(length, seqs, page):
     assert sum(4 * each.shape[-1] for each in segments) < 2**20  # of scalar memory
 
 
+def test_no_length_is_advised_where_none_would_fit():
+    with pytest.raises(OctavoError, match=r"Pass --max-num-seqs \d+\.$"):
+        layout.block_size(None, 8192, 30000)
+
+
 def test_a_page_is_not_so_small_that_its_scales_are_mostly_padding():
     plan = plan_for("tpu-v6e", kv_cache_dtype="int4", max_model_len=8192, tensor_parallel_size=8)
     assert (plan.block_size, plan.block_bytes) == (64, 64 * 32 * 2 * 128 * 4.5 / 8)

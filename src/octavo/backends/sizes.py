@@ -126,6 +126,10 @@ def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def block_size(wanted: int, unit: int, where: str) -> int:
     if wanted % unit:
         raise OctavoError(

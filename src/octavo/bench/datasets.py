@@ -94,7 +94,7 @@ def make_samples(
     if shared + inputs[-1] + outputs[-1] > max_length:
         raise OctavoError(
             f"requests of {shared + inputs[-1]} + {outputs[-1]} tokens exceed the maximum length "
-            f"of {max_length}. Lower --input-len or --output-len, or raise --max-model-len."
+            f"of {max_length}. Ask for shorter prompts or answers, or raise --max-model-len."
         )
     starts = [rng.choices(vocabulary, k=shared) for _ in range(prefixes)]
     length = random.Random(f"lengths {seed}").choice  # apart, so that a seed keeps its tokens
@@ -131,7 +131,8 @@ def _sharegpt(
     if not samples:
         raise OctavoError(
             f'{path} has no usable conversation. Each needs "conversations" with a human turn and '
-            'its answer, whose "value" has 4 to 1024 tokens.'
+            'its answer, whose "value" has 4 to 1024 tokens. The two must fit '
+            f"{min(2048, max_length)} tokens, also with --output-len."
         )
     return [samples[index % len(samples)] for index in range(options.num_prompts)]
 

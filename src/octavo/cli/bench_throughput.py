@@ -8,6 +8,7 @@ from octavo.bench.datasets import DatasetOptions
 from octavo.cli.parser import Parser
 from octavo.lora.request import LoRARequest
 from octavo.spec import vllm_flags
+from octavo.spec.errors import OctavoError
 from octavo.spec.files import write_json
 from octavo.spec.flags import Flags, flag
 from octavo.spec.options import EngineOptions
@@ -29,6 +30,8 @@ def run(prog: str, argv: list[str]) -> None:
     own, dataset, options = Parser(prog, purpose, *sets, vllm=vllm_flags.BENCH_THROUGHPUT).read(
         argv
     )
+    if own.lora_path and not options.enable_lora:
+        raise OctavoError("--lora-path needs --enable-lora. Pass both.")
     offline_engine, samples = offline.load(options, dataset)
     params = SamplingParams(n=own.n, detokenize=not own.disable_detokenize)
     lora = LoRARequest("bench", 1, own.lora_path) if own.lora_path else None

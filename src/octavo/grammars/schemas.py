@@ -46,7 +46,7 @@ def _rewrite(document: Document) -> str:
     document.spend_on_products()
     for node in document.nodes:
         rewrite_string(document, node)
-    if document.expanded > _CHEAP_BYTES:
+    if document.expanded > _CHEAP_BYTES or "x-guidance" in root:  # which may hold a regex
         root.setdefault("allOf", [])  # changes nothing, but `compile_bytes` counts it as costly
     root["x-guidance"] = _STYLE | root.get("x-guidance", {})
     return json.dumps(root, ensure_ascii=False, allow_nan=False, separators=(",", ":"))

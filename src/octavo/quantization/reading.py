@@ -18,7 +18,7 @@ class Method(NamedTuple):
 
 
 class UnsupportedError(Exception):
-    """Ends the sentence "The weights are quantized with …"."""
+    """Follows the method's name in "… has weights quantized with"."""
 
 
 MXFP4 = Storage(Packing.NIBBLES, WeightFormat(Encoding.E2M1, 32, Encoding.BFLOAT16))

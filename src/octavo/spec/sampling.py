@@ -33,7 +33,7 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         name, fields = "structured_outputs", vars(self)
-        given = [key for key, value in fields.items() if value is not None and value is not False]
+        given = [key for key, value in fields.items() if value not in (None, False)]
         if len(given) != 1:
             raise RequestError(f"{name} needs exactly one of {', '.join(fields)}.", name)
         kind, value = given[0], fields[given[0]]

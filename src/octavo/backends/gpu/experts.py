@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv
 
-from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import experts
 from octavo.backends.gpu.runtime import Runtime
 from octavo.backends.gpu.weights import Matrix
+from octavo.backends.sizes import power_of_two
 from octavo.spec import ops
 from octavo.spec.weights import Tensor
 
@@ -33,7 +33,7 @@ def route(
         runtime.empty(count, dtype=torch.int32).zero_(),
         runtime.empty(count, tokens, dtype=torch.int32),
     )
-    width, settings = layout.power_of_two(count), (op.scale, op.groups, op.top_groups)
+    width, settings = power_of_two(count), (op.scale, op.groups, op.top_groups)
     rows = max(_ROUTED_AT_ONCE // width, 1)
     runtime.launch(
         experts.route,
@@ -43,7 +43,7 @@ def route(
         tables=slots.shape[1],
         rows=rows,
         width=width,
-        places=layout.power_of_two(op.top),
+        places=power_of_two(op.top),
         num_warps=1,
     )
     return routes
@@ -65,7 +65,7 @@ def multiply(
         *(*stack.operands(x), bias, routes.counts, routes.lists, out, len(routes.chosen)),
         shape=shape,
         experts=count,
-        width=layout.power_of_two(count),
+        width=power_of_two(count),
         sharing=pairs // len(x),
         rows=tile.rows,
         outputs=tile.outputs,
@@ -77,7 +77,7 @@ def multiply(
 
 def combine(runtime: Runtime, results: Tensor, routes: Routes) -> Tensor:
     (tokens, top), size = routes.chosen.shape, results.shape[1]
-    out, columns = runtime.empty(tokens, size), min(layout.power_of_two(size), _COLUMNS)
+    out, columns = runtime.empty(tokens, size), min(power_of_two(size), _COLUMNS)
     runtime.launch(
         experts.combine,
         (tokens, cdiv(size, columns)),

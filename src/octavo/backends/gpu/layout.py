@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from octavo.backends import sizes
+from octavo.backends.sizes import power_of_two
 from octavo.graph import fusion
 from octavo.graph.selection import select_for_head
 from octavo.graph.sharding import lower
@@ -117,10 +118,6 @@ def program(config: ModelConfig, ranks: int, layers: range) -> Graph:
     """Rows are selected late, so that a CUDA graph holds every layer whole."""
     graph = lower(config, ranks, layers, fusion.fuse_attention, fusion.fuse_activation)
     return select_for_head(graph) if layers.stop == config.layers else graph
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 def padded(head_size: int) -> int:

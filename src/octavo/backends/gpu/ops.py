@@ -14,6 +14,7 @@ from octavo.backends.gpu.kernels import rows
 from octavo.backends.gpu.packing import StepInputs, adapter_tiles
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
 from octavo.backends.gpu.states import LayerStates
+from octavo.backends.sizes import power_of_two
 from octavo.graph import fusion
 from octavo.graph.liveness import run
 from octavo.spec import ops
@@ -177,7 +178,7 @@ class _Step:
     def _norm(self, op: ops.Norm, x: Tensor, dtype: Any) -> Tensor:
         (count, size), addend, self._addend = x.shape, self._addend, None
         out = self._runtime.empty(count, size, dtype=dtype)
-        padded = layout.power_of_two(size)
+        padded = power_of_two(size)
         some = max(_ELEMENTS // padded, 1)
         if count:
             self._runtime.launch(
@@ -205,7 +206,7 @@ class _Step:
     def _activate(self, op: ops.Activate, wide: Tensor, bias: Tensor, dtype: Any) -> Tensor:
         count, size = len(wide), wide.shape[1] // (1 + op.gated)
         out = self._runtime.empty(count, size, dtype=dtype)
-        columns = min(layout.power_of_two(size), _ELEMENTS)
+        columns = min(power_of_two(size), _ELEMENTS)
         some = _ELEMENTS // columns
         self._runtime.launch(
             rows.gate,

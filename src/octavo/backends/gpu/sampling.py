@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from triton import cdiv
 
-from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import sampling
 from octavo.backends.gpu.penalties import TokenCounts
 from octavo.backends.gpu.runtime import Runtime
+from octavo.backends.sizes import power_of_two
 from octavo.spec.batch import NO_TOKEN, Batch, LogitsRequest, SamplerOutput, SamplingMetadata
 from octavo.spec.weights import Tensor
 
@@ -72,14 +72,14 @@ def _draw(
     numbers[0, hot] = np.maximum(1 / (numbers[0, hot] * math.log(2)), 1e-30)
     settings = runtime.upload([integers.T, numbers.T.astype(np.float32)])
     results = runtime.empty(count, 4, dtype=torch.int32)
-    width = min(layout.power_of_two(vocab), _WIDTH)
+    width = min(power_of_two(vocab), _WIDTH)
     runtime.launch(
         sampling.sample,
         (count,),
         *(logits, edited, *settings, drawn, results),
         vocab=vocab,
         width=width,
-        chunks=layout.power_of_two(cdiv(vocab, width)),
+        chunks=power_of_two(cdiv(vocab, width)),
         num_warps=max(width // 256, 4),
     )
     most = max((each for each in tops if each and each <= MOST_TOP), default=0)

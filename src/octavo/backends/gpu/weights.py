@@ -12,6 +12,7 @@ from octavo.backends.gpu import layout
 from octavo.backends.gpu.kernels import matrices
 from octavo.backends.gpu.kernels.numbers import TYPES, Code
 from octavo.backends.gpu.runtime import TORCH_TYPES, Runtime
+from octavo.backends.sizes import power_of_two
 from octavo.spec.plan import Plan
 from octavo.spec.weights import Quantized, ReadWeight, Tensor, Weight
 
@@ -43,7 +44,7 @@ class Matrix:
                 self.factors, scale_code = empty(rows), Code.of(format.scales, device)
             else:
                 scales = format.scales
-        group = format.group if format and format.group < columns else layout.power_of_two(padded)
+        group = format.group if format and format.group < columns else power_of_two(padded)
         code = Code.of(format.codes if format else plan.dtype, device, runtime.takes_ptx)
         scaling = TYPES[layout.scaling_type(scales, device)]
         self.shape = matrices.Shape(
@@ -126,7 +127,7 @@ class Matrix:
         return *(self._rounded(x) if self._rounds else (x, None)), *self._arrays
 
     def _rounded(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        runtime, width = self._runtime, layout.power_of_two(self.shape.padded)
+        runtime, width = self._runtime, power_of_two(self.shape.padded)
         codes = runtime.empty(len(x), self.shape.padded, dtype=torch.uint8)
         scales = runtime.empty(len(x))
         runtime.launch(

@@ -129,7 +129,7 @@ class TpuBackend:
         return lambda: sampled + _read(first, *output)
 
     def inspect(self, batch: Batch, heads: bool = False) -> Inspection:
-        """Its program is compiled on first use, which serving never makes."""
+        """Its program is compiled on first use: at start-up, and never for a request."""
         programs, plan = self._programs, self._programs.plan
         selected = selected_rows(batch)
         rows = padded_rows(np.array(selected, np.int32), INSPECTED_TOKENS)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple, cast
 
 from octavo.backends import sizes
-from octavo.backends.sizes import round_up
+from octavo.backends.sizes import power_of_two, round_up
 from octavo.backends.tpu.grid import Grid, for_kernel, vector_shape
 from octavo.backends.tpu.pages import LANES, SUBLANES, Page, lone_pages, pages_of
 from octavo.graph.fusion import fuse_attention
@@ -97,11 +97,7 @@ def _ladder(low: int, factor: int, high: int) -> list[int]:
 
 
 def _most_tokens(tokens: int) -> int:
-    return min(max(_power_of_two(tokens), _FEWEST_TOKENS), round_up(tokens, _TILE))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return min(max(power_of_two(tokens), _FEWEST_TOKENS), round_up(tokens, _TILE))
 
 
 def block_size(wanted: int | None, length: int, seqs: int) -> int:
@@ -112,12 +108,13 @@ def block_size(wanted: int | None, length: int, seqs: int) -> int:
 
     least = next((page for page in _ladder(16, 2, 4096) if most_seqs(page) >= seqs), None)
     page = wanted or max(least or 4096, LANES)
-    if page != (aligned := max(_power_of_two(page), SUBLANES)):
+    if page != (aligned := max(power_of_two(page), SUBLANES)):
         raise OctavoError(f"--block-size must be a power of two from 16 on a TPU. Pass {aligned}.")
     if most_seqs(page) < seqs:
         fixes = [f"--block-size {least}"] * bool(least)
         fixes += [f"--max-num-seqs {most_seqs(page)}"] * bool(most_seqs(page))
-        fixes.append(f"--max-model-len {(_TABLE_BYTES // 4 // seqs - _BESIDE_TABLE) * page}")
+        longest = (_TABLE_BYTES // 4 // seqs - _BESIDE_TABLE) * page
+        fixes += [f"--max-model-len {longest}"] * (longest > 0)
         raise OctavoError(
             f"the block tables of {seqs:,} sequences of {length:,} tokens, in blocks of {page}, do "
             f"not fit a TPU's scalar memory. Pass {' or '.join(fixes)}."
@@ -172,7 +169,7 @@ def _candidates(specs: Collection[LayerSpec], block_size: int, limit: int) -> It
     # Rows come in whole registers. The many heads of a latent fill them with fewer tokens.
     least = max(SUBLANES // math.gcd(s.heads * bool(s.rope_size) or 1, SUBLANES) for s in specs)
     for side in (_TILE, _TILE // 2, _TILE // 4):
-        queries = max(_power_of_two(side // group + 1) // 2, least)
+        queries = max(power_of_two(side // group + 1) // 2, least)
         for heads in range(min(common, _MOST_HEADS), 0, -1):
             if common % heads == 0:
                 yield Tiles(queries, max(side // block_size, 1), heads, limit)

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from octavo.backends.arrays import NUMPY_TYPES, SAVES, FlatStates, flatten_states, ragged
+from octavo.backends.arrays import (
+    NUMPY_TYPES,
+    SAVES,
+    FlatStates,
+    flatten_states,
+    padded_rows,
+    ragged,
+)
 from octavo.backends.tpu import layout
 from octavo.backends.tpu.layout import Bucket
 from octavo.backends.tpu.recurrence import CARRIED, LOADED, ZEROS, Pieces, Windows
@@ -76,8 +83,7 @@ def _windows(flat: FlatStates, bucket: Bucket, history: int) -> Windows:
         return np.where(back < 0, (segment[:, None] + 1) * history, own[:, None]) + back
 
     def padded(x: np.ndarray, length: int, filler: int) -> Any:
-        padding = [(0, length - len(x)), *[(0, 0)] * (x.ndim - 1)]
-        return np.pad(x, padding, constant_values=filler).astype(np.int32)
+        return padded_rows(x, length, filler).astype(np.int32)
 
     saved = before(np.arange(len(flat.rows)).repeat(SAVES), flat.counts.ravel())
     return Windows(

@@ -39,6 +39,7 @@ _OF_LOAD = {
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_gpu_blocks_override",
+    "num_state_slots",
     "request_memory_bytes",
     "scheduling_policy",
     "spec_method",

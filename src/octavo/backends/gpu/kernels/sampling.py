@@ -33,13 +33,13 @@ def sample(
     results += 4 * row
 
     raw_top, broken, top, greedy = _survey(raw, edited, vocab, width)
-    token, sharpness = tl.load(integers), tl.load(numbers)
+    token, inverse_temperature = tl.load(integers), tl.load(numbers)
     if broken | ((token < 0) & (top == float("-inf"))):
         token = token * 0 + _NO_TOKEN
-    elif (token < 0) & (sharpness == 0):
+    elif (token < 0) & (inverse_temperature == 0):
         token = greedy
     elif token < 0:
-        logits = edited, top, sharpness
+        logits = edited, top, inverse_temperature
         floor, top_k, top_p = tl.load(numbers + 1), tl.load(integers + 1), tl.load(numbers + 2)
         if top_k > 0:
             floor = _raise_floor(logits, floor, top_k.to(tl.float32), True, vocab, width)
@@ -112,10 +112,10 @@ def _weights(
     logits: tl.tensor, floor: tl.tensor, start: tl.tensor, vocab: tl.constexpr, width: tl.constexpr
 ) -> tl.tensor:
     """From 0 to 1, which the likeliest token has. Those under the floor are 0."""
-    row, top, sharpness = logits
+    row, top, inverse_temperature = logits
     token = start + tl.arange(0, width)
     x = tl.load(row + token, token < vocab, other=float("-inf"))
-    weights = tl.where(x == top, 1.0, tl.exp2((x - top) * sharpness))
+    weights = tl.where(x == top, 1.0, tl.exp2((x - top) * inverse_temperature))
     return tl.where(weights >= floor, weights, 0.0)
 
 
