@@ -99,7 +99,7 @@ def test_e5m2_is_less_accurate_than_e4m3(kl):
 @SLOW
 @pytest.mark.parametrize("model", [SMOL, SMOL.replace("135M", "360M")])
 def test_four_bits_beat_fp8_on_prose_and_on_recall(model):
-    _, fp8, int4 = as_json("eval", model, "--max-tokens", 2048, "--formats", "fp8,int4")["formats"]
+    _, fp8, int4 = as_json("eval", model, "--formats", "fp8,int4")["formats"]
     assert int4["planned_bits"] <= 4.7
     assert int4["kl"] <= 0.4 * fp8["kl"]
     assert int4["recall_kl"] <= fp8["recall_kl"]
