@@ -69,7 +69,7 @@ def compete(args: argparse.Namespace, results: Results) -> None:
     for name in (each for each in WORKLOADS if each in (args.workloads or WORKLOADS)):
         field, bits = [each for each in everyone if each.runs(name)], WORKLOADS[name].bits
         field = list(map(looking_up, field)) if WORKLOADS[name].quotes else field
-        fields[name] = [new for who in field if (new := quantized(who, bits) if bits < 16 else who)]
+        fields[name] = [quantized(who, bits) for who in field] if bits < 16 else field
 
     for name, field in fields.items():
         for who in field:

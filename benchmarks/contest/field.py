@@ -56,6 +56,7 @@ class Contestant(NamedTuple):
     workloads: tuple[str, ...] = ()  # a variant's; the others run them all
     # What its limit is computed for. Peers share Octavo's, whichever formats suit them best.
     weight_bits: float = 16
+    cache_bits: float = 8
     isa: str = "auto"
     changes: tuple[Settings, ...] = ()  # tried on the best candidate alone, to spare starts
 
@@ -78,10 +79,16 @@ def _llama(weights: str) -> list[Settings]:
 OCTAVO = Contestant("Octavo", "octavo", _octavo())
 VARIANTS = {
     **{
-        f"{name}-cache": [
-            Contestant(f"Octavo, {name} cache", "octavo", _octavo(kv_cache_dtype=name), ("long",))
+        f"int{bits}-cache": [
+            Contestant(
+                f"Octavo, int{bits} cache",
+                "octavo",
+                _octavo(kv_cache_dtype=f"int{bits}"),
+                ("long",),
+                cache_bits=bits,
+            )
         ]
-        for name in ("int8", "int4")
+        for bits in (8, 4)
     },
     "int8": [
         Contestant(
@@ -125,15 +132,16 @@ def looking_up(who: Contestant) -> Contestant:
     return who._replace(candidates=candidates, changes=({"lookup": 15},))
 
 
-def quantized(who: Contestant, bits: int) -> Contestant | None:
-    """vLLM cannot quantize at load on a CPU."""
+def quantized(who: Contestant, bits: int) -> Contestant:
+    """All have a 16-bit cache, so that their KL is that of the weights and of what was timed."""
+    vllm = {"weights": "w8a8"} if bits == 8 else {"weights": "w4a16", "dtype": "bfloat16"}
     changes = {
-        "octavo": {"quantization": f"int{bits}"},
+        "octavo": {"quantization": f"int{bits}", "kv_cache_dtype": "auto"},
+        "vllm": vllm | {"kv_cache_dtype": "auto"},
         "openvino": {"weights": f"int{bits}"},
         # Not Q4_K_M: it falls back to other types on the small model, whose trial and KL count.
         "llama.cpp": {"weights": f"q{bits}_0"},
     }
-    if who.engine not in changes:
-        return None
-    candidates = {str(new): new for new in (each | changes[who.engine] for each in who.candidates)}
-    return who._replace(candidates=list(candidates.values()), weight_bits=bits + 0.5)
+    changed = (each | changes[who.engine] for each in who.candidates if each.get("cache") != "u8")
+    candidates = list({str(each): each for each in changed}.values())
+    return who._replace(candidates=candidates, weight_bits=bits + 0.5, cache_bits=16)

@@ -73,7 +73,7 @@ def version(engine: str) -> str:
 def converted(engine: str, model: Path, settings: Settings) -> Path:
     """Where a peer that reads a form of its own has the model."""
     weights = settings.get("weights", "fp16")
-    return model / (f"openvino-{weights}" if engine == "openvino" else f"{weights}.gguf")
+    return model / (f"{weights}.gguf" if engine == "llama.cpp" else f"{engine}-{weights}")
 
 
 @functools.cache
@@ -150,6 +150,9 @@ class Folder:
             export = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", folder]
             with _making(path) as partial:
                 self._run(self.command(engine, *export, *flags, partial))
+        if engine == "vllm" and "weights" in settings and not path.exists():
+            with _making(path) as partial:
+                self._run(self.command(engine, HERE / "to_compressed.py", folder, weights, partial))
         if engine == "llama.cpp" and not path.exists():
             if weights.startswith("q"):
                 self.provide(engine, model, {"weights": "bf16"})

@@ -88,22 +88,23 @@ void report_bandwidth() {
 }
 
 #ifdef __AMX_BF16__
-// Tiles of zeros would flatter it, since they draw less power.
-void report_amx() {
+// `step` multiplies four pairs of tiles. Tiles of zeros would flatter it, since they draw less
+// power.
+template <class Step>
+void report_amx(const char* name, int depth, Step step) {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData)) return;
   static unsigned char config[64] = {1}, values[1024];
   for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
   for (unsigned char& each : values) each = 0x3c + std::rand() % 4;
-  const double seconds = best_seconds(100, [](int) {
+  const double seconds = best_seconds(100, [&](int) {
     asm volatile("ldtilecfg (%0); tileloadd (%1,%2), %%tmm4; tileloadd (%1,%2), %%tmm5"
                  :
                  : "r"(config), "r"(values), "r"(64L)
                  : "memory");
-    for (long turn = 0; turn < kTurns / 10; ++turn)
-      asm volatile(".irp i,0,1,2,3; tdpbf16ps %tmm5, %tmm4, %tmm\\i; .endr");
+    for (long turn = 0; turn < kTurns / 10; ++turn) step();
   });
-  std::printf("amx.float %.4g\n", 2.0 * 16 * 16 * 32 * 4 * (kTurns / 10) * threads / seconds);
+  std::printf("%s %.4g\n", name, 2.0 * 16 * 16 * depth * 4 * (kTurns / 10) * threads / seconds);
 }
 #endif
 
@@ -144,7 +145,10 @@ int main(int count, char** arguments) {
   });
 #endif
 #ifdef __AMX_BF16__
-  report_amx();
+  report_amx("amx.float", 32,
+             [] { asm volatile(".irp i,0,1,2,3; tdpbf16ps %tmm5, %tmm4, %tmm\\i; .endr"); });
+  report_amx("amx.int8", 64,
+             [] { asm volatile(".irp i,0,1,2,3; tdpbssd %tmm5, %tmm4, %tmm\\i; .endr"); });
 #endif
 #ifdef __AVX512BF16__
   report<__m512>("avx512bf16.float", 2, [](__m512 sum, __m512 x) {

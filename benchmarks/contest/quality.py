@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from contest.field import SMALL, Contestant, Settings
+from contest.field import SMALL, Settings
 from contest.install import HERE, Folder, converted, log
 from contest.processes import EngineError, Setup, evaluation_tokens
 from contest.results import Quality
@@ -18,20 +18,19 @@ from octavo.spec.options import EngineOptions
 _TOKENS = 1024
 
 
-class Judge:
+class Evaluator:
     """Some models have random weights, so the small one stands in for all in the KL."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._divergences: dict[str, float] = {}
 
-    def quality(self, who: Contestant, model: str) -> Quality:
-        settings = _with_16_bit_cache(who)
-        setup = Setup(who.engine, SMALL, settings)
+    def quality(self, engine: str, model: str, settings: Settings) -> Quality:
+        setup = Setup(engine, SMALL, settings)
         if str(setup) not in self._divergences:
             self._divergences[str(setup)] = kl = self._divergence(setup)
             log(f"  KL of {setup}: {kl:.4f}")
-        sizes = (_bytes(who.engine, self._folder.model(each), settings) for each in (model, SMALL))
+        sizes = (_bytes(engine, self._folder.model(each), settings) for each in (model, SMALL))
         return Quality(*sizes, self._divergences[str(setup)])
 
     def _divergence(self, setup: Setup) -> float:
@@ -56,15 +55,9 @@ class Judge:
         return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
-def _with_16_bit_cache(who: Contestant) -> Settings:
-    if who.engine == "octavo":
-        return who.candidates[0] | {"kv_cache_dtype": "auto"}
-    return next(each for each in who.candidates if each.get("cache") != "u8")
-
-
 def _bytes(engine: str, model: Path, settings: Settings) -> int:
     """A peer's file holds next to nothing but its weights."""
     if engine == "octavo":
         return prepare(EngineOptions(model=str(model), device="cpu", **settings))[1].weights_bytes
-    path = converted(engine, model, settings)
-    return (path / "openvino_model.bin" if path.is_dir() else path).stat().st_size
+    name = {"openvino": "openvino_model.bin", "vllm": "model.safetensors"}.get(engine, "")
+    return (converted(engine, model, settings) / name).stat().st_size

@@ -10,8 +10,10 @@ from contest.field import SMALL, Contestant, Settings, Size, Workload
 from contest.install import Folder, log, version
 from contest.limits import Costs, Peaks, cores, measure_rates, processor
 from contest.processes import EngineError, Engines, Setup
-from contest.quality import Judge
+from contest.quality import Evaluator
 from contest.results import Entry, Race
+
+_TRIAL_RUNS = 3
 
 
 @dataclass
@@ -25,13 +27,13 @@ class Referee:
     _trials: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._judge = Judge(self.folder)
+        self._evaluator = Evaluator(self.folder)
         self._file = self.folder.root / "trials.json"
         if self.keep_trials and self._file.exists():
             self._trials = json.loads(self._file.read_text())
 
     def choose(self, who: Contestant, trial: Size) -> tuple[float, Settings]:
-        """The fastest settings, with their seconds. Each is timed once on a machine."""
+        """The fastest settings, with their seconds. Each has one trial on a machine."""
         best = math.inf, who.candidates[0]
         if who.engine == "octavo":
             return best
@@ -45,7 +47,8 @@ class Referee:
         key = f"{processor()}, {len(cores())} threads, {version(setup.engine)}: {setup} {trial}"
         if key not in self._trials:
             try:
-                self._trials[key] = self.engines.run(setup, trial, allowed).seconds
+                runs = (self.engines.run(setup, trial, allowed) for _ in range(_TRIAL_RUNS))
+                self._trials[key] = min(run.seconds for run in runs)
             except EngineError as error:
                 log(f"  {error}")
                 return math.inf
@@ -66,8 +69,9 @@ class Referee:
             for who in contestants
         }
         for who in contestants if workload.bits < 16 else []:
+            entry = entries[who.name]
             try:
-                entries[who.name].quality = self._judge.quality(who, workload.model)
+                entry.quality = self._evaluator.quality(who.engine, workload.model, entry.settings)
             except EngineError as error:
                 log(f"  {error}")
         race = Race(workload.model, workload.size, list(entries.values()))
@@ -76,7 +80,7 @@ class Referee:
             rates = measure_rates()
             race.rates = {key: max(rate, race.rates.get(key, 0)) for key, rate in rates.items()}
             for who in contestants:
-                costs = Costs(config, who.weight_bits)
+                costs = Costs(config, who.weight_bits, who.cache_bits)
                 peaks = Peaks.of(race.rates, who.isa, quantized=who.weight_bits < 16)
                 entries[who.name].limit = costs.limit(peaks, *workload.size)
             for who in order:

@@ -14,13 +14,13 @@ bold, and is taken within each round. A peer far behind that one ran one round, 
 "over". ik_llama.cpp is left out, as no registry has it.
 
 The limit is prefill's FLOPs at the machine's peak, plus each decode step's bytes at its bandwidth
-(or its FLOPs where they take longer). It counts an 8-bit cache and one token a step, so speculation
+(or its FLOPs where they take longer). It counts Octavo's cache and one token a step, so speculation
 can pass it. The share is Octavo's."""
 _QUALITY = """\
-vLLM cannot quantize at load on a CPU. The limit counts 4.5 or 8.5 bits for every weight, though in
-`int4` each engine keeps its head wider. KL is from Transformers in float32, in nats, on the first
-1,024 tokens of `octavo eval`'s text. Each engine ran SmolLM2-135M-Instruct for it, quantized in the
-same way and with a 16-bit cache, so its rounding of activations counts."""
+With quantized weights, no engine quantizes its cache. The limit counts 4.5 or 8.5 bits for every
+weight, though heads may be wider. KL is from Transformers in float32, in nats, on the first 1,024
+tokens of `octavo eval`'s text. Each engine ran SmolLM2-135M-Instruct for it, with the settings that
+were timed, so its rounding of activations counts."""
 
 
 def table(results: Results) -> str:

@@ -85,7 +85,7 @@ class Octavo(Engine):
 
 
 class Vllm(Engine):
-    def __init__(self, model: str, lookup: int = 0, **settings: Any) -> None:
+    def __init__(self, model: str, weights: str = "", lookup: int = 0, **settings: Any) -> None:
         import torch
         import vllm
 
@@ -104,8 +104,9 @@ class Vllm(Engine):
                 "prompt_lookup_max": NGRAM,
                 "prompt_lookup_min": 2,
             }
-        self._api = vllm
-        self._engine = vllm.LLM(**shared_options(model), **settings).llm_engine
+        options = shared_options(f"{model}/vllm-{weights}" if weights else model)
+        self._api, self._llm = vllm, vllm.LLM(**options, **settings)
+        self._engine = self._llm.llm_engine
 
     @staticmethod
     def _register_without_vision(vllm: Any) -> None:
@@ -131,6 +132,14 @@ class Vllm(Engine):
                 return None
             done |= {each.request_id: each.outputs[0].token_ids for each in self._engine.step()}
         return [list(done[name]) for name in names]
+
+    def logits(self, tokens: list[int]) -> numpy.ndarray:
+        """Caught as it scores a prompt, since its outputs hold an object for each logprob."""
+        (head,), seen = self._llm.apply_model(lambda model: model.logits_processor), []
+        head.register_forward_hook(lambda module, inputs, logits: seen.append(logits.clone()))
+        params = self._api.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        self._llm.generate({"prompt_token_ids": [*tokens, 0]}, params)
+        return max(seen, key=len)[: len(tokens)].float().numpy()
 
 
 class OpenVino(Engine):
@@ -200,12 +209,18 @@ class LlamaCpp(Engine):
             raise RuntimeError("llama.cpp cannot load the model")
         self._vocab = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._batch, self._context = api.llama_batch_init(self._BATCH, 0, 1), None
+        self._room = 0, 0  # the context's sequences, and their length
 
     def prepare(self, requests: int, length: int) -> None:
+        """A context that fits is kept, since its buffers have been touched."""
         api, params = self._api, self._api.llama_context_default_params()
+        if requests == self._room[0] and length <= self._room[1]:
+            api.llama_memory_clear(api.llama_get_memory(self._context), False)
+            return
         if self._context:
             api.llama_free(self._context)
-        params.n_seq_max, params.n_ctx = requests, requests * -(-length // 256) * 256
+        self._room = requests, -(-length // 256) * 256
+        params.n_seq_max, params.n_ctx = requests, requests * self._room[1]
         params.n_batch, params.flash_attn_type = self._BATCH, int(self._flash)
         params.n_threads = params.n_threads_batch = int(os.environ["OMP_NUM_THREADS"])
         params.kv_unified = False  # or each sequence would attend, masked, to the others' tokens
