@@ -25,7 +25,7 @@ BAD = [
     b'{"prompt": "\\ud800"}',
     b'{"prompt": [999999999]}',
     b'{"prompt": "a", "temperature": NaN}',
-    b'{"prompt": "a", "max_tokens": 99999, "stream": true}',
+    b'{"prompt": "a", "max_tokens": -1, "stream": true}',
     b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
     b'{"prompt": "%s"}' % (b"word " * 1000),
 ]
