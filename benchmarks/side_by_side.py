@@ -13,17 +13,7 @@ import sys
 from pathlib import Path
 
 from contest.chart import draw
-from contest.field import (
-    OCTAVO,
-    PEERS,
-    SMALL,
-    VARIANTS,
-    WORKLOADS,
-    Size,
-    looking_up,
-    peers,
-    quantized,
-)
+from contest.field import OCTAVO, PEERS, SMALL, VARIANTS, WORKLOADS, Size, peers, set_up
 from contest.install import Folder, log
 from contest.limits import cores, measure_rates, processor
 from contest.processes import Engines
@@ -65,11 +55,11 @@ def compete(args: argparse.Namespace, results: Results) -> None:
     if "avx2" in args.variants and "avx512.float" not in rates:
         log("The avx2 variant is left out: this processor has no AVX-512 for it to forgo.")
         everyone = [each for each in everyone if each.isa != "avx2"]
-    fields = {}
-    for name in (each for each in WORKLOADS if each in (args.workloads or WORKLOADS)):
-        field, bits = [each for each in everyone if each.runs(name)], WORKLOADS[name].bits
-        field = list(map(looking_up, field)) if WORKLOADS[name].quotes else field
-        fields[name] = [quantized(who, bits) for who in field] if bits < 16 else field
+    fields = {
+        name: [set_up(who, workload) for who in everyone if who.runs(name)]
+        for name, workload in WORKLOADS.items()
+        if name in (args.workloads or WORKLOADS)
+    }
 
     for name, field in fields.items():
         for who in field:

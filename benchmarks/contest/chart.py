@@ -61,10 +61,10 @@ def _panel(axes: Axes, name: str, race: Race, first: bool) -> None:
     axes.set(xticks=[], xlim=(-0.6, len(entries) - 0.4), axisbelow=True)
     if measured := {place: each.quality for place, each in enumerate(entries) if each.quality}:
         labels = [f"{each.bytes / 2**20:.0f}\n{each.kl:#.2g}" for each in measured.values()]
-        axes.set_xticks(list(measured), labels, size=7.5)
+        axes.set_xticks(list(measured), labels, size=6.5)
         if first:
             corner = {"xycoords": "axes fraction", "textcoords": "offset points"}
-            axes.annotate("MiB\nKL", (0, 0), (-3.5, -3.5), **corner, ha="right", va="top", size=7.5)
+            axes.annotate("MiB\nKL", (0, 0), (-3.5, -3.5), **corner, ha="right", va="top", size=6.5)
     axes.set_ylim(0, 1.1 * max(1, axes.dataLim.y1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2.5, 5], prune="lower"))

@@ -125,23 +125,37 @@ def peers(rates: Mapping[str, float]) -> list[Contestant]:
     ]
 
 
-def looking_up(who: Contestant) -> Contestant:
+def set_up(who: Contestant, workload: Workload) -> Contestant:
+    """With the settings that it may have in that workload."""
+    if workload.quotes:
+        who = _looking_up(who)
+    if workload.bits < 16:
+        who = _quantized(who, workload.bits)
+    if who.engine == "vllm" and (workload.model == HYBRID or workload.bits == 4):
+        who = _changed(who, {"dtype": "bfloat16"})  # its kernels for these take no float32
+    return who
+
+
+def _changed(who: Contestant, changes: Settings) -> Contestant:
+    distinct = {str(new): new for new in (each | changes for each in who.candidates)}
+    return who._replace(candidates=list(distinct.values()))
+
+
+def _looking_up(who: Contestant) -> Contestant:
     """With drafts from the engine's own search of the prompt, and of no earlier answer."""
     first = {"lookup": 15 if who.engine == "octavo" else 7}
-    candidates = [each | first for each in who.candidates]
-    return who._replace(candidates=candidates, changes=({"lookup": 15},))
+    return _changed(who, first)._replace(changes=({"lookup": 15},))
 
 
-def quantized(who: Contestant, bits: int) -> Contestant:
+def _quantized(who: Contestant, bits: int) -> Contestant:
     """All have a 16-bit cache, so that their KL is that of the weights and of what was timed."""
-    vllm = {"weights": "w8a8"} if bits == 8 else {"weights": "w4a16", "dtype": "bfloat16"}
     changes = {
         "octavo": {"quantization": f"int{bits}", "kv_cache_dtype": "auto"},
-        "vllm": vllm | {"kv_cache_dtype": "auto"},
+        "vllm": {"weights": "w8a8" if bits == 8 else "w4a16", "kv_cache_dtype": "auto"},
         "openvino": {"weights": f"int{bits}"},
         # Not Q4_K_M: it falls back to other types on the small model, whose trial and KL count.
         "llama.cpp": {"weights": f"q{bits}_0"},
     }
-    changed = (each | changes[who.engine] for each in who.candidates if each.get("cache") != "u8")
-    candidates = list({str(each): each for each in changed}.values())
-    return who._replace(candidates=candidates, weight_bits=bits + 0.5, cache_bits=16)
+    wide = [each for each in who.candidates if each.get("cache") != "u8"]
+    who = who._replace(candidates=wide, weight_bits=bits + 0.5, cache_bits=16)
+    return _changed(who, changes[who.engine])
