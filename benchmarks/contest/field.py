@@ -65,6 +65,9 @@ class Contestant(NamedTuple):
         return self.engine != "octavo" and not self.workloads
 
     def runs(self, workload: str) -> bool:
+        model, bits = WORKLOADS[workload].model, WORKLOADS[workload].bits
+        if self.engine == "vllm" and model == MIXTURE and bits < 16:
+            return False  # `to_compressed.py` would leave the experts as they are
         return not self.workloads or workload in self.workloads
 
 
